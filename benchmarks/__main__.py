@@ -14,6 +14,9 @@ _ROOT = Path(__file__).resolve().parents[1]
 _ELEMENTWISE = "--no-keras-xla adadelta adagrad adamax ftrl nadam schedulefreeadamw"
 # A page of docs/ holds each one's output between `<!-- figures: name -->` and `<!-- end -->`.
 _COMMANDS = {
+    "whole-step": "whole_step",
+    "formats": "formats",
+    "formats-training": "formats_training",
     "resnet": "step --chart docs/step.png",
     "mobilenet": "step adamw clip --model MobileNetV3Small",
     "elementwise": f"step {_ELEMENTWISE}",

@@ -81,11 +81,11 @@ def _on_dense(
     return {**_keras_and_ours(step_on(shapes), stock, ours), "Call": call}
 
 
-def _torch_step(shapes: Shapes, cls: type, clip: float | None = None, **options: float) -> Step:
+def torch_step(shapes: Shapes, cls: type, clip: float | None = None, **options: Any) -> Step:
     parameters = [torch.nn.Parameter(torch.tensor(values)) for values in _random(shapes, 0)]
     for parameter, values in zip(parameters, _random(shapes, 1), strict=True):
         parameter.grad = torch.tensor(values)
-    optimizer = cls(parameters, lr=1e-3, fused=True, **options)
+    optimizer = cls(parameters, lr=1e-3, **options)
 
     def step() -> None:
         if clip is not None:
@@ -106,7 +106,7 @@ def sgd(shapes: Shapes) -> Contestants:
             lambda: keras.optimizers.SGD(1e-3, momentum=0.9),
             lambda: fo.FusedSGD(1e-3, momentum=0.9, **_NATIVE),
         ),
-        "PyTorch": _torch_step(shapes, torch.optim.SGD, momentum=0.9),
+        "PyTorch": torch_step(shapes, torch.optim.SGD, fused=True, momentum=0.9),
         "Floor": _floor(shapes, ("g", "wm")),
     }
 
@@ -118,7 +118,7 @@ def adamw(shapes: Shapes, clip: float | None = None) -> Contestants:
             lambda: keras.optimizers.AdamW(global_clipnorm=clip),
             lambda: fo.FusedAdamW(global_clipnorm=clip, **_NATIVE),
         ),
-        "PyTorch": _torch_step(shapes, torch.optim.AdamW, clip, weight_decay=0.004),
+        "PyTorch": torch_step(shapes, torch.optim.AdamW, clip, fused=True, weight_decay=0.004),
         "Floor": _floor(shapes, *([("g", "")] if clip else []), ("g", "wmv")),
     }
 
@@ -149,7 +149,7 @@ def twin(name: str, updated: str | None, shapes: Shapes) -> Contestants:
 
 
 def adagrad(shapes: Shapes) -> Contestants:
-    peer = _torch_step(shapes, torch.optim.Adagrad, initial_accumulator_value=0.1)
+    peer = torch_step(shapes, torch.optim.Adagrad, fused=True, initial_accumulator_value=0.1)
     return {**twin("Adagrad", "wv", shapes), "PyTorch": peer}
 
 

@@ -13,7 +13,33 @@ extern "C" {
 
 #define FO_EXPORT __attribute__((visibility("default")))
 
-enum FoType { FO_FLOAT32, FO_FLOAT16, FO_BFLOAT16, FO_FLOAT64, FO_INT64, FO_BOOL, FO_OTHER_TYPE };
+enum FoType {
+  FO_FLOAT32,
+  FO_FLOAT16,
+  FO_BFLOAT16,
+  FO_FLOAT64,
+  FO_INT64,
+  FO_BOOL,
+  FO_INT16,
+  FO_UINT8,
+  FO_OTHER_TYPE
+};
+
+// How a slot is stored. All but the first are rounded stochastically.
+enum FoSlotFormat {
+  FO_FLOATS,
+  FO_HALVES,  // bfloat16
+  // A code for each element, padded to whole blocks, and then a scale for each block.
+  FO_SIGNED_BYTES,
+  FO_UNSIGNED_BYTES,
+};
+
+// What a 16-bit weight has beside it.
+enum FoMasterFormat {
+  FO_WHOLE_MASTER,
+  FO_REMAINDER,  // int16: the master's bits, less those of the bfloat16 weight.
+  FO_NO_MASTER,  // The weight is rounded stochastically.
+};
 
 enum FoStage {
   FO_ACCUMULATE,  // accumulator += gradient + layer regularizer
@@ -58,15 +84,15 @@ enum FoSetting {
   FO_HYPERPARAMETERS,  // The rule's own, from here on.
 };
 
-enum { FO_MAX_SLOTS = 3 };
+enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16 };
 
 // An entry of `rows` with this value is padding.
 #define FO_NO_ROW INT64_MAX
 
 typedef struct FoTensor {
   void* weight;
-  float* master;  // Of a 16-bit weight. May be null where no rule moves it.
-  float* slots[FO_MAX_SLOTS];
+  void* master;  // Of a 16-bit weight. May be null where no rule moves it.
+  void* slots[FO_MAX_SLOTS];
   float* average;  // Null without EMA.
   float* accumulator;
   uint8_t* marks;  // One for each row: was it present in this window? May be null.
@@ -76,11 +102,14 @@ typedef struct FoTensor {
   int64_t row_size;
   // The last two axes, or 0. A factored rule's second slot lacks the last, and its third the other.
   int64_t matrix_rows, columns;
-  int64_t entries;        // The length of `rows`, or its share of `packed`.
-  uint8_t weight_type;    // FoType
-  uint8_t gradient_type;  // FoType
-  uint8_t source;         // FoSource
-  uint8_t flags;          // FoFlag
+  int64_t entries;                     // The length of `rows`, or its share of `packed`.
+  uint8_t weight_type;                 // FoType
+  uint8_t gradient_type;               // FoType
+  uint8_t source;                      // FoSource
+  uint8_t flags;                       // FoFlag
+  uint8_t slot_formats[FO_MAX_SLOTS];  // FoSlotFormat. Bytes are not for FO_LAZY.
+  uint8_t master_format;               // FoMasterFormat
+  uint32_t key;                        // Tells its random bits from other tensors'.
 } FoTensor;
 
 typedef struct FoStep {

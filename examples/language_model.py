@@ -37,6 +37,14 @@ def build_model() -> keras.Model:
     return keras.Model((tokens, positions), layers.Dense(256)(layers.LayerNormalization()(x)))
 
 
+def build_optimizer(steps: int, **formats: Any) -> fo.DistributedFusedLAMB:
+    rate = keras.optimizers.schedules.CosineDecay(0.02, steps)
+    optimizer = fo.DistributedFusedLAMB(rate, weight_decay=0.01, global_clipnorm=1.0, **formats)
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    optimizer.exclude_from_layer_adaptation(var_names=["bias", "gamma", "beta"])
+    return optimizer
+
+
 def batches() -> Iterator[tuple[tuple[np.ndarray, np.ndarray], np.ndarray]]:
     """Random windows, so that there is no position in the data to restore."""
     random, offsets = np.random.default_rng(), np.arange(CONTEXT + 1, dtype=np.int32)
@@ -66,6 +74,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--steps", type=int, default=100, help="in an epoch")
     parser.add_argument("--interrupt-in-epoch", type=int)
+    parser.add_argument("--state-dtype", default="float32", help="or bfloat16, or int8")
     options = parser.parse_args()
 
     hvd.init()
@@ -73,10 +82,7 @@ def main() -> None:
         tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
 
     model = build_model()
-    rate = keras.optimizers.schedules.CosineDecay(0.02, options.epochs * options.steps)
-    optimizer = fo.DistributedFusedLAMB(rate, weight_decay=0.01, global_clipnorm=1.0)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    optimizer.exclude_from_layer_adaptation(var_names=["bias", "gamma", "beta"])
+    optimizer = build_optimizer(options.epochs * options.steps, state_dtype=options.state_dtype)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(hvd.DistributedOptimizer(optimizer), loss)
     model.fit(

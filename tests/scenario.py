@@ -15,6 +15,8 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests import oracle
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
+from tf_fusedopt._ops.narrow import format_of
+from tf_fusedopt._ops.views import View
 from tf_fusedopt._optimizers import arguments
 
 # Epsilon is large, so that a gradient near zero does not magnify rounding.
@@ -76,6 +78,7 @@ RULES = {
 }
 LAYER_PENALTY = (2**-5, 2**-3)  # Exact in every dtype.
 LOOKUPS = 9
+FORMATS = {"state_dtype", "master_weights"}
 
 
 @dataclass
@@ -132,7 +135,10 @@ class Scenario:
             missing = tuple(micro_step in spec.missing for spec in self.specs)
             step(fed, missing)
             own = zip(zip(*fed, strict=True), missing, strict=True)
+            before = [weight.value.copy() for weight in self.oracle.weights]
             self.oracle.apply([None if absent else _total(each) for each, absent in own])
+            if FORMATS & set(self.options):
+                follow_rounding(self.optimizer._state.replicas[0].buffers, self.oracle, before)
         self._compare()
         return self
 
@@ -190,6 +196,7 @@ class Scenario:
         _, rule, own = RULES[self.rule]
         options = {"learning_rate": float(np.float32(0.05)), **own, **self.options}
         scaled = options.pop("loss_scale_factor", None) or self.dynamic_scale
+        options = {name: value for name, value in options.items() if name not in FORMATS}
         options.setdefault("skip_nonfinite", bool(scaled) or self.replicas > 1)
         weights = [
             oracle.Weight(
@@ -274,6 +281,34 @@ class Scenario:
                 assert_same_bits(
                     [theirs.weight, *theirs.slots.values()], [ours.weight, *ours.slots.values()]
                 )
+
+
+def follow_rounding(all_buffers, expected, before):
+    """Narrow state must lie within one rounding of the oracle's, which then goes on from there."""
+
+    def follow(actual, wanted, bound):
+        actual = np.float64(tf.cast(actual, tf.float32))
+        assert np.all(np.abs(actual - wanted) <= bound + 1e-5 * (np.abs(wanted) + 0.1))
+        return np.array(actual)
+
+    for buffers, weight, start in zip(all_buffers, expected.weights, before, strict=True):
+        coarsest = 0
+        for i, name in enumerate(sorted(buffers.slots, key=_place_in_oracle)):
+            slot, size = buffers.slots[name], np.abs(weight.slots[i])
+            if unit := {"bfloat16": 2**-7, "int8": 2**-3}.get(format_of(slot).label):
+                floor = size.max() * 2**-13 * format_of(slot).has_blocks
+                weight.slots[i] = follow(slot, weight.slots[i], unit * (size + floor))
+                coarsest = unit
+        # These rules read their slots back once they are rounded.
+        reads_back = expected.rule in ("lamb", "adafactor", "muon")
+        bound = 2 * coarsest * reads_back * np.max(np.abs(weight.value - start))
+        if buffers.rounds_weight:
+            unit = 2**-10 if buffers.weight.dtype == tf.float16 else 2**-7
+            bound += unit * (np.abs(weight.value) + np.abs(start))
+        if np.any(bound):
+            weight.value = follow(View(buffers).read_weight(), weight.value, bound)
+            if buffers.average is not None:
+                weight.average = follow(buffers.average, weight.average, bound)
 
 
 def _place_in_oracle(slot):

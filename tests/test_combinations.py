@@ -32,6 +32,13 @@ AVERAGES = {
     "ema": {"use_ema": True, "ema_momentum": 0.7},
     "emaoverwrite": {"use_ema": True, "ema_momentum": 0.7, "ema_overwrite_frequency": 2},
 }
+STATES = {"wide": {}, "halves": {"state_dtype": "bfloat16"}, "bytes": {"state_dtype": "int8"}}
+MASTERS = {"whole": {}, **{name: {"master_weights": name} for name in ("remainder", "none")}}
+# test_narrow_state.py has their errors.
+REFUSED = {
+    ("full_rmsprop", "halves"),
+    *((r, "bytes") for r in ("full_rmsprop", "ftrl", "adafactor")),
+}
 LAZY_RULES = {name for name, (cls, *_) in RULES.items() if "lazy" in signature(cls).parameters}
 FACTORS = {
     "clip": list(CLIPS),
@@ -42,6 +49,9 @@ FACTORS = {
     "changes": ["fixed", "assigned", "scheduled"],
     "scale": ["unscaled", "static", "dynamic"],
     "dtype": ["float32", "float16", "bfloat16"],
+    "state": ["wide", "halves", "bytes"],
+    "master": ["whole", "remainder", "none"],
+    "calls": ["onecall", "early"],
     "rows": ["dense", "sparse", "lazy"],
     "mode": ["eager", "graph", "xla"],
     "strategy": ["alone", "onedevice", "mirrored"],
@@ -49,6 +59,8 @@ FACTORS = {
 
 
 def exists(case):
+    if (case.get("rule"), case.get("state")) in REFUSED:
+        return False
     if case.get("rows") == "lazy" and case.get("rule", "sgd") not in LAZY_RULES:
         return False
     return (case.get("mode"), case.get("strategy")) != ("xla", "mirrored")
@@ -88,8 +100,13 @@ CASES = [
 
 @pytest.mark.filterwarnings("ignore:`lazy=True` does not apply")
 @pytest.mark.parametrize(("case", "implementation"), CASES)
-def test_matches_the_oracle(case, implementation, mirrored):
+def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 30)
+    if case["calls"] == "early":
+        monkeypatch.setattr("tf_fusedopt._step.early.BUCKET_BYTES", 1)
     options = {
+        **STATES[case["state"]],
+        **MASTERS[case["master"]],
         **CLIPS[case["clip"]],
         **DECAYS[case["decay"]],
         **WINDOWS[case["window"]],

@@ -80,3 +80,15 @@ def test_the_portable_path_is_right_without_its_branches(lazy):
     specs = [Spec((5, 3)), Spec((9, 2), "bfloat16", sparse=True), Spec((3,), missing=(0, 1))]
     options |= {"use_ema": True, "ema_overwrite_frequency": 2, "weight_decay": 0.1, "lazy": lazy}
     Scenario("adam", specs, options, "portable", overflows=(2,), steps=9).check()
+
+
+@pytest.mark.parametrize("master_weights", ["remainder", "none"])
+@pytest.mark.parametrize(
+    ("cls", "implementation"),
+    [(fo.FusedAdam, "portable"), (fo.FusedMuon, "native"), (fo.DGCMomentum, "portable")],
+)
+def test_narrow_state_stays_on_the_device(cls, implementation, master_weights, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 1)
+    formats = {"state_dtype": "int8", "master_weights": master_weights}
+    placement = placement_of(maker(cls, "value", implementation, **formats), sparse=True)
+    assert placement.copied == placement.on_host == placement.waiting == [], placement

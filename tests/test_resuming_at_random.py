@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.helpers import assert_same_bits, snapshot
 from tests.scenario import RULES
-from tests.test_combinations import AVERAGES, CLIPS, LAZY_RULES, WINDOWS
+from tests.test_combinations import AVERAGES, CLIPS, LAZY_RULES, MASTERS, REFUSED, STATES, WINDOWS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Gradients do not exist")
 STEPS = 8
@@ -31,6 +31,8 @@ def random_model(seed):
     cls, _, options = (RULES | OTHERS)[rule]
     for table in (CLIPS, WINDOWS, AVERAGES):
         options = options | chance.choice(list(table.values()))
+    options |= STATES[chance.choice([each for each in STATES if (rule, each) not in REFUSED])]
+    options |= chance.choice(list(MASTERS.values()))
     if rule in LAZY_RULES:
         options["lazy"] = chance.random() < 0.7
     options["weight_decay"] = chance.choice([0.0, 0.1])
@@ -90,7 +92,8 @@ def resumed_by_each_route(model, seed, folder):
 
 
 @pytest.mark.parametrize("seed", range(len(RUNS)))
-def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path):
+def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
     model, stop = random_model(seed), random.Random(-seed).randrange(1, STEPS)
     train(model, seed, range(stop))
     resumed = list(resumed_by_each_route(model, seed, tmp_path))

@@ -1,5 +1,7 @@
 #include "binding/call.h"
 
+#include <type_traits>
+
 namespace fusedopt {
 namespace {
 
@@ -19,8 +21,8 @@ std::string Text(const Shape& shape) {
 }
 
 std::string Text(FoType type) {
-  const char* const names[] = {"float32", "float16", "bfloat16",         "float64",
-                               "int64",   "bool",    "another data type"};
+  const char* const names[] = {"float32", "float16", "bfloat16", "float64",          "int64",
+                               "bool",    "int16",   "uint8",    "another data type"};
   return names[type];
 }
 
@@ -63,9 +65,15 @@ std::string BindWeight(const Buffer& weight, int64_t stage, int64_t word, FoTens
     return "it must be float32, float16 or bfloat16, but is " + Text(weight.type);
   }
   const bool meets_rule = stage >= FO_UPDATE && (word & kSourceMask) != FO_ABSENT;
-  if (weight.type == FO_FLOAT32 ? word & kHasMaster : meets_rule && !(word & kHasMaster)) {
+  tensor.master_format = MasterFormatIn(word);
+  const bool keeps_precision = (word & kHasMaster) || tensor.master_format == FO_NO_MASTER;
+  if (weight.type == FO_FLOAT32 ? keeps_precision : meets_rule && !keeps_precision) {
     return "it is " + Text(weight.type) + ", and exactly the 16-bit weights need a master copy";
   }
+  if (tensor.master_format == FO_REMAINDER && weight.type != FO_BFLOAT16) {
+    return "only a bfloat16 weight can have a remainder";
+  }
+  tensor.key = word >> kKeyShift;
   tensor.weight = weight.data;
   tensor.weight_type = weight.type;
   tensor.size = Product(weight.shape);
@@ -113,26 +121,39 @@ std::string BindState(const Signature& signature, const Signature::Variable& var
                       const Buffer& buffer, Shape shape, FoTensor& tensor) {
   if (signature.is_factored() && variable.role == Signature::kSlot) {
     if (shape.size() < 2) return "a factored rule needs at least two axes";
+    if (variable.format != FO_FLOATS && (tensor.matrix_rows < 2 || tensor.columns < 2)) {
+      return "a factored rule needs two rows and two columns for a narrow slot";
+    }
     if (variable.slot > 0) shape.erase(shape.end() - variable.slot);
   }
-  const auto floats = [&](const char* what, float*& pointer) {
-    pointer = static_cast<float*>(buffer.data);
-    if (variable.offset < 0) return Expect(what, buffer, FO_FLOAT32, shape);
-    if (buffer.type != FO_FLOAT32 || variable.offset > Product(buffer.shape) - Product(shape)) {
-      return std::string(what) + " must lie within an arena of float32";
+  const auto bind = [&](const char* what, auto*& pointer, FoType type = FO_FLOAT32) {
+    char* data = static_cast<char*>(buffer.data);
+    std::string problem;
+    if (variable.offset < 0) {
+      problem = Expect(what, buffer, type, shape);
+    } else if (buffer.type != type || variable.offset > Product(buffer.shape) - Product(shape)) {
+      problem = std::string(what) + " must lie within an arena of " + Text(type);
+    } else {
+      data += variable.offset * (type == FO_FLOAT32 ? 4 : type == FO_UINT8 ? 1 : 2);
     }
-    pointer += variable.offset;
-    return std::string();
+    pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(data);
+    return problem;
   };
   switch (variable.role) {
     case Signature::kMaster:
-      return floats("its master copy", tensor.master);
-    case Signature::kSlot:
-      return floats("its slot", tensor.slots[variable.slot]);
+      return bind("its master copy", tensor.master,
+                  variable.format == FO_REMAINDER ? FO_INT16 : FO_FLOAT32);
+    case Signature::kSlot: {
+      const FoType types[] = {FO_FLOAT32, FO_BFLOAT16, FO_UINT8, FO_UINT8};
+      tensor.slot_formats[variable.slot] = variable.format;
+      if (variable.format >= FO_SIGNED_BYTES)
+        shape = {(tensor.size + FO_BLOCK - 1) / FO_BLOCK * (FO_BLOCK + 1)};
+      return bind("its slot", tensor.slots[variable.slot], types[variable.format]);
+    }
     case Signature::kAverage:
-      return floats("its average", tensor.average);
+      return bind("its average", tensor.average);
     case Signature::kAccumulator:
-      return floats("its accumulator", tensor.accumulator);
+      return bind("its accumulator", tensor.accumulator);
     default:
       tensor.marks = static_cast<uint8_t*>(buffer.data);
       return Expect("its marks", buffer, FO_BOOL, {shape[0]});
@@ -161,7 +182,7 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
   problem = BindFixedInputs(signature, inputs, step_);
   if (!problem.empty()) return problem;
 
-  const Buffer* next_input = inputs.data() + kFixedInputs;
+  const Buffer* next_input = inputs.data() + kFixedInputs + attributes.waits;
   Buffer weight;
   for (const Signature::Variable& variable : signature.variables()) {
     FoTensor& tensor = tensors_[variable.tensor];

@@ -23,8 +23,16 @@ enum LayoutBits : int64_t {
   kHasAverage = 1 << 8,
   kHasMarks = 1 << 9,
   kRoundedNorm = 1 << 10,
-  kLayoutEnd = 1 << 11,
+  kSlotFormatShift = 11,  // Two bits for each slot's FoSlotFormat.
+  kMasterFormatShift = 17,
+  kLayoutEnd = 1 << 19,
+  kKeyShift = 32,  // FoTensor::key is the upper half.
 };
+
+inline int SlotFormatIn(int64_t word, int slot) {
+  return word >> (kSlotFormatShift + 2 * slot) & 3;
+}
+inline int MasterFormatIn(int64_t word) { return word >> kMasterFormatShift & 3; }
 
 inline bool Compresses(int64_t stage) { return stage == FO_SELECT || stage == FO_SCATTER; }
 inline bool TakesPieces(int64_t stage) { return stage >= FO_MEASURE_PIECES; }
@@ -42,12 +50,13 @@ struct Attributes {
   std::vector<int64_t> spans;  // For FO_*_PIECES: where each begins and ends in its flat weight.
   // For each variable: its first element in an arena, or -1. May be empty. See Signature::Handle.
   std::vector<int64_t> offsets;
+  int64_t waits;                   // The number of inputs that only say what must have run before.
   std::vector<std::string> names;  // For messages. May be empty.
 };
 
-// The inputs begin with these, named as in FoStep; an empty one stands for null. Then come, for
-// each tensor, its gradient if it is FO_DENSE, or its gradient and rows if it is FO_SPARSE.
-// FO_SCATTER ends with `packed`, as int64, and FO_PROBE_PIECES and FO_APPLY_PIECES with
+// The inputs begin with these, named as in FoStep; an empty one stands for null. Then come the
+// `waits`, and for each tensor its gradient if it is FO_DENSE, or its gradient and rows if it is
+// FO_SPARSE. FO_SCATTER ends with `packed`, as int64, and FO_PROBE_PIECES and FO_APPLY_PIECES with
 // `given_sums`.
 enum FixedInput {
   kMicroStep,
@@ -77,11 +86,12 @@ class Signature {
     int64_t tensor;
     Role role;
     int slot;
+    int format;  // Of a slot or a master.
     int64_t handle;
     int64_t offset;  // In its arena, or -1.
   };
   // The op takes one handle for each variable, but only one for all of a role, or of a slot, that
-  // have an offset. That arena stands in the place of the first of them.
+  // have an offset and one format. That arena stands in the place of the first of them.
   struct Handle {
     int64_t tensor;
     bool written;
@@ -105,6 +115,7 @@ class Signature {
 
  private:
   std::string AddTensor(int64_t tensor);
+  std::string CheckFormats(int64_t word) const;
   void AddVariable(int64_t tensor, Role role, int slot, bool written);
   std::string CheckOffsets() const;
   std::string ParseKeep();
@@ -114,7 +125,8 @@ class Signature {
   FoRule rule_;
   std::vector<Variable> variables_;
   std::vector<Handle> handles_;
-  std::optional<int64_t> arenas_[kMarks + 1][FO_MAX_SLOTS];  // Their handles.
+  std::optional<int64_t> arenas_[kMarks + 1][FO_MAX_SLOTS]
+                                [FO_UNSIGNED_BYTES + 1];  // Their handles.
   size_t input_count_ = kFixedInputs;
   int64_t packed_entries_ = 0;
 };

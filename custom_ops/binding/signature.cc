@@ -12,6 +12,8 @@ std::string Signature::Parse(Attributes attributes) {
   if (given.clip < FO_CLIP_NONE || given.clip > FO_CLIP_GLOBAL_NORM) return "unknown clip";
   if (given.window < 1) return "window must be at least 1";
   if (given.ema_overwrite_frequency < 0) return "ema_overwrite_frequency must not be negative";
+  if (given.waits < 0 || given.waits > INT32_MAX) return "waits must be a number of inputs";
+  input_count_ += given.waits;
   if (!given.names.empty() && given.names.size() != given.layout.size()) {
     return "names must be empty or as long as layout";
   }
@@ -79,7 +81,9 @@ Buffer Signature::Result() const {
 std::string Signature::AddTensor(int64_t tensor) {
   const int64_t word = attributes_.layout[tensor];
   const int64_t source = word & kSourceMask;
-  if (word < 0 || word >= kLayoutEnd || source > FO_ACCUMULATED) return "unknown layout";
+  if (word < 0 || (word & UINT32_MAX) >= kLayoutEnd || source > FO_ACCUMULATED)
+    return "unknown layout";
+  if (std::string problem = CheckFormats(word); !problem.empty()) return problem;
   const bool accumulates = attributes_.stage == FO_ACCUMULATE;
   const bool updates = attributes_.stage == FO_UPDATE;
   if (accumulates && (source == FO_ABSENT || source == FO_ACCUMULATED)) {
@@ -110,16 +114,39 @@ std::string Signature::AddTensor(int64_t tensor) {
   return "";
 }
 
+std::string Signature::CheckFormats(int64_t word) const {
+  const int master = MasterFormatIn(word);
+  if (master > FO_NO_MASTER ||
+      (master != FO_WHOLE_MASTER && (master == FO_REMAINDER) != bool(word & kHasMaster))) {
+    return "its layout has a master in no known format";
+  }
+  for (int slot = 0; slot < FO_MAX_SLOTS; ++slot) {
+    const int format = SlotFormatIn(word, slot);
+    const bool is_bytes = format >= FO_SIGNED_BYTES;
+    if (is_bytes && ((word >> kFlagShift) & FO_LAZY)) return "its layout is lazy, with 8-bit slots";
+    // Other passes than the rule's take these as they are.
+    const bool is_fixed = (attributes_.rule == "dgc" || is_factored()) && slot > 0;
+    if ((format != FO_FLOATS && is_fixed) || (is_bytes && is_factored())) {
+      return "its layout has a slot in a format that the rule cannot use";
+    }
+  }
+  return "";
+}
+
 void Signature::AddVariable(int64_t tensor, Role role, int slot, bool written) {
+  const int64_t word = attributes_.layout[tensor];
+  const int format = role == kSlot     ? SlotFormatIn(word, slot)
+                     : role == kMaster ? MasterFormatIn(word)
+                                       : 0;
   const auto& offsets = attributes_.offsets;
   const int64_t offset = variables_.size() < offsets.size() ? offsets[variables_.size()] : -1;
   std::optional<int64_t> own;
-  std::optional<int64_t>& handle = offset < 0 ? own : arenas_[role][slot];
+  std::optional<int64_t>& handle = offset < 0 ? own : arenas_[role][slot][format];
   if (!handle) {
     handle = handles_.size();
     handles_.push_back({tensor, written});  // Whether a role is written depends on the stage alone.
   }
-  variables_.push_back({tensor, role, slot, *handle, offset});
+  variables_.push_back({tensor, role, slot, format, *handle, offset});
 }
 
 std::string Signature::CheckCounts(size_t inputs, size_t handles) const {

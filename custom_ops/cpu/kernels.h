@@ -11,9 +11,19 @@ struct Chunk {
   int64_t begin, end;
 };
 
+// What a pass that takes no narrow tensor does with one's arrays. See cpu/staging.h.
+struct Uses {
+  bool is_staged;
+  int slots;  // How many it reads.
+  bool moves_slots, moves_weight;
+};
+
 struct Kernel {
   Walk (*walk_of)(const FoStep&, const FoTensor&);
-  Partial (*run)(const FoStep&, const Chunk&, const Sums&);
+  using Run = Partial (*)(const FoStep&, const FoTensor&, const Chunk&, const Sums&);
+  Run run;
+  Run run_halves;  // For a plain tensor whose slots are all bfloat16. May be null.
+  Uses uses;
 };
 
 struct Kernels {
@@ -21,6 +31,10 @@ struct Kernels {
   Kernel factors[4];  // Null for a rule that is not factored.
   Kernel probe;       // Null for a rule with no trust ratio.
   Kernel apply, average, clear_marks;
+  // Between the elements [begin, end) of one of a tensor's arrays, and a tile of float32.
+  void (*widen)(const FoTensor&, int array, int64_t begin, int64_t end, float* tile);
+  void (*narrow)(const FoTensor&, int array, int64_t begin, int64_t end, const float* tile,
+                 uint32_t seed);
 };
 
 Kernels BaselineKernels(int rule);

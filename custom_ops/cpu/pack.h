@@ -11,6 +11,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "step/formats.h"
 #include "step/half.h"
 
 namespace fusedopt {
@@ -28,7 +29,17 @@ typedef float Floats __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Words __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Integers __attribute__((vector_size(4 * kWidth)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kWidth)));
+typedef uint8_t Bytes __attribute__((vector_size(kWidth)));
 typedef double Doubles __attribute__((vector_size(4 * kWidth)));
+
+}  // namespace
+
+template <>
+struct FloatsOf<Words> {
+  using Type = Floats;
+};
+
+namespace {
 
 template <class Vector>
 FO_INLINE Vector LoadVector(const void* data) {
@@ -106,6 +117,69 @@ FO_INLINE Halves Narrow(Floats x, int type) {
 #endif
 }
 
+// GCC converts between vectors of different widths lane by lane.
+FO_INLINE Words Extend(const uint8_t* data) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu8_epi32(LoadVector<__m128i>(data));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(data));
+#else
+  return __builtin_convertvector(LoadVector<Bytes>(data), Words);
+#endif
+}
+
+FO_INLINE Words Extend(const uint16_t* data) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32(LoadVector<__m256i>(data));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(LoadVector<__m128i>(data));
+#else
+  return __builtin_convertvector(LoadVector<Halves>(data), Words);
+#endif
+}
+
+// These two take words that fit.
+FO_INLINE void Truncate(Words words, uint16_t* data) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)words),
+                                          _mm256_extracti128_si256((__m256i)words, 1));
+#else
+  const Halves halves = __builtin_convertvector(words, Halves);
+#endif
+  memcpy(data, &halves, sizeof(halves));
+}
+
+FO_INLINE void Truncate(Words words, uint8_t* data) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8((__m512i)words);
+#elif defined(__AVX2__)
+  uint16_t halves[kWidth];
+  Truncate(words, halves);
+  const __m128i bytes = _mm_packus_epi16(LoadVector<__m128i>(halves), __m128i{});
+#else
+  const Bytes bytes = __builtin_convertvector(words, Bytes);
+#endif
+  memcpy(data, &bytes, kWidth);
+}
+
+FO_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
+
+FO_INLINE Floats LargestLane(Floats x) {
+#if defined(__AVX512F__)
+  x = Larger(x, _mm512_shuffle_f32x4(x, x, 0x4e));
+  x = Larger(x, _mm512_shuffle_f32x4(x, x, 0xb1));
+  x = Larger(x, _mm512_permute_ps(x, 0x4e));
+  return Larger(x, _mm512_permute_ps(x, 0xb1));
+#elif defined(__AVX2__)
+  x = Larger(x, _mm256_permute2f128_ps(x, x, 1));
+  x = Larger(x, _mm256_permute_ps(x, 0x4e));
+  return Larger(x, _mm256_permute_ps(x, 0xb1));
+#else
+  x = Larger(x, Floats{x[2], x[3], x[0], x[1]});
+  return Larger(x, Floats{x[1], x[0], x[3], x[2]});
+#endif
+}
+
 struct Pack {
   static constexpr int kLanes = 16, kParts = kLanes / kWidth, kTeam = 1;
 
@@ -163,6 +237,44 @@ struct Pack {
   FO_INLINE Pack RoundedTo(int type) const {
     return FromParts([&](int i) FO_LAMBDA { return Widen(Narrow(parts[i], type), type); });
   }
+
+  template <class Unsigned>
+  static FO_INLINE Pack LoadBits(const Unsigned* data, int count) {
+    Unsigned padded[kLanes];
+    if (count < kLanes) {
+      memset(padded, 0, sizeof(padded));
+      data = static_cast<const Unsigned*>(memcpy(padded, data, count * sizeof(Unsigned)));
+    }
+    return FromParts([&](int i) FO_LAMBDA { return (Floats)Extend(data + kWidth * i); });
+  }
+
+  template <class Unsigned>
+  FO_INLINE void StoreBits(Unsigned* data, int count) const {
+    Unsigned padded[kLanes];
+    Unsigned* to = count < kLanes ? padded : data;
+    FO_UNROLL for (int i = 0; i < kParts; ++i) Truncate((Words)parts[i], to + kWidth * i);
+    if (count < kLanes) memcpy(data, padded, count * sizeof(Unsigned));
+  }
+
+  static FO_INLINE Pack LaneNumbers() {
+    static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return FromParts([&](int i) FO_LAMBDA { return LoadVector<Floats>(kNumbers + kWidth * i); });
+  }
+
+  template <class Function, class... Packs>
+  static FO_INLINE Pack MapBits(Function function, Packs... packs) {
+    return FromParts([&](int i) FO_LAMBDA { return (Floats)function((Words)packs.parts[i]...); });
+  }
+
+  FO_INLINE Pack LargestInBlock() const {
+    static_assert(kLanes == FO_BLOCK);
+    Floats largest = parts[0];
+    FO_UNROLL for (int i = 1; i < kParts; ++i) largest = Larger(largest, parts[i]);
+    largest = LargestLane(largest);
+    return FromParts([&](int) FO_LAMBDA { return largest; });
+  }
+
+  FO_INLINE uint32_t FirstBits() const { return ((Words)parts[0])[0]; }
 
   static FO_INLINE double SumOverTeam(double own) { return own; }
 

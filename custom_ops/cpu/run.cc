@@ -7,6 +7,7 @@
 #include "cpu/compression.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/staging.h"
 
 namespace fusedopt::cpu {
 namespace {
@@ -139,7 +140,12 @@ class Runner {
     ParallelFor(threads_, elements / kElementsPerHelper, tasks, [&](int64_t task) {
       const int64_t begin = (backwards ? tasks - 1 - task : task) * run;
       for (int64_t i = begin; i < std::min(begin + run, count); ++i) {
-        partials_[i] = kernel.run(step_, chunks_[i], sums_[chunks_[i].tensor]);
+        const Chunk& chunk = chunks_[i];
+        const FoTensor& tensor = step_.tensors[chunk.tensor];
+        const Sums& sums = sums_[chunk.tensor];
+        partials_[i] = kernel.uses.is_staged && IsNarrow(tensor)
+                           ? RunStaged(kernels_, kernel, step_, chunk, sums)
+                           : kernel.run(step_, tensor, chunk, sums);
       }
     });
   }

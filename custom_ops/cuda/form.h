@@ -1,9 +1,12 @@
-// Each pass is compiled three times. A kernel needs the registers of its worst case, so the common
-// tensors get kernels from which the rare cases are missing, and more threads to hide latency.
+// Each pass is compiled several times. A kernel needs the registers of its worst case, so the
+// common tensors get kernels from which the rare cases are missing, and more threads to hide
+// latency.
 #ifndef FUSEDOPT_CUDA_FORM_H_
 #define FUSEDOPT_CUDA_FORM_H_
 
 #include <cuda_runtime.h>
+
+#include <type_traits>
 
 #include "cuda/pack.h"
 #include "step/passes.h"
@@ -14,13 +17,30 @@ enum class Form {
   kPlain,    // Aligned, with a dense gradient, all in float32.
   kDense,    // Aligned, with a dense or accumulated gradient, in any type.
   kGeneral,  // Sparse, lazy, unaligned, or with no gradient.
+  kNarrow,   // As general, in the copy of a pass that has the narrow formats.
 };
+
+// The copy of a pass for tensors that are narrow. Most passes take them as they are.
+template <class Pass>
+struct ForNarrow {
+  using Type = Pass;
+};
+template <class Rule>
+struct ForNarrow<Probe<Rule>> {
+  using Type = Probe<Rule, true>;
+};
+template <class Rule>
+struct ForNarrow<Apply<Rule>> {
+  using Type = Apply<Rule, true>;
+};
+template <class Pass>
+constexpr bool kHasNarrowCopy = !std::is_same_v<typename ForNarrow<Pass>::Type, Pass>;
 
 inline bool IsAligned(const FoTensor& tensor) {
   const auto aligned = [](const void* array, int type = FO_FLOAT32) {
     return type == FO_FLOAT32 ? IsAlignedFor<float4>(array) : IsAlignedFor<ushort4>(array);
   };
-  for (const float* slot : tensor.slots) {
+  for (const void* slot : tensor.slots) {
     if (!aligned(slot)) return false;
   }
   return aligned(tensor.weight, tensor.weight_type) && aligned(tensor.master) &&
@@ -28,7 +48,9 @@ inline bool IsAligned(const FoTensor& tensor) {
          aligned(tensor.accumulator);
 }
 
-inline Form FormOf(const FoTensor& tensor) {
+template <class Pass>
+Form FormOf(const FoTensor& tensor) {
+  if (kHasNarrowCopy<Pass> && IsNarrow(tensor)) return Form::kNarrow;
   const bool dense = tensor.source == FO_DENSE || tensor.source == FO_ACCUMULATED;
   if (!dense || (tensor.flags & FO_LAZY) || !IsAligned(tensor)) return Form::kGeneral;
   return IsPlain(tensor) ? Form::kPlain : Form::kDense;

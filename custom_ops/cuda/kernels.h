@@ -21,8 +21,8 @@ template <class Pass>
 constexpr int kSumsOf = 0;
 template <>
 inline constexpr int kSumsOf<Measure> = 1;
-template <class Rule>
-constexpr int kSumsOf<Probe<Rule>> = 2;
+template <class Rule, bool kNarrow>
+constexpr int kSumsOf<Probe<Rule, kNarrow>> = 2;
 
 // Arrays in the scratch. Those for each tensor are null unless an earlier launch has filled them.
 struct Workspace {
@@ -79,9 +79,10 @@ __device__ __forceinline__ int JobOfBlock(const BatchOf<AnyJob>& batch) {
 template <class Pass, Form kForm>
 __device__ __forceinline__ Partial RunShare(const FoStep& step, FoTensor tensor, int64_t index,
                                             Share share, const Sums& sums) {
+  constexpr bool kIsAligned = kForm == Form::kPlain || kForm == Form::kDense;
   // With no regularizer this pass reads one array, and one load a thread is too few to keep the
   // memory busy. Four overlap, once the branches on the weight and on the type are gone.
-  if constexpr (std::is_same_v<Pass, Measure> && kForm != Form::kGeneral) {
+  if constexpr (std::is_same_v<Pass, Measure> && kIsAligned) {
     const auto unrolled = [&](const void* gradient, FoType type) FO_LAMBDA {
       tensor.flags = 0, tensor.source = FO_DENSE;
       tensor.gradient = gradient, tensor.gradient_type = type;
@@ -96,7 +97,7 @@ __device__ __forceinline__ Partial RunShare(const FoStep& step, FoTensor tensor,
       return unrolled(tensor.gradient, FO_BFLOAT16);
     }
   }
-  return Pass::template Run<Pack<kForm != Form::kGeneral>>(step, tensor, index, share, sums);
+  return Pass::template Run<Pack<kIsAligned>>(step, tensor, index, share, sums);
 }
 
 // The second bound is the number of blocks that must fit a multiprocessor. Given none, ptxas picks

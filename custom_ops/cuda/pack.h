@@ -7,6 +7,8 @@
 #include <cuda_fp16.h>
 #endif
 
+#include <type_traits>
+
 #include "rules/power.h"
 #include "step/half.h"
 #include "step/walk.h"
@@ -74,6 +76,47 @@ struct Pack {
     NarrowTo(type, bits);
     return Widened(bits, type);
   }
+
+  template <class Unsigned>
+  static FO_INLINE Pack LoadBits(const Unsigned* data, int count) {
+    Unsigned bits[kLanes];
+    Read<FourOf<Unsigned>>(data, count, bits);
+    return FromLanes([&](int i) { return BitCast<float>(uint32_t{bits[i]}); });
+  }
+
+  template <class Unsigned>
+  FO_INLINE void StoreBits(Unsigned* data, int count) const {
+    Unsigned bits[kLanes];
+    FO_UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = BitCast<uint32_t>(lanes[i]);
+    Write<FourOf<Unsigned>>(data, count, bits);
+  }
+
+  static FO_INLINE Pack LaneNumbers() {
+    return FromLanes([&](int i) { return BitCast<float>(i); });
+  }
+
+  template <class Function, class... Packs>
+  static FO_INLINE Pack MapBits(Function function, Packs... packs) {
+    Pack pack;
+    FO_UNROLL for (int i = 0; i < kLanes; ++i) {
+      pack.lanes[i] = BitCast<float>(function(BitCast<uint32_t>(packs.lanes[i])...));
+    }
+    return pack;
+  }
+
+  // Four neighbouring threads hold a block. The others of their warp may have left the loop.
+  FO_INLINE Pack LargestInBlock() const {
+    float largest = fmaxf(fmaxf(lanes[0], lanes[1]), fmaxf(lanes[2], lanes[3]));
+#if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
+    static_assert(FO_BLOCK == 4 * kLanes);
+    const unsigned four = 0xfu << (threadIdx.x & 28);
+    largest = fmaxf(largest, __shfl_xor_sync(four, largest, 1));
+    largest = fmaxf(largest, __shfl_xor_sync(four, largest, 2));
+#endif
+    return largest;
+  }
+
+  FO_INLINE uint32_t FirstBits() const { return BitCast<uint32_t>(lanes[0]); }
 
   // A team is a warp. Both partners of a shuffle add the same two values, so all get the same bits.
   static FO_INLINE double SumOverTeam(double sum) {
@@ -151,6 +194,9 @@ struct Pack {
   float lanes[kLanes];
 
  private:
+  template <class Unsigned>
+  using FourOf = std::conditional_t<sizeof(Unsigned) == 1, uchar4, ushort4>;
+
   static FO_INLINE Pack Widened(const uint16_t (&bits)[kLanes], int type) {
     if (type == FO_BFLOAT16) return FromLanes([&](int i) { return WidenBfloat16(bits[i]); });
     return FromLanes([&](int i) { return WidenHalf(bits[i]); });

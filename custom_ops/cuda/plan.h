@@ -8,10 +8,8 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
-#include "cuda/form.h"
 #include "step/passes.h"
 
 namespace fusedopt::cuda {
@@ -102,14 +100,13 @@ class Plan {
 
   int64_t chunk_count() const { return first_chunk_.back(); }
 
-  // Calls launch(batch, blocks) until it has had all tensors that have work: those of
-  // `form`, if there is one.
-  template <class Launch>
-  void ForEachBatch(std::optional<Form> form, Launch launch) const {
+  // Calls launch(batch, blocks) until it has had all tensors that have work, and that it `takes`.
+  template <class Takes, class Launch>
+  void ForEachBatch(Takes takes, Launch launch) const {
     BatchFiller<Job, Launch> filler(launch);
     for (int64_t i = 0; i < step_.tensor_count; ++i) {
       const int64_t chunks = first_chunk_[i + 1] - first_chunk_[i];
-      if (chunks == 0 || (form && FormOf(step_.tensors[i]) != *form)) continue;
+      if (chunks == 0 || !takes(step_.tensors[i])) continue;
       filler.Add({step_.tensors[i], i, items_per_chunk_[i], first_chunk_[i]}, chunks);
     }
     filler.Flush();

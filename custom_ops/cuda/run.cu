@@ -93,21 +93,27 @@ class Runner {
   template <class Pass>
   Plan LaunchPass() {
     Plan plan(step_, Pass::WalkOf);
+    using AnyPass = typename General<Pass>::Type;
     LaunchForm<Pass, Form::kPlain>(plan);
     LaunchForm<Pass, Form::kDense>(plan);
-    LaunchForm<typename General<Pass>::Type, Form::kGeneral>(plan);
+    LaunchForm<AnyPass, Form::kGeneral>(plan);
+    if constexpr (kHasNarrowCopy<Pass>) LaunchForm<AnyPass, Form::kNarrow>(plan);
     return plan;
   }
 
   template <class Pass>
   void LaunchUnaligned() {
-    LaunchForm<Pass, Form::kGeneral>(Plan(step_, Pass::WalkOf), std::nullopt);
+    LaunchForm<Pass, Form::kGeneral>(Plan(step_, Pass::WalkOf), true);
   }
 
   template <class Pass, Form kForm>
-  void LaunchForm(const Plan& plan, std::optional<Form> tensors = kForm) {
-    plan.ForEachBatch(tensors, [&](const Batch& batch, unsigned blocks) {
-      stream_.Launch(RunPass<Pass, kForm>, blocks, kThreads, step_, workspace_, batch);
+  void LaunchForm(const Plan& plan, bool takes_all = false) {
+    using Copy = std::conditional_t<kForm == Form::kNarrow, typename ForNarrow<Pass>::Type, Pass>;
+    const auto takes = [&](const FoTensor& each) {
+      return takes_all || FormOf<Pass>(each) == kForm;
+    };
+    plan.ForEachBatch(takes, [&](const Batch& batch, unsigned blocks) {
+      stream_.Launch(RunPass<Copy, kForm>, blocks, kThreads, step_, workspace_, batch);
     });
   }
 

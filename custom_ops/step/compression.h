@@ -17,7 +17,7 @@ FO_INLINE int64_t IndexOf(uint64_t entry) { return entry >> 32; }
 FO_INLINE float ValueOf(uint64_t entry) { return BitCast<float>(static_cast<uint32_t>(entry)); }
 
 FO_INLINE float* Residual(const FoTensor& tensor) {
-  return tensor.slots[MomentumCorrection::kResidual];
+  return static_cast<float*>(tensor.slots[MomentumCorrection::kResidual]);
 }
 
 FO_INLINE bool TakesPart(const FoStep& step, int64_t index) {
@@ -27,12 +27,20 @@ FO_INLINE bool TakesPart(const FoStep& step, int64_t index) {
 
 FO_INLINE void MarkAsSent(const FoStep& step, const FoTensor& tensor, int64_t element) {
   Residual(tensor)[element] = 0;
-  if (HyperparametersOf<MomentumCorrection>(step).momentum_masking != 0) {
-    tensor.slots[MomentumCorrection::kVelocity][element] = 0;
+  if (HyperparametersOf<MomentumCorrection>(step).momentum_masking == 0) return;
+  void* velocity = tensor.slots[MomentumCorrection::kVelocity];
+  const int format = tensor.slot_formats[MomentumCorrection::kVelocity];
+  if (format == FO_FLOATS) {
+    static_cast<float*>(velocity)[element] = 0;
+  } else if (format == FO_HALVES) {
+    static_cast<uint16_t*>(velocity)[element] = 0;
+  } else {
+    static_cast<uint8_t*>(velocity)[element] = 0;
   }
 }
 
-FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float amount) {
+FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float amount,
+                                  uint32_t seed) {
   if (tensor.weight_type == FO_FLOAT32) {
     static_cast<float*>(tensor.weight)[element] -= amount;
     return;
@@ -41,10 +49,24 @@ FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float
     return tensor.weight_type == FO_FLOAT16 ? NarrowFloat16(value) : NarrowBfloat16(value);
   };
   uint16_t& stored = static_cast<uint16_t*>(tensor.weight)[element];
-  float& master = tensor.master[element];
-  if (narrow(master) != stored) master = LoadScalar(tensor.weight, tensor.weight_type, element);
-  master -= amount;
-  stored = narrow(master);
+  const float weight = LoadScalar(tensor.weight, tensor.weight_type, element);
+  const auto moved = [&](float master) FO_LAMBDA {
+    return (narrow(master) == stored ? master : weight) - amount;
+  };
+  if (tensor.master_format == FO_WHOLE_MASTER) {
+    float& master = static_cast<float*>(tensor.master)[element];
+    stored = narrow(master = moved(master));
+  } else if (tensor.master_format == FO_REMAINDER) {
+    uint16_t& remainder = static_cast<uint16_t*>(tensor.master)[element];
+    const float master =
+        moved(AsFloats(WithRemainder<uint32_t>(uint32_t{stored} << 16, remainder)));
+    stored = narrow(master);
+    remainder = RemainderOf<uint32_t>(BitCast<uint32_t>(master), uint32_t{stored} << 16);
+  } else {
+    const uint32_t random = RandomBits(element, seed, kWeightArray);
+    const uint32_t bits = BitCast<uint32_t>(weight - amount);
+    stored = narrow(AsFloats(RoundedAtRandom(bits, tensor.weight_type, random)));
+  }
 }
 
 // Applies one replica's entries to the elements of `share`. Whoever owns an element takes the
@@ -63,10 +85,11 @@ FO_INLINE void ScatterReplica(const FoStep& step, const FoTensor& tensor, int64_
     }
   }
   const float rate = LearningRate(step, index) / *step.divisor;
+  const uint32_t seed = SeedOf(step, tensor);
   for (int64_t i = low + share.thread; i < tensor.entries; i += share.threads) {
     const int64_t element = IndexOf(entries[i]);
     if (element < share.begin || element >= share.end) break;
-    SubtractFromWeight(tensor, element, ValueOf(entries[i]) * rate);
+    SubtractFromWeight(tensor, element, ValueOf(entries[i]) * rate, seed);
   }
 }
 

@@ -16,10 +16,13 @@ struct Matrices : MatrixShape {
   FO_INLINE explicit Matrices(const FoTensor& tensor)
       : MatrixShape(ShapeOf(tensor)),
         velocity(tensor.slots[0]),
-        of_rows(tensor.columns == 1 ? tensor.slots[2] : tensor.slots[1]),
-        of_columns(tensor.columns == 1 ? tensor.slots[1] : tensor.slots[2]) {}
+        velocity_type(tensor.slot_formats[0] == FO_HALVES ? FO_BFLOAT16 : FO_FLOAT32),
+        of_rows(static_cast<float*>(tensor.columns == 1 ? tensor.slots[2] : tensor.slots[1])),
+        of_columns(static_cast<float*>(tensor.columns == 1 ? tensor.slots[1] : tensor.slots[2])) {}
 
-  float *velocity, *of_rows, *of_columns;
+  void* velocity;
+  int velocity_type;  // It is computed anew at each update, so rounding does not add up.
+  float *of_rows, *of_columns;
 };
 
 // The threads of a share that work on one row together, and the rows that fall to them.
@@ -100,7 +103,8 @@ struct AdvanceRows : FactorPass<Walk::kMatrixRows> {
   }
 };
 
-// Leaves a band's sums in the first of its rows of the velocity, which is about to be replaced.
+// Leaves the bands' sums in the velocity, which is about to be replaced. One in bfloat16 has room
+// for them if a band has two rows.
 struct SumBands : FactorPass<Walk::kBands> {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
@@ -117,7 +121,7 @@ struct SumBands : FactorPass<Walk::kBands> {
         const P g = gradient.Read<P>(tensor, offset + row * m.columns, count);
         sum = sum + g * g;
       }
-      sum.Store(m.velocity, FO_FLOAT32, offset, count);
+      sum.Store(m.velocity, FO_FLOAT32, band * m.columns + column, count);
     });
     return {};
   }
@@ -132,8 +136,8 @@ struct AdvanceColumns : FactorPass<Walk::kMatrices> {
     const Matrices m(tensor);
     WalkItems<P>(m.columns, share, [&](int64_t matrix, int64_t column, int count) FO_LAMBDA {
       P sum = 0.0f;
-      for (int64_t row = matrix * m.rows; row < (matrix + 1) * m.rows; row += m.band_rows) {
-        sum = sum + P::Load(m.velocity, FO_FLOAT32, row * m.columns + column, count);
+      for (int64_t band = matrix * m.bands; band < (matrix + 1) * m.bands; ++band) {
+        sum = sum + P::Load(m.velocity, FO_FLOAT32, band * m.columns + column, count);
       }
       const int64_t offset = matrix * m.columns + column;
       const P before = P::Load(m.of_columns, FO_FLOAT32, offset, count);
@@ -168,7 +172,7 @@ struct MultiplyFactors : FactorPass<Walk::kMatrixRows> {
         WalkColumns<P>(m.columns, team.thread, team.threads,
                        [&](int64_t column, int count) FO_LAMBDA {
                          (load(column, count) * factor)
-                             .Store(m.velocity, FO_FLOAT32, row * m.columns + column, count);
+                             .Store(m.velocity, m.velocity_type, row * m.columns + column, count);
                        });
       }
     }

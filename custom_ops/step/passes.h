@@ -9,6 +9,7 @@
 //
 // WalkOf says what a pass visits, from host data alone. Whether a chunk then does anything (is the
 // window closed, is the step skipped?) is read on the device, so the host never waits for it.
+// Probe and Apply take narrow tensors only with kNarrow, so that float32 state pays nothing for it.
 // `index` is the tensor's position in the step. Run never follows FoStep::tensors.
 #ifndef FUSEDOPT_STEP_PASSES_H_
 #define FUSEDOPT_STEP_PASSES_H_
@@ -107,8 +108,11 @@ struct Measure {
 };
 
 // Returns the square sums {weight, direction}.
-template <class Rule>
+template <class Rule, bool kNarrow = false>
 struct Probe {
+  static constexpr int kRead = Rule::kProbing == Probing::kReadOnly ? 0 : kElementSlots<Rule>;
+  static constexpr int kMoved = Rule::kProbing == Probing::kAfterFactors ? 0 : kRead;
+
   static FO_INLINE Walk WalkOf(const FoStep&, const FoTensor& tensor) {
     return UpdatedPart(tensor);
   }
@@ -116,8 +120,6 @@ struct Probe {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
-    constexpr int kRead = Rule::kProbing == Probing::kReadOnly ? 0 : kElementSlots<Rule>;
-    constexpr int kMoved = Rule::kProbing == Probing::kAfterFactors ? 0 : kRead;
     if (!ClosesWindow(step) || !IsActive(step, index) || IsSkipped(step, sums)) return {};
     if (Rule::kProbing == Probing::kReadOnly && !MayAdapt(step, index)) return {};
     const Rule rule = MakeRule<Rule>(step, index);
@@ -126,13 +128,15 @@ struct Probe {
     const float decay = WeightDecay(step, tensor, index);
     const bool rounds = tensor.weight_type != FO_FLOAT32 && (tensor.flags & FO_ROUNDED_NORM);
     typename P::SquareSum weight_sum, direction_sum;
-    WalkPacks<P>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
+    const uint32_t seed = SeedOf(step, tensor);
+    WalkPacks<P, kNarrow>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
+      const Storage<P, kNarrow> storage(tensor, place, seed);
       P slots[FO_MAX_SLOTS];
-      FO_UNROLL for (int i = 0; i < kRead; ++i) slots[i] = LoadFloats<P>(tensor.slots[i], place);
-      const P w = LoadWeight<P>(tensor, place);
+      FO_UNROLL for (int i = 0; i < kRead; ++i) slots[i] = storage.Slot(i);
+      const P w = storage.Weight();
       const P g = clip(regularize(LoadGradient<P>(tensor, place), w));
       const Probed<P> probed = rule.Probe(w, g, slots, decay);
-      FO_UNROLL for (int i = 0; i < kMoved; ++i) StoreFloats(tensor.slots[i], place, slots[i]);
+      FO_UNROLL for (int i = 0; i < kMoved; ++i) storage.StoreSlot(i, slots[i]);
       weight_sum.Add(rounds ? probed.weight.RoundedTo(tensor.weight_type) : probed.weight,
                      place.count);
       direction_sum.Add(probed.direction, place.count);
@@ -141,8 +145,11 @@ struct Probe {
   }
 };
 
-template <class Rule>
+template <class Rule, bool kNarrow = false>
 struct Apply {
+  static constexpr bool kMovesSlots =
+      Rule::kProbing == Probing::kNone || Rule::kProbing == Probing::kReadOnly;
+
   static FO_INLINE Walk WalkOf(const FoStep&, const FoTensor& tensor) {
     return UpdatedPart(tensor);
   }
@@ -151,8 +158,6 @@ struct Apply {
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
     constexpr bool kReadsGradient = Rule::kProbing != Probing::kMovesSlots;
-    constexpr bool kMovesSlots =
-        Rule::kProbing == Probing::kNone || Rule::kProbing == Probing::kReadOnly;
     if (!ClosesWindow(step) || !IsActive(step, index)) return {};
     const Walk walk = WalkOf(step, tensor);
     const auto clear_accumulator = [&](Place place) FO_LAMBDA {
@@ -177,15 +182,17 @@ struct Apply {
     const bool frozen = IsFrozen(step, index);
     const bool moves = !frozen && (!OnlyDecaysWeight(rule) || own.decay != 0);
     const bool stores_weight = moves || (averages && advance.overwrites());
+    const uint32_t seed = SeedOf(step, tensor);
 
-    WalkPacks<P>(walk, tensor, share, [&](Place place) FO_LAMBDA {
+    WalkPacks<P, kNarrow>(walk, tensor, share, [&](Place place) FO_LAMBDA {
+      const Storage<P, kNarrow> storage(tensor, place, seed);
       // All loads come before the first store, so that they can be in flight together.
       P slots[FO_MAX_SLOTS];
       FO_UNROLL for (int i = 0; i < kElementSlots<Rule>; ++i) {
-        slots[i] = i < SlotCount(rule) ? LoadFloats<P>(tensor.slots[i], place) : P(0.0f);
+        slots[i] = i < SlotCount(rule) ? storage.Slot(i) : P(0.0f);
       }
       P average = averages ? LoadFloats<P>(tensor.average, place) : P(0.0f);
-      P w = LoadWeight<P>(tensor, place);
+      P w = storage.Weight();
       P g = 0.0f;
       if constexpr (kReadsGradient) g = clip(regularize(LoadGradient<P>(tensor, place), w));
 
@@ -193,14 +200,14 @@ struct Apply {
       rule.Update(w, g, slots, own);
 
       FO_UNROLL for (int i = 0; i < (kMovesSlots ? Rule::kSlots : 0); ++i) {
-        if (i < SlotCount(rule)) StoreFloats(tensor.slots[i], place, slots[i]);
+        if (i < SlotCount(rule)) storage.StoreSlot(i, slots[i]);
       }
       if (averages) {
         if (!frozen) average = advance(average, w);
         StoreFloats(tensor.average, place, average);
         if (advance.overwrites()) w = average;
       }
-      if (stores_weight) StoreWeight(tensor, place, w);
+      if (stores_weight) storage.StoreWeight(w);
       clear_accumulator(place);
     });
     return {};
@@ -220,10 +227,11 @@ struct Average {
     if (!ClosesWindow(step) || IsSkipped(step, sums)) return {};
     if (IsActive(step, index) && UpdatedPart(tensor) == Walk::kElements) return {};
     const MovingAverage advance(step);
+    const uint32_t seed = SeedOf(step, tensor);
     WalkElements<P>(tensor, share, [&](Place place) FO_LAMBDA {
       const P average = advance(LoadFloats<P>(tensor.average, place), LoadWeight<P>(tensor, place));
       StoreFloats(tensor.average, place, average);
-      if (advance.overwrites()) StoreWeight(tensor, place, average);
+      if (advance.overwrites()) Storage<P, true>(tensor, place, seed).StoreWeight(average);
     });
     return {};
   }

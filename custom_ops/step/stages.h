@@ -3,7 +3,7 @@
 #ifndef FUSEDOPT_STEP_STAGES_H_
 #define FUSEDOPT_STEP_STAGES_H_
 
-#include "step/walk.h"
+#include "step/storage.h"
 
 namespace fusedopt {
 
@@ -66,29 +66,8 @@ FO_INLINE float WeightDecay(const FoStep& step, const FoTensor& tensor, int64_t 
   return decays ? ScaledDecay(step, FO_WEIGHT_DECAY, index) : 0;
 }
 
-template <class P>
-FO_INLINE P LoadFloats(const float* data, Place place) {
-  return P::Load(data, FO_FLOAT32, place.offset, place.count);
-}
-
-template <class P>
-FO_INLINE void StoreFloats(float* data, Place place, P value) {
-  value.Store(data, FO_FLOAT32, place.offset, place.count);
-}
-
-template <class P>
-FO_INLINE P LoadWeight(const FoTensor& tensor, Place place) {
-  const P stored = P::Load(tensor.weight, tensor.weight_type, place.offset, place.count);
-  if (tensor.weight_type == FO_FLOAT32 || !tensor.master) return stored;
-  // Where the two disagree, something else has assigned the variable, and the master follows.
-  const P master = LoadFloats<P>(tensor.master, place);
-  return IfEqual(master.RoundedTo(tensor.weight_type), stored, master, stored);
-}
-
-template <class P>
-FO_INLINE void StoreWeight(const FoTensor& tensor, Place place, P w) {
-  w.Store(tensor.weight, tensor.weight_type, place.offset, place.count);
-  if (tensor.weight_type != FO_FLOAT32 && tensor.master) StoreFloats(tensor.master, place, w);
+FO_INLINE uint32_t SeedOf(const FoStep& step, const FoTensor& tensor) {
+  return TensorSeed(UpdateNumber(step), tensor.key);
 }
 
 template <class P>

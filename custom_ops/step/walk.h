@@ -73,7 +73,7 @@ FO_INLINE Extent ExtentOf(Walk walk, const FoTensor& tensor) {
 }
 
 // One thread's part of a chunk: items [begin, end), shared among `threads`, a power of two. A chunk
-// of elements begins at a multiple of kLanes.
+// of elements begins at a multiple of FO_BLOCK.
 struct Share {
   int64_t begin, end;
   int thread, threads;
@@ -103,7 +103,8 @@ FO_INLINE int64_t FirstEntryFrom(const int64_t* rows, int64_t low, int64_t high,
 template <class P>
 constexpr int kPacksPerRound = 1;
 
-template <class P, class Body>
+// With kWholeBlocks all who hold a part of a block come to one call, if only with a count of 0.
+template <class P, bool kWholeBlocks = false, class Body>
 FO_INLINE void WalkElements(const FoTensor& tensor, Share share, Body body) {
   int64_t first = 0, end = 0;
   if (tensor.source == FO_SPARSE) {
@@ -111,6 +112,14 @@ FO_INLINE void WalkElements(const FoTensor& tensor, Share share, Body body) {
     end = FirstEntryFrom(tensor.rows, first, tensor.entries, (share.end - 1) / tensor.row_size + 1);
   }
   int64_t offset = share.begin + share.thread * P::kLanes;
+  if constexpr (kWholeBlocks && P::kLanes < FO_BLOCK) {
+    for (; (offset & -FO_BLOCK) < share.end; offset += share.threads * P::kLanes) {
+      const int64_t left = share.end - offset;
+      const int count = left >= P::kLanes ? P::kLanes : left > 0 ? static_cast<int>(left) : 0;
+      body(Place{offset, count, first, end});
+    }
+    return;
+  }
   if constexpr (kPacksPerRound<P> > 1) {
     const int stride = share.threads * P::kLanes, last = (kPacksPerRound<P> - 1) * stride;
     for (; offset + last + P::kLanes <= share.end; offset += last + stride) {
@@ -133,20 +142,21 @@ FO_INLINE int ThreadsAcross(int64_t row_size, Share share) {
   return across;
 }
 
+// The row that a walk visits for an item, or -1. The first of a row's entries stands for all.
+FO_INLINE int64_t RowOf(Walk walk, const FoTensor& tensor, int64_t item, int64_t row_count) {
+  if (walk != Walk::kEntries) return tensor.marks[item] ? item : -1;
+  const int64_t row = tensor.rows[item];
+  return row < 0 || row >= row_count || (item > 0 && tensor.rows[item - 1] == row) ? -1 : row;
+}
+
 template <class P, class Body>
 FO_INLINE void WalkRows(Walk walk, const FoTensor& tensor, Share share, Body body) {
   const int across = ThreadsAcross<P>(tensor.row_size, share);
   const int64_t row_count = RowCount(tensor);
   for (int64_t item = share.begin + share.thread / across; item < share.end;
        item += share.threads / across) {
-    int64_t row = item;
-    if (walk == Walk::kEntries) {
-      row = tensor.rows[item];
-      // The first of a row's entries stands for all of them.
-      if (row < 0 || row >= row_count || (item > 0 && tensor.rows[item - 1] == row)) continue;
-    } else if (!tensor.marks[row]) {
-      continue;
-    }
+    const int64_t row = RowOf(walk, tensor, item, row_count);
+    if (row < 0) continue;
     for (int64_t column = share.thread % across * P::kLanes; column < tensor.row_size;
          column += across * P::kLanes) {
       const int64_t left = tensor.row_size - column;
@@ -156,10 +166,10 @@ FO_INLINE void WalkRows(Walk walk, const FoTensor& tensor, Share share, Body bod
   }
 }
 
-template <class P, class Body>
+template <class P, bool kWholeBlocks = false, class Body>
 FO_INLINE void WalkPacks(Walk walk, const FoTensor& tensor, Share share, Body body) {
   if (walk == Walk::kElements) {
-    WalkElements<P>(tensor, share, body);
+    WalkElements<P, kWholeBlocks>(tensor, share, body);
   } else {
     WalkRows<P>(walk, tensor, share, body);
   }

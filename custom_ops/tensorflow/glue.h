@@ -34,6 +34,8 @@ inline Buffer BufferOf(void* data, tf::DataType dtype, const tf::TensorShape& sh
                       : dtype == tf::DT_DOUBLE   ? FO_FLOAT64
                       : dtype == tf::DT_INT64    ? FO_INT64
                       : dtype == tf::DT_BOOL     ? FO_BOOL
+                      : dtype == tf::DT_INT16    ? FO_INT16
+                      : dtype == tf::DT_UINT8    ? FO_UINT8
                                                  : FO_OTHER_TYPE;
   const auto dimensions = shape.dim_sizes();
   return {data, type, {dimensions.begin(), dimensions.end()}};
@@ -53,6 +55,7 @@ inline absl::Status ReadSignature(tf::OpKernelConstruction* context, FoStage sta
   TF_RETURN_IF_ERROR(context->GetAttr("keep", &attributes.keep));
   TF_RETURN_IF_ERROR(context->GetAttr("spans", &attributes.spans));
   TF_RETURN_IF_ERROR(context->GetAttr("offsets", &attributes.offsets));
+  TF_RETURN_IF_ERROR(context->GetAttr("waits", &attributes.waits));
   TF_RETURN_IF_ERROR(context->GetAttr("names", &attributes.names));
   TF_RETURN_IF_ERROR(AsStatus(signature.Parse(std::move(attributes))));
   int variables;

@@ -62,6 +62,7 @@ absl::Status ResultShape(tf::shape_inference::InferenceContext* context) {
       .Attr("keep: list(int) = []")                                     \
       .Attr("spans: list(int) = []")                                    \
       .Attr("offsets: list(int) = []")                                  \
+      .Attr("waits: int = 0")                                           \
       .Attr("names: list(string) = []")                                 \
       .Attr("clip: int = 0")                                            \
       .Attr("skip_nonfinite: bool = false")                             \

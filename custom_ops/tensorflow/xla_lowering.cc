@@ -32,7 +32,8 @@ std::string BackendConfig(const Attributes& attributes) {
                       " : i64, ema_overwrite_frequency = ", attributes.ema_overwrite_frequency,
                       " : i64, layout = ", array(attributes.layout),
                       ", keep = ", array(attributes.keep), ", spans = ", array(attributes.spans),
-                      ", offsets = ", array(attributes.offsets), "}");
+                      ", offsets = ", array(attributes.offsets), ", waits = ", attributes.waits,
+                      " : i64}");
 }
 
 // A custom call takes no dimension whose size is known only at run time, as the number of sparse

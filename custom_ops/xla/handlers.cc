@@ -27,6 +27,10 @@ Buffer BufferOf(const ffi::AnyBuffer& buffer) {
         return FO_INT64;
       case ffi::DataType::PRED:
         return FO_BOOL;
+      case ffi::DataType::S16:
+        return FO_INT16;
+      case ffi::DataType::U8:
+        return FO_UINT8;
       default:
         return FO_OTHER_TYPE;
     }
@@ -94,7 +98,7 @@ template <class Device>
 ffi::Error Step(typename Device::Argument context, int64_t stage, std::string_view rule,
                 int64_t clip, bool skip_nonfinite, int64_t window, int64_t ema_overwrite_frequency,
                 ffi::Span<const int64_t> layout, ffi::Span<const int64_t> keep,
-                ffi::Span<const int64_t> spans, ffi::Span<const int64_t> offsets,
+                ffi::Span<const int64_t> spans, ffi::Span<const int64_t> offsets, int64_t waits,
                 ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> result,
                 ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results) {
   Signature signature;
@@ -110,6 +114,7 @@ ffi::Error Step(typename Device::Argument context, int64_t stage, std::string_vi
                                          std::vector<int64_t>(keep.begin(), keep.end()),
                                          std::vector<int64_t>(spans.begin(), spans.end()),
                                          std::vector<int64_t>(offsets.begin(), offsets.end()),
+                                         waits,
                                          {}});
   if (problem.empty()) problem = Collect(signature, arguments, results, inputs, variables);
   const Buffer given = BufferOf(*result), wanted = signature.Result();
@@ -138,6 +143,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
                                    .template Attr<ffi::Span<const int64_t>>("keep")
                                    .template Attr<ffi::Span<const int64_t>>("spans")
                                    .template Attr<ffi::Span<const int64_t>>("offsets")
+                                   .template Attr<int64_t>("waits")
                                    .RemainingArgs()
                                    .template Ret<ffi::AnyBuffer>()
                                    .template Ret<ffi::AnyBuffer>()

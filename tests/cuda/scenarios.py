@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.gpu_check import abi, compression, pieces
+from tests.gpu_check import abi, compression, narrow, pieces
 from tests.gpu_check.backend import Backend
 from tests.gpu_check.cases import CASES, CHUNK, EVERY_ARRAY, GROUPS
 from tests.gpu_check.compare import check_case, takes_no_norm
@@ -100,6 +100,12 @@ def updates_pieces(library):
     for case in pieces.CASES:
         for backend in (EmulatedGpu(library), EmulatedGpu(library, backwards=True), Cpu(library)):
             pieces.check(case, backend)
+
+
+def rounds_narrow_state(library):
+    backends = EmulatedGpu(library), EmulatedGpu(library, backwards=True), Cpu(library)
+    for case in narrow.CASES:
+        narrow.check_same_bits(case, backends)
 
 
 def bits_at_any_address(library):

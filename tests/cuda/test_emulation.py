@@ -55,6 +55,10 @@ def test_lamb_on_pieces_matches_the_oracle(emulator):
     passes(emulator, "updates_pieces")
 
 
+def test_narrow_state_is_rounded_to_a_neighbour_and_to_the_same_as_on_the_cpu(emulator):
+    passes(emulator, "rounds_narrow_state")
+
+
 def test_alignment_changes_no_bit(emulator):
     passes(emulator, "bits_at_any_address")
 

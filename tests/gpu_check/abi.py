@@ -10,6 +10,8 @@ ACCUMULATE, MEASURE, UPDATE, SELECT, SCATTER, MEASURE_PIECES, PROBE_PIECES, APPL
 CLIPS = (None, "clipvalue", "clipnorm", "global_clipnorm")
 ABSENT, ZERO, DENSE, SPARSE, ACCUMULATED = range(5)
 PENALIZED, DECAYED, REGULARIZED, LAZY = 1, 2, 4, 8
+FLOATS, HALVES, SIGNED_BYTES, UNSIGNED_BYTES = range(4)
+WHOLE_MASTER, REMAINDER, NO_MASTER = range(3)
 CLIP_LIMIT = 1  # Its place in the settings.
 NO_ROW = np.iinfo(np.int64).max
 
@@ -31,6 +33,9 @@ class FoTensor(ctypes.Structure):
         *((name, c_void_p) for name in (*STATE, "gradient", "rows")),
         *((name, c_int64) for name in ("size", "row_size", "matrix_rows", "columns", "entries")),
         *((name, c_uint8) for name in ("weight_type", "gradient_type", "source", "flags")),
+        ("slot_formats", c_uint8 * len(SLOTS)),
+        ("master_format", c_uint8),
+        ("key", ctypes.c_uint32),
     )
 
 
@@ -67,6 +72,9 @@ class Tensor:
     arrays: dict
     shifted: tuple = ()
     keep: int = 0
+    slot_formats: tuple = ()
+    master_format: int = WHOLE_MASTER
+    key: int = 0
 
 
 @dataclass
@@ -130,6 +138,8 @@ class Library:
             if "gradient" in tensor.arrays:
                 native.gradient_type = _TYPES[tensor.arrays["gradient"].dtype]
             native.source, native.flags = tensor.source, tensor.flags
+            native.slot_formats[: len(tensor.slot_formats)] = tensor.slot_formats
+            native.master_format, native.key = tensor.master_format, tensor.key
         packed = {}
         if call.packed is not None:
             packed = dict(zip(("replicas", "packed_entries"), call.packed.shape, strict=True))

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from tests.gpu_check import compression, pieces
+from tests.gpu_check import compression, narrow, pieces
 from tests.gpu_check.abi import KernelError, Library
 from tests.gpu_check.cases import CASES, GROUPS, REPEATED
 from tests.gpu_check.compare import MismatchError, check_case, check_same_bits, takes_no_norm
@@ -32,6 +32,8 @@ def kernels(library, device):
     if device == "cuda":
         as_cpu = partial(check_same_bits, backend=backend, other=cpu)
         failures += _check("give the CPU's bits", filter(takes_no_norm, _SMALL_CASES), as_cpu)
+        rounds_alike = partial(narrow.check_same_bits, backends=[backend, cpu])
+        failures += _check("round narrow state as the CPU does", narrow.CASES, rounds_alike)
         backend.check_copy()
     return failures
 
@@ -88,6 +90,8 @@ def benchmark(library, device):
 
 def _check_exchanges(backend, cases=compression.CASES[:1]):
     failures = _check("compress as NumPy does", cases, partial(compression.check, backend=backend))
+    rounds = partial(narrow.check, backend=backend)
+    failures += _check("round narrow state to a neighbour", narrow.CASES[: len(cases)], rounds)
     in_pieces = partial(pieces.check, backend=backend)
     return failures + _check(
         "update pieces as the oracle does", pieces.CASES[: len(cases)], in_pieces

@@ -8,7 +8,7 @@ from tests.gpu_check import abi
 
 _TARGET = "tf_fusedopt_step"
 # From custom_ops/binding/call.h.
-_FLAG_SHIFT = 3
+_FLAG_SHIFT, _SLOT_FORMAT_SHIFT, _MASTER_FORMAT_SHIFT, _KEY_SHIFT = 3, 11, 17, 32
 _LAYOUT_BITS = {"master": 1 << 7, "average": 1 << 8, "marks": 1 << 9}
 _UNALLOCATED = 16
 _WITH_SLOTS = (abi.UPDATE, abi.SELECT, abi.PROBE_PIECES, abi.APPLY_PIECES)
@@ -81,6 +81,7 @@ class XlaBackend:
             ),
             spans=np.array(spans if call.stage >= abi.MEASURE_PIECES else [], np.int64),
             offsets=np.array([], np.int64),
+            waits=np.int64(0),
         )
         for i, array in zip(written, jax.device_get(updated), strict=True):
             arrays[i][...] = array.view(arrays[i].dtype)
@@ -90,6 +91,8 @@ class XlaBackend:
 
 def _layout_of(tensor):
     bits = sum(bit for name, bit in _LAYOUT_BITS.items() if name in tensor.arrays)
+    bits |= sum(each << _SLOT_FORMAT_SHIFT + 2 * i for i, each in enumerate(tensor.slot_formats))
+    bits |= tensor.master_format << _MASTER_FORMAT_SHIFT | tensor.key << _KEY_SHIFT
     return tensor.source | tensor.flags << _FLAG_SHIFT | bits
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_fusedopt._ops import formats
 from tf_fusedopt._ops.rule import Rule
 
 
@@ -49,6 +50,11 @@ class Buffers:
     marks: tf.Variable = None  # For `lazy`: the rows present in this window.
     # For a piece: its part of the flattened weight, which the master and the slots hold.
     span: tuple[int, int] | None = None
+
+    @property
+    def rounds_weight(self) -> bool:
+        """Whether an update rounds it stochastically, for want of a master."""
+        return self.master is None and self.weight.dtype.size == 2
 
     def get(self, role: str) -> tf.Variable:
         return self.slots[role] if role in self.slots else getattr(self, role)
@@ -136,6 +142,7 @@ class Step:
     exclusions: tf.Tensor  # bool [variables, 2]: from decay, from layer adaptation.
     scales: tf.Tensor  # float64 [variables, 2]: of the rate, of the decay.
     active: tf.Tensor | None = None  # bool [variables]: had a gradient in this window.
+    waits: Sequence[tf.Tensor] = ()  # A native call runs once these are known.
 
     def closes_window(self) -> tf.Tensor | None:
         """None, here and below, stands for always."""
@@ -144,6 +151,10 @@ class Step:
 
     def update_number(self) -> tf.Tensor:
         return self.micro_step // self.settings.window + 1
+
+    def seed_of(self, operand: Operand) -> Callable[[], tf.Tensor]:
+        """Of the random bits for rounding, which most steps never ask for."""
+        return lambda: formats.seed_of(self.update_number(), operand.gradient.index)
 
     def applies(self, square_sum: tf.Tensor) -> tf.Tensor | None:
         finite = tf.math.is_finite(square_sum) if self.settings.skip_nonfinite else None

@@ -8,11 +8,14 @@ import tensorflow as tf
 
 from tf_fusedopt._ops import library
 from tf_fusedopt._ops.arena import Slice
+from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.interface import Operand, Source, Step
+from tf_fusedopt._ops.narrow import format_of, stored_of
 
 _PENALIZED, _DECAYED, _REGULARIZED, _LAZY, _HAS_MASTER, _HAS_AVERAGE, _HAS_MARKS, _ROUNDED_NORM = (
     1 << bit for bit in range(3, 11)
 )
+_SLOT_FORMAT_SHIFT, _REMAINDER, _NO_MASTER, _KEY_SHIFT = 11, 1 << 17, 2 << 17, 32
 _STAGES = ["accumulate", "measure", "update", "select", "scatter"]
 _STAGES += ["measure_pieces", "probe_pieces", "apply_pieces"]
 
@@ -79,16 +82,19 @@ def _call(
     last_inputs: Sequence[tf.Tensor] = (),
 ) -> tf.Tensor:
     settings = step.settings
-    inputs = _fixed_inputs(step, operands, square_sum)
-    layout = [_layout_of(stage, step, operand) for operand in operands]
-    variables = [
-        operand.buffers.get(role)
-        for operand, word in zip(operands, layout, strict=True)
-        for role in library.variables_of(_STAGES.index(stage), settings.rule.kernel, word)
-    ]
-    for gradient in (operand.gradient for operand in operands):
+    inputs = [*_fixed_inputs(step, operands, square_sum), *step.waits]
+    layout: list[int] = []
+    variables: list[tf.Variable] = []
+    for operand in operands:
+        buffers, gradient = operand.buffers, operand.gradient
+        word = _layout_of(stage, step, operand)
+        roles = library.variables_of(_STAGES.index(stage), settings.rule.kernel, word)
+        for position, slot in enumerate(role for role in roles if role in buffers.slots):
+            word |= format_of(buffers.slots[slot]) << _SLOT_FORMAT_SHIFT + 2 * position
+        layout.append(word | gradient.index << _KEY_SHIFT)
+        variables += [stored_of(buffers.get(role)) for role in roles]
         inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
-    holders = (each.arena if isinstance(each, Slice) else each for each in variables)
+    holders = (each.holder if isinstance(each, Slice) else each for each in variables)
     return getattr(library.load().ops, f"fused_opt_{stage}")(
         [*inputs, *last_inputs],
         list({id(holder): holder.handle for holder in holders}.values()),
@@ -97,6 +103,7 @@ def _call(
         keep=keep,
         spans=[edge for operand in operands for edge in operand.buffers.span or ()],
         offsets=[each.offset if isinstance(each, Slice) else -1 for each in variables],
+        waits=len(step.waits),
         names=[operand.buffers.name for operand in operands],
         clip=int(settings.clip),
         skip_nonfinite=settings.skip_nonfinite,
@@ -115,6 +122,8 @@ def _layout_of(stage: str, step: Step, operand: Operand) -> int:
         | _REGULARIZED * operand.regularized
         | _LAZY * operand.lazy
         | _HAS_MASTER * (buffers.master is not None)
+        | _REMAINDER * (format_of(buffers.master) is Format.REMAINDER)
+        | _NO_MASTER * buffers.rounds_weight
         | _HAS_AVERAGE * (stage == "update" and operand.averaged)
         | _HAS_MARKS * (uses_window and buffers.marks is not None)
         | _ROUNDED_NORM * step.settings.rounded_norm

@@ -56,7 +56,7 @@ def update(
                 takes_part = interface.both(applies, step.is_active(operand.gradient.index))
                 _update(step, operand, view_of(operand, takes_part), square_sum)
             if operand.averaged:
-                _average(step, View(operand.buffers, applies))
+                _average(step, operand, View(operand.buffers, applies))
         clear_accumulated(step, operands)
         return square_sum
 
@@ -171,12 +171,12 @@ def read_update(
 def _update(step: Step, operand: Operand, view: View, square_sum: tf.Tensor) -> None:
     rule, update = step.settings.rule, read_update(step, operand, view, square_sum)
     weight = rule.formula(update, **step.hyperparameters.of(rule))
-    view.write_weight(weight, tf.not_equal(step.scales[operand.gradient.index, 0], 0))
-    for name, value in update.slots.items():
-        view.write(operand.buffers.slots[name], value)
+    seed = step.seed_of(operand)
+    view.write_weight(weight, tf.not_equal(step.scales[operand.gradient.index, 0], 0), seed)
+    view.write_slots(update.slots, seed)
 
 
-def _average(step: Step, view: View) -> None:
+def _average(step: Step, operand: Operand, view: View) -> None:
     weight, t = view.read_weight(), step.update_number()
     momentum = step.hyperparameters["ema_momentum"]
     kept, gained = (tf.cast(share, view.dtype) for share in (momentum, 1 - momentum))
@@ -184,4 +184,4 @@ def _average(step: Step, view: View) -> None:
     average = tf.where(tf.equal(t, 1), weight, blended)
     view.write(view.buffers.average, average)
     if frequency := step.settings.ema_overwrite_frequency:
-        view.write_weight(average, tf.equal(t % frequency, 0))
+        view.write_weight(average, tf.equal(t % frequency, 0), step.seed_of(operand))

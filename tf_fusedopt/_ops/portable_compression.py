@@ -30,7 +30,10 @@ def scatter(
     for operand, k, end in zip(operands, keep, itertools.accumulate(keep), strict=True):
         view = View(operand.buffers, step.takes_part(operand, square_sum))
         rate = tf.cast(step.rate_of(operand.gradient.index), view.dtype)
-        _subtract(view, packed[:, end - k : end], rate / tf.cast(step.divisor, view.dtype))
+        weight = _subtracted(
+            view, packed[:, end - k : end], rate / tf.cast(step.divisor, view.dtype)
+        )
+        view.write_weight(weight, seed=step.seed_of(operand))
     return square_sum
 
 
@@ -51,7 +54,7 @@ def _take_largest(step: Step, operand: Operand, k: int, square_sum: tf.Tensor) -
     return entries if takes is None else tf.where(takes, entries, blank)
 
 
-def _subtract(view: View, entries: tf.Tensor, rate: tf.Tensor) -> None:
+def _subtracted(view: View, entries: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     indices = tf.bitwise.right_shift(entries, 32)[..., None]
     amounts = tf.cast(tf.bitcast(tf.cast(entries, tf.int32), tf.float32), view.dtype) * rate
     # Replica by replica: a GPU adds the entries of one scatter in no fixed order.
@@ -60,4 +63,4 @@ def _subtract(view: View, entries: tf.Tensor, rate: tf.Tensor) -> None:
         lambda i, flat: (i + 1, tf.tensor_scatter_nd_sub(flat, indices[i], amounts[i])),
         (0, tf.reshape(view.read_weight(), [-1])),
     )
-    view.write_weight(tf.reshape(weight, view.buffers.weight.shape))
+    return tf.reshape(weight, view.buffers.weight.shape)

@@ -33,8 +33,7 @@ def probe_pieces(
         weight, direction = lamb_direction(update, **hyperparameters)
         if step.settings.rounded_norm:
             weight = tf.cast(weight, operand.buffers.weight.dtype)
-        for name, value in update.slots.items():
-            view.write(operand.buffers.slots[name], value)
+        view.write_slots(update.slots, step.seed_of(operand))
         probed.append(tf.stack([square_sum_of(weight), square_sum_of(direction)]))
     return tf.stack(probed)
 
@@ -46,5 +45,6 @@ def apply_pieces(
         view = Span(operand.buffers, step.takes_part(operand, square_sum))
         update = portable.read_update(step, operand, view, square_sum)
         weight, direction = lamb_direction(update, **step.hyperparameters.of(step.settings.rule))
-        view.write_weight(weight - direction * (update.trust(probed[0], probed[1]) * update.rate))
+        moved = weight - direction * (update.trust(probed[0], probed[1]) * update.rate)
+        view.write_weight(moved, seed=step.seed_of(operand))
     return square_sum

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 import tensorflow as tf
 
+from tf_fusedopt._ops import formats
 from tf_fusedopt._ops.interface import Buffers, Operand, Source, both
+from tf_fusedopt._ops.narrow import NarrowSlot
+
+Seed = Callable[[], tf.Tensor]
 
 
 def compute_dtype(weight: tf.Variable) -> tf.DType:
@@ -18,6 +24,10 @@ def row_count(buffers: Buffers) -> int | tf.Tensor:
 
 def _per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(flags, [-1] + [1] * (like.shape.rank - 1))
+
+
+def _numbered(shape: tf.TensorShape) -> tf.Tensor:
+    return tf.reshape(tf.range(tf.constant(shape.num_elements(), tf.int64)), shape)
 
 
 class View:
@@ -52,8 +62,27 @@ class View:
         master = self.read(self.buffers.master)
         return tf.where(_rounds_to(master, stored), master, tf.cast(stored, tf.float32))
 
-    def write_weight(self, value: tf.Tensor, gate: tf.Tensor | None = None) -> None:
-        self.write(self.buffers.weight, tf.cast(value, self.buffers.weight.dtype), gate)
+    def write_slots(self, values: Mapping[str, tf.Tensor], seed: Seed) -> None:
+        """`values` are in the rule's order."""
+        for array, (name, value) in enumerate(values.items()):
+            slot = self.buffers.slots[name]
+            if isinstance(slot, NarrowSlot):
+                value = slot.rounded(value, formats.random_bits(self._elements(), seed(), array))
+            self.write(slot, value)
+
+    def _elements(self) -> tf.Tensor:
+        """Where each value that it reads lies in the flattened variable."""
+        return _numbered(self.buffers.weight.shape)
+
+    def write_weight(
+        self, value: tf.Tensor, gate: tf.Tensor | None = None, seed: Seed | None = None
+    ) -> None:
+        """Without a `seed` it rounds to nearest."""
+        dtype = self.buffers.weight.dtype
+        if seed is not None and self.buffers.rounds_weight:
+            random = formats.random_bits(self._elements(), seed(), formats.WEIGHT_ARRAY)
+            value = formats.rounded_at_random(value, dtype, random)
+        self.write(self.buffers.weight, tf.cast(value, dtype), gate)
         if self.buffers.master is not None:
             self.write(self.buffers.master, value, gate)
 
@@ -101,6 +130,10 @@ class GivenRows(View):
     def _store(self, variable: tf.Variable, value: tf.Tensor) -> None:
         variable.scatter_update(tf.IndexedSlices(value, self._rows))
 
+    def _elements(self) -> tf.Tensor:
+        row = self.buffers.weight.shape[1:]
+        return _per_row(self._rows, self.buffers.weight) * row.num_elements() + _numbered(row)
+
     def counted_once(self, values: tf.Tensor) -> tf.Tensor:
         counted = _per_row(self._is_first & self._in_range, self.buffers.weight)
         return tf.where(counted, values, tf.zeros([], values.dtype))
@@ -130,6 +163,9 @@ class Span(View):
             flat = tf.reshape(variable, [-1])
             value = tf.concat([flat[: self._begin], value, flat[self._end :]], axis=0)
         super()._store(variable, tf.reshape(value, variable.shape))
+
+    def _elements(self) -> tf.Tensor:
+        return _numbered(tf.TensorShape([self._end - self._begin]))
 
 
 def view_of(operand: Operand, gate: tf.Tensor | None = None) -> View:

@@ -36,8 +36,9 @@ class FusedAdadelta(FusedOptimizer):
         learning_rate: A number, a schedule, or a callable with no arguments.
         rho: The decay of both running means, in [0, 1].
         epsilon: Added under both roots. It sets the size of the first steps.
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -67,7 +68,12 @@ def _factor(name: str) -> Slot:
         name,
         shape=lambda variable: factored_adafactor.slot_shapes(variable.shape).get(name),
         placeholder=lambda variable: len(variable.shape) < 2,
+        narrows=lambda variable: False,
     )
+
+
+# A matrix's kernels keep float32 sums in its velocity, which one row in bfloat16 is too small for.
+_VELOCITY = Slot("velocity", narrows=lambda v: len(v.shape) < 2 or min(v.shape[-2:]) > 1)
 
 
 @serializable
@@ -96,8 +102,9 @@ class FusedAdafactor(FusedOptimizer):
         epsilon_2: The least size that a weight is taken to have.
         clip_threshold: The largest root mean square of a direction.
         relative_step: Whether the rate is capped at 1 / sqrt(t).
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -142,4 +149,7 @@ class FusedAdafactor(FusedOptimizer):
         return factored_adafactor if len(variable.shape) >= 2 else None
 
     def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
-        return ((_factor("row_velocity"), _factor("column_velocity"), Slot("velocity")),)
+        return ((_factor("row_velocity"), _factor("column_velocity"), _VELOCITY),)
+
+    def _state_dtypes(self) -> Sequence[str]:
+        return ("float32", "bfloat16")  # Its passes go by rows, which straddle blocks.

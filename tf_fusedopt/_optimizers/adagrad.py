@@ -34,8 +34,9 @@ class FusedAdagrad(FusedOptimizer):
         initial_accumulator_value: Where the sum of squares starts.
         epsilon: Added under the root.
         lazy: Whether a sparse gradient updates only the rows that it holds.
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -45,7 +45,8 @@ class FusedAdam(FusedOptimizer):
         amsgrad: Whether to divide by the largest `v` so far.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -36,8 +36,9 @@ class FusedAdamax(FusedOptimizer):
         beta_1: The decay of the first moment, in [0, 1).
         beta_2: The decay of the largest gradient so far, in [0, 1].
         epsilon: Added to the denominator.
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import keras
@@ -22,10 +22,11 @@ def begin_step(
     optimizer: keras.optimizers.Optimizer,
     grads: Sequence[Any],
     native: Collection[int] = (),
+    in_blocks: Callable[[], Collection[int]] = tuple,
 ) -> None:
-    """`native` are the variables that the kernels update."""
+    """`native` are the variables that the kernels update, and `in_blocks` have 8-bit slots."""
     communicator.begin_step(
-        lambda: _describe(optimizer, grads, communicator.sparse_as_dense, native),
+        lambda: _describe(optimizer, grads, communicator.sparse_as_dense, native, in_blocks()),
         _compat.called_by_keras_loss_scaling(optimizer),
     )
 
@@ -35,6 +36,7 @@ def _describe(
     grads: Sequence[Any],
     as_dense: bool,
     native: Collection[int],
+    in_blocks: Collection[int],
 ) -> FirstStep:
     eager = tf.executing_eagerly()
     with tf.init_scope():
@@ -60,6 +62,7 @@ def _describe(
         # A window's sum is dense, so its micro-steps may differ.
         if not accumulates:
             facts[f"the gradient at position {position}"] = "None" if gradient is None else kind
+    facts["the gradients that are dense, and have 8-bit slots"] = sorted(in_blocks)
     # Here it decides which collectives run, and when.
     if accumulates or "rampup_begin_step" in config:
         facts["the number of steps"] = micro_step

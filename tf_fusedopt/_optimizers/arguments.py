@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.selection import IMPLEMENTATIONS
+from tf_fusedopt._state.precision import MASTER_WEIGHTS, STATE_DTYPES
 from tf_fusedopt._step import regularizers
 
 Check = Callable[[str, Any], Any]
@@ -151,6 +152,8 @@ COMMON: Checks = {
     "accumulation_reduction": functools.partial(one_of, choices=("mean", "sum")),
     "skip_nonfinite": optional(flag),
     "implementation": functools.partial(one_of, choices=IMPLEMENTATIONS),
+    "state_dtype": functools.partial(one_of, choices=STATE_DTYPES),
+    "master_weights": functools.partial(one_of, choices=MASTER_WEIGHTS),
 }
 
 

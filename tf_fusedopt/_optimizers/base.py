@@ -31,13 +31,15 @@ from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, refuse_overr
 from tf_fusedopt._optimizers.selector import Selector
 from tf_fusedopt._state import listing, origin
 from tf_fusedopt._state import variables as variable_state
-from tf_fusedopt._state.allocator import allocate
+from tf_fusedopt._state.allocator import allocate, settle_formats
 from tf_fusedopt._state.header import CheckpointHeader, Header
 from tf_fusedopt._state.layout import STATISTICS, Layout, Slot, rows_of
+from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import copies_of, path_of
 from tf_fusedopt._state.weights_file import WeightsFile
+from tf_fusedopt._step import early
 from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.intake import take_gradients
 from tf_fusedopt._step.loss_scale import DynamicLossScale
@@ -59,6 +61,7 @@ class _Built:
     sparse: set[int] = field(default_factory=set)
     regularizer_paths: dict[int, str] = field(default_factory=dict)
     measures: bool = False
+    formats_are_open: bool = False  # Until the first step: see `_settle_formats`.
     under_xla: bool = False  # Whether `choices` are those for XLA.
 
 
@@ -90,6 +93,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
         accumulation_reduction: str = "mean",
         skip_nonfinite: bool | None = None,
         implementation: str = "auto",
+        state_dtype: str = "float32",
+        master_weights: str = "float32",
         exclusions: dict[str, Any] | None = None,
         groups: Sequence[dict[str, Any]] | None = None,
         **keras_arguments: Any,
@@ -103,6 +108,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self.regularizer, self.decay_regularized = regularizer, decay_regularized
         self.accumulation_reduction, self.skip_nonfinite = accumulation_reduction, skip_nonfinite
         self.implementation = implementation
+        self.state_dtype, self.master_weights = state_dtype, master_weights
         saved = exclusions or {}
         self._decay_exclusion = Selector("exclude_from_weight_decay", saved.get("decay"))
         self._adaptation_exclusion = Selector(
@@ -198,6 +204,19 @@ class FusedOptimizer(_compat.KerasOptimizer):
         """The slots, grouped as the stock optimizer creates them."""
         return (tuple(map(Slot, self._rule().slots)),)
 
+    def _state_dtypes(self) -> Sequence[str]:
+        """The formats with which the rule still does its job."""
+        return STATE_DTYPES
+
+    def _usable(self, state_dtype: str) -> str:
+        arguments.one_of("state_dtype", state_dtype, STATE_DTYPES)
+        if state_dtype not in (usable := self._state_dtypes()):
+            raise ValueError(
+                f"This {type(self).__name__} cannot keep its state in {state_dtype!r}. "
+                f"`state_dtype` must be one of {', '.join(map(repr, usable))}."
+            )
+        return state_dtype
+
     def _more_rows(self, variables: Sequence[Any]) -> Sequence[Row]:
         """State that is no slot. A step finds a row with no index in `replica.state[role]`."""
         return ()
@@ -279,11 +298,11 @@ class FusedOptimizer(_compat.KerasOptimizer):
             var_list, var_names: As in `exclude_from_weight_decay`.
             learning_rate_scale: At 0 the weights stay as they are, while the slots advance.
             weight_decay_scale: Scales `weight_decay` and `regularizer`, but no layer's regularizer.
-            state_dtype: The format of the group's slots. There is only "float32".
+            state_dtype: The format of the group's slots, in the place of the optimizer's.
         """
-        if state_dtype is not None:
-            arguments.one_of("state_dtype", state_dtype, ("float32",))
-        group = self._groups.add(var_list, var_names, (learning_rate_scale, weight_decay_scale))
+        scales = learning_rate_scale, weight_decay_scale
+        format = None if state_dtype is None else self._usable(state_dtype)
+        group = self._groups.add(var_list, var_names, scales, format)
         self._origin.note("compiled", {"scales": self._groups.scales_by_name()})
         return group
 
@@ -307,23 +326,27 @@ class FusedOptimizer(_compat.KerasOptimizer):
         distinct = {self._key(each): variable_state.checked(each) for each in given}
         variables = list(distinct.values())
         variable_state.require_mirrored(variables, self._strategy)
-        in_scope = tf.distribute.has_strategy()
-        with tf.init_scope(), contextlib.nullcontext() if in_scope else self._strategy.scope():
+        in_strategy = self._in_strategy()
+        with tf.init_scope(), in_strategy:
             choices = [self._choose(variable) for variable in variables]
             undecayed = self._decay_exclusion.match(variables, self._key)
             unadapted = self._adaptation_exclusion.match(variables, self._key)
             exclusions, layout = np.array([undecayed, unadapted], bool).T, self._layout()
             native = {i for i, choice in enumerate(choices) if choice is selection.NATIVE}
             sends = bool(self._communicator or layout.own_slots or layout.sharding)
-            rows = [*rows_of(layout, variables, exclusions, sends), *self._more_rows(variables)]
+            members = self._groups.members(variables, self._key)
+            formats = list(map(self._usable, self._groups.state_dtypes(members, self.state_dtype)))
+            rows = [*rows_of(layout, variables, exclusions, sends, formats)]
+            rows += self._more_rows(variables)
             variable_state.require_fixed_shapes(variables, {row.index for row in rows})
             values = self._hyperparameters()
-            rows += [hyperparameters.row_for(values), *self._groups.rows(variables, self._key)]
+            rows += [hyperparameters.row_for(values), *self._groups.rows(members)]
             state = build_state(
                 self.name, layout, self._state.entries, rows, variables, native, self._micro_step
             )
             index_of = {key: index for index, key in enumerate(distinct)}
             built = _Built(variables, index_of, choices, native, list(values))
+            built.formats_are_open = any(row.format.has_blocks for row in rows)
             self._origin.note("built", self._rates())
             # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
             try:
@@ -367,7 +390,10 @@ class FusedOptimizer(_compat.KerasOptimizer):
 
     def _layout(self) -> Layout:
         window = self.gradient_accumulation_steps or 1
-        return Layout(self._rule().name, self._slot_runs(), self.use_ema, window, self.lazy)
+        formats = self.state_dtype, self.master_weights
+        return Layout(
+            self._rule().name, self._slot_runs(), self.use_ema, window, self.lazy, *formats
+        )
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
@@ -385,7 +411,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
         communicator = self._communicator or current_communicator(self._strategy)
         indices = self._indices_for(grads, variables)
         built, exchange = self._built, self._exchange(communicator.size)
-        agreement.begin_step(communicator, self, grads, built.native)
+        self._settle_formats(communicator, dict(zip(indices, grads, strict=True)))
+        agreement.begin_step(communicator, self, grads, built.native, self._state.in_blocks)
         under_xla = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if under_xla != built.under_xla:
             built.choices = [self._choose(variable, under_xla) for variable in built.variables]
@@ -408,6 +435,9 @@ class FusedOptimizer(_compat.KerasOptimizer):
         )
         if communicator.sparse_as_dense:
             gradients = [densified(each, buffers[each.index], checks) for each in gradients]
+        if early.is_large(buffers, gradients):
+            # A check that a gradient flows through would hold all buckets back for the last.
+            checks = [each for each in checks if isinstance(each, tf.Operation)]
         rate = hyperparameters.scalar_from("learning_rate", self.learning_rate, None)
         state = replicas[communicator.position()]
         with tf.device(state.device):
@@ -425,6 +455,31 @@ class FusedOptimizer(_compat.KerasOptimizer):
             functools.partial(run_step, plan, exchange, communicator, replicas),
             Request(gradients, rate, numbers, checks),
         )
+
+    def _settle_formats(self, communicator: Communicator, grads: dict[int, Any]) -> None:
+        """Only gradients tell which variables are tables, whose slots cannot lie in blocks."""
+        built = self._built
+        sparse = {i for i, each in grads.items() if isinstance(each, tf.IndexedSlices)}
+        sparse = set() if communicator.sparse_as_dense else sparse
+
+        def settle(tables: Sequence[set[int]]) -> None:
+            in_strategy = self._in_strategy()
+            with tf.init_scope(), in_strategy:
+                settle_formats(self._state.entries, built.variables, set().union(*tables))
+            built.formats_are_open = False
+
+        if built.formats_are_open:
+            unseen = {i for i in range(len(built.variables)) if self.lazy and grads.get(i) is None}
+            communicator.merge_call(settle, sparse | unseen)
+        if self.lazy and (late := sparse & self._state.in_blocks()):
+            raise ValueError(
+                f"Variable '{path_of(built.variables[min(late)])}' has 8-bit slots and now a "
+                "sparse gradient, so `lazy=True` cannot update its rows alone. Put it in a group "
+                "with `state_dtype='bfloat16'`."
+            )
+
+    def _in_strategy(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope()
 
     def _indices_for(self, grads: Sequence[Any], variables: Iterable[Any] | None) -> list[int]:
         if variables is None and not self.built:
@@ -458,6 +513,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
         plans = planning.plan_variables(
             self, settings, built.variables, built.choices, self._rule_of, built.once_set
         )
+        for index in self._state.in_blocks():
+            plans[index].lazy = False
         divisor = self.loss_scale_factor or 1.0
         if self.accumulation_reduction == "mean":
             divisor *= settings.window
@@ -486,7 +543,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
                         )
 
     def summary(self, print_fn: Callable[[str], object] | None = print) -> str:
-        """Prints and returns a table of each variable's path, decay, regularizer and transport.
+        """Prints and returns a table of each variable's path, state, decay and transport.
 
         Whether a regularizer is fused is known once a step has been traced.
         """

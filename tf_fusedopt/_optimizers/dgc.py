@@ -11,7 +11,7 @@ from tf_fusedopt._ops.rule import Rule, Update, rule
 from tf_fusedopt._optimizers import arguments
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import serializable
-from tf_fusedopt._state.layout import Layout
+from tf_fusedopt._state.layout import Layout, Slot, exact_slot
 
 
 def _advance(update: Update, momentum: tf.Tensor, nesterov: bool) -> tf.Tensor:
@@ -59,7 +59,8 @@ class DGCMomentum(FusedOptimizer):
         min_size: Variables with fewer elements are averaged uncompressed, as sparse gradients are.
         momentum_masking: Whether an entry that is sent loses its momentum.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -95,6 +96,9 @@ class DGCMomentum(FusedOptimizer):
 
     def _rule(self) -> Rule:
         return dgc
+
+    def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
+        return ((Slot("momentum"), exact_slot("residual")),)
 
     def _layout(self) -> Layout:
         return dataclasses.replace(super()._layout(), own_slots=True)

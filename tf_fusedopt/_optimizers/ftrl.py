@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -60,8 +61,9 @@ class FusedFtrl(FusedOptimizer):
         l2_shrinkage_regularization_strength: An L2 penalty that enters z, and not n.
         beta: Damps the first steps.
         lazy: Whether a sparse gradient updates only the rows that it holds.
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -110,3 +112,6 @@ class FusedFtrl(FusedOptimizer):
 
     def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
         return ((Slot("square_sum", self.initial_accumulator_value), Slot("linear")),)
+
+    def _state_dtypes(self) -> Sequence[str]:
+        return ("float32", "bfloat16")  # The weight is a quotient of the slots, and as coarse.

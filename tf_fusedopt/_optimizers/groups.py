@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -39,12 +40,16 @@ def _option(column: int) -> property:
 class Group:
     """What `add_group` returns. Assigning a scale reaches a step that is already traced."""
 
-    __slots__ = ("owner", "selector")  # A misspelt assignment is an error.
+    __slots__ = ("_state_dtype", "owner", "selector")  # A misspelt assignment is an error.
 
     learning_rate_scale, weight_decay_scale = _option(0), _option(1)
 
-    def __init__(self, owner: Groups, selector: Selector) -> None:
-        self.owner, self.selector = owner, selector
+    def __init__(self, owner: Groups, selector: Selector, state_dtype: str | None) -> None:
+        self.owner, self.selector, self._state_dtype = owner, selector, state_dtype
+
+    @property
+    def state_dtype(self) -> str | None:
+        return self._state_dtype
 
     @property
     def number(self) -> int:
@@ -59,14 +64,23 @@ class Groups:
     """An optimizer's groups. Once it is built, their scales lie in its state and nowhere else."""
 
     def __init__(self, config: Sequence[dict[str, Any]] | None) -> None:
-        self.all = [Group(self, Selector("add_group", each)) for each in config or ()]
+        self.all = [
+            Group(self, Selector("add_group", each), each.get("state_dtype"))
+            for each in config or ()
+        ]
         # [groups, options], with NaN for an option that a group does not give.
         self._before_build = np.array(
             [[each.get(name, math.nan) for name in OPTIONS] for each in config or ()]
         ).reshape(-1, len(OPTIONS))
         self._state: State | None = None
 
-    def add(self, var_list: Iterable[Any] | None, var_names: Any, scales: Sequence[float]) -> Group:
+    def add(
+        self,
+        var_list: Iterable[Any] | None,
+        var_names: Any,
+        scales: Sequence[float],
+        state_dtype: str | None,
+    ) -> Group:
         if self._state is not None:
             raise ValueError("`add_group` must be called before the optimizer is built.")
         selector = Selector("add_group")
@@ -78,7 +92,7 @@ class Groups:
             for name, scale in zip(OPTIONS, scales, strict=True)
         ]
         self._before_build = np.vstack([self._before_build, row])
-        self.all.append(Group(self, selector))
+        self.all.append(Group(self, selector, state_dtype))
         return self.all[-1]
 
     def table(self) -> np.ndarray:
@@ -95,7 +109,8 @@ class Groups:
         assign_copies(self._state["group_scales"], table)
         assign_copies(self._state["scales"], _scales(value_of(self._state["group_members"]), table))
 
-    def rows(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> list[Row]:
+    def members(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> np.ndarray:
+        """bool [variables, groups]"""
         members = np.zeros((len(variables), len(self.all)), bool)
         for number, group in enumerate(self.all):
             members[:, number] = group.selector.match(variables, key)
@@ -106,6 +121,14 @@ class Groups:
                     "variables, and has been removed. A pattern is searched in `variable.name`, or "
                     "in `variable.path` if it holds a '/'. Frozen variables are not among them."
                 )
+        return members
+
+    def state_dtypes(self, members: np.ndarray, default: str) -> list[str]:
+        """Each variable's: that of its last group which gives one."""
+        given = [[g.state_dtype for g in itertools.compress(self.all, own)] for own in members]
+        return [next(filter(None, reversed(own)), default) for own in given]
+
+    def rows(self, members: np.ndarray) -> list[Row]:
         table = self.table()
         values = {"scales": _scales(members, table)}
         if self.all:
@@ -139,7 +162,12 @@ class Groups:
 
     def get_config(self) -> list[dict[str, Any]]:
         pairs = zip(self.all, self.scales_by_name(), strict=True)
-        return [(group.selector.get_config() or {}) | scales for group, scales in pairs]
+        return [
+            (group.selector.get_config() or {})
+            | scales
+            | ({"state_dtype": group.state_dtype} if group.state_dtype else {})
+            for group, scales in pairs
+        ]
 
 
 def _scales(members: np.ndarray, table: np.ndarray) -> np.ndarray:

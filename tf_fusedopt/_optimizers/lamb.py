@@ -45,7 +45,8 @@ class FusedLAMB(LayerwiseOptimizer):
         decay_in_trust_ratio: True follows the paper. False decays the weight before the step, as
             `keras.optimizers.Lamb` does.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

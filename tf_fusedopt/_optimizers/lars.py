@@ -48,7 +48,8 @@ class FusedLARS(LayerwiseOptimizer):
         epsilon: Added to the trust ratio's denominator.
         nesterov: Whether to use Nesterov's momentum.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -34,7 +34,8 @@ class FusedLion(FusedOptimizer):
         beta_2: The decay of the momentum, in [0, 1].
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -55,7 +56,8 @@ class FusedRMSprop(FusedOptimizer):
         centered: Whether to divide by the gradient's deviation, and not its root mean square.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -89,3 +91,7 @@ class FusedRMSprop(FusedOptimizer):
 
     def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
         return tuple((Slot(name),) for name in self._rule().slots)
+
+    def _state_dtypes(self) -> Sequence[str]:
+        # It takes the root of a difference of two slots, which rounding can make negative.
+        return ("float32",) if self.centered else super()._state_dtypes()

@@ -8,7 +8,7 @@ from tf_fusedopt._ops.rule import Rule, Update, rule
 from tf_fusedopt._optimizers import arguments
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import serializable
-from tf_fusedopt._state.layout import Slot
+from tf_fusedopt._state.layout import Slot, exact_slot
 
 
 @rule("schedule_free_adamw", "momentum", "velocity", sample={"warmup_steps": 5.0})
@@ -53,8 +53,9 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         beta_2: The decay of the second moment, in [0, 1).
         epsilon: Added to the denominator.
         warmup_steps: The updates over which the rate rises from 0.
-        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite` and
-            `implementation`. The other arguments are those of every Keras optimizer.
+        **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
+            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
+            every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -93,4 +94,4 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         return schedule_free_adamw
 
     def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
-        return ((Slot("momentum", tf.convert_to_tensor), Slot("velocity")),)
+        return ((exact_slot("momentum", tf.convert_to_tensor), Slot("velocity")),)

@@ -35,7 +35,8 @@ class DistributedFusedLAMB(FusedLAMB):
         use_master_param_norm: False takes the trust ratio's norm from the 16-bit weights.
         use_master_acc_grad: False accumulates 16-bit variables' gradients in 16 bits.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite` and `implementation`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
+            `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -8,14 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fusedopt._exchange.packing import byte_size
 from tf_fusedopt._exchange.protocol import Exchange
 from tf_fusedopt._ops.interface import Gradient
+from tf_fusedopt._ops.narrow import Narrow, stored_of
 from tf_fusedopt._state.state import State
-from tf_fusedopt._state.variables import path_of
+from tf_fusedopt._state.table import Entry
+from tf_fusedopt._state.variables import backing, path_of
 from tf_fusedopt._step import regularizers
 from tf_fusedopt._step.plan import Plan, VariablePlan
 
-_COLUMNS = ("Variable", "Shape", "Path", "Decay", "Regularizer", "Sent")
+_COLUMNS = ("Variable", "Shape", "Path", "State", "Bytes", "Decay", "Regularizer", "Sent")
 
 
 def regularizer_paths(gradients: Sequence[Gradient], variables: Sequence[Any]) -> dict[int, str]:
@@ -40,6 +43,10 @@ def table(
     groups: Sequence[str],
 ) -> str:
     excluded = state.replicas[0]["exclusions"].numpy()[:, 0]
+    held: list[list[Entry]] = [[] for _ in variables]
+    for entry in state.entries:
+        if entry.row.index is not None:
+            held[entry.row.index].append(entry)
     rows: list[Sequence[str]] = [_COLUMNS]
     for index, (variable, plan) in enumerate(zip(variables, step.variables, strict=True)):
         own = getattr(variable, "regularizer", None)
@@ -48,6 +55,8 @@ def table(
                 path_of(variable),
                 str(tuple(variable.shape)),
                 plan.choice.description,
+                _formats(held[index]),
+                f"{_bytes(held[index]):,}",
                 _decay(own, plan, excluded[index], decays),
                 "-" if own is None else regularizer_path.get(index, "not traced yet"),
                 exchange.describe(step, index, math.prod(variable.shape), replicas),
@@ -57,7 +66,24 @@ def table(
         rows = [(*row, own) for row, own in zip(rows, ["Group", *groups], strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    total = sum(map(_bytes, held))
+    weights = sum(backing(each).shape.num_elements() or 0 for each in variables)
+    lines.append(f"State on one replica: {total:,} bytes, {total / max(weights, 1):.2f} a weight")
+    return "\n".join(lines)
+
+
+def _formats(entries: Sequence[Entry]) -> str:
+    def label(variable: tf.Variable) -> str:
+        return variable.format.label if isinstance(variable, Narrow) else variable.dtype.name
+
+    slots = dict.fromkeys(label(each.copies[0]) for each in entries if each.row.is_slot)
+    masters = [f"{label(e.copies[0])} master" for e in entries if e.row.role == "master"]
+    return ", ".join([*slots, *masters]) or "-"
+
+
+def _bytes(entries: Sequence[Entry]) -> int:
+    return sum(byte_size(stored_of(each.copies[0])) for each in entries)
 
 
 def _decay(own: Any, plan: VariablePlan, excluded: bool, decays: bool) -> str:

@@ -11,6 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops import arena
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._ops.narrow import MirroredNarrow, Narrow, NarrowSlot, Remainder
 from tf_fusedopt._ops.views import compute_dtype
 from tf_fusedopt._state.listing import ListedVariable
 from tf_fusedopt._state.table import Entry, Placement, Row, Saved, Span
@@ -47,11 +49,46 @@ def allocate(
         else:
             variable = slices[row] if row in slices else _create(row, weight, row.shape)
             copies = list(copies_of(variable))
+        if row.format is not Format.FLOAT32:
+            copies = _narrowed(row, weight, copies, own_spans)
+            variable = copies[0] if len(copies) == 1 else MirroredNarrow(copies)
         # A mirrored variable is saved as its first copy alone, so of some only the copies are kept.
         variable = copies[0] if row.per_replica else variable
         owner = "" if row.index is None else path_of(variables[row.index])
         entries.append(_with_listing(Entry(row, variable, copies, own_spans), optimizer, owner))
     return entries
+
+
+def settle_formats(
+    entries: Sequence[Entry], variables: Sequence[Any], tables: Collection[int]
+) -> None:
+    """Before the first step. The 8-bit slots of `tables` turn to bfloat16, which has rows."""
+    for entry in entries:
+        row, slots = entry.row, [each for each in entry.copies if isinstance(each, NarrowSlot)]
+        wider: Sequence[tf.Variable | None] = [None] * len(slots)
+        may_widen = entry.spans is None and any(each.may_widen for each in slots)
+        if may_widen and row.index is not None and row.index in tables:
+            weight = backing(variables[row.index])
+            wider = copies_of(_create(replace(row, format=Format.BFLOAT16), weight, row.shape))
+        for slot, own in zip(slots, wider, strict=True):
+            slot.settle(own)
+
+
+def _narrowed(
+    row: Row, weight: tf.Variable, stored: Sequence[tf.Variable], spans: Sequence[Span] | None
+) -> list[Narrow]:
+    narrow: list[Narrow] = []
+    for position, own in enumerate(stored):
+        span = spans[position] if spans else None
+        if row.format is Format.REMAINDER:
+            narrow.append(Remainder(own, copies_of(weight)[position], span))
+            continue
+        shape = [span[1] - span[0]] if span else _shape_of(row, weight)
+        narrow.append(NarrowSlot(own, row.format, shape))
+        if row.initial != 0:
+            with tf.device("CPU:0"):
+                narrow[-1].assign(initial_value(row, weight, shape), read_value=False)
+    return narrow
 
 
 def _with_listing(entry: Entry, optimizer: str, owner: str) -> Entry:
@@ -75,10 +112,14 @@ def initial_value(row: Row, weight: tf.Variable, shape: Any) -> tf.Tensor:
 
 
 def _create(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Variable:
+    def value() -> tf.Tensor:
+        if row.format is Format.FLOAT32:
+            return initial_value(row, weight, shape)
+        whole = _shape_of(row, weight) if shape is None else shape
+        return tf.zeros(row.format.stored_shape(whole), row.format.dtype)
+
     def create() -> tf.Variable:
-        return tf.Variable(
-            lambda: initial_value(row, weight, shape), trainable=False, name=row.role
-        )
+        return tf.Variable(value, trainable=False, name=row.role)
 
     if weight is None:
         return create()
@@ -99,15 +140,17 @@ def _fits(row: Row, weight: tf.Variable) -> bool:
 
 
 def _slices_for(weights: dict[Row, tf.Variable]) -> dict[Row, arena.Slice]:
-    sharing: dict[tuple[str, str], list[Row]] = {}
+    sharing: dict[tuple[str, Format, str], list[Row]] = {}
     for row, weight in weights.items():
-        sharing.setdefault((row.role, weight.device), []).append(row)
+        sharing.setdefault((row.role, row.format, weight.device), []).append(row)
     slices: dict[Row, arena.Slice] = {}
-    for (role, _), rows in sharing.items():
+    for (role, format, _), rows in sharing.items():
         with tf.distribute.get_strategy().extended.colocate_vars_with(weights[rows[0]]):
-            shapes = [tf.TensorShape(_shape_of(row, weights[row])) for row in rows]
-            slices.update(zip(rows, arena.allocate(shapes, role), strict=True))
+            shapes = [
+                tf.TensorShape(format.stored_shape(_shape_of(row, weights[row]))) for row in rows
+            ]
+            slices.update(zip(rows, arena.allocate(shapes, role, format.dtype), strict=True))
     for row, own in slices.items():
-        if row.initial != 0:
+        if row.initial != 0 and row.format is Format.FLOAT32:
             own.assign(initial_value(row, weights[row], own.shape), read_value=False)
     return slices

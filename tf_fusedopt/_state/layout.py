@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._state import precision
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.table import Merge, Placement, Row, Saved
 from tf_fusedopt._state.variables import backing, is_overwritten
@@ -33,6 +34,13 @@ class Slot:
     shape: Callable[[Any], Any] | None = field(default=None, compare=False)
     # Whether Keras saves an unused scalar in the place of a variable's slot.
     placeholder: Callable[[Any], bool] | None = field(default=None, compare=False)
+    # Whether a variable's slot follows `state_dtype`.
+    narrows: Callable[[Any], bool] = field(default=lambda variable: True, compare=False)
+
+
+def exact_slot(name: str, initial: Any = 0) -> Slot:
+    """One that sums steps as a weight does, and so stays float32."""
+    return Slot(name, initial, narrows=lambda variable: False)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Layout:
     use_ema: bool
     window: int
     lazy: bool
+    state_dtype: str = "float32"  # Of the variables for which no group gives another.
+    master_weights: str = "float32"
     own_slots: bool = False  # Whether they may differ between replicas.
     sharding: Sharding | None = None  # Of the slots and the masters.
     narrow_accumulators: bool = False  # Whether each has its variable's dtype.
@@ -57,7 +67,11 @@ def accumulator_row(index: int, variable: Any) -> Row:
 
 
 def rows_of(
-    layout: Layout, variables: Sequence[Any], exclusions: np.ndarray, sends: bool
+    layout: Layout,
+    variables: Sequence[Any],
+    exclusions: np.ndarray,
+    sends: bool,
+    state_dtypes: Sequence[str],
 ) -> Iterator[Row]:
     """The positional ones come in Keras's order. `sends` is whether there is an exchange."""
     trained = {i: each for i, each in enumerate(variables) if not is_overwritten(each)}
@@ -65,12 +79,19 @@ def rows_of(
         yield from (Row("average", i, saved=Saved.BY_POSITION, in_arena=True) for i in trained)
     if layout.window > 1:
         yield from _window_rows(layout, variables, sends)
-    yield from _slot_rows(layout, variables)
+    yield from _slot_rows(layout, variables, state_dtypes)
     placement = Placement.SHARDED if layout.sharding else Placement.SHARED
     for index, variable in trained.items():
-        if backing(variable).dtype.size == 2:
+        if (format := precision.master_format(layout.master_weights, variable)) is not None:
             # Zeros will do: a master follows its variable wherever the two disagree.
-            yield Row("master", index, placement=placement, saved=Saved.LISTED, in_arena=True)
+            yield Row(
+                "master",
+                index,
+                placement=placement,
+                saved=Saved.LISTED,
+                in_arena=True,
+                format=format,
+            )
 
     count = len(variables)
     yield Row("exclusions", None, (count, 2), tf.bool, exclusions, configured=True)
@@ -91,7 +112,9 @@ def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Itera
             yield Row("marks", index, variable.shape[:1], tf.bool, False, *held)
 
 
-def _slot_rows(layout: Layout, variables: Sequence[Any]) -> Iterator[Row]:
+def _slot_rows(
+    layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str]
+) -> Iterator[Row]:
     row = functools.partial(Row, saved=Saved.BY_POSITION, is_slot=True)
     if layout.own_slots:
         row = functools.partial(row, placement=Placement.DIVERGING, merge=Merge.MEAN)
@@ -106,4 +129,8 @@ def _slot_rows(layout: Layout, variables: Sequence[Any]) -> Iterator[Row]:
                         f"no_{slot.name}_{index}", None, (), tf.int32, saved=Saved.BY_POSITION
                     )
                 elif not is_overwritten(variable) and (slot.shape is None or shape is not None):
-                    yield row(slot.name, index, shape, initial=slot.initial, in_arena=True)
+                    state_dtype = state_dtypes[index] if slot.narrows(variable) else "float32"
+                    format = precision.slot_format(state_dtype, slot.name, variable)
+                    yield row(
+                        slot.name, index, shape, initial=slot.initial, in_arena=True, format=format
+                    )

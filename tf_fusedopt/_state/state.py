@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt._ops.arena import Slice
 from tf_fusedopt._ops.interface import Buffers
+from tf_fusedopt._ops.narrow import format_of
+from tf_fusedopt._ops.virtual import VirtualVariable
 from tf_fusedopt._state import listing, shards
 from tf_fusedopt._state.allocator import allocate
 from tf_fusedopt._state.layout import ACCUMULATOR, SPANS, Layout
@@ -56,14 +57,23 @@ class State:
 
     def unsaved(self) -> dict[str, tf.Variable]:
         """What a step uses, and so a SavedModel needs, although no checkpoint holds it."""
-        slices = (each.variable for each in self.entries if isinstance(each.variable, Slice))
-        arenas = {id(each.arena): each.arena for each in slices}.values()
+        virtual = (v for e in self.entries for v in e.copies if isinstance(v, VirtualVariable))
+        arenas = {id(each): each for each in map(_holder_of, virtual)}.values()
         return self.by_name(Saved.NEVER) | {f"arena_{i}": each for i, each in enumerate(arenas)}
+
+    def in_blocks(self) -> set[int]:
+        """The variables with 8-bit slots, whose rows cannot be updated one by one."""
+        slots = (own.slots.values() for own in self.replicas[0].buffers)
+        return {i for i, own in enumerate(slots) if any(format_of(s).has_blocks for s in own)}
 
     def positional(self, role: str) -> list[keras.Variable | None]:
         """One for each variable, as a stock optimizer lists them."""
         found = {each.row.index: each.positional for each in self.entries if each.row.role == role}
         return [found.get(index) for index in range(len(self.replicas[0].buffers))]
+
+
+def _holder_of(variable: tf.Variable) -> tf.Variable:
+    return _holder_of(variable.holder) if isinstance(variable, VirtualVariable) else variable
 
 
 def build_state(

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_fusedopt._ops.formats import Format
+
 Span = tuple[int, int]  # Where a piece begins and ends in its flattened variable.
 
 
@@ -57,6 +59,7 @@ class Row:
     is_slot: bool = False
     configured: bool = False  # By the user, so saved state that lacks it leaves it as it is.
     in_arena: bool = False  # If its variable is small, and the kernels update it.
+    format: Format = Format.FLOAT32  # Any other is stored so, and read and written as float32.
 
     @property
     def per_replica(self) -> bool:

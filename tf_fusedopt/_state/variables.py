@@ -9,6 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._ops.narrow import MirroredNarrow
+
 
 def path_of(variable: Any) -> str:
     return getattr(variable, "path", None) or variable.name
@@ -27,7 +29,7 @@ def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
     variable = backing(variable)
     if isinstance(variable, tf.distribute.DistributedValues):
         return variable.distribute_strategy.experimental_local_results(variable)
-    return (variable,)
+    return variable.copies if isinstance(variable, MirroredNarrow) else (variable,)
 
 
 def value_of(variable: Any) -> np.ndarray:

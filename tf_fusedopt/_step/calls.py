@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import tensorflow as tf
 from tf_fusedopt._ops import interface, native, portable
 from tf_fusedopt._ops.interface import Buffers, Gradient, Implementation, Operand, Source, Step
 from tf_fusedopt._ops.rule import Rule
+from tf_fusedopt._step import early
 from tf_fusedopt._step.gradients import range_check
 from tf_fusedopt._step.plan import Plan
 
@@ -30,7 +32,10 @@ class Call(NamedTuple):
 def accumulate(
     plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
 ) -> list[tf.Tensor]:
-    calls, done = sort(plan, step, buffers, gradients), []
+    # These calls write no weight, and so wait for no reader.
+    buckets = early.in_buckets(buffers, gradients)
+    calls = [call for each in buckets for call in sort(plan, step, buffers, each.gradients)]
+    done = []
     with _rows_checked(calls):
         for call in calls:
             with tf.device(call.device):
@@ -62,14 +67,24 @@ def update(
         for index, own in enumerate(buffers)
         if own.average is not None and index not in present
     ]
-    calls = sort(plan, step, buffers, [*gradients, *absent], whole)
+    buckets = [early.Bucket([*gradients, *absent])]
+    if total is None and not step.settings.needs_global_norm:
+        buckets = early.in_buckets(buffers, [*gradients, *absent])
+    *first, last = (
+        sort(plan, dataclasses.replace(step, waits=waits), buffers, own, whole)
+        for own, waits in buckets
+    )
+    calls = [*itertools.chain(*first), *last]
+    early_calls = len(calls) - len(last)
     with _rows_checked(calls):
-        parts = []
+        parts: list[tf.Tensor] = []
         if total is None and len(calls) > 1 and step.settings.needs_global_norm:
             total = tf.add_n([_measure(call) for call in calls])
-        for call in calls:
+        for position, call in enumerate(calls):
+            waits = call.step.waits if position < early_calls else parts[:early_calls]
             with tf.device(call.device):
-                parts.append(call.implementation.update(call.step, call.operands, total))
+                own = dataclasses.replace(call.step, waits=waits)
+                parts.append(call.implementation.update(own, call.operands, total))
     if len(parts) == 1:
         return parts[0]
     with tf.control_dependencies(parts):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Gradient, Hyperparameters, Source, Step, after, both
+from tf_fusedopt._ops.narrow import Remainder
 from tf_fusedopt._ops.views import View
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._step import calls
@@ -96,8 +97,7 @@ class Replica:
                 if (constraint := self.plan.variables[index].constraint) is not None:
                     own = self.state.buffers[index]
                     view = View(own, both(step.applies(square_sum), step.is_active(index)))
-                    value = constraint(own.weight.read_value())
-                    view.write(own.weight, tf.cast(value, own.weight.dtype))
+                    _constrain(view, constraint)
             with tf.control_dependencies([square_sum]):
                 self._advance_scalars(square_sum)
                 self._count(square_sum)
@@ -129,3 +129,12 @@ class Replica:
         state["skipped_steps"].assign_add(skips, read_value=False)
         if self.plan.loss_scale is not None:
             self.plan.loss_scale.adjust(state.position, closes, skipped)
+
+
+def _constrain(view: View, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    weight, master = view.buffers.weight, view.buffers.master
+    before = weight.read_value()
+    value = tf.cast(constraint(before), weight.dtype)
+    if isinstance(master, Remainder):  # Unlike a whole master, it cannot tell that it is stale.
+        view.write(master.stored, tf.zeros([], tf.int16), tf.not_equal(value, before))
+    view.write(weight, value)

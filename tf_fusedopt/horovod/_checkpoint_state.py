@@ -19,6 +19,7 @@ from tf_fusedopt.horovod._checkpoint_files import Reader
 from tf_fusedopt.horovod._held import COMPILED, Optimizer
 
 _WEIGHT, _SEED = Row("weight"), Row("seed", merge=Merge.KEEP)
+_MASTER = re.compile(r"_master_\d+(_replica_0)?$")
 
 
 class Inventory:
@@ -47,7 +48,11 @@ class Inventory:
     def require_fit(self, saved: dict[str, str], only_shared: bool = False) -> None:
         """With `only_shared`, the checkpoint may hold more."""
         for subject in self.description if only_shared else {**self.description, **saved}:
-            if saved.get(subject) != self.description.get(subject):
+            # `master_weights` may have changed. A missing master starts from its weight.
+            is_optional = _MASTER.search(subject) and (subject in saved) != (
+                subject in self.variables
+            )
+            if saved.get(subject) != self.description.get(subject) and not is_optional:
                 raise ValueError(
                     f"It is of another model or optimizer: {subject} was {saved.get(subject)}, "
                     f"and is now {self.description.get(subject)}."
@@ -79,6 +84,9 @@ class _Part(NamedTuple):
         spans = table and [reader.read(r, table, np.dtype(np.int64)) for r in range(reader.ranks)]
         values = {}
         for name, entry in self.entries.items():
+            if entry.row.role == "master" and name not in reader.manifest["description"]:
+                values[name] = np.zeros(entry.variable.shape, np.float32)
+                continue
             dtype, index = np.dtype(entry.variable.dtype.as_numpy_dtype), entry.row.index
             saved = [
                 SavedCopy(

@@ -24,6 +24,7 @@ struct Fiber {
   bool exists;
   State state;
   unsigned long long offered, received;
+  unsigned mask;
   unsigned distance;  // Wraps around for a shuffle up.
 };
 
@@ -73,18 +74,35 @@ unsigned CountIn(State state, unsigned first, unsigned count) {
   return found;
 }
 
+// Ends each shuffle that has all the lanes of its mask, and returns those lanes.
+unsigned Shuffle(Fiber* warp) {
+  unsigned ready = 0;
+  for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+    const unsigned mask = warp[lane].mask;
+    if (warp[lane].state != State::kAtShuffle || ready >> lane & 1) continue;
+    unsigned present = 0;
+    for (unsigned i = 0; i < kWarpSize; ++i) {
+      present |= unsigned{warp[i].state == State::kAtShuffle && warp[i].mask == mask} << i;
+    }
+    if (present == mask) ready |= mask;
+  }
+  for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+    if (!(ready >> lane & 1)) continue;
+    const unsigned wanted = lane + warp[lane].distance, source = wanted < kWarpSize ? wanted : lane;
+    if (!(warp[lane].mask >> source & 1)) Fail("a shuffle reads a lane outside its mask");
+    warp[lane].received = warp[source].offered;
+  }
+  return ready;
+}
+
 void RunWarp(unsigned first, bool backwards) {
-  for (;;) {
-    for (unsigned i = 0; i < kWarpSize; ++i) Resume(first + (backwards ? kWarpSize - 1 - i : i));
-    const unsigned shuffling = CountIn(State::kAtShuffle, first, kWarpSize);
-    if (shuffling == 0) return;
-    if (shuffling != kWarpSize) Fail("only a part of a warp came to a shuffle");
-    Fiber* const warp = fibers + first;
-    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
-      const unsigned source = lane + warp[lane].distance;
-      warp[lane].received = warp[source < kWarpSize ? source : lane].offered;
+  for (unsigned ready = ~0u; ready; ready = Shuffle(fibers + first)) {
+    for (unsigned i = 0; i < kWarpSize; ++i) {
+      const unsigned lane = backwards ? kWarpSize - 1 - i : i;
+      if (ready >> lane & 1) Resume(first + lane);
     }
   }
+  if (CountIn(State::kAtShuffle, first, kWarpSize)) Fail("only a part of a mask came to a shuffle");
 }
 
 }  // namespace
@@ -105,8 +123,8 @@ void RunBlock(unsigned threads, bool backwards, const std::function<void()>& thr
 void __syncthreads() { Yield(State::kAtBarrier); }
 
 unsigned long long __shfl_up_sync(unsigned mask, unsigned long long value, unsigned distance) {
-  if (mask != ~0u) Fail("shuffles of part of a warp are not emulated");
   Fiber& self = fibers[threadIdx.x];
+  self.mask = mask;
   self.offered = value;
   self.distance = -distance;
   Yield(State::kAtShuffle);

@@ -28,6 +28,10 @@ struct alignas(8) ushort4 {
   unsigned short x, y, z, w;
 };
 
+struct alignas(4) uchar4 {
+  unsigned char x, y, z, w;
+};
+
 struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
   unsigned x;

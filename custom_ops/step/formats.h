@@ -1,0 +1,134 @@
+// The narrow formats, lane by lane. W holds bits: it is uint32_t, or a vector of those.
+// tf_fusedopt/_ops/formats.py has the same arithmetic, and docs/memory.md describes the formats.
+#ifndef FUSEDOPT_STEP_FORMATS_H_
+#define FUSEDOPT_STEP_FORMATS_H_
+
+#include "abi.h"
+#include "rules/rule.h"
+
+namespace fusedopt {
+
+// A backend specializes it for its vector.
+template <class W>
+struct FloatsOf {
+  using Type = float;
+};
+
+template <class W>
+FO_INLINE typename FloatsOf<W>::Type AsFloats(W bits) {
+  return BitCast<typename FloatsOf<W>::Type>(bits);
+}
+
+constexpr uint32_t kSignBit = 0x80000000, kQuietNan = 0x7fc00000;
+
+// MurmurHash3's finalizer.
+FO_INLINE uint32_t Mix(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6b;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35;
+  return x ^ (x >> 16);
+}
+
+// The arrays that can be narrow: the slots, and then the weight with its master.
+constexpr int kWeightArray = FO_MAX_SLOTS, kArrays = FO_MAX_SLOTS + 1;
+
+// An array's seed in one update is this, plus its number, mixed again.
+FO_INLINE uint32_t TensorSeed(int64_t update_number, uint32_t key) {
+  return Mix(static_cast<uint32_t>(update_number)) + key * kArrays;
+}
+
+// Of which the upper bits are used. An element's draws are independent from update to update, as
+// the seeds are. Within one, steps of the golden ratio spread them evenly, and cost one addition.
+constexpr uint32_t kGoldenStep = 0x9e3779b1;
+FO_INLINE uint32_t RandomBits(int64_t element, uint32_t tensor_seed, int array) {
+  return static_cast<uint32_t>(element) * kGoldenStep + Mix(tensor_seed + array);
+}
+
+// Moves a magnitude to where float32's upper bits are those of a small float, whose least normal
+// number is `least`. That takes no denormal, which a thread may flush.
+template <class W>
+FO_INLINE W Lifted(W magnitude, W least) {
+  const auto a = AsFloats(magnitude), n = AsFloats(least);
+  return BitCast<W>(a + (a > n ? a : n));
+}
+
+template <class W>
+FO_INLINE W Lowered(W lifted, W least) {
+  const auto half = AsFloats(lifted) * 0.5f, rest = AsFloats(lifted) - AsFloats(least);
+  return BitCast<W>(half < rest ? half : rest);
+}
+
+// These two round up with the chance that makes the result unbiased, and return a float32.
+template <class W>
+FO_INLINE W RoundedToBfloat16(W bits, W random) {
+  return AsFloats(bits) == AsFloats(bits) ? (bits + (random >> 16)) & 0xffff0000 : W{} + kQuietNan;
+}
+
+template <class W>
+FO_INLINE W RoundedToFloat16(W bits, W random) {
+  const W least = W{} + BitCast<uint32_t>(0x1p-14f);
+  const W lifted = (Lifted(bits & ~kSignBit, least) + (random >> 19)) & 0xffffe000;
+  return AsFloats(bits) == AsFloats(bits) ? Lowered(lifted, least) | (bits & kSignBit) : bits;
+}
+
+template <class W>
+FO_INLINE W RoundedAtRandom(W bits, int type, W random) {
+  return type == FO_BFLOAT16 ? RoundedToBfloat16(bits, random) : RoundedToFloat16(bits, random);
+}
+
+// The weight is rounded to even, so a tie can lie one step beyond int16. It loses its last bit.
+template <class W>
+FO_INLINE W RemainderOf(W master, W weight) {
+  const W difference = master - weight;
+  return (difference == 0x8000 ? W{} + 0x7fff : difference) & 0xffff;
+}
+
+template <class W>
+FO_INLINE W WithRemainder(W weight, W remainder) {
+  return weight + ((remainder ^ 0x8000) - 0x8000);
+}
+
+FO_INLINE int64_t RoundUpToBlocks(int64_t size) { return (size + FO_BLOCK - 1) & -FO_BLOCK; }
+
+// A float of 8 bits with a mantissa of 3, and a sign if kSigned. Its block gives the least normal
+// number. The largest code stands for all that is not finite.
+template <bool kSigned>
+struct Byte {
+  static constexpr uint32_t kNotFinite = kSigned ? 0x7f : 0xff, kOctaves = kSigned ? 14 : 30;
+  static constexpr float kLargest = 0x1p126f;  // Lifted doubles it.
+
+  template <class W>
+  static FO_INLINE W FiniteMagnitude(W bits) {
+    const W magnitude = bits & ~kSignBit;
+    return AsFloats(magnitude) <= kLargest ? magnitude : W{};
+  }
+
+  // The smallest that leaves room to round `largest` up. So stored values are stored again exactly.
+  template <class W>
+  static FO_INLINE W LeastNormal(W largest) {
+    const W floor = W{} + ((kOctaves + 4) << 23);  // Keeps every code a normal float32.
+    return ((largest > floor ? largest : floor) + (0x1fffff - (kOctaves << 23))) & 0x7f800000;
+  }
+
+  template <class W>
+  static FO_INLINE W Encode(W bits, W least, W random) {
+    const W magnitude = bits & ~kSignBit;
+    W code = (Lifted(magnitude, least) - least + (random >> 12)) >> 20;
+    // Rules divide by these, so what is positive stays so.
+    const W one = W{} + 1, least_code = magnitude < one ? magnitude : one;
+    if (!kSigned) code = code > least_code ? code : least_code;
+    code = AsFloats(magnitude) <= kLargest ? code : W{} + kNotFinite;
+    return kSigned ? code | ((bits >> 24) & 0x80) : code;
+  }
+
+  template <class W>
+  static FO_INLINE W Decode(W byte, W least) {
+    const W code = kSigned ? byte & kNotFinite : byte;
+    W bits = Lowered((code << 20) + least, least);
+    if (kSigned) bits |= (byte << 24) & kSignBit;
+    return code == kNotFinite ? W{} + kQuietNan : bits;
+  }
+};
+
+}  // namespace fusedopt
+
+#endif  // FUSEDOPT_STEP_FORMATS_H_

@@ -1,0 +1,145 @@
+"""Narrow state on any backend, beside the same backend's float32 step from the same values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.gpu_check import abi
+from tests.gpu_check.cases import CHUNK, EVERY_ARRAY
+from tests.gpu_check.compare import MismatchError, narrowed, widened
+
+_BLOCK = 16
+_BYTES = abi.SIGNED_BYTES, abi.UNSIGNED_BYTES, abi.UNSIGNED_BYTES
+# Around a pack, a block, a warp, a tile of the CPU and a chunk.
+_SHAPES = [(1,), (13,), (17,), (11, 12), (2051,), (CHUNK + 21,)]
+_WEIGHTS = [
+    (np.float32, abi.WHOLE_MASTER),
+    (abi.BFLOAT16, abi.REMAINDER),
+    (abi.BFLOAT16, abi.NO_MASTER),
+    (np.float16, abi.NO_MASTER),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    rule: str
+    formats: tuple
+    shapes: list
+    lazy: bool = False
+    slack: float = 0  # Of the largest step, for a rule that reads its slots back once rounded.
+
+
+CASES = [
+    Case("bytes", "amsgrad", _BYTES, _SHAPES),
+    Case("halves", "amsgrad", (abi.HALVES,) * 3, _SHAPES),
+    Case("rows", "amsgrad", (abi.HALVES,) * 3, [(9, 5), (3, 2100)], lazy=True),
+    Case("probed", "lamb", _BYTES[:2], _SHAPES[2:], slack=0.2),
+    Case("compressed", "dgc", (abi.SIGNED_BYTES, abi.FLOATS), _SHAPES[2:5]),
+    Case("factors", "factored_adafactor", (abi.HALVES, 0, 0), [(2, 3), (3, 35, 9)], slack=0.01),
+]
+
+
+def decoded(array, format, shape):
+    """Returns the values, and at each the distance to the next that the format has."""
+    if format < abi.SIGNED_BYTES:
+        return widened(array), np.abs(widened(array)) * 2.0**-7 * (format == abi.HALVES)
+    codes, scales = np.split(array.astype(np.int64), [len(array) // (_BLOCK + 1) * _BLOCK])
+    sign = np.where(codes >= 128, -1, 1) if format == abi.SIGNED_BYTES else 1
+    exponent, mantissa = np.divmod(codes % 128 if format == abi.SIGNED_BYTES else codes, 8)
+    unit = 2.0 ** (np.repeat(scales, _BLOCK) - 127 + np.maximum(exponent - 1, 0) - 3)
+    values = sign * (mantissa + 8 * (exponent > 0)) * unit
+    return (each[: int(np.prod(shape))].reshape(shape) for each in (values, unit))
+
+
+def check(case, backend):
+    """Raises MismatchError, or returns all that the backend computed, as bytes."""
+    random = np.random.default_rng(0)
+    pairs = [(shape, *weight) for shape in case.shapes for weight in _WEIGHTS]
+    tensors = [_new_tensor(case, random, key, *each) for key, each in enumerate(pairs)]
+    for micro_step in range(2):
+        for tensor in tensors:
+            tensor.arrays["gradient"][...] = _gradient(random, tensor.arrays["gradient"].shape)
+        wide = [_widened(tensor) for tensor in tensors]
+        before = [each.arrays["weight"].copy() for each in wide]
+        for each in (tensors, wide):
+            _step(case, backend, each, micro_step)
+        for tensor, exact, start in zip(tensors, wide, before, strict=True):
+            _compare(case, tensor, exact.arrays, start)
+    return b"".join(array.tobytes() for each in tensors for array in each.arrays.values())
+
+
+def check_same_bits(case, backends):
+    """A norm is summed in another order on each kind of device."""
+    if len({check(case, backend) for backend in backends}) > 1 and not case.slack:
+        raise MismatchError(f"{case.name}: the backends round to different neighbours")
+
+
+def _gradient(random, shape):
+    return random.normal(size=shape) * 10.0 ** random.integers(-3, 1, shape)
+
+
+def _new_tensor(case, random, key, shape, dtype, master_format):
+    arrays = {"weight": narrowed(random.normal(size=shape), dtype)}
+    if master_format == abi.REMAINDER:
+        arrays["master"] = random.integers(-999, 999, shape).astype(np.int16)
+    factors = [shape, shape[:-1], shape[:-2] + shape[-1:]] if "factored" in case.rule else None
+    for i, format in enumerate(case.formats):
+        stored = -(-int(np.prod(shape)) // _BLOCK) * (_BLOCK + 1)
+        own = stored if format >= abi.SIGNED_BYTES else factors[i] if factors else shape
+        arrays[abi.SLOTS[i]] = np.zeros(own, (np.float32, abi.BFLOAT16, np.uint8, np.uint8)[format])
+    arrays["gradient"] = np.zeros((3, *shape[1:]) if case.lazy else shape, np.float32)
+    source, flags = (abi.SPARSE, abi.LAZY) if case.lazy else (abi.DENSE, 0)
+    if case.lazy:
+        arrays["rows"] = np.array([0, 2, 2])
+    shifted = EVERY_ARRAY if key % 3 == 2 and not factors else ()
+    return abi.Tensor(source, flags, arrays, shifted, 0, case.formats, master_format, key)
+
+
+def _weight_of(tensor):
+    weight = np.float32(widened(tensor.arrays["weight"]))
+    if tensor.master_format != abi.REMAINDER:
+        return weight
+    return (weight.view(np.int32) + tensor.arrays["master"]).view(np.float32)
+
+
+def _widened(tensor):
+    arrays = {n: tensor.arrays[n] for n in ("gradient", "rows") if n in tensor.arrays}
+    arrays["weight"] = _weight_of(tensor)
+    for name, format in zip(abi.SLOTS, tensor.slot_formats, strict=False):
+        values, _ = decoded(tensor.arrays[name], format, arrays["weight"].shape)
+        arrays[name] = np.float32(values)
+    return abi.Tensor(tensor.source, tensor.flags, arrays)
+
+
+def _step(case, backend, tensors, micro_step):
+    values = {"beta_1": 0.5, "beta_2": 0.6, "epsilon": 1e-3, "beta_2_decay": -0.8}
+    values |= {"momentum": 0.5, "momentum_masking": 1, "clip_threshold": 1}
+    inputs = {
+        "micro_step": np.array(micro_step, np.int64),
+        "learning_rate": np.array(0.1, np.float32),
+        "divisor": np.array(1, np.float32),
+        "settings": backend.library.settings(case.rule, **values),
+    }
+    backend.run(abi.Call(abi.UPDATE, case.rule, inputs, tensors))
+    if case.rule == "dgc":
+        bare = [abi.Tensor(**vars(each) | {"source": abi.ZERO, "keep": 9}) for each in tensors]
+        for each in bare:
+            each.arrays = {name: own for name, own in each.arrays.items() if name != "gradient"}
+        packed = np.zeros((1, 9 * len(tensors)), np.int64)
+        for stage in (abi.SELECT, abi.SCATTER):
+            backend.run(abi.Call(stage, "dgc", inputs, bare, packed=packed))
+
+
+def _compare(case, tensor, exact, start):
+    def require(name, actual, bound):
+        if not np.all(np.abs(actual - exact[name]) <= bound):
+            raise MismatchError(f"{case.name}: {name} of tensor {tensor.key} is rounded too far")
+
+    for name, format in zip(abi.SLOTS, case.formats, strict=False):
+        require(name, *decoded(tensor.arrays[name], format, start.shape))
+    weight, dtype = _weight_of(tensor), tensor.arrays["weight"].dtype
+    unit = {abi.WHOLE_MASTER: 0, abi.REMAINDER: np.spacing(np.abs(weight))}.get(
+        tensor.master_format, np.abs(weight) * (2.0**-10 if dtype == np.float16 else 2.0**-7) + 2e-7
+    )
+    require("weight", weight, unit + case.slack * np.max(np.abs(exact["weight"] - start)))

@@ -1,0 +1,168 @@
+"""The narrow formats in plain TensorFlow ops, with the bits of custom_ops/step/formats.h."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable
+
+import tensorflow as tf
+from tensorflow import bitwise
+
+BLOCK = 16
+WEIGHT_ARRAY, _ARRAYS = 3, 4  # The slots are the arrays before it.
+_SIGN, _NAN = 0x80000000, 0x7FC00000
+_NEAREST = 0x80000000  # In the place of random bits.
+_LARGEST_IN_BYTES = 2.0**126
+
+
+class Format(enum.IntEnum):
+    """The first four are `FoSlotFormat`."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    SIGNED_BYTES = 2
+    UNSIGNED_BYTES = 3
+    REMAINDER = 4
+
+    @property
+    def has_blocks(self) -> bool:
+        return self in (Format.SIGNED_BYTES, Format.UNSIGNED_BYTES)
+
+    @property
+    def label(self) -> str:
+        return "int8" if self.has_blocks else self.name.lower()
+
+    @property
+    def dtype(self) -> tf.DType:
+        return (tf.float32, tf.bfloat16, tf.uint8, tf.uint8, tf.int16)[self]
+
+    def stored_shape(self, shape: Iterable[int]) -> tuple[int, ...]:
+        return (_blocks_in(shape) * (BLOCK + 1),) if self.has_blocks else tuple(shape)
+
+
+def seed_of(update_number: tf.Tensor, key: int) -> tf.Tensor:
+    return _mix(tf.cast(update_number, tf.uint32)) + _word(key * _ARRAYS)
+
+
+def random_bits(elements: tf.Tensor, seed: tf.Tensor, array: int) -> tf.Tensor:
+    """For the elements at these places in the flattened array."""
+    return tf.cast(elements, tf.uint32) * _word(0x9E3779B1) + _mix(seed + _word(array))
+
+
+def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> tf.Tensor:
+    """float32 values that a 16-bit `dtype` holds exactly."""
+    bits = _bits(values)
+    if dtype == tf.bfloat16:
+        rounded = _and(bits + _right(random, 16), 0xFFFF0000)
+    else:
+        least = tf.constant(2.0**-14)
+        lifted = _and(_lifted(tf.abs(values), least) + _right(random, 19), 0xFFFFE000)
+        rounded = bitwise.bitwise_or(_lowered(lifted, least), _and(bits, _SIGN))
+    return tf.where(tf.math.is_nan(values), values, _floats(rounded))
+
+
+def remainder_of(master: tf.Tensor) -> tf.Tensor:
+    """The weight is rounded to even, so a tie can lie one step beyond int16, and loses a bit."""
+    difference = _bits(master) - _nearest_bfloat16(_bits(master))
+    held = tf.where(tf.equal(difference, 0x8000), _word(0x7FFF), _and(difference, 0xFFFF))
+    return tf.bitcast(tf.cast(held, tf.uint16), tf.int16)
+
+
+def with_remainder(weight: tf.Tensor, remainder: tf.Tensor) -> tf.Tensor:
+    """A remainder that something else's assignment has left behind never changes the weight."""
+    upper, lower = (tf.cast(tf.bitcast(each, tf.uint16), tf.uint32) for each in (weight, remainder))
+    upper = _left(upper, 16)
+    master = upper + bitwise.bitwise_xor(lower, _word(0x8000)) - _word(0x8000)
+    agrees = tf.equal(_floats(_nearest_bfloat16(master)), _floats(upper))
+    return _floats(tf.where(agrees & ~tf.math.is_nan(_floats(master)), master, upper))
+
+
+def to_bytes(values: tf.Tensor, signed: bool, random: tf.Tensor | None = None) -> tf.Tensor:
+    """Each element's code, and then each block's scale. Without `random` it rounds to nearest."""
+    values, (not_finite, octaves) = _in_blocks(values), _range_of(signed)
+    magnitudes = tf.abs(values)
+    is_finite = magnitudes <= _LARGEST_IN_BYTES
+    largest = tf.reduce_max(tf.where(is_finite, magnitudes, 0), axis=1, keepdims=True)
+    top = tf.maximum(_right(_bits(largest) + _word(0x1FFFFF), 23), _word(octaves + 4))
+    scales = top - _word(octaves)
+    least = _left(scales, 23)
+    dither = _right(_word(_NEAREST) if random is None else _in_blocks(random), 12)
+    codes = _right(_lifted(magnitudes, _floats(least)) - least + dither, 20)
+    if not signed:
+        codes = tf.maximum(codes, tf.minimum(_bits(magnitudes), _word(1)))
+    codes = tf.where(is_finite, codes, _word(not_finite))
+    if signed:
+        codes = bitwise.bitwise_or(codes, _and(_right(_bits(values), 24), 0x80))
+    return tf.concat([tf.cast(tf.reshape(each, [-1]), tf.uint8) for each in (codes, scales)], 0)
+
+
+def from_bytes(stored: tf.Tensor, signed: bool, shape: tf.TensorShape) -> tf.Tensor:
+    end, (not_finite, _) = _blocks_in(shape) * BLOCK, _range_of(signed)
+    given = tf.cast(tf.reshape(stored[:end], [-1, BLOCK]), tf.uint32)
+    least = _left(tf.cast(stored[end:], tf.uint32), 23)[:, None]
+    codes = _and(given, not_finite)
+    bits = _lowered(_left(codes, 20) + least, _floats(least))
+    if signed:
+        bits = bitwise.bitwise_or(bits, _and(_left(given, 24), _SIGN))
+    values = _floats(tf.where(tf.equal(codes, not_finite), _word(_NAN), bits))
+    return tf.reshape(tf.reshape(values, [-1])[: shape.num_elements()], shape)
+
+
+def _range_of(signed: bool) -> tuple[int, int]:
+    """The code for what is not finite, and the octaves above the least normal number."""
+    return (0x7F, 14) if signed else (0xFF, 30)
+
+
+def _blocks_in(shape: Iterable[int]) -> int:
+    return -(-math.prod(shape) // BLOCK)
+
+
+def _in_blocks(values: tf.Tensor) -> tf.Tensor:
+    padding = tf.constant(0, values.dtype, [-values.shape.num_elements() % BLOCK])
+    return tf.reshape(tf.concat([tf.reshape(values, [-1]), padding], 0), [-1, BLOCK])
+
+
+def _lifted(magnitudes: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
+    return _bits(magnitudes + tf.maximum(magnitudes, least))
+
+
+def _lowered(lifted: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
+    return _bits(tf.minimum(_floats(lifted) * 0.5, _floats(lifted) - least))
+
+
+def _nearest_bfloat16(bits: tf.Tensor) -> tf.Tensor:
+    """In integers: XLA may keep the excess precision of a cast."""
+    return _and(bits + _word(0x7FFF) + _and(_right(bits, 16), 1), 0xFFFF0000)
+
+
+def _mix(x: tf.Tensor) -> tf.Tensor:
+    return _folded(_folded(_folded(x, 16) * _word(0x85EBCA6B), 13) * _word(0xC2B2AE35), 16)
+
+
+def _folded(x: tf.Tensor, shift: int) -> tf.Tensor:
+    return bitwise.bitwise_xor(x, _right(x, shift))
+
+
+def _word(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.uint32)
+
+
+def _and(x: tf.Tensor, mask: int) -> tf.Tensor:
+    return bitwise.bitwise_and(x, _word(mask))
+
+
+def _left(x: tf.Tensor, shift: int) -> tf.Tensor:
+    return bitwise.left_shift(x, _word(shift))
+
+
+def _right(x: tf.Tensor, shift: int) -> tf.Tensor:
+    return bitwise.right_shift(x, _word(shift))
+
+
+def _bits(values: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(values, tf.uint32)
+
+
+def _floats(bits: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(bits, tf.float32)

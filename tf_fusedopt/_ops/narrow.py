@@ -1,0 +1,151 @@
+"""State that is stored in fewer bits, and stands for a float32 variable.
+
+The kernels take `stored`. All else reads and writes float32, so no way of saving knows of the
+formats. That is exact, as a value that was read is stored again without rounding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._ops import formats
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._ops.virtual import VirtualVariable
+
+
+class Narrow(VirtualVariable):
+    def __init__(self, stored: tf.Variable, format: Format, shape: Sequence[int]) -> None:
+        super().__init__(stored, shape, tf.float32)
+        self.format = format
+
+    @property
+    def stored(self) -> tf.Variable:
+        return self.holder
+
+    def _converting(self) -> Any:
+        """Saving and loading convert on the host, where there is room for the float32 values."""
+        return tf.device("CPU:0" if tf.executing_eagerly() else self.device)
+
+
+class NarrowSlot(Narrow):
+    """Blocks of 8 bits turn to bfloat16 if the first step shows that the variable is a table."""
+
+    def __init__(self, stored: tf.Variable, format: Format, shape: Sequence[int]) -> None:
+        super().__init__(stored, format, shape)
+        self.may_widen = format.has_blocks
+        # What was loaded before that step, if it was saved in bfloat16. It lies on the host.
+        self._unrounded: tf.Tensor | None = None
+
+    def settle(self, wider: tf.Variable | None = None) -> None:
+        """Fixes the format: as it is, or as bfloat16 in `wider`."""
+        if wider is not None:
+            value = self.read_value()
+            self.holder, self.format = wider, Format.BFLOAT16
+            self.assign(value, read_value=False)
+        self.may_widen, self._unrounded = False, None
+
+    def rounded(self, values: tf.Tensor, random: tf.Tensor) -> tf.Tensor:
+        """Values that it stores exactly. With blocks they must be those of the whole slot."""
+        if not self.format.has_blocks:
+            return formats.rounded_at_random(values, tf.bfloat16, random)
+        return self._decoded(self._encoded(values, random))
+
+    def read_value(self) -> tf.Tensor:
+        self._settle_in_a_trace()
+        with self._converting():
+            if self._unrounded is not None:
+                return tf.cast(self._unrounded, tf.float32)
+            return self._decoded(self.stored.read_value())
+
+    def _write(self, value: tf.Tensor) -> None:
+        self._settle_in_a_trace()
+        with self._converting():
+            encoded = self._encoded(value)
+            self.stored.assign(encoded, read_value=False)
+            if self.may_widen:
+                halves = tf.cast(value, tf.bfloat16)
+                fits = (tf.cast(halves, tf.float32), self._decoded(encoded))
+                in_halves, in_bytes = (tf.reduce_all(each == value) for each in fits)
+                self._unrounded = halves if in_halves and not in_bytes else None
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self.format.has_blocks:
+            return super().sparse_read(indices, name)
+        return self._decoded(self.stored.sparse_read(indices))
+
+    def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
+        if self.format.has_blocks:
+            super()._write_rows(rows, values)
+        else:
+            self.stored.scatter_update(tf.IndexedSlices(self._encoded(values), rows))
+
+    def _settle_in_a_trace(self) -> None:
+        """The graph would go on using the variable that holds it now."""
+        if not tf.executing_eagerly():
+            self.settle()
+
+    def _encoded(self, values: tf.Tensor, random: tf.Tensor | None = None) -> tf.Tensor:
+        if not self.format.has_blocks:
+            return tf.cast(values, tf.bfloat16)
+        return formats.to_bytes(values, self.format is Format.SIGNED_BYTES, random)
+
+    def _decoded(self, stored: tf.Tensor) -> tf.Tensor:
+        if not self.format.has_blocks:
+            return tf.cast(stored, tf.float32)
+        return formats.from_bytes(stored, self.format is Format.SIGNED_BYTES, self.shape)
+
+
+class Remainder(Narrow):
+    """A master whose upper half is the weight itself. Writing it leaves the weight alone."""
+
+    def __init__(
+        self, stored: tf.Variable, weight: tf.Variable, span: tuple[int, int] | None
+    ) -> None:
+        super().__init__(stored, Format.REMAINDER, stored.shape)
+        self._weight, self._span = weight, span
+
+    def read_value(self) -> tf.Tensor:
+        with self._converting():
+            weight = self._weight.read_value()
+            if self._span is not None:
+                weight = tf.reshape(weight, [-1])[slice(*self._span)]
+            return formats.with_remainder(weight, self.stored.read_value())
+
+    def _write(self, value: tf.Tensor) -> None:
+        with self._converting():
+            self.stored.assign(formats.remainder_of(value), read_value=False)
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._span is not None:
+            return super().sparse_read(indices, name)
+        halves = (each.sparse_read(indices) for each in (self._weight, self.stored))
+        return formats.with_remainder(*halves)
+
+    def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
+        self.stored.scatter_update(tf.IndexedSlices(formats.remainder_of(values), rows))
+
+
+class MirroredNarrow(VirtualVariable):
+    """One for each of a strategy's local replicas, which hold the same values."""
+
+    def __init__(self, copies: Sequence[Narrow]) -> None:
+        super().__init__(copies[0], copies[0].shape, tf.float32)
+        self.copies = tuple(copies)
+
+    def read_value(self) -> tf.Tensor:
+        return self.copies[0].read_value()
+
+    def _write(self, value: tf.Tensor) -> None:
+        for copy in self.copies:
+            copy.assign(value, read_value=False)
+
+
+def stored_of(variable: tf.Variable) -> tf.Variable:
+    return variable.stored if isinstance(variable, Narrow) else variable
+
+
+def format_of(variable: tf.Variable | None) -> Format:
+    return variable.format if isinstance(variable, Narrow) else Format.FLOAT32

@@ -1,0 +1,42 @@
+"""Chooses the format of each slot and master. docs/memory.md gives the reasons."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._ops.views import compute_dtype
+from tf_fusedopt._state.variables import backing
+
+STATE_DTYPES = ("float32", "bfloat16", "int8")
+MASTER_WEIGHTS = ("float32", "remainder", "none")
+MIN_ELEMENTS_IN_BYTES = 4096
+# The slots that are never negative, and need a wide range more than a sign.
+_MAGNITUDES = frozenset(
+    {"velocity", "velocity_hat", "square_sum", "norm", "accumulated_grad", "accumulated_delta_var"}
+)
+
+
+def slot_format(state_dtype: str, slot: str, variable: Any) -> Format:
+    if state_dtype == "float32" or compute_dtype(backing(variable)) != tf.float32:
+        return Format.FLOAT32
+    if state_dtype == "bfloat16":
+        return Format.BFLOAT16
+    if math.prod(variable.shape) < MIN_ELEMENTS_IN_BYTES:
+        return Format.FLOAT32
+    # Keras's name for a table. Any other shows itself by its first gradient.
+    if variable.name == "embeddings":
+        return Format.BFLOAT16
+    return Format.UNSIGNED_BYTES if slot in _MAGNITUDES else Format.SIGNED_BYTES
+
+
+def master_format(master_weights: str, variable: Any) -> Format | None:
+    """None where there is no master."""
+    dtype = backing(variable).dtype
+    if dtype.size != 2 or master_weights == "none":
+        return None
+    is_remainder = master_weights == "remainder" and dtype == tf.bfloat16
+    return Format.REMAINDER if is_remainder else Format.FLOAT32
