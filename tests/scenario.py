@@ -128,6 +128,11 @@ class Scenario:
                 self.outer = fo.LossScaleOptimizer(self.optimizer, 16.0, dynamic_growth_steps=2)
         self.oracle = self._oracle()
         step = self._step_function()
+        if "state_dtype" in self.options and self.rule in ("adagrad", "ftrl"):
+            # Their slots start from a number, which is rounded too.
+            with self.strategy.scope() if self.strategy else contextlib.nullcontext():
+                self.outer.build(self.variables)
+            self._follow_rounding([weight.value for weight in self.oracle.weights])
         for micro_step in range(self.steps):
             if self.oracle.micro_steps == self._halfway and self.changes != "fixed":
                 self._change()
@@ -138,9 +143,12 @@ class Scenario:
             before = [weight.value.copy() for weight in self.oracle.weights]
             self.oracle.apply([None if absent else _total(each) for each, absent in own])
             if FORMATS & set(self.options):
-                follow_rounding(self.optimizer._state.replicas[0].buffers, self.oracle, before)
+                self._follow_rounding(before)
         self._compare()
         return self
+
+    def _follow_rounding(self, before):
+        follow_rounding(self.optimizer._state.replicas[0].buffers, self.oracle, before)
 
     @property
     def _halfway(self):

@@ -39,6 +39,10 @@ class NarrowSlot(Narrow):
         # What was loaded before that step, if it was saved in bfloat16. It lies on the host.
         self._unrounded: tf.Tensor | None = None
 
+    @property
+    def was_loaded_wide(self) -> bool:
+        return self._unrounded is not None
+
     def settle(self, wider: tf.Variable | None = None) -> None:
         """Fixes the format: as it is, or as bfloat16 in `wider`."""
         if wider is not None:

@@ -462,15 +462,16 @@ class FusedOptimizer(_compat.KerasOptimizer):
         sparse = {i for i, each in grads.items() if isinstance(each, tf.IndexedSlices)}
         sparse = set() if communicator.sparse_as_dense else sparse
 
-        def settle(tables: Sequence[set[int]]) -> None:
+        def settle(by_replica: Sequence[tuple[set[int], set[int]]]) -> None:
+            tables, seen = (set().union(*each) for each in zip(*by_replica, strict=True))
             in_strategy = self._in_strategy()
             with tf.init_scope(), in_strategy:
-                settle_formats(self._state.entries, built.variables, set().union(*tables))
+                settle_formats(self._state.entries, built.variables, tables, seen)
             built.formats_are_open = False
 
         if built.formats_are_open:
-            unseen = {i for i in range(len(built.variables)) if self.lazy and grads.get(i) is None}
-            communicator.merge_call(settle, sparse | unseen)
+            present = {index for index, each in grads.items() if each is not None}
+            communicator.merge_call(settle, (sparse, present))
         if self.lazy and (late := sparse & self._state.in_blocks()):
             raise ValueError(
                 f"Variable '{path_of(built.variables[min(late)])}' has 8-bit slots and now a "

@@ -60,14 +60,21 @@ def allocate(
 
 
 def settle_formats(
-    entries: Sequence[Entry], variables: Sequence[Any], tables: Collection[int]
+    entries: Sequence[Entry],
+    variables: Sequence[Any],
+    tables: Collection[int],
+    seen: Collection[int],
 ) -> None:
-    """Before the first step. The 8-bit slots of `tables` turn to bfloat16, which has rows."""
+    """Before the first step. The 8-bit slots of `tables` turn to bfloat16, which has rows.
+
+    Of a variable that is not among those `seen` with a gradient, the loaded values tell.
+    """
     for entry in entries:
         row, slots = entry.row, [each for each in entry.copies if isinstance(each, NarrowSlot)]
         wider: Sequence[tf.Variable | None] = [None] * len(slots)
         may_widen = entry.spans is None and any(each.may_widen for each in slots)
-        if may_widen and row.index is not None and row.index in tables:
+        was_wide = row.index not in seen and any(each.was_loaded_wide for each in slots)
+        if may_widen and row.index is not None and (row.index in tables or was_wide):
             weight = backing(variables[row.index])
             wider = copies_of(_create(replace(row, format=Format.BFLOAT16), weight, row.shape))
         for slot, own in zip(slots, wider, strict=True):

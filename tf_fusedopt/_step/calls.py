@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -32,14 +31,13 @@ class Call(NamedTuple):
 def accumulate(
     plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
 ) -> list[tf.Tensor]:
-    # These calls write no weight, and so wait for no reader.
-    buckets = early.in_buckets(buffers, gradients)
-    calls = [call for each in buckets for call in sort(plan, step, buffers, each.gradients)]
     done = []
-    with _rows_checked(calls):
-        for call in calls:
-            with tf.device(call.device):
-                done.append(call.implementation.accumulate(call.step, call.operands))
+    for bucket in early.in_buckets(buffers, gradients):  # No weight is written, so none waits.
+        calls = sort(plan, step, buffers, bucket.gradients)
+        with _rows_checked(calls):
+            for call in calls:
+                with tf.device(call.device):
+                    done.append(call.implementation.accumulate(call.step, call.operands))
     return done
 
 
@@ -70,21 +68,16 @@ def update(
     buckets = [early.Bucket([*gradients, *absent])]
     if total is None and not step.settings.needs_global_norm:
         buckets = early.in_buckets(buffers, [*gradients, *absent])
-    *first, last = (
-        sort(plan, dataclasses.replace(step, waits=waits), buffers, own, whole)
-        for own, waits in buckets
-    )
-    calls = [*itertools.chain(*first), *last]
-    early_calls = len(calls) - len(last)
-    with _rows_checked(calls):
-        parts: list[tf.Tensor] = []
-        if total is None and len(calls) > 1 and step.settings.needs_global_norm:
-            total = tf.add_n([_measure(call) for call in calls])
-        for position, call in enumerate(calls):
-            waits = call.step.waits if position < early_calls else parts[:early_calls]
-            with tf.device(call.device):
-                own = dataclasses.replace(call.step, waits=waits)
-                parts.append(call.implementation.update(own, call.operands, total))
+    parts: list[tf.Tensor] = []
+    for bucket in buckets:
+        waits = tuple(parts) if bucket is buckets[-1] else bucket.waits
+        calls = sort(plan, dataclasses.replace(step, waits=waits), buffers, bucket.gradients, whole)
+        with _rows_checked(calls):
+            if total is None and len(calls) > 1 and step.settings.needs_global_norm:
+                total = tf.add_n([_measure(call) for call in calls])
+            for call in calls:
+                with tf.device(call.device):
+                    parts.append(call.implementation.update(call.step, call.operands, total))
     if len(parts) == 1:
         return parts[0]
     with tf.control_dependencies(parts):
