@@ -113,6 +113,26 @@ def test_a_models_layers_and_first_epoch():
     assert len(fit(model, "sgd", epochs=3)["loss"]) == 1
 
 
+def test_the_hooks_in_fit(monkeypatch):
+    model, seen = small_model(), []
+    for name in ("_make_function", "_maybe_symbolic_build"):  # So that the hooks are taken out.
+        monkeypatch.setattr(keras.Model, name, getattr(keras.Model, name))
+
+    def without_xla(model, step, make):
+        def recorded(data):
+            seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
+            return step(data)
+
+        return make(recorded, False)
+
+    _compat.hook_step_functions(lambda each: each is model, without_xla)
+    _compat.hook_first_batch(lambda each: each is model, lambda _, batch: seen.append(len(batch)))
+    fit(model, "sgd", "xla", epochs=1)
+    assert seen[0] == 2
+    assert set(seen[1:]) == {False}
+    assert model.jit_compile
+
+
 def test_keras_wrappers_save_only_the_positional_state():
     weight = keras.Variable(1.0, dtype="bfloat16")
     wrapper, store = keras.optimizers.LossScaleOptimizer(fo.FusedSGD()), {}

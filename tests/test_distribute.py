@@ -1,5 +1,7 @@
 import contextlib
 import json
+import re
+import signal
 import socket
 
 import keras
@@ -207,19 +209,37 @@ def free_addresses(count):
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]
 
 
-def test_two_workers_match_one_device_and_resume_inside_a_window(tmp_path):
+@contextlib.contextmanager
+def two_workers(*arguments):
     cluster = {"worker": free_addresses(2)}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    workers = [
-        start_python("-m", "tests.worker", tmp_path, TF_CONFIG=json.dumps(config))
-        for config in configs
-    ]
+    workers = [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
     try:
-        for process in workers:
-            finish(process, seconds=240)
+        yield workers
     finally:
         for process in workers:
             process.kill()
+
+
+def test_fit_on_two_workers_matches_one_device_and_resumes_after_a_kill(tmp_path):
+    # Keras imports these if it finds them, which slows a worker's start.
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['jax', 'matplotlib']));"
+        "from tests import worker_fit; worker_fit.main()"
+    )
+    with two_workers("-c", code, "first_job", tmp_path) as (survivor, killed):
+        finish(killed, -signal.SIGKILL, 240)
+        assert "Collective ops is aborted" in finish(survivor, 1, 240)
+    with two_workers("-uc", code, "second_job", tmp_path) as (first, second):
+        assert "left this replica no sample" in finish(second, 1, 240)
+    output, _ = first.communicate()
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 85
+
+
+def test_two_workers_match_one_device_and_resume_inside_a_window(tmp_path):
+    with two_workers("-m", "tests.worker", tmp_path) as workers:
+        for process in workers:
+            finish(process, seconds=240)
     first, second = (list(np.load(tmp_path / f"{i}.npz").values()) for i in range(2))
     assert_same_bits(first, second)
     alone = worker.Job(tf.distribute.get_strategy())

@@ -29,6 +29,8 @@ from tf_fusedopt._optimizers.schedule_free_adamw import FusedScheduleFreeAdamW
 from tf_fusedopt._optimizers.sgd import FusedSGD
 from tf_fusedopt._optimizers.sharded_lamb import DistributedFusedLAMB
 from tf_fusedopt._optimizers.swap_ema import SwapEMAWeights
+from tf_fusedopt._workers.backup import MultiWorkerBackup
+from tf_fusedopt._workers.strategy import MultiWorkerMirroredStrategy
 
 __version__ = "0.1.0"
 
@@ -51,5 +53,7 @@ __all__ = [
     "FusedSGD",
     "FusedScheduleFreeAdamW",
     "LossScaleOptimizer",
+    "MultiWorkerBackup",
+    "MultiWorkerMirroredStrategy",
     "SwapEMAWeights",
 ]

@@ -16,6 +16,10 @@ import tensorflow as tf
 _WRAPPED = "/inner_optimizer"
 _VALUE = "VARIABLE_VALUE"
 
+Step = Callable[..., Any]
+# Takes a step and `jit_compile`, and gives the function that runs it on an iterator's next batch.
+MakeFunction = Callable[[Step, bool], Callable[[Any], Any]]
+
 
 class KerasOptimizer(keras.optimizers.Optimizer):
     """Keras's base class, with the private parts that its callbacks and savers read."""
@@ -170,6 +174,45 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     """Overrides `initial_epoch` of the `fit` that is beginning, as `BackupAndRestore` does."""
     model._initial_epoch = epoch
+
+
+def hook_step_functions(
+    applies: Callable[[keras.Model], bool],
+    hook: Callable[[keras.Model, Step, MakeFunction], Callable[[Any], Any]],
+) -> None:
+    """Lets `hook` make a model's `train_function` and `test_function`, from its step."""
+    original = keras.Model._make_function
+
+    @functools.wraps(original)
+    def make_function(model: keras.Model, step_function: Step) -> Callable[[Any], Any]:
+        def make(step: Step, jit_compile: bool) -> Callable[[Any], Any]:
+            asked, model._jit_compile = model.jit_compile, jit_compile
+            try:
+                return original(model, step)
+            finally:
+                model._jit_compile = asked
+
+        return (
+            hook(model, step_function, make) if applies(model) else original(model, step_function)
+        )
+
+    keras.Model._make_function = make_function
+
+
+def hook_first_batch(
+    applies: Callable[[keras.Model], bool], hook: Callable[[keras.Model, Any], Any]
+) -> None:
+    """Lets `hook` turn a distributed batch into the one that `fit` and `evaluate` build on."""
+    original = keras.Model._maybe_symbolic_build
+
+    @functools.wraps(original)
+    def build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and applies(model):
+            _, _, batches = next(iter(iterator))
+            iterator, data_batch = None, hook(model, next(batches))
+        original(model, iterator, data_batch)
+
+    keras.Model._maybe_symbolic_build = build
 
 
 _under_keras_loss_scaling: Counter[int] = Counter()

@@ -1,0 +1,164 @@
+"""`fit` on one worker of `fo.MultiWorkerMirroredStrategy`. Each compares itself with one device."""
+
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_fusedopt as fo
+from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
+
+EPOCHS = 3
+
+
+def compiled(optimizer, loss="mse", build=lambda: small_model("l2"), **options):
+    model = build()
+    model.compile(optimizer(), loss, metrics=["mae"], **options)
+    return model
+
+
+def lamb(**options):
+    return fo.FusedLAMB(0.01, weight_decay=0.1, global_clipnorm=0.5, **options)
+
+
+def assert_alike_on_all_workers(strategy, model):
+    own = np.concatenate([each.ravel() for each in model.get_weights()])[None]
+    values = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(own))
+    assert_same_bits(*np.split(strategy.gather(values, 0).numpy(), 2))
+
+
+def both(strategy, *arguments, **options):
+    with strategy.scope():
+        model = compiled(*arguments, **options)
+    return model, compiled(*arguments, **options)
+
+
+def matches_one_device(strategy):
+    """The last batches are shared out as 3 and 2, and as 1 and 0."""
+    (x, y), models, results = regression_data(30), both(strategy, lamb), []
+    for model in models:
+        callbacks = [
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.02 / (epoch + 1)),
+            keras.callbacks.EarlyStopping("val_loss", min_delta=9, patience=1),
+        ]
+        options = {"validation_data": (x[21:], y[21:]), "callbacks": callbacks, "verbose": 0}
+        history = model.fit(x[:21], y[:21], 8, 5, **options).history
+        assert len(history["loss"]) == 2
+        last = model.fit(tf.data.Dataset.from_tensor_slices((x, y)).take(9).batch(8), verbose=0)
+        logs = [*history.values(), *last.history.values(), model.evaluate(x, y, 7, verbose=0)]
+        results.append([*model.weights, *logs, model.predict(x[:15], 7, verbose=0)])
+    assert_close(*results)
+    assert "fused  " in models[0].optimizer.summary(None)
+    assert "compute_loss" not in vars(models[0])
+    assert_alike_on_all_workers(strategy, models[0])
+
+
+def a_stock_optimizer_and_a_summed_loss(strategy):
+    """With 15 samples one worker alone traces again. With 1, the other starts with none."""
+    x, y = regression_data(15)
+    summed = keras.losses.MeanSquaredError("sum")
+    for loss, samples, eager in (("mse", 1, False), (summed, 15, False), ("mse", 11, True)):
+        models = both(strategy, lambda: keras.optimizers.SGD(0.01, 0.9), loss, run_eagerly=eager)
+        for model in models:
+            model.fit(x[:samples], y[:samples], 8, verbose=0)
+        assert_close(models[0].weights, models[1].weights)
+
+
+def normalized(synchronized):
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.BatchNormalization(synchronized=synchronized)
+    return keras.Sequential([keras.layers.Dense(2, use_bias=False), layer])
+
+
+def synchronized_statistics_in_an_unbuilt_model(strategy):
+    models = both(strategy, fo.FusedSGD, build=lambda: normalized(True))
+    for model in models:
+        keras.utils.set_random_seed(0)
+        model.fit(*regression_data(9), 8, verbose=0, shuffle=False)
+    assert_close(models[0].weights, models[1].weights)
+
+
+def what_cannot_work_is_refused(strategy):
+    with strategy.scope():
+        model = compiled(fo.FusedSGD)
+    model.optimizer.iterations.assign(strategy.cluster_resolver.task_id)
+    with pytest.raises(ValueError, match=r"different numbers of updates, \[0, 1\]"):
+        model.fit(*regression_data(), verbose=0)
+    model.steps_per_execution, model.train_function = 2, None
+    with pytest.raises(ValueError, match="Leave `steps_per_execution` at 1"):
+        model.fit(*regression_data(), verbose=0)
+
+
+def train(strategy, *callbacks):
+    """An epoch ends inside a window."""
+    with strategy.scope():
+        model = compiled(lambda: lamb(gradient_accumulation_steps=2))
+    options = {"verbose": 0, "shuffle": False, "callbacks": list(callbacks)}
+    return model, model.fit(*regression_data(21), 8, EPOCHS, **options).epoch
+
+
+def until_killed(strategy, folder):
+    """Worker 1 dies in its second save, which worker 0 completes."""
+
+    def die(epoch, logs):
+        if epoch == 1 and strategy.cluster_resolver.task_id == 1:
+            os.fsync = wait_and_die
+
+    def wait_and_die(_):
+        while not list(folder.glob("backup/worker-0-*-epoch-2.*")):
+            time.sleep(0.05)
+        os.kill(os.getpid(), 9)
+
+    killer = keras.callbacks.LambdaCallback(on_epoch_begin=die)
+    train(strategy, killer, fo.MultiWorkerBackup(folder / "backup"))
+
+
+def resumes(strategy, folder):
+    model, epochs = train(strategy, fo.MultiWorkerBackup(folder / "backup"))
+    assert epochs == [1, 2]
+    assert_same_bits(model.weights, train(strategy)[0].weights)
+    rank = strategy.cluster_resolver.task_id
+    (own,) = folder.glob(f"backup/worker-{rank}-*")
+    if rank == 1:
+        own.unlink()
+    with pytest.raises(ValueError, match=r"no epoch that all 2 workers have saved.*\[3, 0\]"):
+        train(strategy, fo.MultiWorkerBackup(folder / "backup"))
+
+
+def the_example(strategy):
+    """A process can have one such strategy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fo, "MultiWorkerMirroredStrategy", lambda: strategy)
+        patch.setattr(sys, "argv", ["multi_worker.py", "--epochs", "2"])
+        runpy.run_path("examples/multi_worker.py", run_name="__main__")
+
+
+def a_replica_without_statistics(strategy):
+    """It ends both workers."""
+    with strategy.scope():
+        model = compiled(fo.FusedSGD, build=lambda: normalized(False))
+    model.fit(*regression_data(1), 8, verbose=0)
+
+
+def first_job(strategy, folder):
+    matches_one_device(strategy)
+    a_stock_optimizer_and_a_summed_loss(strategy)
+    synchronized_statistics_in_an_unbuilt_model(strategy)
+    what_cannot_work_is_refused(strategy)
+    until_killed(strategy, folder)
+
+
+def second_job(strategy, folder):
+    resumes(strategy, folder)
+    the_example(strategy)
+    a_replica_without_statistics(strategy)
+
+
+def main():
+    globals()[sys.argv[1]](fo.MultiWorkerMirroredStrategy(), Path(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""Keras's `fit` on several `tf.distribute` workers."""
