@@ -63,3 +63,10 @@ def mirrored():
 def as_on_a_gpu(monkeypatch):
     """Steps take the form that they have where the host must not wait for the device."""
     monkeypatch.setattr("tf_fusedopt._ops.interface.is_host", lambda device: False)
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """Of 64 float32 elements."""
+    monkeypatch.setattr("tf_fusedopt._exchange.packing._BUCKET_BYTES", 256)
+    monkeypatch.setattr("tf_fusedopt._state.shards._CPU_BUCKET_ELEMENTS", 64)

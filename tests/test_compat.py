@@ -81,6 +81,19 @@ def test_the_order_of_ops_and_what_a_call_only_reads():
     )
 
 
+def test_which_ops_wait_for_earlier_ones_and_an_added_edge():
+    made = []
+
+    def step():
+        made.extend([tf.timestamp().op, tf.random.uniform([]).op, tf.timestamp().op])
+        _compat.add_control_input(tf.constant(1.0, name="later").op, made[1])
+
+    graph = tf.function(step, autograph=False).get_concrete_function().graph
+    assert [_compat.keeps_program_order(op) for op in made] == [True, False, True]
+    assert [op.control_inputs for op in made] == [[], [], made[:1]]
+    assert graph.get_operation_by_name("later").control_inputs == [made[1]]
+
+
 def test_whether_a_trace_is_for_xla():
     seen = []
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests import worker
+from tests import overlap, worker
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -161,6 +161,19 @@ def test_gradients_that_fill_several_buckets(mirrored, monkeypatch):
     gradients = [tf.range(size, dtype=tf.float32) + size for size in sizes]
     mirrored.run(lambda: optimizer.apply(gradients, weights))
     assert_close(weights, [-2 * gradient for gradient in gradients])
+
+
+@pytest.mark.usefixtures("small_buckets")
+def test_buckets_leave_during_the_backward_pass(mirrored):
+    with mirrored.scope():
+        model, optimizer = overlap.deep_model(), fo.FusedSGD(0.01)
+    step = overlap.traced(lambda x: mirrored.run(overlap.step_of(model, optimizer), (x,)))
+    # Between two CPUs of one process, a reduction is a plain sum.
+    overlap.assert_overlaps(step.graph, "AddN", replicas=2)
+    step(overlap.batch(0))
+    expected = overlap.deep_model()
+    overlap.step_of(expected, fo.FusedSGD(0.02))(overlap.batch(0))
+    assert_close(model.weights, expected.weights)
 
 
 def test_misplaced_optimizers_and_variables_are_refused(mirrored):

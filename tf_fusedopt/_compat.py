@@ -312,6 +312,15 @@ def creation_order(operation: tf.Operation) -> int:
     return operation._id
 
 
+def keeps_program_order(operation: tf.Operation) -> bool:
+    """Whether a `tf.function` may make it wait for stateful ops that were traced before it."""
+    return operation._is_stateful and operation.type != "RandomUniform"
+
+
+def add_control_input(operation: tf.Operation, earlier: tf.Operation) -> None:
+    operation._add_control_input(earlier)
+
+
 def redirect_consumers(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
     for operation in tensor.consumers():
         for position, each in enumerate(list(operation.inputs)):

@@ -67,6 +67,10 @@ class Communicator:
         """A dense gradient as it is to be summed, and how to get a gradient back from the sum."""
         return gradient, lambda total: total
 
+    def staged(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same value, after all local work that a collective would first do on it."""
+        return tensor
+
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         """Sums each position of the replicas' lists. Every replica gets the same bits."""
         return [list(own) for own in tensors]

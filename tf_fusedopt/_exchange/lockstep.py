@@ -7,7 +7,7 @@ sum is exact in float32. It must then be this replica's bytes, times the number 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -48,6 +48,8 @@ class Lockstep:
             self._has_updated = tf.Variable(False, trainable=False)
         # The weight to sample, if one is known to have differed at the start.
         self.suspect: tf.Variable | None = None
+        # What the first step summed. The replicas have compared that step, and no later one.
+        self.agreed: dict[Hashable, tf.TensorSpec] | None = None
 
     def fingerprint(
         self, pattern: object, buffers: Sequence[Buffers], facts: dict[str, tf.Tensor]

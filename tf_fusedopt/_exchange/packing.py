@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_fusedopt._exchange import overlap
 from tf_fusedopt._exchange.communicator import Communicator
+from tf_fusedopt._ops import interface
 from tf_fusedopt._state.buckets import fill_buckets
 
-# A bucket is a copy. Tensors this large gain nothing from sharing a collective, and go alone.
-_BUCKET_BYTES = 32 << 20
+# A bucket is a copy. A tensor of a quarter of this size gains nothing from it, and goes alone.
+_BUCKET_BYTES = 4 << 20
+_GPU_BUCKET_BYTES = 32 << 20
+# No two buckets of one dtype fit into this together.
+UNFUSED_BYTES = _BUCKET_BYTES // 4
 _PLACES = [1 << 8 * place for place in range(4)]
 
 ByReplica = Sequence[Sequence[tf.Tensor]]
@@ -21,19 +27,29 @@ def byte_size(tensor: tf.Tensor) -> int:
     return tensor.shape.num_elements() * tensor.dtype.size
 
 
+class Sums(NamedTuple):
+    tensors: list[tf.Tensor]
+    buckets: list[tf.Tensor]  # What the collectives returned.
+
+
 def packed_sum(
     communicator: Communicator, devices: Sequence[str], tensors: ByReplica, at_once: bool = False
-) -> list[list[tf.Tensor]]:
+) -> list[Sums]:
     """As `Communicator.sum`. Shapes are static, and alike on all replicas."""
-    buckets = _fill_buckets(tensors[0], math.inf if at_once else _BUCKET_BYTES)
+    capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
+    buckets = _fill_buckets(tensors[0], math.inf if at_once else capacity)
     packed = []
     for device, own in zip(devices, tensors, strict=True):
         with tf.device(device):
             flat = [tf.reshape(tensor, [-1]) for tensor in own]
-            packed.append([tf.concat([flat[i] for i in bucket], axis=0) for bucket in buckets])
+            joined = (tf.concat([flat[i] for i in bucket], axis=0) for bucket in buckets)
+            packed.append(list(map(communicator.staged, joined)))
+        overlap.send_early(packed[-1])
 
-    results = [list(own) for own in tensors]
-    for device, sums, own in zip(devices, communicator.sum(packed), results, strict=True):
+    results = [
+        Sums(list(own), sums) for own, sums in zip(tensors, communicator.sum(packed), strict=True)
+    ]
+    for device, (own, sums) in zip(devices, results, strict=True):
         with tf.device(device):
             for bucket, total in zip(buckets, sums, strict=True):
                 sizes = [own[i].shape.num_elements() for i in bucket]
@@ -43,9 +59,16 @@ def packed_sum(
 
 
 def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[int]]:
-    sizes = enumerate(map(byte_size, tensors))
+    """From the last tensor to the first, as the backward pass makes them.
+
+    That order is the variables' and not the graph's, which may differ between processes.
+    """
+    sizes = reversed(list(enumerate(map(byte_size, tensors))))
     # A tensor that goes alone does not end the bucket of the small ones around it.
-    return fill_buckets((i, (tensors[i].dtype, n >= capacity), n, capacity) for i, n in sizes)
+    buckets = fill_buckets(
+        (i, (tensors[i].dtype, i if n >= capacity / 4 else None), n, capacity) for i, n in sizes
+    )
+    return sorted(buckets, key=min, reverse=True)
 
 
 def gather_each(communicator: Communicator, tensors: ByReplica) -> list[list[tf.Tensor]]:

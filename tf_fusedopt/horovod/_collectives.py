@@ -11,8 +11,11 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+from tf_fusedopt._exchange.packing import UNFUSED_BYTES
+
 # Where XLA was not noticed while tracing, its error names the op that it cannot compile.
 _HINT = "horovod_needs_jit_compile_False"
+_OPAQUE = "tf_fusedopt_opaque"
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -21,6 +24,9 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     That costs a small message in each of Horovod's cycles. HOROVOD_DYNAMIC_PROCESS_SETS=0 saves it.
     """
     os.environ.setdefault("HOROVOD_DYNAMIC_PROCESS_SETS", "1")
+    # Horovod fuses what happens to be ready together. On three ranks or more that changes the order
+    # of a sum, so two runs would round apart.
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(UNFUSED_BYTES))
     hvd.init(comm, process_sets)
 
 
@@ -30,21 +36,33 @@ def call(
     """Ranks find each other's op by its name, which must not depend on the scopes around it."""
     if tf.executing_eagerly():
         return collective(tensor, **options)
-    with tf.compat.v1.get_default_graph().name_scope(None):
-        # The ops are not marked stateful. On a rank where the input is a constant, or equal to
-        # another op's, TensorFlow would fold or merge them, and the other ranks would wait forever.
-        with tf.device("CPU:0"):  # Shapes are read on the host.
-            unknown_zero = tf.cast(tf.timestamp(name=_HINT) < 0, tf.int32)
-        # A reshape alone would be seen through. Neither it nor this slice copies.
-        flat = tf.reshape(tensor, [-1])[unknown_zero:]
-        # For a known shape `tf.shape` gives a constant, which would lie on the device.
-        is_known = tensor.shape.is_fully_defined()
-        shape = tensor.shape.as_list() if is_known else tf.shape(tensor, tf.int64)
-        with tf.device("CPU:0"):
-            shape = tf.convert_to_tensor(shape, tf.int64) + tf.cast(unknown_zero, tf.int64)
-        opaque = tf.reshape(flat, shape)
-        opaque.set_shape(tensor.shape)
-        return collective(opaque, name=name, ignore_name_scope=True, **options)
+    tensor = opaque(tensor)
+    with tf.compat.v1.get_default_graph().name_scope(f"{_HINT}/"):
+        return collective(tensor, name=name, ignore_name_scope=True, **options)
+
+
+def opaque(tensor: tf.Tensor) -> tf.Tensor:
+    """The same value, of which TensorFlow's graph optimizer knows nothing.
+
+    Horovod's ops are not marked stateful. On a rank where the input is a constant, or equal to
+    another op's, TensorFlow would fold or merge them, and the other ranks would wait forever.
+    """
+    if tf.executing_eagerly() or (tf.is_symbolic_tensor(tensor) and _OPAQUE in tensor.op.name):
+        return tensor
+    with tf.device("CPU:0"):  # Shapes are read on the host.
+        # Unlike other stateful ops, this one does not wait for those that were traced before it.
+        fraction = tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32, seed=1)
+        unknown_zero = tf.cast(fraction[0] < 0, tf.int32)
+    # A reshape alone would be seen through. Neither it nor this slice copies.
+    flat = tf.reshape(tensor, [-1])[unknown_zero:]
+    # For a known shape `tf.shape` gives a constant, which would lie on the device.
+    is_known = tensor.shape.is_fully_defined()
+    shape = tensor.shape.as_list() if is_known else tf.shape(tensor, tf.int64)
+    with tf.device("CPU:0"):
+        shape = tf.convert_to_tensor(shape, tf.int64) + tf.cast(unknown_zero, tf.int64)
+    result = tf.reshape(flat, shape, name=_OPAQUE)
+    result.set_shape(tensor.shape)
+    return result
 
 
 def on_device(device: str) -> contextlib.AbstractContextManager[Any]:

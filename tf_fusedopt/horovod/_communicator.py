@@ -121,6 +121,9 @@ class HorovodCommunicator(Communicator):
 
         return encoded, decode
 
+    def staged(self, tensor: tf.Tensor) -> tf.Tensor:
+        return _collectives.opaque(tensor)
+
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         with _collectives.on_device(self.options.device_dense):
             return [[self._call(hvd.allreduce, each, op=hvd.Sum) for each in tensors[0]]]

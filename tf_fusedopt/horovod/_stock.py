@@ -98,7 +98,8 @@ class ReducingApply:
             "number of steps": tf.convert_to_tensor(_compat.micro_step_of(optimizer)),
             "learning rate": tf.convert_to_tensor(getattr(optimizer, "learning_rate", 0.0)),
         }
-        sender = Sender(buffers[0].device, buffers, gradients, {}, facts)
+        device, is_compared = buffers[0].device, self._window == 1
+        sender = Sender(device, buffers, gradients, {}, facts, is_compared=is_compared)
         (reduced,) = reduce_gradients(communicator, [sender], overwritten)
         factor = self._factor / (communicator.size if communicator.averages else 1)
         results = []
