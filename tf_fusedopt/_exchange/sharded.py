@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from tf_fusedopt._exchange import overlap
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._exchange.packing import byte_size
 from tf_fusedopt._exchange.protocol import Exchange, Stages
@@ -44,13 +45,14 @@ class Sharded(Exchange):
 
     def _run(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
         parts = [_Part(self, replica, communicator.size) for replica in replicas]
-        # All that is small goes first, so that ranks which have come apart are stopped early.
-        senders = [part.sender() for part in parts]
+        received = self._reduce_scatter(communicator, parts)
+        # A failed check must not cancel a bucket for which another rank is waiting.
+        with tf.control_dependencies(received):
+            senders = [part.sender() for part in parts]
         results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten)
         with tf.control_dependencies([check for each in results for check in each.checks]):
             for part, reduced in zip(parts, results, strict=True):
                 part.take_small(reduced)
-            self._reduce_scatter(communicator, parts)
 
             def add_up(stage: Callable[[_Part], tf.Tensor]) -> list[tf.Tensor]:
                 return [table for (table,) in communicator.sum([[stage(part)] for part in parts])]
@@ -65,18 +67,34 @@ class Sharded(Exchange):
             for part in parts:
                 part.finish()
 
-    def _reduce_scatter(self, communicator: Communicator, parts: Sequence[_Part]) -> None:
+    def _reduce_scatter(
+        self, communicator: Communicator, parts: Sequence[_Part]
+    ) -> list[tf.Tensor]:
+        staged: list[list[tf.Tensor]] = []
+
+        def pack(bucket: shards.Bucket) -> list[tf.Tensor]:
+            return [part.gradients_of(bucket) for part in parts]
+
         def exchange(bucket: shards.Bucket, packed: list[tf.Tensor]) -> list[tf.Tensor]:
             encoded, decoders = zip(*map(communicator.encode, packed), strict=True)
-            own = communicator.reduce_scatter(encoded, self.sharding.group_size, self.hierarchical)
+            staged.append(list(map(communicator.staged, encoded)))
+            own = communicator.reduce_scatter(
+                staged[-1], self.sharding.group_size, self.hierarchical
+            )
             for part, sent, shard, decode in zip(parts, encoded, own, decoders, strict=True):
                 part.take_gradient_shard(bucket, decode, shard, sent)
             return own
 
         # The last layers' gradients are ready first.
-        _in_turn(
-            self.buckets[::-1], lambda bucket: [p.gradients_of(bucket) for p in parts], exchange
-        )
+        buckets = self.buckets[::-1]
+        if not overlap.follows_a_backward_pass(parts[0].given):
+            return _in_turn(buckets, pack, exchange)
+        # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
+        with tf.control_dependencies(None):
+            received = [shard for bucket in buckets for shard in exchange(bucket, pack(bucket))]
+        for own in zip(*staged, strict=True):
+            overlap.send_early(own)
+        return received
 
     def _all_gather(self, communicator: Communicator, parts: Sequence[_Part]) -> None:
         def exchange(bucket: shards.Bucket, packed: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -93,7 +111,7 @@ def _in_turn(
     buckets: Sequence[shards.Bucket],
     pack: Callable[[shards.Bucket], list[tf.Tensor]],
     exchange: Callable[[shards.Bucket, list[tf.Tensor]], list[tf.Tensor]],
-) -> None:
+) -> list[tf.Tensor]:
     """One bucket travels while the next is packed. Left alone, TensorFlow would start them all."""
     earlier: list[tf.Tensor] = []
     last: list[tf.Tensor] = []
@@ -102,6 +120,7 @@ def _in_turn(
             packed = pack(bucket)
         with tf.control_dependencies(last):
             earlier, last = last, exchange(bucket, packed)
+    return last
 
 
 class _Part:
@@ -119,6 +138,7 @@ class _Part:
                 name = self._state.buffers[index].name
                 raise ValueError(f"Variable '{name}' is listed twice, so it cannot be sharded.")
         self._own = {gradient.index: gradient for gradient in gradients}
+        self.given = [gradient.values for gradient in gradients]
         self._pieces: dict[int, tf.Tensor] = {}
         # A sample of each collective's result. A rank with no piece in it would not read it, so
         # TensorFlow would drop the collective there, and the other ranks would wait forever.
