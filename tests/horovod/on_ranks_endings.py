@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.helpers import assert_same_bits, small_model
+from tests.helpers import assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import FOLDER, RANK, fit_shard, run_that_is_killed
+from tests.overlap import batch, deep_model, step_of, traced
 
 
 def test_a_rank_dies_while_it_writes(monkeypatch):
@@ -36,13 +37,30 @@ def test_a_rank_dies_between_steps():
             os.kill(os.getpid(), 9)
 
 
+def rank_1_fails_in_the_backward_pass():
+    """Some buckets have left by then. It shuts Horovod down, as the end of its process would."""
+    model, optimizer = deep_model(), hvd.DistributedOptimizer(fo.FusedSGD())
+    before = snapshot(model.weights)
+
+    @tf.custom_gradient
+    def fragile(x):
+        return x, lambda dx: tf.debugging.check_numerics(dx / (1.0 - RANK), "in the middle")
+
+    model.get_layer("layer1").activation = fragile
+    with pytest.raises(tf.errors.OpError, match="in the middle" if RANK else "has been shut down"):
+        traced(step_of(model, optimizer))(batch(RANK))
+    hvd.shutdown()
+    assert_same_bits(model.weights, before)
+
+
+@pytest.mark.usefixtures("small_buckets")
 @pytest.mark.filterwarnings("ignore:.*lacks the others'")
-def test_models_are_saved_after_the_shutdown():
+def test_an_exception_ends_the_job_and_models_are_saved_after_the_shutdown():
     models = []
     for cls in (fo.FusedAdam, fo.DGCMomentum, fo.DistributedFusedLAMB, keras.optimizers.SGD):
         models.append(small_model())
         fit_shard(models[-1], hvd.DistributedOptimizer(cls()), epochs=0)
-    hvd.shutdown()
+    rank_1_fails_in_the_backward_pass()
     for model in models:
         path = FOLDER / f"after{RANK}.keras"
         model.save(path)
