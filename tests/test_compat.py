@@ -94,6 +94,11 @@ def test_which_ops_wait_for_earlier_ones_and_an_added_edge():
     assert graph.get_operation_by_name("later").control_inputs == [made[1]]
 
 
+def test_which_ops_xla_compiles():
+    assert all(map(_compat.xla_compiles, ["MatMul", "While", "Assert", "StatefulPartitionedCall"]))
+    assert not any(map(_compat.xla_compiles, ["EagerPyFunc", "StringJoin"]))
+
+
 def test_whether_a_trace_is_for_xla():
     seen = []
 
@@ -156,4 +161,5 @@ def test_keras_wrappers_save_only_the_positional_state():
 
 def test_no_other_module_imports_private_packages():
     for path in (ROOT / "tf_fusedopt").rglob("*.py"):
-        assert not re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text()), path
+        private = re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text())
+        assert not private or path.name == "_compat.py", path

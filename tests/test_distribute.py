@@ -234,25 +234,20 @@ def two_workers(*arguments):
             process.kill()
 
 
-def test_fit_on_two_workers_matches_one_device_and_resumes_after_a_kill(tmp_path):
-    # Keras imports these if it finds them, which slows a worker's start.
+def test_two_workers_match_one_device_and_resume_after_a_kill(tmp_path):
+    """Custom loops and `fit` share the first job, as starting a worker takes long."""
+    # Keras imports these if it finds them.
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['jax', 'matplotlib']));"
         "from tests import worker_fit; worker_fit.main()"
     )
     with two_workers("-c", code, "first_job", tmp_path) as (survivor, killed):
-        finish(killed, -signal.SIGKILL, 240)
+        finish(killed, -signal.SIGKILL, 420)
         assert "Collective ops is aborted" in finish(survivor, 1, 240)
-    with two_workers("-uc", code, "second_job", tmp_path) as (first, second):
-        assert "left this replica no sample" in finish(second, 1, 240)
-    output, _ = first.communicate()
-    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 85
+    with two_workers("-uc", code, "second_job", tmp_path) as (chief, other):
+        assert "left this replica no sample" in finish(other, 1, 240)
+    assert float(re.search(r"test accuracy ([\d.]+)%", chief.communicate()[0])[1]) > 85
 
-
-def test_two_workers_match_one_device_and_resume_inside_a_window(tmp_path):
-    with two_workers("-m", "tests.worker", tmp_path) as workers:
-        for process in workers:
-            finish(process, seconds=240)
     first, second = (list(np.load(tmp_path / f"{i}.npz").values()) for i in range(2))
     assert_same_bits(first, second)
     alone = worker.Job(tf.distribute.get_strategy())

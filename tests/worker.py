@@ -1,7 +1,4 @@
-"""One worker of a `MultiWorkerMirroredStrategy`. It writes its final weights to a folder."""
-
-import sys
-from pathlib import Path
+"""Custom loops on one of several workers. It writes its final weights to a folder."""
 
 import keras
 import numpy as np
@@ -57,8 +54,7 @@ class Job:
         return self.model.get_weights()
 
 
-def main(folder):
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+def custom_loops(strategy, folder):
     rank = strategy.cluster_resolver.task_id
     job = Job(strategy)
     job.train(range(SAVED_AT))
@@ -83,7 +79,3 @@ def main(folder):
     with strategy.scope(), pytest.raises(NotImplementedError, match="Use Horovod, or FusedLAMB"):
         fo.DistributedFusedLAMB()
     np.savez(folder / f"{rank}.npz", *final)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""`fit` on one worker of `fo.MultiWorkerMirroredStrategy`. Each compares itself with one device."""
+"""`fit` on one worker of `fo.MultiWorkerMirroredStrategy`. The first also trains on one device."""
 
 import os
 import runpy
@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tests import worker
 from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
 
 EPOCHS = 3
@@ -36,7 +37,8 @@ def assert_alike_on_all_workers(strategy, model):
 def both(strategy, *arguments, **options):
     with strategy.scope():
         model = compiled(*arguments, **options)
-    return model, compiled(*arguments, **options)
+    is_first = strategy.cluster_resolver.task_id == 0
+    return [model, compiled(*arguments, **options)] if is_first else [model]
 
 
 def matches_one_device(strategy):
@@ -53,7 +55,7 @@ def matches_one_device(strategy):
         last = model.fit(tf.data.Dataset.from_tensor_slices((x, y)).take(9).batch(8), verbose=0)
         logs = [*history.values(), *last.history.values(), model.evaluate(x, y, 7, verbose=0)]
         results.append([*model.weights, *logs, model.predict(x[:15], 7, verbose=0)])
-    assert_close(*results)
+    assert_close(results[0], results[-1])
     assert "fused  " in models[0].optimizer.summary(None)
     assert "compute_loss" not in vars(models[0])
     assert_alike_on_all_workers(strategy, models[0])
@@ -67,7 +69,7 @@ def a_stock_optimizer_and_a_summed_loss(strategy):
         models = both(strategy, lambda: keras.optimizers.SGD(0.01, 0.9), loss, run_eagerly=eager)
         for model in models:
             model.fit(x[:samples], y[:samples], 8, verbose=0)
-        assert_close(models[0].weights, models[1].weights)
+        assert_close(models[0].weights, models[-1].weights)
 
 
 def normalized(synchronized):
@@ -81,7 +83,7 @@ def synchronized_statistics_in_an_unbuilt_model(strategy):
     for model in models:
         keras.utils.set_random_seed(0)
         model.fit(*regression_data(9), 8, verbose=0, shuffle=False)
-    assert_close(models[0].weights, models[1].weights)
+    assert_close(models[0].weights, models[-1].weights)
 
 
 def what_cannot_work_is_refused(strategy):
@@ -128,7 +130,7 @@ def resumes(strategy, folder):
     if rank == 1:
         own.unlink()
     with pytest.raises(ValueError, match=r"no epoch that all 2 workers have saved.*\[3, 0\]"):
-        train(strategy, fo.MultiWorkerBackup(folder / "backup"))
+        model.fit(*regression_data(), callbacks=[fo.MultiWorkerBackup(folder / "backup")])
 
 
 def the_example(strategy):
@@ -147,6 +149,7 @@ def a_replica_without_statistics(strategy):
 
 
 def first_job(strategy, folder):
+    worker.custom_loops(strategy, folder)
     matches_one_device(strategy)
     a_stock_optimizer_and_a_summed_loss(strategy)
     synchronized_statistics_in_an_unbuilt_model(strategy)

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 _WRAPPED = "/inner_optimizer"
 _VALUE = "VARIABLE_VALUE"
@@ -306,6 +307,21 @@ def is_traced_for_xla(graph: tf.Graph | None) -> bool:
             return True
         graph = getattr(graph, "outer_graph", None)
     return False
+
+
+@functools.cache
+def xla_compiles(op_type: str) -> bool:
+    """Whether XLA has a kernel for the op on any device."""
+    _register_xla_kernels()
+    found = kernels.get_registered_kernels_for_op(op_type).kernel
+    return op_type == "Placeholder" or any(each.device_type.endswith("_JIT") for each in found)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does so when it first compiles."""
+    with tf.init_scope():
+        tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
 
 
 def creation_order(operation: tf.Operation) -> int:

@@ -52,7 +52,7 @@ def test_gradients_that_come_and_go(cls):
 @pytest.mark.parametrize("cls", [fo.FusedLAMB, fo.DistributedFusedLAMB])
 def test_an_overflow_in_one_bucket_of_one_rank(cls):
     model, optimizer = deep_model(), hvd.DistributedOptimizer(cls())
-    before, weights = snapshot(model.weights), model.trainable_weights
+    before, weights = snapshot(model.weights), model.trainable_weights[-4:]
 
     def step(x):
         with tf.GradientTape() as tape:

@@ -65,15 +65,6 @@ def test_keras_loss_scaling_is_replaced_inside_and_refused_outside(cls):
         outside.apply([tf.ones(1)], [keras.Variable([1.0])])
 
 
-def test_the_callbacks_switch_xla_off_with_one_notice(caplog):
-    expected, model = small_model(), randomize(small_model())
-    fit_whole(expected, fo.FusedSGD())
-    optimizer = hvd.DistributedOptimizer(fo.FusedSGD())
-    fit_shard(model, optimizer, "xla", callbacks=[hvd.callbacks.MetricAverageCallback()])
-    assert caplog.text.count("Switching XLA off") == 1
-    assert_close(model.weights, expected.weights)
-
-
 def test_xla_around_a_step_that_was_traced_without_it():
     weight, optimizer = tf.Variable([1.0]), hvd.DistributedOptimizer(fo.FusedSGD())
     step = tf.function(lambda: optimizer.apply([tf.ones(1)], [weight])).get_concrete_function()

@@ -38,8 +38,9 @@ from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import copies_of, path_of
 from tf_fusedopt._state.weights_file import WeightsFile
+from tf_fusedopt._step import deferral
 from tf_fusedopt._step.gradients import densified
-from tf_fusedopt._step.intake import take_gradients
+from tf_fusedopt._step.intake import take_gradients, with_regularizers_split
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Request
@@ -385,6 +386,12 @@ class FusedOptimizer(_compat.KerasOptimizer):
         communicator = self._communicator or current_communicator(self._strategy)
         indices = self._indices_for(grads, variables)
         built, exchange = self._built, self._exchange(communicator.size)
+        if later := deferral.current(self._communicator):
+            built.measures = self._plan(communicator, loss_scale).settings.measures
+            chosen = [built.variables[index] for index in indices]
+            split = with_regularizers_split(grads, chosen, later.will_write())
+            later.add(lambda given: self._apply(given, chosen, loss_scale), split, chosen)
+            return
         agreement.begin_step(communicator, self, grads, built.native)
         under_xla = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if under_xla != built.under_xla:

@@ -12,6 +12,7 @@ from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, serializable
 from tf_fusedopt._state.header import FORMAT_VERSION, require_known_version
 from tf_fusedopt._state.variables import assign_copies, copies_of
+from tf_fusedopt._step import deferral
 from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 
 _PASSED_ON = frozenset(
@@ -120,6 +121,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 self.dynamic_scale, self.step_counter, self.dynamic_growth_steps, self.min_scale
             )
             self.inner_optimizer._apply(grads, variables, loss_scale)
+        elif later := deferral.current(getattr(self.inner_optimizer, "_communicator", None)):
+            chosen = variables or _compat.trained_variables(self.inner_optimizer)
+            later.add(lambda given: LossScaleOptimizer.apply(self, given, variables), grads, chosen)
         else:
             if communicator := getattr(self.inner_optimizer, "_communicator", None):
                 agreement.begin_step(communicator, self.inner_optimizer, grads)

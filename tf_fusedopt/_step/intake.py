@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source
-from tf_fusedopt._state.variables import is_overwritten, path_of
+from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step import regularizers
 from tf_fusedopt._step.gradients import as_dense, checked_gradient
 
@@ -48,11 +48,42 @@ def take_gradients(
             stacklevel=2,
         )
     taken = [
-        checked_gradient(index, gradient, buffers[index], checks)
+        _already_split(index, gradient)
+        if isinstance(gradient, regularizers.Split)
+        else checked_gradient(index, gradient, buffers[index], checks)
         for index, gradient in given
         if gradient is not None
     ]
     return _fuse_regularizers(taken, variables, buffers)
+
+
+def with_regularizers_split(
+    grads: Sequence[Any], variables: Sequence[Any], written: Collection[int]
+) -> list[Any]:
+    """For `take_gradients` in another graph, which cannot see how these were computed.
+
+    `written` has the `id` of each weight that an update will change before these are used.
+    """
+    splitter, weights = regularizers.Splitter(), list(map(backing, variables))
+    listed = Counter(map(id, weights))
+
+    def split(gradient: Any, variable: Any, weight: tf.Variable) -> Any:
+        is_plain = tf.is_symbolic_tensor(gradient) and gradient.shape == weight.shape
+        is_updated_once = listed[id(weight)] == 1 and id(weight) not in written
+        can_split = is_plain and is_updated_once and _has_fusable_regularizer(variable)
+        return (splitter.split(gradient, weight) if can_split else None) or gradient
+
+    return list(map(split, grads, variables, weights))
+
+
+def _has_fusable_regularizer(variable: Any) -> bool:
+    regularizer = getattr(variable, "regularizer", None)
+    return not is_overwritten(variable) and regularizers.is_fusable(regularizer)
+
+
+def _already_split(index: int, split: regularizers.Split) -> Gradient:
+    source = Source.ZERO if split.rest is None else Source.DENSE
+    return Splittable(index, source, split.rest, penalty=split.penalty)
 
 
 def _fuse_regularizers(
@@ -65,16 +96,15 @@ def _fuse_regularizers(
     def fused(gradient: Gradient) -> Gradient:
         index, variable = gradient.index, variables[gradient.index]
         if (
-            gradient.source != Source.DENSE
+            isinstance(gradient, Splittable)
+            or gradient.source != Source.DENSE
             or listed[index] > 1
-            or is_overwritten(variable)
-            or not regularizers.is_fusable(getattr(variable, "regularizer", None))
+            or not _has_fusable_regularizer(variable)
         ):
             return gradient
         split = splitter.split(gradient.values, buffers[index].weight) if splitter else None
         if split is None:
             return Splittable(index, Source.DENSE, gradient.values)
-        source = Source.ZERO if split.rest is None else Source.DENSE
-        return Splittable(index, source, split.rest, penalty=split.penalty)
+        return _already_split(index, split)
 
     return [fused(gradient) for gradient in gradients]

@@ -95,7 +95,7 @@ class Splitter:
             # The handle goes on under another name, to users that are not listed here.
             if any(output.dtype == tf.resource for output in user.outputs) and not _is_loop(user):
                 return True
-            if _compat.creation_order(user) > time and not _only_reads(user, handle):
+            if _compat.creation_order(user) > time and may_write(user, handle):
                 return True
         return False
 
@@ -119,9 +119,12 @@ def _is_loop(operation: tf.Operation) -> bool:
     return operation.type in ("While", "StatelessWhile")
 
 
-def _only_reads(operation: tf.Operation, handle: tf.Tensor) -> bool:
+def may_write(operation: tf.Operation, handle: tf.Tensor) -> bool:
+    """Whether an op that takes a variable's handle may change the variable."""
+    if operation.type in _READERS:
+        return False
     read_only = _compat.read_only_inputs(operation)
-    return all(i in read_only for i, tensor in enumerate(operation.inputs) if tensor is handle)
+    return any(i not in read_only for i, tensor in enumerate(operation.inputs) if tensor is handle)
 
 
 def _match(addend: tf.Tensor, handle: tf.Tensor) -> _Term | None:

@@ -62,6 +62,7 @@ from tf_fusedopt.horovod._broadcast import broadcast_global_variables, broadcast
 from tf_fusedopt.horovod._checkpoints import restore_checkpoint, save_checkpoint
 from tf_fusedopt.horovod._collectives import init
 from tf_fusedopt.horovod._optimizer import DistributedOptimizer, load_model
+from tf_fusedopt.horovod._xla import jit_compile
 
 __all__ = [
     "Average",
@@ -88,6 +89,7 @@ __all__ = [
     "gloo_enabled",
     "init",
     "is_initialized",
+    "jit_compile",
     "load_model",
     "local_rank",
     "local_size",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -19,20 +18,10 @@ from tf_fusedopt.horovod import _collectives, _held
 from tf_fusedopt.horovod._broadcast import broadcast_state
 from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
-_logger = logging.getLogger("tf_fusedopt")
-
 
 class HorovodCallback(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        if model.jit_compile:
-            _logger.warning(
-                "Switching XLA off for model '%s': Horovod's collectives cannot run under it. "
-                "Pass jit_compile=False to compile() to spare this notice.",
-                model.name,
-            )
-            model.jit_compile = False
-            model.train_function = None
         communicators = filter(None, map(communicator_of, _held.stepped_by_fit(model).values()))
         if any(each.size > 1 and not each.has_compared_ranks for each in communicators):
             model.train_function = None  # It may have been traced before the optimizer was wrapped.

@@ -225,7 +225,6 @@ def _refuse_surroundings(ranks: int, keras_scales_loss: bool) -> None:
         raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
     if ranks > 1 and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         raise ValueError(
-            "Horovod's collectives cannot run under XLA, which Keras turns on if there is a GPU. "
-            "Pass `jit_compile=False` to `compile()` or `tf.function`, or give `fit` "
-            "`hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, which switches it off."
+            "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place of "
+            "`tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
         )

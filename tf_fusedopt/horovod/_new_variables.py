@@ -15,13 +15,18 @@ def initialize_new_variables_at_once(model: keras.Model) -> None:
     train_function = model.train_function
 
     def first_step(iterator: Any) -> Any:
-        with tf.variable_creator_scope(_outside_the_trace):
+        with initialized_at_once():
             logs = train_function(iterator)
         model.train_function = train_function
         return logs
 
     if train_function is not None:  # Outside `fit`, as in a custom loop that calls the callbacks.
         model.train_function = first_step
+
+
+def initialized_at_once() -> contextlib.AbstractContextManager[None]:
+    """Variables get their values even if the trace that creates them is not used."""
+    return tf.variable_creator_scope(_outside_the_trace)
 
 
 def _outside_the_trace(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:

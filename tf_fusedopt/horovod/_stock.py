@@ -13,6 +13,7 @@ from tf_fusedopt._exchange.reduction import Sender, reduce_gradients
 from tf_fusedopt._ops.interface import Buffers, Gradient, Source
 from tf_fusedopt._optimizers import agreement
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
+from tf_fusedopt._step import deferral
 from tf_fusedopt._step.gradients import as_dense, checked_gradient, densified
 from tf_fusedopt.horovod._communicator import HorovodCommunicator
 
@@ -39,6 +40,9 @@ class ReducingApply:
         if len(grads) == len(variables) > 0:
             if not optimizer.built:
                 optimizer.build(variables)
+            if later := deferral.current(self._communicator):
+                later.add(lambda given: self(given, variables), grads, variables)
+                return
             agreement.begin_step(self._communicator, optimizer, grads)
             grads = self._reduced(grads, variables)
         elif optimizer.built and len(grads) > 0:

@@ -1,7 +1,4 @@
-"""Horovod's Keras callbacks, for Keras 3.
-
-Each switches XLA off for the model, as Horovod's collectives cannot run under it.
-"""
+"""Horovod's Keras callbacks, for Keras 3."""
 
 from __future__ import annotations
 
