@@ -87,7 +87,9 @@ class Sharded(Exchange):
 
         # The last layers' gradients are ready first.
         buckets = self.buckets[::-1]
-        if not overlap.follows_a_backward_pass(parts[0].given):
+        # Groups take all-reduces, which round differently where Horovod fuses two small ones.
+        has_groups = self.sharding.group_size < communicator.size
+        if has_groups or not overlap.follows_a_backward_pass(parts[0].given):
             return _in_turn(buckets, pack, exchange)
         # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
         with tf.control_dependencies(None):
