@@ -81,6 +81,24 @@ def test_the_order_of_ops_and_what_a_call_only_reads():
     )
 
 
+def test_which_ops_wait_for_earlier_ones_and_an_added_edge():
+    made = []
+
+    def step():
+        made.extend([tf.timestamp().op, tf.random.uniform([]).op, tf.timestamp().op])
+        _compat.add_control_input(tf.constant(1.0, name="later").op, made[1])
+
+    graph = tf.function(step, autograph=False).get_concrete_function().graph
+    assert [_compat.keeps_program_order(op) for op in made] == [True, False, True]
+    assert [op.control_inputs for op in made] == [[], [], made[:1]]
+    assert graph.get_operation_by_name("later").control_inputs == [made[1]]
+
+
+def test_which_ops_xla_compiles():
+    assert all(map(_compat.xla_compiles, ["MatMul", "While", "Assert", "StatefulPartitionedCall"]))
+    assert not any(map(_compat.xla_compiles, ["EagerPyFunc", "StringJoin"]))
+
+
 def test_whether_a_trace_is_for_xla():
     seen = []
 
@@ -113,6 +131,26 @@ def test_a_models_layers_and_first_epoch():
     assert len(fit(model, "sgd", epochs=3)["loss"]) == 1
 
 
+def test_the_hooks_in_fit(monkeypatch):
+    model, seen = small_model(), []
+    for name in ("_make_function", "_maybe_symbolic_build"):  # So that the hooks are taken out.
+        monkeypatch.setattr(keras.Model, name, getattr(keras.Model, name))
+
+    def without_xla(model, step, make):
+        def recorded(data):
+            seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
+            return step(data)
+
+        return make(recorded, False)
+
+    _compat.hook_step_functions(lambda each: each is model, without_xla)
+    _compat.hook_first_batch(lambda each: each is model, lambda _, batch: seen.append(len(batch)))
+    fit(model, "sgd", "xla", epochs=1)
+    assert seen[0] == 2
+    assert set(seen[1:]) == {False}
+    assert model.jit_compile
+
+
 def test_keras_wrappers_save_only_the_positional_state():
     weight = keras.Variable(1.0, dtype="bfloat16")
     wrapper, store = keras.optimizers.LossScaleOptimizer(fo.FusedSGD()), {}
@@ -123,4 +161,5 @@ def test_keras_wrappers_save_only_the_positional_state():
 
 def test_no_other_module_imports_private_packages():
     for path in (ROOT / "tf_fusedopt").rglob("*.py"):
-        assert not re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text()), path
+        private = re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text())
+        assert not private or path.name == "_compat.py", path

@@ -1,5 +1,7 @@
 import contextlib
 import json
+import re
+import signal
 import socket
 
 import keras
@@ -8,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests import worker
+from tests import overlap, worker
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -161,6 +163,19 @@ def test_gradients_that_fill_several_buckets(mirrored, monkeypatch):
     assert_close(weights, [-2 * gradient for gradient in gradients])
 
 
+@pytest.mark.usefixtures("small_buckets")
+def test_buckets_leave_during_the_backward_pass(mirrored):
+    with mirrored.scope():
+        model, optimizer = overlap.deep_model(), fo.FusedSGD(0.01)
+    step = overlap.traced(lambda x: mirrored.run(overlap.step_of(model, optimizer), (x,)))
+    # Between two CPUs of one process, a reduction is a plain sum.
+    overlap.assert_overlaps(step.graph, "AddN", replicas=2)
+    step(overlap.batch(0))
+    expected = overlap.deep_model()
+    overlap.step_of(expected, fo.FusedSGD(0.02))(overlap.batch(0))
+    assert_close(model.weights, expected.weights)
+
+
 def test_misplaced_optimizers_and_variables_are_refused(mirrored):
     outside_weight, outside = tf.Variable(1.0), fo.FusedSGD()
     with mirrored.scope():
@@ -207,19 +222,32 @@ def free_addresses(count):
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]
 
 
-def test_two_workers_match_one_device_and_resume_inside_a_window(tmp_path):
+@contextlib.contextmanager
+def two_workers(*arguments):
     cluster = {"worker": free_addresses(2)}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    workers = [
-        start_python("-m", "tests.worker", tmp_path, TF_CONFIG=json.dumps(config))
-        for config in configs
-    ]
+    workers = [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
     try:
-        for process in workers:
-            finish(process, seconds=240)
+        yield workers
     finally:
         for process in workers:
             process.kill()
+
+
+def test_two_workers_match_one_device_and_resume_after_a_kill(tmp_path):
+    """Custom loops and `fit` share the first job, as starting a worker takes long."""
+    # Keras imports these if it finds them.
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['jax', 'matplotlib']));"
+        "from tests import worker_fit; worker_fit.main()"
+    )
+    with two_workers("-c", code, "first_job", tmp_path) as (survivor, killed):
+        finish(killed, -signal.SIGKILL, 420)
+        assert "Collective ops is aborted" in finish(survivor, 1, 240)
+    with two_workers("-uc", code, "second_job", tmp_path) as (chief, other):
+        assert "left this replica no sample" in finish(other, 1, 240)
+    assert float(re.search(r"test accuracy ([\d.]+)%", chief.communicate()[0])[1]) > 85
+
     first, second = (list(np.load(tmp_path / f"{i}.npz").values()) for i in range(2))
     assert_same_bits(first, second)
     alone = worker.Job(tf.distribute.get_strategy())

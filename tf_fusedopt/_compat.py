@@ -12,9 +12,14 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 _WRAPPED = "/inner_optimizer"
 _VALUE = "VARIABLE_VALUE"
+
+Step = Callable[..., Any]
+# Takes a step and `jit_compile`, and gives the function that runs it on an iterator's next batch.
+MakeFunction = Callable[[Step, bool], Callable[[Any], Any]]
 
 
 class KerasOptimizer(keras.optimizers.Optimizer):
@@ -172,6 +177,45 @@ def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
+def hook_step_functions(
+    applies: Callable[[keras.Model], bool],
+    hook: Callable[[keras.Model, Step, MakeFunction], Callable[[Any], Any]],
+) -> None:
+    """Lets `hook` make a model's `train_function` and `test_function`, from its step."""
+    original = keras.Model._make_function
+
+    @functools.wraps(original)
+    def make_function(model: keras.Model, step_function: Step) -> Callable[[Any], Any]:
+        def make(step: Step, jit_compile: bool) -> Callable[[Any], Any]:
+            asked, model._jit_compile = model.jit_compile, jit_compile
+            try:
+                return original(model, step)
+            finally:
+                model._jit_compile = asked
+
+        return (
+            hook(model, step_function, make) if applies(model) else original(model, step_function)
+        )
+
+    keras.Model._make_function = make_function
+
+
+def hook_first_batch(
+    applies: Callable[[keras.Model], bool], hook: Callable[[keras.Model, Any], Any]
+) -> None:
+    """Lets `hook` turn a distributed batch into the one that `fit` and `evaluate` build on."""
+    original = keras.Model._maybe_symbolic_build
+
+    @functools.wraps(original)
+    def build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and applies(model):
+            _, _, batches = next(iter(iterator))
+            iterator, data_batch = None, hook(model, next(batches))
+        original(model, iterator, data_batch)
+
+    keras.Model._maybe_symbolic_build = build
+
+
 _under_keras_loss_scaling: Counter[int] = Counter()
 
 
@@ -265,8 +309,32 @@ def is_traced_for_xla(graph: tf.Graph | None) -> bool:
     return False
 
 
+@functools.cache
+def xla_compiles(op_type: str) -> bool:
+    """Whether XLA has a kernel for the op on any device."""
+    _register_xla_kernels()
+    found = kernels.get_registered_kernels_for_op(op_type).kernel
+    return op_type == "Placeholder" or any(each.device_type.endswith("_JIT") for each in found)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does so when it first compiles."""
+    with tf.init_scope():
+        tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
+
+
 def creation_order(operation: tf.Operation) -> int:
     return operation._id
+
+
+def keeps_program_order(operation: tf.Operation) -> bool:
+    """Whether a `tf.function` may make it wait for stateful ops that were traced before it."""
+    return operation._is_stateful and operation.type != "RandomUniform"
+
+
+def add_control_input(operation: tf.Operation, earlier: tf.Operation) -> None:
+    operation._add_control_input(earlier)
 
 
 def redirect_consumers(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
