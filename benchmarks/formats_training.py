@@ -113,8 +113,8 @@ def main() -> None:
     options = parser.parse_args()
     if not options.data.is_dir():
         parser.error(f"{options.data} is missing. Debian's dataset-fashion-mnist has it.")
-    images = (read_split(options.data, split, None) for split in ("train", "t10k"))
-    accuracies = _curves(functools.partial(_accuracy, *images), options.seeds)
+    train, test = (read_split(options.data, split, None) for split in ("train", "t10k"))
+    accuracies = _curves(functools.partial(_accuracy, train, test), options.seeds)
     _show(accuracies, _curves(_loss, options.seeds), options.chart)
 
 

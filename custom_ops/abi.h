@@ -48,11 +48,11 @@ enum FoStage {
   // Deep Gradient Compression, after an FO_UPDATE with the rule "dgc". Sources are FO_ZERO.
   FO_SELECT,   // Moves each tensor's `entries` largest residuals into `packed`.
   FO_SCATTER,  // weight -= learning_rate / divisor * each replica's entries in `packed`
-  // FO_UPDATE with the rule "lamb", on pieces of tensors whose other pieces lie on other replicas.
-  // Between these three, the caller adds up `sums` over the replicas. Sources are FO_DENSE.
+  // FO_UPDATE on pieces of tensors whose other pieces lie on other replicas. Between these three,
+  // the caller adds up `sums` over the replicas. Sources are FO_DENSE, and no rule is factored.
   FO_MEASURE_PIECES,  // sums = {gradient, 0}
-  FO_PROBE_PIECES,    // Takes those as given_sums. Moves the slots, and sums = {weight, direction}.
-  FO_APPLY_PIECES,    // Takes those as given_sums, and moves the weights.
+  FO_PROBE_PIECES,  // For a trust ratio. Takes those as given_sums, and sums = {weight, direction}.
+  FO_APPLY_PIECES,  // Takes both tables as given_sums, one after the other, and updates.
 };
 
 enum FoClip { FO_CLIP_NONE, FO_CLIP_VALUE, FO_CLIP_NORM, FO_CLIP_GLOBAL_NORM };

@@ -1,4 +1,4 @@
-"""Trains DistributedFusedLAMB beside one FusedLAMB: alone, under a strategy, or as one rank."""
+"""Trains a sharded optimizer beside a whole one: alone, under a strategy, or as one rank."""
 
 import math
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
 from tests.resuming import scope_of
-from tests.scenario import LAYER_PENALTY, Spec, add_groups
+from tests.scenario import LAYER_PENALTY, RULES, Spec, add_groups
 from tf_fusedopt._ops.views import Span, View
 
 OPTIONS = {
@@ -50,9 +50,10 @@ class _Job:
             variable.regularizer = (
                 keras.regularizers.L1L2(*LAYER_PENALTY) if spec.regularized else None
             )
-        self.inner = cls(0.05, epsilon=0.01, **options)
+        self.inner = cls(0.05, **options)
         self.inner.exclude_from_weight_decay([v for v, spec in pairs if not spec.decays])
-        self.inner.exclude_from_layer_adaptation([v for v, spec in pairs if not spec.adapts])
+        if isinstance(self.inner, fo.FusedLAMB | fo.FusedLARS):
+            self.inner.exclude_from_layer_adaptation([v for v, spec in pairs if not spec.adapts])
         add_groups(self.inner, self.variables, specs)
         self.optimizer = wrap(fo.LossScaleOptimizer(self.inner, 16.0, dynamic_growth_steps=2))
 
@@ -76,18 +77,21 @@ def _loss(variable, values, indices):
     return loss + variable.regularizer(variable) if variable.regularizer else loss
 
 
-def check_sharded(options, mode="graph", strategy=None, horovod=None, specs=SPECS):
-    """Returns the sharded optimizer, whose replicas are summed."""
+def check_sharded(options, mode="graph", strategy=None, horovod=None, specs=SPECS, rule=None):
+    """Returns the sharded optimizer, whose replicas are summed. Without a `rule` it is LAMB."""
     ranks = strategy.num_replicas_in_sync if strategy else horovod.size() if horovod else 1
-    options = {"implementation": "native", **options}
+    cls, _, own = RULES[rule or "lamb"]
+    options = {"implementation": "native", **own, **options}
     wrap = (lambda each: horovod.DistributedOptimizer(each, op=horovod.Sum),) if horovod else ()
     with scope_of(strategy):
-        job = _Job(fo.DistributedFusedLAMB, specs, options, *wrap)
+        job = _Job(
+            cls if rule else fo.DistributedFusedLAMB, specs, options | {"shard_state": True}, *wrap
+        )
     own_arguments = set(fo.DistributedFusedLAMB._ARGUMENTS) - set(fo.FusedLAMB._ARGUMENTS)
-    whole = _Job(fo.FusedLAMB, specs, {k: v for k, v in options.items() if k not in own_arguments})
+    whole = _Job(cls, specs, {k: v for k, v in options.items() if k not in own_arguments})
     step = in_mode(mode, (lambda *fed: strategy.run(job.step, fed)) if strategy else job.step)
     for micro_step in range(5 * options.get("gradient_accumulation_steps", 1)):
-        if micro_step == 4:
+        if micro_step == 4 and hasattr(whole.inner, "beta_1"):
             job.inner.beta_1 = whole.inner.beta_1 = 0.75
         feeds = [_feed(specs, micro_step, rank, ranks) for rank in range(ranks)]
         missing = tuple(micro_step in spec.missing and mode == "eager" for spec in specs)

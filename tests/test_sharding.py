@@ -1,4 +1,6 @@
-"""DistributedFusedLAMB alone and under a strategy. tests/horovod has it on real ranks."""
+"""Sharded state alone and under a strategy. tests/horovod has it on real ranks."""
+
+import functools
 
 import keras
 import numpy as np
@@ -20,7 +22,7 @@ from tests.helpers import (
 )
 from tests.oracle import Oracle, Weight
 from tests.resuming import scope_of
-from tests.scenario import Spec
+from tests.scenario import RULES, Spec
 from tests.sharding_scenario import OPTIONS, check_sharded
 from tf_fusedopt._state import shards
 
@@ -44,6 +46,57 @@ def test_two_replicas_match_fused_lamb(name, mode, more, mirrored, monkeypatch):
     optimizer = check_sharded(OPTIONS[name] | more, mode, mirrored)
     assert len(optimizer._state.buckets) == 4
     assert optimizer.summary(None).count(more.get("implementation", "native")) == 6
+
+
+WHOLE_MATRICES = ("adafactor", "muon")
+
+
+@pytest.mark.parametrize(
+    ("rule", "implementation"),
+    [(rule, "native") for rule in RULES if rule not in WHOLE_MATRICES]
+    + [(rule, "portable") for rule in ("lars", "nadam", "schedulefree")],
+)
+def test_every_rule_matches_its_whole_self(rule, implementation, mirrored):
+    # Each set of options meets several rules. LARS needs both of its sums with `clipnorm`.
+    name = "window" if rule == "lars" else list(OPTIONS)[list(RULES).index(rule) % 2]
+    options = OPTIONS[name] | {"implementation": implementation}
+    check_sharded(options, "eager", mirrored, rule=rule)
+
+
+@pytest.mark.parametrize("cls", [fo.FusedAdagrad, fo.FusedLAMB])
+def test_narrow_shards_stay_near_the_whole_state_and_resume(cls, mirrored, tmp_path):
+    def compiled(**options):
+        with mirrored.scope():
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((70,)), keras.layers.Dense(61, dtype="bfloat16")])
+            model.compile(cls(0.01, **options))
+        return model
+
+    def train(model, steps):
+        for step in steps:
+            values = [np.random.default_rng(step).normal(size=w.shape) for w in model.weights]
+            gradients = [tf.constant(each, tf.float32) for each in values]
+            mirrored.run(model.optimizer.apply, (gradients, model.weights))
+        return snapshot(model.weights)
+
+    options = {"shard_state": True, "state_dtype": "int8", "master_weights": "remainder"}
+    model, resumed, whole = compiled(**options), compiled(**options), compiled()
+    train(model, range(2))
+    model.save_weights(tmp_path / "shards.weights.h5")
+    resumed.load_weights(tmp_path / "shards.weights.h5")
+    assert_same_bits(train(resumed, range(2, 4)), train(model, range(2, 4)))
+    moved = [np.float32(each[0]) for each in (snapshot(model.weights), train(whole, range(4)))]
+    np.testing.assert_allclose(*moved, rtol=2**-7, atol=2e-3)
+    assert "int8, remainder master" in model.optimizer.summary(None)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [fo.FusedAdafactor, fo.FusedMuon, fo.DGCMomentum, functools.partial(fo.FusedAdam, lazy=True)],
+)
+def test_what_cannot_be_sharded_is_refused_by_name(make):
+    with pytest.raises(ValueError, match=r"\w+ cannot take `shard_state=True`: "):
+        make(shard_state=True).build([tf.Variable(1.0)])
 
 
 def test_an_empty_shard_and_float64(mirrored):
@@ -182,6 +235,7 @@ def test_saved_state_is_cut_anew(mirrored, tmp_path):
 def test_bad_arguments(mirrored):
     for bad in (
         {"alignment": 24},
+        {"shard_state": False},
         {"shard_group_size": 0},
         {"clip_after_allreduce": False, "clipnorm": 1},
     ):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests import dgc_scenario
+from tests import dgc_scenario, sharding_scenario
 from tests.helpers import assert_same_bits
 
 STEPS, SAVED_AT, BATCH = 8, 5, 8
@@ -76,6 +76,7 @@ def custom_loops(strategy, folder):
     # This strategy cannot create a bfloat16 variable.
     dgc_scenario.SPECS[1].dtype = "float16"
     dgc_scenario.check_dgc(dgc_scenario.OPTIONS["plain"], strategy=strategy)
-    with strategy.scope(), pytest.raises(NotImplementedError, match="Use Horovod, or FusedLAMB"):
-        fo.DistributedFusedLAMB()
+    specs = [each for each in sharding_scenario.SPECS if each.dtype != "bfloat16"]
+    options = sharding_scenario.OPTIONS["global"]
+    sharding_scenario.check_sharded(options, strategy=strategy, specs=specs, rule="adam")
     np.savez(folder / f"{rank}.npz", *final)

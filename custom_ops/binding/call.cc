@@ -207,7 +207,9 @@ std::string Call::BindSums(const Buffer& last_input, void* result) {
   if (ReturnsSums(step_.stage)) step_.sums = static_cast<double*>(result);
   if (step_.stage == FO_MEASURE_PIECES) return "";
   step_.given_sums = static_cast<double*>(last_input.data);
-  return Expect("given_sums", last_input, FO_FLOAT64, {step_.tensor_count, 2});
+  Shape shape{step_.tensor_count, 2};
+  if (step_.stage == FO_APPLY_PIECES) shape.insert(shape.begin(), 2);
+  return Expect("given_sums", last_input, FO_FLOAT64, shape);
 }
 
 std::string Call::BindPacked(const Signature& signature, const Buffer& last_input, void* result) {

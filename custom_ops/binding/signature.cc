@@ -42,7 +42,7 @@ std::string Signature::CheckOffsets() const {
 std::string Signature::ParseSpans() {
   const Attributes& given = attributes_;
   if (!TakesPieces(given.stage)) return given.spans.empty() ? "" : "this op takes no spans";
-  if (given.rule != "lamb") return "this op needs the rule 'lamb'";
+  if (is_factored()) return "a factored rule takes no pieces";
   if (given.spans.size() != 2 * given.layout.size()) return "spans must be twice as long as layout";
   for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
     if ((given.layout[tensor] & (kSourceMask | kHasAverage | kHasMarks)) != FO_DENSE) {
@@ -102,8 +102,8 @@ std::string Signature::AddTensor(int64_t tensor) {
   };
   const int64_t stage = attributes_.stage;
   const bool moves_weight = updates || stage == FO_SCATTER || stage == FO_APPLY_PIECES;
-  const bool moves_slots = updates || stage == FO_SELECT || stage == FO_PROBE_PIECES;
-  const bool has_slots = (moves_slots || stage == FO_APPLY_PIECES) && source != FO_ABSENT;
+  const bool moves_slots = updates || stage == FO_SELECT || stage >= FO_PROBE_PIECES;
+  const bool has_slots = moves_slots && source != FO_ABSENT;
   add(kWeight, moves_weight);
   if (word & kHasMaster) add(kMaster, moves_weight);
   for (int slot = 0; has_slots && slot < rule_.slots; ++slot) add(kSlot, moves_slots, slot);

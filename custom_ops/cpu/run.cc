@@ -66,9 +66,10 @@ class Runner {
     const int64_t count = step_.tensor_count;
     const double square_sum = MeasureGradients();
     for (int64_t i = 0; i < count && step_.stage != FO_MEASURE_PIECES; ++i) {
-      const double* given = step_.given_sums + 2 * i;
-      sums_[i] = step_.stage == FO_PROBE_PIECES ? Sums{square_sum, given[0], 0, 0}
-                                                : Sums{square_sum, 0, given[0], given[1]};
+      sums_[i] = {square_sum, step_.given_sums[2 * i], 0, 0};
+      if (step_.stage != FO_APPLY_PIECES) continue;
+      const double* probed = step_.given_sums + 2 * (count + i);
+      sums_[i].weight = probed[0], sums_[i].direction = probed[1];
     }
     if (step_.stage == FO_APPLY_PIECES) {
       RunPass(kernels_.apply, 0, count);
@@ -76,7 +77,7 @@ class Runner {
       return;
     }
     const bool probes = step_.stage == FO_PROBE_PIECES;
-    if (probes) ProbeTensors(0, count);
+    if (probes && kernels_.probe.run) ProbeTensors(0, count);
     for (int64_t i = 0; i < count; ++i) {
       step_.sums[2 * i] = probes ? sums_[i].weight : sums_[i].gradient;
       step_.sums[2 * i + 1] = sums_[i].direction;

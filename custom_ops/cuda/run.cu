@@ -45,13 +45,21 @@ class Runner {
     stream_.Launch(WriteSquareSum, 1, kThreads, step_, workspace_.partials, int64_t{0});
     if (step_.stage == FO_MEASURE_PIECES) {
       SumByTensor(LaunchPass<Measure>(), sums);
-    } else if (step_.stage == FO_PROBE_PIECES) {
-      workspace_.measured = given;
-      SumByTensor(LaunchPass<Probe<Lamb>>(), sums);
-    } else {
-      workspace_.probed = given;
-      LaunchPass<Apply<Lamb>>();
+      return;
     }
+    workspace_.measured = given;
+    AllRules::Visit(step_.rule, [&](auto tag) {
+      using Rule = typename decltype(tag)::Type;
+      if (step_.stage == FO_APPLY_PIECES) {
+        workspace_.probed = given + step_.tensor_count;
+        LaunchPass<Apply<Rule>>();
+      } else if constexpr (Rule::kProbing != Probing::kNone) {
+        SumByTensor(LaunchPass<Probe<Rule>>(), sums);
+      } else {
+        SumByTensor(Plan(step_, [](const FoStep&, const FoTensor&) { return Walk::kNothing; }),
+                    sums);
+      }
+    });
   }
 
   void Run() {

@@ -51,7 +51,7 @@ def test_selection_and_the_sparse_update_have_the_bits_of_numpy(emulator):
     passes(emulator, "compresses")
 
 
-def test_lamb_on_pieces_matches_the_oracle(emulator):
+def test_rules_on_pieces_match_the_oracle(emulator):
     passes(emulator, "updates_pieces")
 
 

@@ -20,7 +20,7 @@ _WRITTEN = {
     abi.SCATTER: ("weight", "master"),
     abi.MEASURE_PIECES: (),
     abi.PROBE_PIECES: abi.SLOTS,
-    abi.APPLY_PIECES: ("weight", "master"),
+    abi.APPLY_PIECES: ("weight", "master", *abi.SLOTS),
 }
 
 

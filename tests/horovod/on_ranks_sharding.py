@@ -48,6 +48,11 @@ def test_an_empty_shard_in_any_world(mode):
     assert optimizer.variables[2].shape == (0 if RANK else 3,)
 
 
+@pytest.mark.parametrize(("rule", "mode"), [("adam", "graph"), ("lars", "eager")])
+def test_other_rules(rule, mode):
+    check(OPTIONS["global"], mode, rule=rule)
+
+
 def test_accumulation_and_the_portable_path():
     check(OPTIONS["window"] | {"implementation": "portable"}, "eager")
 

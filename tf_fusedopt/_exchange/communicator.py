@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
@@ -136,6 +136,9 @@ class StrategyCommunicator(Communicator):
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
     ) -> list[tf.Tensor]:
         devices, parts = self._strategy.extended.worker_devices, []
+        if len(vectors) < self.size:  # Between workers there is only the sum of everything.
+            totals = (own for (own,) in self.sum([[each] for each in vectors]))
+            return self._parts_of(totals, group_size, lambda replica: replica % group_size)
         for device, vector in zip(devices, vectors, strict=True):
             with tf.device(device):
                 parts.append(tf.split(vector, group_size))
@@ -149,12 +152,26 @@ class StrategyCommunicator(Communicator):
         return [_add_on(device, [sums[i % group_size]]) for i, device in enumerate(devices)]
 
     def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:
+        if len(vectors) < self.size:
+            groups = self.size // group_size
+            return self._parts_of(self.gather(vectors), groups, lambda each: each // group_size)
         whole = []
         for replica, device in enumerate(self._strategy.extended.worker_devices):
             first = replica - replica % group_size
             with tf.device(device):
                 whole.append(tf.concat(vectors[first : first + group_size], axis=0))
         return whole
+
+    def _parts_of(
+        self, vectors: Iterable[tf.Tensor], count: int, part_of: Callable[[int], int]
+    ) -> list[tf.Tensor]:
+        """Of each local replica's vector, the one of `count` equal parts that falls to it."""
+        parts, devices = [], self._strategy.extended.worker_devices
+        for replica, (device, vector) in enumerate(zip(devices, vectors, strict=True), self.rank):
+            with tf.device(device):
+                # A slice would keep the whole vector alive.
+                parts.append(tf.gather(tf.reshape(vector, [count, -1]), part_of(replica)))
+        return parts
 
     def _distributed(self, tensors: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
         placed = []
@@ -189,6 +206,17 @@ def current_communicator(built_under: tf.distribute.Strategy) -> Communicator:
             "Compile the forward and backward pass alone, and call `apply` outside it."
         )
     return StrategyCommunicator(strategy)
+
+
+def first_replica_of(strategy: tf.distribute.Strategy) -> int:
+    """This process's, among all of the strategy's replicas."""
+    if strategy.num_replicas_in_sync == 1 or strategy.cluster_resolver is None:
+        return 0
+    numbers: list[int] = []
+    strategy.experimental_distribute_values_from_function(
+        lambda context: numbers.append(context.replica_id_in_sync_group)
+    )
+    return numbers[0]
 
 
 def running_horovod_ranks() -> int:

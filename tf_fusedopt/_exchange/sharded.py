@@ -1,4 +1,4 @@
-"""The exchange of sharded LAMB: reduce-scatter, update a shard, all-gather. See docs/sharded.md."""
+"""The exchange of sharded state: reduce-scatter, update, all-gather. See docs/sharded.md."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ _Stage: TypeAlias = Callable[[PieceUpdater, Sequence[Operand], tf.Tensor], tf.Te
 class Sharded(Exchange):
     buckets: Sequence[shards.Bucket]
     sharding: shards.Sharding
-    hierarchical: bool
-    clips_first: bool
+    hierarchical: bool = False
+    clips_first: bool = False
 
     def describe(self, plan: Plan, index: int, size: int, replicas: int) -> str:
         if self.sharding.group_size > 1 and not plan.variables[index].overwritten:
@@ -61,7 +61,9 @@ class Sharded(Exchange):
             measured = add_up(_Part.measure) if measures else [part.zeros() for part in parts]
             for part, table in zip(parts, measured, strict=True):
                 part.agree(table)
-            for part, table in zip(parts, add_up(_Part.probe), strict=True):
+            probes = replicas[0].plan.settings.rule.has_trust_ratio
+            probed = add_up(_Part.probe) if probes else measured
+            for part, table in zip(parts, probed, strict=True):
                 part.apply(table)
             self._all_gather(communicator, parts)
             for part in parts:
@@ -248,9 +250,10 @@ class _Part:
     def apply(self, probed: tf.Tensor) -> None:
         with tf.device(self._state.device):
             self._samples.append(probed[0, 0])
+            sums = tf.stack([self._measured, probed])
         self._done = self._run(
             lambda updater, operands, rows: updater.apply_pieces(
-                self.step, operands, self._square_sum, tf.gather(probed, rows)
+                self.step, operands, self._square_sum, tf.gather(sums, rows, axis=1)
             )
         )
 

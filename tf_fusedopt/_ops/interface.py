@@ -207,7 +207,7 @@ class Compressor(Protocol):
 
 
 class PieceUpdater(Protocol):
-    """LAMB's three passes, on operands with a `span`.
+    """A rule's passes, on operands with a `span`. Only a trust ratio takes a probe.
 
     Sums are squared norms, float64 [operands, 2]. Between the calls, they are added up over the
     replicas that hold the variables' other pieces.
@@ -219,12 +219,12 @@ class PieceUpdater(Protocol):
     def probe_pieces(
         self, step: Step, operands: Sequence[Operand], square_sum: tf.Tensor, sums: tf.Tensor
     ) -> tf.Tensor:
-        """Advances the moments, and returns the sums (weight, direction)."""
+        """Takes the measured sums, and returns the sums (weight, direction)."""
 
     def apply_pieces(
         self, step: Step, operands: Sequence[Operand], square_sum: tf.Tensor, sums: tf.Tensor
     ) -> tf.Tensor:
-        """Moves the weights, and returns `square_sum`."""
+        """Takes the measured and the probed sums, stacked. Updates, and returns `square_sum`."""
 
 
 def both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:

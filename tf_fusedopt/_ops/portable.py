@@ -54,7 +54,8 @@ def update(
         for operand in operands:
             if operand.gradient.source != Source.ABSENT:
                 takes_part = interface.both(applies, step.is_active(operand.gradient.index))
-                _update(step, operand, view_of(operand, takes_part), square_sum)
+                view = view_of(operand, takes_part)
+                write_update(step, operand, view, read_update(step, operand, view, square_sum))
             if operand.averaged:
                 _average(step, operand, View(operand.buffers, applies))
         clear_accumulated(step, operands)
@@ -168,8 +169,9 @@ def read_update(
     )
 
 
-def _update(step: Step, operand: Operand, view: View, square_sum: tf.Tensor) -> None:
-    rule, update = step.settings.rule, read_update(step, operand, view, square_sum)
+def write_update(step: Step, operand: Operand, view: View, update: Update) -> None:
+    """Runs the rule, and stores what it gives."""
+    rule = step.settings.rule
     weight = rule.formula(update, **step.hyperparameters.of(rule))
     seed = step.seed_of(operand)
     view.write_weight(weight, tf.not_equal(step.scales[operand.gradient.index, 0], 0), seed)

@@ -1,15 +1,15 @@
-"""LAMB on pieces of variables, in plain TensorFlow ops."""
+"""A rule on pieces of variables, in plain TensorFlow ops."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
 from tf_fusedopt._ops import portable
 from tf_fusedopt._ops.interface import Operand, Step
-from tf_fusedopt._ops.moments import advance_moments, lamb_direction
-from tf_fusedopt._ops.rule import square_sum_of
+from tf_fusedopt._ops.rule import square_sum_of, square_sums_of
 from tf_fusedopt._ops.views import Span
 
 
@@ -25,26 +25,32 @@ def measure_pieces(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
 def probe_pieces(
     step: Step, operands: Sequence[Operand], square_sum: tf.Tensor, sums: tf.Tensor
 ) -> tf.Tensor:
-    hyperparameters, probed = step.hyperparameters.of(step.settings.rule), []
-    for operand, measured in zip(operands, tf.unstack(sums), strict=True):
-        view = Span(operand.buffers, step.takes_part(operand, square_sum))
-        update = portable.read_update(step, operand, view, square_sum, own_sum=measured[0])
-        advance_moments(update, hyperparameters["beta_1"], hyperparameters["beta_2"])
-        weight, direction = lamb_direction(update, **hyperparameters)
+    pairs = zip(operands, tf.unstack(sums), strict=True)
+    return tf.stack([_probe(step, operand, square_sum, own[0]) for operand, own in pairs])
+
+
+def _probe(step: Step, operand: Operand, square_sum: tf.Tensor, own_sum: tf.Tensor) -> tf.Tensor:
+    """Runs the formula for its norms alone. `apply_pieces` runs it again, and writes."""
+    probed = []
+
+    def record(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
         if step.settings.rounded_norm:
             weight = tf.cast(weight, operand.buffers.weight.dtype)
-        view.write_slots(update.slots, step.seed_of(operand))
-        probed.append(tf.stack([square_sum_of(weight), square_sum_of(direction)]))
-    return tf.stack(probed)
+        probed.append(square_sums_of(weight, direction))
+        return probed[0]
+
+    rule = step.settings.rule
+    update = portable.read_update(step, operand, Span(operand.buffers), square_sum, own_sum)
+    rule.formula(replace(update, square_sums=record), **step.hyperparameters.of(rule))
+    return probed[0]
 
 
 def apply_pieces(
     step: Step, operands: Sequence[Operand], square_sum: tf.Tensor, sums: tf.Tensor
 ) -> tf.Tensor:
-    for operand, probed in zip(operands, tf.unstack(sums), strict=True):
+    for operand, own in zip(operands, tf.unstack(sums, axis=1), strict=True):
         view = Span(operand.buffers, step.takes_part(operand, square_sum))
-        update = portable.read_update(step, operand, view, square_sum)
-        weight, direction = lamb_direction(update, **step.hyperparameters.of(step.settings.rule))
-        moved = weight - direction * (update.trust(probed[0], probed[1]) * update.rate)
-        view.write_weight(moved, seed=step.seed_of(operand))
+        update = portable.read_update(step, operand, view, square_sum, own_sum=own[0, 0])
+        whole = replace(update, square_sums=lambda *_, probed=own[1]: probed)
+        portable.write_update(step, operand, view, whole)
     return square_sum

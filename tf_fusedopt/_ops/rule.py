@@ -30,6 +30,7 @@ class Rule:
     shapes: Callable[[Shape], tuple[Shape, ...] | None] | None = None
     # Takes the place of the one native call, for a rule with plain ops between two.
     native_update: Callable[..., tf.Tensor] | None = None
+    has_trust_ratio: bool = False  # Whether it calls `Update.trust`.
     # For the self-check: the hyperparameters for which a number in (0, 1) will not do.
     sample: Mapping[str, Any] = field(default_factory=dict)
 
@@ -64,6 +65,15 @@ def rule(name: str, *slots: str, **options: Any) -> Callable[[Formula], Rule]:
     return register
 
 
+def square_sum_of(values: tf.Tensor) -> tf.Tensor:
+    real = tf.abs(values) if values.dtype.is_complex else values
+    return tf.reduce_sum(tf.square(tf.cast(real, tf.float64)))
+
+
+def square_sums_of(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
+    return tf.stack([square_sum_of(weight), square_sum_of(direction)])
+
+
 @dataclass(frozen=True, eq=False)
 class Update:
     """One variable's part in an update, in the dtype of the arithmetic."""
@@ -75,6 +85,8 @@ class Update:
     decay: tf.Tensor | None
     adapts: tf.Tensor
     number: tf.Tensor  # float64, from 1.
+    # For a piece, it gives those of the whole variable.
+    square_sums: Callable[..., tf.Tensor] = square_sums_of
 
     def cast(self, scalar: Any) -> tf.Tensor:
         """Round last: 1 - 0.999 would lose its precision in float32."""
@@ -94,15 +106,10 @@ class Update:
 
     def trust(
         self,
-        weight_sum: tf.Tensor,
-        direction_sum: tf.Tensor,
+        weight: tf.Tensor,
+        direction: tf.Tensor,
         ratio: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.divide,
     ) -> tf.Tensor:
-        norms = tf.sqrt(weight_sum), tf.sqrt(direction_sum)
+        norms = tf.unstack(tf.sqrt(self.square_sums(weight, direction)))
         adapted = self.adapts & (norms[0] > 0) & (norms[1] > 0)
         return self.cast(tf.where(adapted, ratio(*norms), 1))
-
-
-def square_sum_of(values: tf.Tensor) -> tf.Tensor:
-    real = tf.abs(values) if values.dtype.is_complex else values
-    return tf.reduce_sum(tf.square(tf.cast(real, tf.float64)))

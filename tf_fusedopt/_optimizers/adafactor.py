@@ -114,6 +114,7 @@ class FusedAdafactor(FusedOptimizer):
         "clip_threshold": arguments.positive,
         "relative_step": arguments.flag,
     }
+    _CANNOT_SHARD = "its factors are sums over whole matrices"
 
     def __init__(
         self,

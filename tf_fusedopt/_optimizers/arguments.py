@@ -154,6 +154,7 @@ COMMON: Checks = {
     "implementation": functools.partial(one_of, choices=IMPLEMENTATIONS),
     "state_dtype": functools.partial(one_of, choices=STATE_DTYPES),
     "master_weights": functools.partial(one_of, choices=MASTER_WEIGHTS),
+    "shard_state": flag,
 }
 
 

@@ -17,9 +17,11 @@ from tf_fusedopt._exchange.allreduce import AllReduce, Local
 from tf_fusedopt._exchange.communicator import (
     Communicator,
     current_communicator,
+    first_replica_of,
     running_horovod_ranks,
 )
 from tf_fusedopt._exchange.protocol import Exchange, run_step
+from tf_fusedopt._exchange.sharded import Sharded
 from tf_fusedopt._ops import selection
 from tf_fusedopt._ops.interface import Settings, Source
 from tf_fusedopt._ops.rule import Rule
@@ -35,6 +37,7 @@ from tf_fusedopt._state.allocator import allocate, settle_formats
 from tf_fusedopt._state.header import CheckpointHeader, Header
 from tf_fusedopt._state.layout import STATISTICS, Layout, Slot, rows_of
 from tf_fusedopt._state.precision import STATE_DTYPES
+from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import copies_of, path_of
@@ -76,6 +79,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
     _ARGUMENTS: ClassVar[arguments.Checks] = {}
     # Whether the slot named "momentum" sums steps, and so must follow a change of the rate.
     _MOMENTUM_HOLDS_THE_RATE = False
+    # Why it cannot take `shard_state=True`, if it cannot.
+    _CANNOT_SHARD: str | None = None
     # Replicas that no `tf.distribute` scope provides.
     _communicator: Communicator | None = None
     _built: _Built
@@ -95,6 +100,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         implementation: str = "auto",
         state_dtype: str = "float32",
         master_weights: str = "float32",
+        shard_state: bool = False,
         exclusions: dict[str, Any] | None = None,
         groups: Sequence[dict[str, Any]] | None = None,
         **keras_arguments: Any,
@@ -109,6 +115,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self.accumulation_reduction, self.skip_nonfinite = accumulation_reduction, skip_nonfinite
         self.implementation = implementation
         self.state_dtype, self.master_weights = state_dtype, master_weights
+        self.shard_state, self._first_replica = shard_state, first_replica_of(self._strategy)
         saved = exclusions or {}
         self._decay_exclusion = Selector("exclude_from_weight_decay", saved.get("decay"))
         self._adaptation_exclusion = Selector(
@@ -222,7 +229,16 @@ class FusedOptimizer(_compat.KerasOptimizer):
         return ()
 
     def _exchange(self, replicas: int) -> Exchange:
+        if sharding := self._state.layout.sharding:
+            return Sharded(self._state.buckets, sharding)
         return Local() if replicas == 1 else AllReduce()
+
+    def _sharding(self) -> Sharding:
+        obstacle = "`lazy=True` goes by rows, which shards cut through" if self.lazy else None
+        if obstacle := obstacle or self._CANNOT_SHARD:
+            raise ValueError(f"{type(self).__name__} cannot take `shard_state=True`: {obstacle}.")
+        rank = self._communicator.rank if self._communicator else self._first_replica
+        return Sharding(self._world_size(), rank)
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         window, frequency = self.gradient_accumulation_steps, self.ema_overwrite_frequency
@@ -392,7 +408,13 @@ class FusedOptimizer(_compat.KerasOptimizer):
         window = self.gradient_accumulation_steps or 1
         formats = self.state_dtype, self.master_weights
         return Layout(
-            self._rule().name, self._slot_runs(), self.use_ema, window, self.lazy, *formats
+            self._rule().name,
+            self._slot_runs(),
+            self.use_ema,
+            window,
+            self.lazy,
+            *formats,
+            sharding=self._sharding() if self.shard_state else None,
         )
 
     @tf.autograph.experimental.do_not_convert

@@ -72,6 +72,7 @@ class DGCMomentum(FusedOptimizer):
         "min_size": arguments.at_least(0),
         "momentum_masking": arguments.flag,
     }
+    _CANNOT_SHARD = "each replica needs a whole momentum and residual of its own"
 
     def __init__(
         self,

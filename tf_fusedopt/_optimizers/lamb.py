@@ -4,14 +4,14 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_fusedopt._ops.moments import advance_moments, lamb_direction
-from tf_fusedopt._ops.rule import Rule, Update, rule, square_sum_of
+from tf_fusedopt._ops.moments import advance_moments
+from tf_fusedopt._ops.rule import Rule, Update, rule
 from tf_fusedopt._optimizers import arguments
 from tf_fusedopt._optimizers.base import LayerwiseOptimizer
 from tf_fusedopt._optimizers.public import serializable
 
 
-@rule("lamb", "momentum", "velocity")
+@rule("lamb", "momentum", "velocity", has_trust_ratio=True)
 def lamb(
     update: Update,
     beta_1: tf.Tensor,
@@ -20,8 +20,11 @@ def lamb(
     decay_in_trust_ratio: bool,
 ) -> tf.Tensor:
     advance_moments(update, beta_1, beta_2)
-    w, d = lamb_direction(update, beta_1, beta_2, epsilon, decay_in_trust_ratio)
-    return w - d * (update.trust(square_sum_of(w), square_sum_of(d)) * update.rate)
+    m = update.slots["momentum"] / update.bias_correction(beta_1)
+    v = update.slots["velocity"] / update.bias_correction(beta_2)
+    d = m / (tf.sqrt(v) + update.cast(epsilon))
+    w, d = (update.w, update.plus_decay(d)) if decay_in_trust_ratio else (update.decayed(), d)
+    return w - d * (update.trust(w, d) * update.rate)
 
 
 @serializable
@@ -45,8 +48,8 @@ class FusedLAMB(LayerwiseOptimizer):
         decay_in_trust_ratio: True follows the paper. False decays the weight before the step, as
             `keras.optimizers.Lamb` does.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
-            `master_weights`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
+            `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

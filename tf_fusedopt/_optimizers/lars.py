@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_fusedopt._ops.rule import Rule, Update, rule, square_sum_of
+from tf_fusedopt._ops.rule import Rule, Update, rule
 from tf_fusedopt._optimizers import arguments
 from tf_fusedopt._optimizers.base import LayerwiseOptimizer
 from tf_fusedopt._optimizers.public import serializable
 
 
-@rule("lars", "momentum")
+@rule("lars", "momentum", has_trust_ratio=True)
 def lars(
     update: Update,
     momentum: tf.Tensor,
@@ -19,8 +19,9 @@ def lars(
     nesterov: bool,
 ) -> tf.Tensor:
     decay = 0.0 if update.decay is None else tf.cast(update.decay, tf.float64)
-    sums = square_sum_of(update.w), square_sum_of(update.g)
-    trust = update.trust(*sums, lambda w, g: trust_coefficient * w / (g + decay * w + epsilon))
+    trust = update.trust(
+        update.w, update.g, lambda w, g: trust_coefficient * w / (g + decay * w + epsilon)
+    )
     step, momentum = update.plus_decay(update.g) * (trust * update.rate), update.cast(momentum)
     velocity = update.slots["momentum"] = update.slots["momentum"] * momentum + step
     return update.w - (step + velocity * momentum if nesterov else velocity)
@@ -48,8 +49,8 @@ class FusedLARS(LayerwiseOptimizer):
         epsilon: Added to the trust ratio's denominator.
         nesterov: Whether to use Nesterov's momentum.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
-            `master_weights`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
+            `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -99,6 +99,7 @@ class FusedMuon(FusedOptimizer):
         "nesterov": arguments.flag,
         "rms_rate": arguments.optional(arguments.positive),
     }
+    _CANNOT_SHARD = "it orthogonalizes whole matrices"
 
     def __init__(
         self,

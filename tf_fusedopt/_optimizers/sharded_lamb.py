@@ -3,8 +3,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, ClassVar
 
-import tensorflow as tf
-
 from tf_fusedopt._exchange.sharded import Sharded
 from tf_fusedopt._ops.interface import Settings
 from tf_fusedopt._optimizers import arguments
@@ -14,13 +12,19 @@ from tf_fusedopt._state.layout import Layout
 from tf_fusedopt._state.shards import Sharding
 
 
+def _always(name: str, value: Any) -> bool:
+    if not arguments.flag(name, value):
+        raise ValueError(f"DistributedFusedLAMB needs `{name}=True`. Use FusedLAMB.")
+    return True
+
+
 @serializable
 class DistributedFusedLAMB(FusedLAMB):
-    """`FusedLAMB`, with its moments and master weights shared out among the replicas.
+    """`FusedLAMB(shard_state=True)`, with more options for how its state is shared out.
 
     Gradients are reduce-scattered, each replica updates its shard, and the weights are gathered
     (as in ZeRO: Rajbhandari et al., arXiv 1910.02054). Its replicas come from
-    `tf_fusedopt.horovod.DistributedOptimizer` or a `MirroredStrategy` scope.
+    `tf_fusedopt.horovod.DistributedOptimizer` or a `tf.distribute` scope.
 
     Example:
         optimizer = hvd.DistributedOptimizer(DistributedFusedLAMB(4e-3, global_clipnorm=1.0))
@@ -41,6 +45,7 @@ class DistributedFusedLAMB(FusedLAMB):
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
         **FusedLAMB._ARGUMENTS,
+        "shard_state": _always,
         "clip_after_allreduce": arguments.flag,
         "shard_group_size": arguments.optional(arguments.at_least(1)),
         "hierarchical_allreduce": arguments.flag,
@@ -64,6 +69,7 @@ class DistributedFusedLAMB(FusedLAMB):
         use_master_acc_grad: bool = True,
         **common: Any,
     ) -> None:
+        common = {"shard_state": True} | common
         super().__init__(learning_rate, beta_1, beta_2, epsilon, decay_in_trust_ratio, **common)
         self.clip_after_allreduce = clip_after_allreduce
         if not clip_after_allreduce and (self._uses("clipnorm") or self._uses("clipvalue")):
@@ -73,25 +79,21 @@ class DistributedFusedLAMB(FusedLAMB):
         self.alignment = alignment
         self.use_master_param_norm = use_master_param_norm
         self.use_master_acc_grad = use_master_acc_grad
-        if isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            raise NotImplementedError(
-                "DistributedFusedLAMB does not support MultiWorkerMirroredStrategy, which has no "
-                "reduce-scatter. Use Horovod, or FusedLAMB."
-            )
 
-    def _layout(self) -> Layout:
-        replicas = self._world_size()
+    def _sharding(self) -> Sharding:
+        whole = super()._sharding()
+        replicas = whole.group_size
         # A model that was saved with groups still opens in a world of one.
         group_size = (self.shard_group_size or replicas) if replicas > 1 else 1
         if replicas % group_size:
             raise ValueError(
                 f"`shard_group_size` is {group_size}, which does not divide {replicas} replicas."
             )
-        rank = self._communicator.rank if self._communicator else 0
-        sharding = Sharding(group_size, rank, self.alignment)
-        return dataclasses.replace(
-            super()._layout(), sharding=sharding, narrow_accumulators=not self.use_master_acc_grad
-        )
+        return Sharding(group_size, whole.first_rank, self.alignment)
+
+    def _layout(self) -> Layout:
+        narrow = not self.use_master_acc_grad
+        return dataclasses.replace(super()._layout(), narrow_accumulators=narrow)
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         settings = super()._settings(skip_nonfinite)

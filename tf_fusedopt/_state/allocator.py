@@ -44,7 +44,9 @@ def allocate(
         own_spans = None
         if row.index is not None and row.placement is Placement.SHARDED:
             own_spans = spans[row.index]
-            sized = (_create(row, weight, [end - begin]) for begin, end in own_spans)
+            sized = (
+                _create(piece_of(row, *span), weight, [span[1] - span[0]]) for span in own_spans
+            )
             copies = [copies_of(each)[position] for position, each in enumerate(sized)]
         else:
             variable = slices[row] if row in slices else _create(row, weight, row.shape)
@@ -107,6 +109,13 @@ def _with_listing(entry: Entry, optimizer: str, owner: str) -> Entry:
         return replace(entry, listed=listed)
     positional = ListedVariable(entry.variable, optimizer, row.role, owner)
     return replace(entry, positional=positional, listed=listed)
+
+
+def piece_of(row: Row, begin: int, end: int) -> Row:
+    """One that starts from the weight starts from that part of it."""
+    if not callable(row.initial):
+        return row
+    return replace(row, initial=lambda weight: tf.reshape(row.initial(weight), [-1])[begin:end])
 
 
 def initial_value(row: Row, weight: tf.Variable, shape: Any) -> tf.Tensor:

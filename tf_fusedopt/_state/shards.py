@@ -26,7 +26,7 @@ _GPU_BUCKET_ELEMENTS = 1 << 23
 class Sharding:
     group_size: int
     first_rank: int  # That of this process's first replica.
-    alignment: int  # In bytes.
+    alignment: int = 128  # In bytes.
 
     def shard_of(self, position: int) -> int:
         return (self.first_rank + position) % self.group_size

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._state import origin
-from tf_fusedopt._state.allocator import initial_value
+from tf_fusedopt._state.allocator import initial_value, piece_of
 from tf_fusedopt._state.header import FORMAT_VERSION, Header
 from tf_fusedopt._state.layout import SPANS
 from tf_fusedopt._state.merging import SavedCopy, fit
@@ -250,7 +250,8 @@ def _start_afresh(state: State, positional: Positional) -> None:
                 weight = (
                     None if row.index is None else state.replicas[replica].buffers[row.index].weight
                 )
-                assign_copies(copy, initial_value(row, weight, copy.shape))
+                own = piece_of(row, *entry.spans[replica]) if entry.spans else row
+                assign_copies(copy, initial_value(own, weight, copy.shape))
 
 
 def _header_of(arrays: Arrays) -> Header | None:

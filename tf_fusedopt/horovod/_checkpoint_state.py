@@ -82,7 +82,7 @@ class _Part(NamedTuple):
         tables = (name for name, entry in self.entries.items() if entry.row.role == SPANS.role)
         table = next(tables, None)
         spans = table and [reader.read(r, table, np.dtype(np.int64)) for r in range(reader.ranks)]
-        values = {}
+        values: dict[str, np.ndarray | None] = {}
         for name, entry in self.entries.items():
             if entry.row.role == "master" and name not in reader.manifest["description"]:
                 values[name] = np.zeros(entry.variable.shape, np.float32)
