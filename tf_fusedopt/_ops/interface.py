@@ -50,11 +50,7 @@ class Buffers:
     marks: tf.Variable = None  # For `lazy`: the rows present in this window.
     # For a piece: its part of the flattened weight, which the master and the slots hold.
     span: tuple[int, int] | None = None
-
-    @property
-    def rounds_weight(self) -> bool:
-        """Whether an update rounds it stochastically, for want of a master."""
-        return self.master is None and self.weight.dtype.size == 2
+    rounds_weight: bool = False  # Stochastically, for want of a master on any replica.
 
     def get(self, role: str) -> tf.Variable:
         return self.slots[role] if role in self.slots else getattr(self, role)

@@ -27,7 +27,10 @@ def _per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def _numbered(shape: tf.TensorShape) -> tf.Tensor:
-    return tf.reshape(tf.range(tf.constant(shape.num_elements(), tf.int64)), shape)
+    """From two short ranges, as a GPU leaves a range to the host."""
+    size, width = shape.num_elements(), 1024
+    rows, columns = (tf.cast(tf.range(n), tf.int64) for n in (-(-size // width), width))
+    return tf.reshape(tf.reshape(rows[:, None] * width + columns, [-1])[:size], shape)
 
 
 class View:

@@ -100,7 +100,9 @@ def build_state(
     entries += allocate(rows, optimizer, variables, native, list(zip(*tables, strict=True)))
     _link(entries)
     replicas = [
-        _replica(position, counter, entries, variables, tables[position] if tables else None)
+        _replica(
+            layout, position, counter, entries, variables, tables[position] if tables else None
+        )
         for position, counter in enumerate(counters)
     ]
     return State(layout, entries, replicas, buckets)
@@ -115,6 +117,7 @@ def _link(entries: Sequence[Entry]) -> None:
 
 
 def _replica(
+    layout: Layout,
     position: int,
     micro_step: tf.Variable,
     entries: Sequence[Entry],
@@ -135,7 +138,8 @@ def _replica(
 
     def buffers(variable: Any, fields: dict[str, Any]) -> Buffers:
         weight = copies_of(variable)[position]
-        return Buffers(path_of(variable), weight.device, weight, **fields)
+        rounds = layout.master_weights == "none" and weight.dtype.size == 2
+        return Buffers(path_of(variable), weight.device, weight, rounds_weight=rounds, **fields)
 
     held = (tuple(map(buffers, variables, each)) for each in (whole, cut))
     return ReplicaState(position, micro_step.device, by_role, *held)
