@@ -30,6 +30,7 @@ _COMMANDS = {
     "dgc-link": "dgc exchange --rate 1gbit",
     "dgc-accuracy": "dgc_accuracy",
     "sharded": "sharded",
+    "distributed": "distributed",
 }
 
 
