@@ -53,8 +53,9 @@ def passes_until_rank_1_dies(ranks, names, chosen, last):
 def test_jobs_of_two_ranks_then_one_and_three(monkeypatch):
     """The later ones resume from what the first has saved. Starting a rank takes long."""
     not_for_now = "not test_groups and not resumes"
-    passes_until_rank_1_dies(2, "sharding checkpoints", not_for_now, "dies_while_it_writes")
-    names = "training safety callbacks device hyperparameters scripts overlap xla endings"
+    names = "sharding overlap xla checkpoints"
+    passes_until_rank_1_dies(2, names, not_for_now, "dies_while_it_writes")
+    names = "training safety callbacks device hyperparameters scripts endings"
     passes(2, names, "not dies and not three_ranks")
     passes(1, "sharding checkpoints", "any_world or resumes")
     monkeypatch.delenv("HOROVOD_DYNAMIC_PROCESS_SETS")
