@@ -17,7 +17,7 @@ import tf_fusedopt.horovod as hvd
 from benchmarks import cases
 from benchmarks.network import limited_link
 from benchmarks.output import print_table, three_digits
-from benchmarks.ranks import report, reports_of, run_ranks
+from benchmarks.ranks import init_with_horovods_fusion, report, reports_of, run_ranks
 from benchmarks.timing import Step, race
 
 
@@ -59,7 +59,7 @@ def _horovods_own_step() -> Step:
 
 
 def _on_rank(rounds: int) -> None:
-    hvd.init()
+    init_with_horovods_fusion()
     optimizers = {name: hvd.DistributedOptimizer(each) for name, each in _optimizers().items()}
     steps = {name: _step(each, hvd.rank()) for name, each in optimizers.items()}
     times = race({**steps, "plain Horovod": _horovods_own_step()}, rounds, lambda: hvd.allreduce(0))

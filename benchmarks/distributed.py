@@ -20,13 +20,12 @@ import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from benchmarks.network import limited_link
 from benchmarks.output import print_table, three_digits
-from benchmarks.ranks import report, reports_of, run_ranks
+from benchmarks.ranks import init_with_horovods_fusion, report, reports_of, run_ranks
 from benchmarks.timing import Step, race
 
 _LAYERS, _WIDTH, _BATCH = 12, 1024, 512
 _SHAPES = [(_WIDTH, _WIDTH), (_WIDTH,)] * _LAYERS
 _RATES = {"overlap": "2gbit", "dgc": "1gbit"}
-_HOROVODS_FUSION_THRESHOLD = 128 << 20
 
 
 def _batch() -> np.ndarray:
@@ -127,9 +126,7 @@ def _on_rank(part: str, rounds: int) -> None:
     os.sched_setaffinity(0, {cores[int(os.environ["HOROVOD_RANK"]) % len(cores)]})
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    # Our `init` would lower it, for plain Horovod too.
-    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(_HOROVODS_FUSION_THRESHOLD))
-    hvd.init()
+    init_with_horovods_fusion()
     steps = _overlap_steps() if part == "overlap" else _dgc_steps()
     report(race(steps, rounds, lambda: hvd.allreduce(0)))
 

@@ -73,6 +73,14 @@ def run_ranks(
         return [Outcome(rank.poll(), log.read()) for rank, log in zip(ranks, logs, strict=True)]
 
 
+def init_with_horovods_fusion() -> None:
+    """On a rank. Our `init` would lower the threshold, for plain Horovod too."""
+    import tf_fusedopt.horovod as hvd
+
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(128 << 20))
+    hvd.init()
+
+
 def report(value: Any) -> None:
     """On a rank: JSON for `reports_of`, among whatever else the rank prints."""
     print(_MARK + json.dumps(value), flush=True)
