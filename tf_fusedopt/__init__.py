@@ -11,6 +11,7 @@ if _keras.backend.backend() != "tensorflow":
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
 
+from tf_fusedopt import _batch_norm  # noqa: F401  Models that hold it open without Horovod.
 from tf_fusedopt._optimizers.adadelta import FusedAdadelta
 from tf_fusedopt._optimizers.adafactor import FusedAdafactor
 from tf_fusedopt._optimizers.adagrad import FusedAdagrad

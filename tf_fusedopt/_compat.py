@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import sys
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
 
 _WRAPPED = "/inner_optimizer"
@@ -20,6 +24,9 @@ _VALUE = "VARIABLE_VALUE"
 Step = Callable[..., Any]
 # Takes a step and `jit_compile`, and gives the function that runs it on an iterator's next batch.
 MakeFunction = Callable[[Step, bool], Callable[[Any], Any]]
+
+# The first and the last step of one call of `train_function`, and where it takes its batches.
+Execution = tuple[int, int, Iterator[Any]]
 
 
 class KerasOptimizer(keras.optimizers.Optimizer):
@@ -78,6 +85,49 @@ class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
 
     def _finalize_ema_values(self) -> None:
         self._keep_swapped()
+
+
+class KerasBatchNormalization(keras.layers.BatchNormalization):
+    """Keras normalizes. Subclasses may say by which mean and variance."""
+
+    def _statistics(
+        self, inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor] | None:
+        raise NotImplementedError
+
+    def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._statistics(inputs, self._reduction_axes, mask) or super()._moments(
+            inputs, mask
+        )
+
+
+class Epochs:
+    """What hands one call of `fit` its batches."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def filter(self, change: Callable[[Iterator[Execution]], Iterator[Execution]]) -> None:
+        """Passes each epoch through `change`, which runs before any `on_train_batch_begin`."""
+        original = self._iterator._enumerate_iterator
+        self._iterator._enumerate_iterator = lambda: change(original())
+
+    def run_out(self) -> None:
+        """Does what Keras does when the data ends early. The next epoch begins it anew."""
+        with self._iterator.catch_stop_iteration():
+            raise StopIteration
+
+    def after_each(self, action: Callable[[], None]) -> None:
+        """Runs after an epoch's last step, however that came, and before the validation."""
+        original = self._iterator.catch_stop_iteration
+
+        @contextlib.contextmanager
+        def catching() -> Iterator[None]:
+            with original():
+                yield
+            action()
+
+        self._iterator.catch_stop_iteration = catching
 
 
 class VariableWithoutHandle(tf.Variable):
@@ -216,6 +266,52 @@ def hook_first_batch(
     keras.Model._maybe_symbolic_build = build
 
 
+def hook_fit(hook: Callable[[keras.callbacks.CallbackList, Epochs], None]) -> None:
+    """Calls `hook` at the start of each `fit`, before the callbacks, whose list it may change."""
+    build, begin = keras.Model._maybe_symbolic_build, keras.callbacks.CallbackList.on_train_begin
+    latest: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @functools.wraps(build)
+    def noting_build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
+        build(model, iterator, data_batch)
+        if iterator is not None:
+            latest[id(model)] = iterator
+
+    @functools.wraps(begin)
+    def on_train_begin(callbacks: keras.callbacks.CallbackList, logs: Any = None) -> None:
+        if (iterator := latest.pop(id(callbacks.model), None)) is not None:
+            hook(callbacks, Epochs(iterator))
+        begin(callbacks, logs)
+
+    keras.Model._maybe_symbolic_build = noting_build
+    keras.callbacks.CallbackList.on_train_begin = on_train_begin
+
+
+def hook_batch_statistics(notice: Callable[[keras.layers.BatchNormalization], None]) -> None:
+    """Calls `notice` whenever Keras's own layer takes the statistics of a batch."""
+    original = keras.layers.BatchNormalization._moments
+
+    @functools.wraps(original)
+    def moments(layer: keras.layers.BatchNormalization, *arguments: Any) -> Any:
+        notice(layer)
+        return original(layer, *arguments)
+
+    keras.layers.BatchNormalization._moments = moments
+
+
+def forget_traces() -> None:
+    """Makes every `tf.function` trace again. The context of a call is part of its cache's key."""
+    original = inspect.unwrap(function_context.make_function_context)
+    era = object()
+
+    @functools.wraps(original)
+    def make_context(*arguments: Any) -> Any:
+        made = original(*arguments)
+        return made._replace(context=(made.context, era))
+
+    function_context.make_function_context = make_context
+
+
 _under_keras_loss_scaling: Counter[int] = Counter()
 
 
@@ -322,6 +418,11 @@ def _register_xla_kernels() -> None:
     """TensorFlow does so when it first compiles."""
     with tf.init_scope():
         tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
+
+
+def ask_for_cluster(operation: tf.Operation) -> None:
+    """As `tf.xla.experimental.jit_scope` does for the ops that are created inside it."""
+    operation._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
 
 
 def creation_order(operation: tf.Operation) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from tf_fusedopt._exchange import local
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._exchange.protocol import Exchange, Stages
 from tf_fusedopt._exchange.reduction import Sender, reduce_gradients, sender_of, step_after
@@ -33,6 +34,8 @@ class AllReduce(Exchange):
 
     def _run(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
         senders = [sender_of(replica, replica.drain(replica.gradients())) for replica in replicas]
+        for replica, sender in zip(replicas, senders, strict=True):
+            sender.extras.update(local.share_of_norm(communicator, replica, sender.gradients))
         reduce_and_update(communicator, replicas, senders)
 
 
@@ -49,4 +52,5 @@ def reduce_and_update(
         with tf.device(replica.state.device), tf.control_dependencies(reduced.checks):
             replica.state["bytes_sent"].assign(reduced.bytes_sent, read_value=False)
             step = with_rule(step_after(replica, reduced), rule)
-            replica.finish(step, reduced.gradients, replica.update(step, reduced.gradients))
+            total = local.square_sum(communicator, replica, step, reduced.gradients, reduced.extras)
+            replica.finish(step, reduced.gradients, replica.update(step, reduced.gradients, total))

@@ -38,6 +38,8 @@ class Communicator:
     # Whether the step's gradient is the replicas' mean, and not their sum.
     averages = False
     sparse_as_dense = False
+    # For a local variable's gradient, which the step then divides as it does a sum.
+    local_factor = 1.0
 
     @property
     def size(self) -> int:
@@ -52,6 +54,13 @@ class Communicator:
     def position(self) -> int:
         """The calling replica's, among those of this process."""
         return 0
+
+    def is_local(self, weight: tf.Variable) -> bool:
+        """Whether each replica trains it alone, so that its gradient is not sent."""
+        return False
+
+    def refuse_reduced(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Called by each `apply`. Raises if the gradients have been reduced already."""
 
     def begin_step(self, describe: Callable[[], FirstStep], keras_scales_loss: bool) -> None:
         """Called by each `apply`. Raises if the replicas cannot stay alike."""

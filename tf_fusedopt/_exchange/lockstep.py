@@ -1,7 +1,8 @@
 """Notices at each update whether replicas in different processes have come apart.
 
 A few values that must be alike everywhere ride in the gradients' sum, byte by byte, so that their
-sum is exact in float32. It must then be this replica's bytes, times the number of replicas.
+sum is exact in float32. It must then be this replica's bytes, times the number of replicas. One byte
+is a 1 that counts those, as a rank that has called Horovod's `join` sends only zeros.
 """
 
 from __future__ import annotations
@@ -42,7 +43,8 @@ class Fingerprint(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self) -> None:
+    def __init__(self, samples_weights: bool = True) -> None:
+        self._samples_weights = samples_weights
         with tf.init_scope():
             # Custom loops often broadcast just after their first step.
             self._has_updated = tf.Variable(False, trainable=False)
@@ -55,14 +57,14 @@ class Lockstep:
         self, pattern: object, buffers: Sequence[Buffers], facts: dict[str, tf.Tensor]
     ) -> Fingerprint:
         weight = _small_matrix(buffers) if self.suspect is None else self.suspect
-        facts = {**facts, "weights": sample_of(weight)}
-        checksum = zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")
+        facts = {**facts, "weights": sample_of(weight if self._samples_weights else None)}
+        checksum = b"\1" + zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")[1:]
         values = tf.stack([tf.cast(fact, tf.float32) for fact in facts.values()])
         own = tf.cast(tf.reshape(tf.bitcast(values, tf.uint8), [-1]), tf.float32)
         return Fingerprint(tf.concat([list(map(float, checksum)), own], 0), list(facts))
 
-    def compare(self, own: Fingerprint, total: tf.Tensor, replicas: int) -> Check:
-        agrees = tf.reduce_all(tf.reshape(total == own.digits * replicas, [-1, _BYTES]), axis=1)
+    def compare(self, own: Fingerprint, total: tf.Tensor) -> Check:
+        agrees = tf.reduce_all(tf.reshape(total == own.digits * total[0], [-1, _BYTES]), axis=1)
         agrees |= tf.constant([False] + [True] * len(own.subjects)) & ~self._has_updated
         self._has_updated.assign(True, read_value=False)
         return Check(agrees, [_PATTERN, *map(_STATE.format, own.subjects)])

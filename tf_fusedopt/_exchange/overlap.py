@@ -47,6 +47,11 @@ def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
     return any(map(_is_backward, _ancestors(own)))
 
 
+def passes_in(graph: tf.Graph) -> list[tf.Operation]:
+    """The ops of the backward passes, and all that these need."""
+    return _ancestors(list(filter(_is_backward, graph.get_operations())))
+
+
 def _times_ready(operations: Sequence[tf.Operation]) -> dict[tf.Operation, int]:
     """For each, the latest step of the backward pass that it needs, in the order of creation.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt._exchange import packing
+from tf_fusedopt._exchange import local, packing
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._exchange.lockstep import Check, Lockstep, digest_of
 from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source, Step, after
@@ -84,7 +84,8 @@ def reduce_gradients(
     """One result for each local replica. With `at_once` it takes one sum and at most one gather."""
     if communicator.size == 1:
         return [Reduced(own.gradients, own.extras, tf.constant(0, tf.int64)) for own in senders]
-    items = _line_up([sender.gradients for sender in senders], overwritten)
+    parts = [local.split(communicator, each.gradients, each.buffers) for each in senders]
+    items = _line_up([shared for shared, _ in parts], overwritten)
     devices = [each.device for each in senders]
     # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
     with tf.control_dependencies(None):
@@ -103,7 +104,10 @@ def reduce_gradients(
             gathered = packing.gather_at_once(communicator, devices, to_gather, lengths)
         else:
             gathered = packing.gather_each(communicator, to_gather)
-    return [message.unpack(iter(own)) for message, own in zip(messages, gathered, strict=True)]
+    return [
+        message.unpack(iter(own), kept)
+        for message, own, (_, kept) in zip(messages, gathered, parts, strict=True)
+    ]
 
 
 def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
@@ -152,7 +156,8 @@ class _Message:
         with tf.device(sender.device):
             if lockstep:
                 pattern = sender.pattern, [(i.index, i.route, i.penalized) for i in items]
-                self._fingerprint = lockstep.fingerprint(pattern, sender.buffers, sender.facts)
+                shared = [own for own in sender.buffers if not communicator.is_local(own.weight)]
+                self._fingerprint = lockstep.fingerprint(pattern, shared, sender.facts)
                 self.early[_FINGERPRINT] = self._fingerprint.digits
             for item in items:
                 self._pack(item, item.copies[position], sender.buffers[item.index])
@@ -198,7 +203,7 @@ class _Message:
             checks = list(self._sender.checks)
             if lockstep := self._communicator.lockstep:
                 total = self.sums[_FINGERPRINT]
-                checks.append(lockstep.compare(self._fingerprint, total, self._communicator.size))
+                checks.append(lockstep.compare(self._fingerprint, total))
             messages = [message for check in checks for message in check.messages]
             holds = tf.concat([*(check.holds for check in checks), [False]], axis=0)
             numbers = tf.constant(list(range(len(messages) + 1)), tf.float32)
@@ -218,9 +223,9 @@ class _Message:
             self.checks = [each for each in asserts if each is not None]
             return on_host[1:]
 
-    def unpack(self, gathered: Iterator[tf.Tensor]) -> Reduced:
+    def unpack(self, gathered: Iterator[tf.Tensor], kept: Sequence[Gradient]) -> Reduced:
         with tf.device(self._sender.device):
-            gradients = [self._unpack(item, gathered) for item in self._items]
+            gradients = [*(self._unpack(item, gathered) for item in self._items), *kept]
             sizes = [tf.size(each, tf.int64) * each.dtype.size for each in self.to_gather]
             extras = {name: self.sums[name] for name in self._sender.extras}
             return Reduced(gradients, extras, tf.add_n([self._bytes, *sizes]), self.checks)

@@ -21,20 +21,36 @@ def begin_step(
     communicator: Communicator,
     optimizer: keras.optimizers.Optimizer,
     grads: Sequence[Any],
+    variables: Sequence[Any],
     native: Collection[int] = (),
     in_blocks: Callable[[], Collection[int]] = tuple,
 ) -> None:
     """`native` are the variables that the kernels update, and `in_blocks` have 8-bit slots."""
+    communicator.refuse_reduced(grads, variables)
     communicator.begin_step(
-        lambda: _describe(optimizer, grads, communicator.sparse_as_dense, native, in_blocks()),
+        lambda: _describe(communicator, optimizer, grads, variables, native, in_blocks()),
         _compat.called_by_keras_loss_scaling(optimizer),
     )
 
 
+def kinds_of_gradients(
+    communicator: Communicator, grads: Sequence[Any], variables: Sequence[Any]
+) -> dict[str, str]:
+    def kind(gradient: Any, variable: Any) -> str:
+        if communicator.is_local(backing(variable)):
+            return "local"
+        is_sparse = isinstance(gradient, tf.IndexedSlices) and not communicator.sparse_as_dense
+        return "None" if gradient is None else "sparse" if is_sparse else "dense"
+
+    kinds = map(kind, grads, variables)
+    return {f"the gradient at position {position}": each for position, each in enumerate(kinds)}
+
+
 def _describe(
+    communicator: Communicator,
     optimizer: keras.optimizers.Optimizer,
     grads: Sequence[Any],
-    as_dense: bool,
+    variables: Sequence[Any],
     native: Collection[int],
     in_blocks: Collection[int],
 ) -> FirstStep:
@@ -54,19 +70,19 @@ def _describe(
         **{f"`{name}`": value for name, value in config.items() if name not in _FREE_ARGUMENTS},
         "the number of variables": len(weights),
     }
-    for index, weight in enumerate(weights):
+    shared = {i: each for i, each in enumerate(weights) if not communicator.is_local(each)}
+    facts["the local variables"] = [i for i in range(len(weights)) if i not in shared]
+    for index, weight in shared.items():
         facts[f"variable {index}"] = f"{weight.dtype.name} {weight.shape}"
         facts[f"the arithmetic of variable {index}"] = _arithmetic(weight, index in native)
-    for position, gradient in enumerate(grads):
-        kind = "sparse" if isinstance(gradient, tf.IndexedSlices) and not as_dense else "dense"
-        # A window's sum is dense, so its micro-steps may differ.
-        if not accumulates:
-            facts[f"the gradient at position {position}"] = "None" if gradient is None else kind
-    facts["the gradients that are dense, and have 8-bit slots"] = sorted(in_blocks)
+    # A window's sum is dense, so its micro-steps may differ.
+    if not accumulates:
+        facts |= kinds_of_gradients(communicator, grads, variables)
+    facts["the gradients that are dense, and have 8-bit slots"] = sorted(shared.keys() & in_blocks)
     # Here it decides which collectives run, and when.
     if accumulates or "rampup_begin_step" in config:
         facts["the number of steps"] = micro_step
-    return FirstStep(facts, weights)
+    return FirstStep(facts, list(shared.values()))
 
 
 def _config_of(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:

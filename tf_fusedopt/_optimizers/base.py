@@ -433,14 +433,14 @@ class FusedOptimizer(_compat.KerasOptimizer):
         communicator = self._communicator or current_communicator(self._strategy)
         indices = self._indices_for(grads, variables)
         built, exchange = self._built, self._exchange(communicator.size)
+        chosen = [built.variables[index] for index in indices]
         if later := deferral.current(self._communicator):
             built.measures = self._plan(communicator, loss_scale).settings.measures
-            chosen = [built.variables[index] for index in indices]
             split = with_regularizers_split(grads, chosen, later.will_write())
             later.add(lambda given: self._apply(given, chosen, loss_scale), split, chosen)
             return
         self._settle_formats(communicator, dict(zip(indices, grads, strict=True)))
-        agreement.begin_step(communicator, self, grads, built.native, self._state.in_blocks)
+        agreement.begin_step(communicator, self, grads, chosen, built.native, self._state.in_blocks)
         under_xla = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if under_xla != built.under_xla:
             built.choices = [self._choose(variable, under_xla) for variable in built.variables]

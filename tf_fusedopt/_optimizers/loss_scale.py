@@ -126,7 +126,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             later.add(lambda given: LossScaleOptimizer.apply(self, given, variables), grads, chosen)
         else:
             if communicator := getattr(self.inner_optimizer, "_communicator", None):
-                agreement.begin_step(communicator, self.inner_optimizer, grads)
+                chosen = variables or _compat.trained_variables(self.inner_optimizer)
+                agreement.begin_step(communicator, self.inner_optimizer, grads, chosen)
             super().apply(grads, variables)
             floored = tf.clip_by_value(self.dynamic_scale, self.min_scale, MAX_SCALE)
             self.dynamic_scale.assign(floored)

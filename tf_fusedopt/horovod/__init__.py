@@ -1,4 +1,4 @@
-"""Horovod for Keras 3. Import it in place of `horovod.tensorflow.keras`.
+"""Horovod for Keras 3. Import it in place of `horovod.tensorflow` or either Keras module.
 
 Example:
     import tf_fusedopt.horovod as hvd
@@ -22,16 +22,16 @@ except Exception as _error:  # Horovod has its own error for a build of another 
 
 from typing import NoReturn as _NoReturn
 
-from horovod.tensorflow import allgather_object, broadcast_object
-from horovod.tensorflow.keras import (
+from horovod.tensorflow import (
+    Adasum,
     Average,
     Compression,
+    Max,
+    Min,
     ProcessSet,
+    Product,
     Sum,
     add_process_set,
-    allgather,
-    allreduce,
-    broadcast,
     ccl_built,
     cross_rank,
     cross_size,
@@ -40,41 +40,79 @@ from horovod.tensorflow.keras import (
     global_process_set,
     gloo_built,
     gloo_enabled,
+    is_homogeneous,
     is_initialized,
     local_rank,
+    local_rank_op,
     local_size,
+    local_size_op,
     mpi_built,
     mpi_enabled,
     mpi_threads_supported,
     nccl_built,
+    process_set_included_op,
     rank,
-    reducescatter,
+    rank_op,
     remove_process_set,
     rocm_built,
     shutdown,
     size,
+    size_op,
     start_timeline,
     stop_timeline,
 )
 
-from tf_fusedopt.horovod import callbacks
-from tf_fusedopt.horovod._broadcast import broadcast_global_variables, broadcast_variables
+from tf_fusedopt.horovod import _pace, callbacks, elastic  # noqa: F401  `_pace` hooks into `fit`.
+from tf_fusedopt.horovod._batch_statistics import SyncBatchNormalization
+from tf_fusedopt.horovod._broadcast import (
+    broadcast_,
+    broadcast_global_variables,
+    broadcast_variables,
+)
 from tf_fusedopt.horovod._checkpoints import restore_checkpoint, save_checkpoint
 from tf_fusedopt.horovod._collectives import init
-from tf_fusedopt.horovod._optimizer import DistributedOptimizer, load_model
+from tf_fusedopt.horovod._operations import (
+    allgather,
+    allgather_object,
+    allreduce,
+    alltoall,
+    broadcast,
+    broadcast_object,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    reducescatter,
+)
+from tf_fusedopt.horovod._optimizer import (
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    load_model,
+)
+from tf_fusedopt.horovod._tape import DistributedGradientTape, PartialDistributedGradientTape
 from tf_fusedopt.horovod._xla import jit_compile
 
 __all__ = [
+    "Adasum",
     "Average",
     "Compression",
+    "DistributedGradientTape",
     "DistributedOptimizer",
+    "Max",
+    "Min",
+    "PartialDistributedGradientTape",
+    "PartialDistributedOptimizer",
     "ProcessSet",
+    "Product",
     "Sum",
+    "SyncBatchNormalization",
     "add_process_set",
     "allgather",
     "allgather_object",
     "allreduce",
+    "alltoall",
     "broadcast",
+    "broadcast_",
     "broadcast_global_variables",
     "broadcast_object",
     "broadcast_variables",
@@ -84,20 +122,30 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
     "init",
+    "is_homogeneous",
     "is_initialized",
     "jit_compile",
+    "join",
     "load_model",
     "local_rank",
+    "local_rank_op",
     "local_size",
+    "local_size_op",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "process_set_included_op",
     "rank",
+    "rank_op",
     "reducescatter",
     "remove_process_set",
     "restore_checkpoint",
@@ -105,12 +153,30 @@ __all__ = [
     "save_checkpoint",
     "shutdown",
     "size",
+    "size_op",
     "start_timeline",
     "stop_timeline",
 ]
 
+_HELPER = "It is one of Horovod's own helpers. Import it from `horovod.tensorflow`."
+_LEFT_OUT = {
+    "BroadcastGlobalVariablesHook": (
+        "It needs the sessions of TensorFlow 1. Use `hvd.broadcast_variables`, or "
+        "`hvd.callbacks.BroadcastGlobalVariablesCallback`."
+    ),
+    "broadcast_object_fn": "It needs the sessions of TensorFlow 1. Use `hvd.broadcast_object`.",
+    "LocalGradientAggregationHelper": (
+        "It serves the optimizers of TensorFlow 1. Use `backward_passes_per_step`."
+    ),
+    "data": "Keras plays no part in it. Import it as `horovod.tensorflow.data`.",
+    "handle_average_backwards_compatibility": _HELPER,
+    "check_num_rank_power_of_2": _HELPER,
+    "refs_to_vars": _HELPER,
+    "vars_to_refs": _HELPER,
+}
+
 
 def __getattr__(name: str) -> _NoReturn:
-    if name == "elastic":
-        raise AttributeError("tf_fusedopt.horovod does not offer `elastic` yet.")
+    if name in _LEFT_OUT:
+        raise AttributeError(f"tf_fusedopt.horovod does not offer `{name}`. {_LEFT_OUT[name]}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

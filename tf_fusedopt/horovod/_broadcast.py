@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _collectives
+from tf_fusedopt.horovod import _collectives, _local
 
 # So that `broadcast_variables` can tell whose variables it has been given.
 distributed_optimizers: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
@@ -33,21 +32,34 @@ def broadcast_variables(
     """Assigns the root's values to Keras or TensorFlow variables, eagerly or in a `tf.function`.
 
     Given a distributed optimizer's `variables`, it also sends the master weights and exclusions,
-    and leaves each rank its own accumulators and residuals.
+    and leaves each rank its own accumulators and residuals. Local variables are left out.
 
     Args:
         variables: The same list on every rank.
         root_rank: The rank whose values count.
         process_set: The ranks that take part.
-        inplace: Must be False.
+        inplace: Has no effect.
     """
-    if inplace:
-        raise ValueError("tf_fusedopt.horovod cannot broadcast with `inplace=True`.")
     given = [backing(variable) for variable in variables]
-    positions = {id(variable): position for position, variable in enumerate(given)}
+    broadcast_state(given, optimizers_among(given), root_rank, process_set)
+
+
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: hvd.ProcessSet = hvd.global_process_set,
+) -> list[tf.Tensor]:
+    """`broadcast_variables`, which also returns their new values. `name` has no effect."""
+    given = list(variables)
+    broadcast_variables(given, root_rank, process_set)
+    return [tf.convert_to_tensor(each) for each in given]
+
+
+def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
+    """The distributed ones whose `variables` are in the list."""
     counters = {id(backing(_compat.micro_step_of(each))): each for each in distributed_optimizers}
-    optimizers = [counters[key] for key in positions if key in counters]
-    broadcast_state(given, optimizers, root_rank, process_set)
+    return [counters[key] for key in dict.fromkeys(map(id, variables)) if key in counters]
 
 
 def broadcast_global_variables(root_rank: int) -> NoReturn:
@@ -69,6 +81,7 @@ def broadcast_state(
         return
     tables = [list(entries_of(optimizer).values()) for optimizer in optimizers]
     placed = {id(entry.variable): entry.row.placement for table in tables for entry in table}
+    placed |= dict.fromkeys(_local.ids_with_state(optimizers), Placement.REPLICA)
     held = {id(each): each for each in (*variables, *(e.variable for t in tables for e in t))}
     shared = [each for key, each in held.items() if placed.get(key) in (None, Placement.SHARED)]
     # Not while tracing, which one rank may do more often than another.
@@ -76,20 +89,13 @@ def broadcast_state(
         diverging = [each for key, each in held.items() if placed.get(key) is Placement.DIVERGING]
         _require_same_list([*shared, *diverging], process_set)
     else:
-        _turn().assign(True, read_value=False)
+        _collectives.turn().assign(True, read_value=False)
 
     for variable in shared:
-        variable.assign(_of_root(variable, root_rank, process_set), read_value=False)
+        variable.assign(of_root(variable, root_rank, process_set), read_value=False)
     for optimizer, table in zip(optimizers, tables, strict=True):
         _copy_uncompressed_slots(table, root_rank, process_set)
         _copy_shards_between_groups(optimizer, table, root_rank)
-
-
-@functools.cache
-def _turn() -> tf.Variable:
-    """Writing it puts broadcasts in order that lie in two `cond`s, where their names repeat."""
-    with tf.init_scope():
-        return tf.Variable(False, trainable=False)
 
 
 def _copy_uncompressed_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.ProcessSet) -> None:
@@ -97,7 +103,7 @@ def _copy_uncompressed_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.
     for entry in table:
         if entry.row.placement is Placement.DIVERGING:
             slot, is_own = entry.variable, masks[0][entry.row.index]
-            slot.assign(tf.where(is_own, slot, _of_root(slot, root_rank, ranks)), read_value=False)
+            slot.assign(tf.where(is_own, slot, of_root(slot, root_rank, ranks)), read_value=False)
 
 
 def _copy_shards_between_groups(optimizer: Any, table: Sequence[Entry], root_rank: int) -> None:
@@ -108,10 +114,10 @@ def _copy_shards_between_groups(optimizer: Any, table: Sequence[Entry], root_ran
     _, across = communicator.groups_of(sharding.group_size)
     root = across.ranks[root_rank // sharding.group_size]
     for variable in (entry.variable for entry in table if entry.spans is not None):
-        variable.assign(_of_root(variable, root, across), read_value=False)
+        variable.assign(of_root(variable, root, across), read_value=False)
 
 
-def _of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) -> tf.Tensor:
+def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) -> tf.Tensor:
     sent = tf.reshape(variable, [-1])
     if variable.dtype in _STAND_INS:
         sent = tf.bitcast(sent, _STAND_INS[variable.dtype])

@@ -6,20 +6,28 @@ import functools
 import numbers
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import horovod.tensorflow as hvd
 import keras
 import numpy as np
+import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._optimizers.distribution import communicator_of, sharding_of
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _collectives, _held
+from tf_fusedopt.horovod import _collectives, _held, _local
 from tf_fusedopt.horovod._broadcast import broadcast_state
 from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
 
 class HorovodCallback(keras.callbacks.Callback):
+    # Whether `fit` calls it after the others, wherever it is in the list.
+    runs_last = False
+
+    def attach(self, epochs: _compat.Epochs) -> None:
+        """Called at the start of `fit`, before any `on_train_begin`."""
+
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
         communicators = filter(None, map(communicator_of, _held.stepped_by_fit(model).values()))
@@ -39,23 +47,28 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
     Args:
         root_rank: The rank whose state counts.
         device: The device of the broadcast.
-        local_variables: Must be empty.
+        local_variables: A variable, or several, for `register_local_var`.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
         super().__init__()
-        if local_variables:
-            self.register_local_var(local_variables)
-        self.root_rank, self.device = root_rank, device
+        self.root_rank, self.device, self._local = root_rank, device, _local.LocalVariables()
+        is_one = isinstance(local_variables, keras.Variable | tf.Variable)
+        for variable in [local_variables] if is_one else local_variables or ():
+            self.register_local_var(variable)
 
-    def register_local_var(self, var: Any) -> NoReturn:
-        raise NotImplementedError("tf_fusedopt.horovod does not offer local variables yet.")
+    def register_local_var(self, var: Any) -> None:
+        """Leaves each rank its own `var`, which the model's optimizers then do not reduce."""
+        self._local.add_variable(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, process_set = self.model, self._process_set()
         if not process_set.included():
             return
         _warn_of_undistributed(model)
+        for optimizer in filter(communicator_of, _held.stepped_by_fit(model).values()):
+            for variable in self._local.variables:
+                optimizer.register_local_var(variable)
         is_complete = all(_collectives.share(_held.has_all_weights(model), process_set))
         if not is_complete and not any(map(communicator_of, _held.stepped_by_fit(model).values())):
             raise ValueError("Build the model before `fit`, or use `hvd.DistributedOptimizer`.")

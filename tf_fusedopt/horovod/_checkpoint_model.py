@@ -28,7 +28,8 @@ def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
         records[name] = {"trains": trained, "trains_all": trained == trainable}
     # Where JSON cannot hold a layer's record, the user has to build the model before restoring.
     build = json.loads(json.dumps(_held.build_record(model), default=lambda _: None))
-    return inventory, {"description": inventory.description, "optimizers": records, "build": build}
+    record = {"description": inventory.description, "optimizers": records, "build": build}
+    return inventory, record | {"local": inventory.local_names()}
 
 
 def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
@@ -38,7 +39,8 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
         _held.build_from_record(model, manifest.get("build", []))
     if not _held.has_all_weights(model) and len(model.weights) != _weights_in(description):
         raise ValueError(_INCOMPLETE)
-    Inventory(model, {}).require_fit(description, only_shared=True)
+    local = manifest.get("local", ())
+    Inventory(model, {}).require_fit(description, local, only_shared=True)
 
     # The first release saved one optimizer, and built it for all trainable weights.
     records = manifest.get("optimizers", {_held.COMPILED: {"trains_all": True}})
@@ -54,7 +56,7 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
             _warn(f"holds the state of `{name}`, which the model lacks")
 
     inventory = Inventory(model, restored)
-    inventory.require_fit(description)
+    inventory.require_fit(description, local)
     for name, optimizer in restored.items():
         now = _held.trained_positions(optimizer, model)
         if (saved := records[name].get("trains", now)) != now:

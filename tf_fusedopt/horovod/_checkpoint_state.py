@@ -15,6 +15,7 @@ from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, en
 from tf_fusedopt._state.layout import SPANS
 from tf_fusedopt._state.merging import SavedCopy, fit
 from tf_fusedopt._state.table import Entry, Merge, Row
+from tf_fusedopt.horovod import _local
 from tf_fusedopt.horovod._checkpoint_files import Reader
 from tf_fusedopt.horovod._held import COMPILED, Optimizer
 
@@ -44,9 +45,17 @@ class Inventory:
         entries = {name: entry for part in self._parts for name, entry in part.entries.items()}
         self.variables = {name: entry.variable for name, entry in entries.items()}
         self.description |= {name: _describe(entry) for name, entry in entries.items()}
+        self._optimizers = list(optimizers.values())
 
-    def require_fit(self, saved: dict[str, str], only_shared: bool = False) -> None:
-        """With `only_shared`, the checkpoint may hold more."""
+    def local_names(self) -> list[str]:
+        local = _local.ids_with_state(self._optimizers)
+        return [name for name, variable in self.variables.items() if id(variable) in local]
+
+    def require_fit(
+        self, saved: dict[str, str], local: Sequence[str], only_shared: bool = False
+    ) -> None:
+        """With `only_shared`, the checkpoint may hold more. `saved` has rank 0's `local` shapes."""
+        saved = saved | {name: self.description[name] for name in self.variables.keys() & local}
         for subject in self.description if only_shared else {**self.description, **saved}:
             # `master_weights` may have changed. A missing master starts from its weight.
             is_optional = _MASTER.search(subject) and (subject in saved) != (
@@ -59,7 +68,20 @@ class Inventory:
                 )
 
     def read(self, reader: Reader, rank: int, ranks: int) -> dict[str, np.ndarray]:
-        return {n: v for part in self._parts for n, v in part.read(reader, rank, ranks).items()}
+        local = reader.manifest.get("local", ())
+        if local and ranks != reader.ranks:
+            raise ValueError(
+                f"It holds the local variables of {reader.ranks} ranks, which {ranks} ranks cannot "
+                "share out. Resume with as many as have saved it."
+            )
+        values = {n: v for part in self._parts for n, v in part.read(reader, rank, ranks).items()}
+        for name in values.keys() & local:
+            if values[name].shape != (shape := tuple(self.variables[name].shape)):
+                raise ValueError(
+                    f"It is of another model: the local {name} had shape {values[name].shape}, "
+                    f"and now has {shape}."
+                )
+        return values
 
 
 def without_optimizer(description: dict[str, str], name: str) -> dict[str, str]:

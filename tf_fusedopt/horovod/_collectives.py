@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -16,6 +17,8 @@ from tf_fusedopt._exchange.packing import UNFUSED_BYTES
 # Where XLA was not noticed while tracing, its error names the op that it cannot compile.
 _HINT = "horovod_needs_jit_compile_False"
 _OPAQUE = "tf_fusedopt_opaque"
+
+Result = TypeVar("Result")
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -30,6 +33,11 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     hvd.init(comm, process_sets)
 
 
+def is_elastic() -> bool:
+    """Whether `horovodrun` may change the ranks."""
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
 def call(
     collective: Callable[..., tf.Tensor], tensor: tf.Tensor, name: str, **options: Any
 ) -> tf.Tensor:
@@ -37,8 +45,47 @@ def call(
     if tf.executing_eagerly():
         return collective(tensor, **options)
     tensor = opaque(tensor)
-    with tf.compat.v1.get_default_graph().name_scope(f"{_HINT}/"):
+    with own_scope():
         return collective(tensor, name=name, ignore_name_scope=True, **options)
+
+
+def own_scope() -> contextlib.AbstractContextManager[Any]:
+    """In it, a graph numbers the ops of one name in the order of their creation."""
+    return tf.compat.v1.get_default_graph().name_scope(f"{_HINT}/")
+
+
+def is_own(operation: tf.Operation) -> bool:
+    return operation.name.startswith(_HINT)
+
+
+def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
+    """`communicate(inputs)`, whose collectives run even on a rank that does not use the result.
+
+    Names repeat in nested functions, branches and loops. So it waits for those that came before it,
+    and the later ones wait for it. Collectives of one graph still run side by side.
+    """
+    if tf.executing_eagerly():
+        return communicate(inputs)
+    users = tf.convert_to_tensor(turn().handle).consumers()
+    if nested := [each for each in users if each.type != "AssignVariableOp"]:
+        with tf.control_dependencies(nested[-1:]):
+            inputs = tf.nest.map_structure(
+                lambda each: tf.identity(each) if tf.is_tensor(each) else each,
+                inputs,
+                expand_composites=True,
+            )
+    result = communicate(inputs)
+    made = filter(tf.is_symbolic_tensor, tf.nest.flatten(result, expand_composites=True))
+    with tf.control_dependencies(list(made)):
+        turn().assign(True, read_value=False)
+    return result
+
+
+@functools.cache
+def turn() -> tf.Variable:
+    """TensorFlow keeps in order all that writes it."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.Variable(False, trainable=False, experimental_enable_variable_lifting=False)
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +15,13 @@ import tf_fusedopt
 from tf_fusedopt import _compat
 from tf_fusedopt._exchange.communicator import Communicator, FirstStep
 from tf_fusedopt._exchange.lockstep import Lockstep, sample_of
-from tf_fusedopt.horovod import _collectives
+from tf_fusedopt._optimizers import arguments
+from tf_fusedopt.horovod import _collectives, _reduced
+from tf_fusedopt.horovod._local import LocalVariables
 
 # For each process set. Its ranks count together, so a count can name an optimizer's ops.
 _optimizers_begun: Counter[int] = Counter()
+_communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
 _NOT_RUNNING = "Call `hvd.init()` first, and add the `process_set` if there is one."
 _ADVICE = {
@@ -27,6 +31,7 @@ _ADVICE = {
         "`tf.config.threading.set_intra_op_parallelism_threads`."
     ),
     "the gradient": "Give all of them the same kinds, with zeros in place of None.",
+    "the local variables": "Register the same ones on every rank. Their shapes may differ.",
     "the number of steps": (
         "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or call "
         "`hvd.broadcast_variables(optimizer.variables, 0)` before the first step."
@@ -44,17 +49,47 @@ class Options:
     sparse_as_dense: bool
     device_dense: str
     device_sparse: str
+    scales_local_gradients: bool
+
+
+def checked_options(
+    process_set: hvd.ProcessSet,
+    op: int,
+    compression: Any,
+    predivide_factor: float,
+    sparse_as_dense: bool,
+    devices: tuple[str, str],
+    scales_local_gradients: bool,
+) -> Options:
+    factor = arguments.positive("gradient_predivide_factor", predivide_factor)
+    if factor != 1 and op != hvd.Average:
+        raise ValueError("`gradient_predivide_factor` needs `op=hvd.Average`.")
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise ValueError(f"`compression` must be like `hvd.Compression.fp16`, not {compression!r}.")
+    if not isinstance(process_set, hvd.ProcessSet):
+        raise ValueError(f"`process_set` must be a `hvd.ProcessSet`, not {process_set!r}.")
+    as_dense = arguments.flag("sparse_as_dense", sparse_as_dense)
+    scales = arguments.flag("scale_local_gradients", scales_local_gradients)
+    return Options(process_set, op == hvd.Average, compression, factor, as_dense, *devices, scales)
 
 
 class HorovodCommunicator(Communicator):
-    def __init__(self, options: Options) -> None:
-        self.options, self.averages, self.lockstep = options, options.averages, Lockstep()
-        self.sparse_as_dense = options.sparse_as_dense
+    lockstep: Lockstep
+
+    def __init__(self, options: Options, samples_weights: bool = True) -> None:
+        self.options, self.averages = options, options.averages
+        self.sparse_as_dense, self._samples_weights = options.sparse_as_dense, samples_weights
+        self.local, self._created = LocalVariables(), _reduced.now()
         # A broadcast that has to wait for the model or the optimizer to be built.
         self.before_first_step: Callable[[], None] | None = None
-        self._name: str | None = None
         self._world: tuple[int, int] | None = None
         self._look_at_the_world()
+        self.start_afresh()
+        _communicators.add(self)
+
+    def start_afresh(self) -> None:
+        self._name: str | None = None
+        self.lockstep = Lockstep(self._samples_weights)
 
     def _look_at_the_world(self) -> bool:
         """Whether Horovod runs. The size and the rank outlast it, as saving a model needs them."""
@@ -83,10 +118,22 @@ class HorovodCommunicator(Communicator):
     def has_compared_ranks(self) -> bool:
         return self._name is not None
 
+    @property
+    def local_factor(self) -> float:  # type: ignore[override]
+        size = self.size
+        return (size if self.averages else 1) / (size if self.options.scales_local_gradients else 1)
+
+    def is_local(self, weight: tf.Variable) -> bool:
+        return weight in self.local
+
+    def refuse_reduced(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        _reduced.refuse(grads, variables, self._created)
+
     def begin_step(self, describe: Callable[[], FirstStep], keras_scales_loss: bool) -> None:
         if not self._look_at_the_world():
             raise ValueError(_NOT_RUNNING)
         _refuse_surroundings(self.size, keras_scales_loss)
+        _refuse_stale_trace(self.options.process_set)
         if waiting := self.before_first_step:
             with tf.init_scope():
                 waiting()
@@ -106,7 +153,6 @@ class HorovodCommunicator(Communicator):
             **first_step.facts,
         }
         _collectives.require_alike(facts, _advice, process_set)
-        assert self.lockstep is not None
         self.lockstep.suspect = _differing_weight(first_step.weights, process_set)
         _optimizers_begun[process_set.process_set_id] += 1
         self._name = f"tf_fusedopt_{_optimizers_begun[process_set.process_set_id]}"
@@ -182,6 +228,30 @@ class HorovodCommunicator(Communicator):
             return tensor
         name, process_set = f"{self._name}_{collective.__name__}", among or self.options.process_set
         return _collectives.call(collective, tensor, name, process_set=process_set, **options)
+
+
+def forget_the_ranks() -> None:
+    """After Horovod has started again. Old ranks and new ones must then begin alike."""
+    _optimizers_begun.clear()
+    for each in _communicators:
+        each.start_afresh()
+    _compat.forget_traces()
+
+
+def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
+    """A concrete function holds the number of ranks, and cannot be made to trace again."""
+    if (
+        _collectives.is_elastic()
+        and not tf.executing_eagerly()
+        and not _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    ):
+        message = (
+            "This step was traced for another number of ranks. Call the `tf.function` itself, "
+            "and not a concrete function of it."
+        )
+        with tf.device("CPU:0"):
+            size = hvd.size_op(process_set.process_set_id)
+            tf.debugging.Assert(tf.equal(size, process_set.size()), [message])
 
 
 def _advice(subject: str) -> str:

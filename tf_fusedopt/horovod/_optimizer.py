@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import horovod.tensorflow as hvd
 import keras
@@ -14,9 +15,10 @@ from tf_fusedopt._optimizers import arguments, distribution
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.dgc import DGCMomentum
 from tf_fusedopt._optimizers.loss_scale import LossScaleOptimizer
-from tf_fusedopt.horovod import _held, _legacy_file
+from tf_fusedopt._state.variables import backing
+from tf_fusedopt.horovod import _held, _legacy_file, _local
 from tf_fusedopt.horovod._broadcast import distributed_optimizers
-from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, checked_options
 from tf_fusedopt.horovod._stock import ReducingApply
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -37,6 +39,8 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: hvd.ProcessSet = hvd.global_process_set,
     scale_local_gradients: bool = True,
+    *,
+    use_locking: bool = False,
 ) -> Optimizer:
     """Returns `optimizer`, now reducing its gradients over the ranks. Use only the result.
 
@@ -54,28 +58,30 @@ def DistributedOptimizer(
         op: `Average` or `Sum`.
         backward_passes_per_step: The number of micro-steps in an update.
         average_aggregated_gradients: Whether an update takes their mean, and not their sum.
-        num_groups: Must be 0. Gradients are packed into buckets anyway.
-        groups: Must be None, likewise.
+        num_groups: Has no effect. Gradients are packed into buckets anyway.
+        groups: Has no effect, likewise.
         process_set: The ranks that train together.
-        scale_local_gradients: Has no effect, as there are no local variables.
+        scale_local_gradients: Whether local variables' gradients are divided by the number of
+            ranks. The result's `register_local_var(var)` makes a variable local.
+        use_locking: Has no effect, as with any Keras optimizer in Horovod.
     """
     inner = _inner_of(optimizer)
     if op not in (hvd.Average, hvd.Sum):
         raise ValueError(f"`op` must be `hvd.Average` or `hvd.Sum`. Received: {op=}")
-    if num_groups or groups is not None:
-        raise ValueError("`groups` and `num_groups` are not supported: gradients go in buckets.")
-    factor = arguments.positive("gradient_predivide_factor", gradient_predivide_factor)
-    if factor != 1 and op != hvd.Average:
-        raise ValueError("`gradient_predivide_factor` needs `op=hvd.Average`.")
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise ValueError(f"`compression` must be like `hvd.Compression.fp16`, not {compression!r}.")
-    if isinstance(inner, DGCMomentum) and (compression is not hvd.Compression.none or factor != 1):
+    options = checked_options(
+        process_set,
+        op,
+        compression,
+        gradient_predivide_factor,
+        sparse_as_dense,
+        (device_dense, device_sparse),
+        scale_local_gradients,
+    )
+    is_encoded = compression is not hvd.Compression.none or options.predivide_factor != 1
+    if isinstance(inner, DGCMomentum) and is_encoded:
         raise ValueError("DGCMomentum takes neither `compression` nor `gradient_predivide_factor`.")
-    if not isinstance(process_set, hvd.ProcessSet):
-        raise ValueError(f"`process_set` must be a `hvd.ProcessSet`, not {process_set!r}.")
     passes = arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
     sums = not arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
-    as_dense = arguments.flag("sparse_as_dense", sparse_as_dense)
     if inner.built and not _compat.trained_variables(inner):
         warnings.warn(
             f"Optimizer '{inner.name}' was built for no variables, and so cannot train. Keras "
@@ -85,8 +91,7 @@ def DistributedOptimizer(
 
     if passes > 1:
         inner = _with_window(inner, passes, sums)
-    settings = process_set, op == hvd.Average, compression, factor, as_dense
-    communicator = HorovodCommunicator(Options(*settings, device_dense, device_sparse))
+    communicator = HorovodCommunicator(options)
     inner = distribution.connected(inner, communicator)
     outer = _with_loss_scale(inner, optimizer)
     if name is not None:
@@ -100,9 +105,42 @@ def DistributedOptimizer(
                 stacklevel=2,
             )
     for each in (inner, outer):
-        each.register_local_var = _register_local_var
+        each.register_local_var = functools.partial(_register_local_var, inner)
         distributed_optimizers.add(each)
     return outer
+
+
+def PartialDistributedOptimizer(
+    optimizer: Optimizer,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = hvd.Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = hvd.Average,
+    groups: Any = None,
+    process_set: hvd.ProcessSet = hvd.global_process_set,
+    local_layers: keras.Layer | Iterable[keras.Layer] | None = None,
+    scale_local_gradients: bool = True,
+    **options: Any,
+) -> Optimizer:
+    """`DistributedOptimizer`, except that each rank trains its own `local_layers`.
+
+    Their weights are neither reduced nor broadcast. They need not be built yet.
+    """
+    if layers := _local.checked_layers(local_layers):
+        _refuse_local_variables(_inner_of(optimizer))
+    distributed = DistributedOptimizer(
+        optimizer,
+        *(name, device_dense, device_sparse, compression, sparse_as_dense),
+        *(gradient_predivide_factor, op),
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+        **options,
+    )
+    distribution.communicator_of(distributed).local.add_layers(layers)
+    return distributed
 
 
 def load_model(
@@ -166,8 +204,26 @@ def _take_back_window(loaded: Optimizer, passes: int | None) -> None:
         )
 
 
-def _register_local_var(var: Any) -> NoReturn:
-    raise NotImplementedError("tf_fusedopt.horovod does not offer `register_local_var` yet.")
+def _register_local_var(optimizer: Optimizer, var: Any) -> None:
+    _refuse_local_variables(optimizer)
+    communicator = distribution.communicator_of(optimizer)
+    if communicator.has_compared_ranks and not communicator.is_local(backing(var)):
+        raise ValueError("Register local variables before the optimizer's first step.")
+    communicator.local.add_variable(var)
+
+
+def _refuse_local_variables(optimizer: Optimizer) -> None:
+    for each in _compat.optimizers_in(optimizer):
+        if isinstance(each, DGCMomentum) or getattr(each, "shard_state", False):
+            raise ValueError(
+                "DGC and sharded state cannot have local variables. Train those with a second "
+                "optimizer, which is not distributed."
+            )
+        if each.global_clipnorm and not isinstance(each, FusedOptimizer):
+            raise ValueError(
+                "A stock optimizer's `global_clipnorm` would see each rank's local gradients, so "
+                "the ranks would drift apart. Use its fused twin."
+            )
 
 
 def _inner_of(optimizer: Any) -> Optimizer:

@@ -9,16 +9,28 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._exchange import overlap
 from tf_fusedopt._step.regularizers import may_write
+from tf_fusedopt.horovod._collectives import is_own
 
 
-def uncompilable_op(graph: tf.Graph) -> str | None:
-    """The type of one for which XLA has no kernel, also in the functions that `graph` calls."""
+def uncompilable_ops(graph: tf.Graph) -> list[str]:
+    """The types of those for which XLA has no kernel, also in the functions that `graph` calls."""
     definition = graph.as_graph_def()
     functions = definition.library.function
     nodes = itertools.chain(definition.node, *(each.node_def for each in functions))
     types = {node.op for node in nodes} - {each.signature.name for each in functions}
-    return next((each for each in sorted(types) if not _compat.xla_compiles(each)), None)
+    return [each for each in sorted(types) if not _compat.xla_compiles(each)]
+
+
+@tf.autograph.experimental.do_not_convert
+def cluster_passes(graph: tf.Graph) -> None:
+    """Variables and their updates stay outside: a cluster would copy what it writes."""
+    for operation in overlap.passes_in(graph):
+        has_handle = any(each.dtype == tf.resource for each in operation.inputs)
+        stays_outside = has_handle or operation.type == "Placeholder"
+        if _compat.xla_compiles(operation.type) and not (stays_outside or is_own(operation)):
+            _compat.ask_for_cluster(operation)
 
 
 def shared_variable(

@@ -43,7 +43,7 @@ class ReducingApply:
             if later := deferral.current(self._communicator):
                 later.add(lambda given: self(given, variables), grads, variables)
                 return
-            agreement.begin_step(self._communicator, optimizer, grads)
+            agreement.begin_step(self._communicator, optimizer, grads, variables)
             grads = self._reduced(grads, variables)
         elif optimizer.built and len(grads) > 0:
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
@@ -104,19 +104,27 @@ class ReducingApply:
         }
         device, is_compared = buffers[0].device, self._window == 1
         sender = Sender(device, buffers, gradients, {}, facts, is_compared=is_compared)
-        (reduced,) = reduce_gradients(communicator, [sender], overwritten)
-        factor = self._factor / (communicator.size if communicator.averages else 1)
-        results = []
-        with tf.control_dependencies(reduced.checks):
-            for gradient in reduced.gradients:
-                own, scale = buffers[gradient.index], 1 if gradient.index in overwritten else factor
-                if gradient.source == Source.SPARSE:
-                    rows, values = gradient.rows, tf.convert_to_tensor(gradient.values)
-                    shape = tf.constant(own.weight.shape.as_list(), tf.int64)
-                    results.append(tf.IndexedSlices(_like(values * scale, own), rows, shape))
-                else:
-                    results.append(_like(as_dense(gradient, own) * scale, own))
-        return results
+        return reduced_tensors(communicator, sender, overwritten, self._factor)
+
+
+def reduced_tensors(
+    communicator: HorovodCommunicator, sender: Sender, overwritten: set[int], factor: float = 1
+) -> list[Any]:
+    """The sums or means, as tensors and `IndexedSlices`, in the order of their variables."""
+    (reduced,) = reduce_gradients(communicator, [sender], overwritten)
+    factor /= communicator.size if communicator.averages else 1
+    results = []
+    with tf.control_dependencies(reduced.checks):
+        for gradient in sorted(reduced.gradients, key=lambda each: each.index):
+            own = sender.buffers[gradient.index]
+            scale = 1 if gradient.index in overwritten else factor
+            if gradient.source == Source.SPARSE:
+                rows, values = gradient.rows, tf.convert_to_tensor(gradient.values)
+                shape = tf.constant(own.weight.shape.as_list(), tf.int64)
+                results.append(tf.IndexedSlices(_like(values * scale, own), rows, shape))
+            else:
+                results.append(_like(as_dense(gradient, own) * scale, own))
+    return results
 
 
 def _like(values: tf.Tensor, buffers: Buffers) -> tf.Tensor:

@@ -24,6 +24,8 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     XLA compiles all of the step but the calls of `apply`, which run after it. A step that this
     would change, such as one that reads the weights after `apply`, runs without XLA, with a notice.
+    If the step has other collectives, such as a distributed tape's, XLA compiles the forward and
+    backward passes in pieces between them.
 
     Example:
         @hvd.jit_compile
@@ -61,6 +63,10 @@ class _CannotSplit(Exception):
     """Its message completes "as the step ..."."""
 
 
+class _Communicates(Exception):
+    """The step has collectives of its own: a tape's, batch statistics, or the user's."""
+
+
 def _split(
     step: Callable[..., Any], name: str, autograph: bool, on_giving_up: Callable[[], None]
 ) -> Callable[..., Any]:
@@ -74,6 +80,8 @@ def _split(
         if not has_given_up:
             try:
                 return _run_in_two_parts(lambda: step(*arguments, **options), autograph)
+            except _Communicates:
+                return _run_in_clusters(lambda: step(*arguments, **options), autograph)
             except _CannotSplit as reason:
                 _logger.warning("Switching XLA off for %s, as its step %s.", name, reason)
                 has_given_up = True
@@ -89,7 +97,10 @@ def _run_in_two_parts(step: Callable[[], Any], autograph: bool) -> Any:
     """Adds nothing to the caller's graph if it raises."""
     deferral = Deferral()
     compiled = _trace_compiled_part(step, deferral, autograph)
-    if op_type := _splitting.uncompilable_op(compiled.graph):
+    op_types = _splitting.uncompilable_ops(compiled.graph)
+    if op_types and all(each.startswith("Horovod") for each in op_types):
+        raise _Communicates
+    if op_type := next((each for each in op_types if not each.startswith("Horovod")), None):
         raise _CannotSplit(f"has an op that XLA cannot compile, {op_type}")
     if not deferral.calls:
         return compiled()[0]
@@ -100,6 +111,18 @@ def _run_in_two_parts(step: Callable[[], Any], autograph: bool) -> Any:
     result, gradients = compiled()
     updates(*gradients)
     return result
+
+
+def _run_in_clusters(step: Callable[[], Any], autograph: bool) -> Any:
+    """XLA compiles the forward and backward passes in pieces, between the collectives."""
+
+    def clustered() -> Any:
+        result = step()
+        _splitting.cluster_passes(tf.compat.v1.get_default_graph())
+        return result
+
+    with initialized_at_once():
+        return tf.function(clustered, autograph=autograph)()
 
 
 def _trace_compiled_part(step: Callable[[], Any], deferral: Deferral, autograph: bool) -> Any:

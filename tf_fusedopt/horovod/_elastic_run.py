@@ -1,0 +1,137 @@
+"""The loop of elastic training, and the callbacks that keep its state in `fit`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from horovod.common.elastic import State, notification_manager
+from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
+
+from tf_fusedopt import _compat
+from tf_fusedopt._optimizers import arguments
+from tf_fusedopt.horovod import _collectives
+from tf_fusedopt.horovod._callbacks import HorovodCallback
+from tf_fusedopt.horovod._communicator import forget_the_ranks
+
+
+def run(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates `func(state, ...)`, which is called again whenever ranks have come or gone.
+
+    After a failure the state goes back to its last commit. Then all ranks get rank 0's, and every
+    `tf.function` traces again, for the new number of ranks.
+    """
+
+    # Horovod's own loop swallows other errors of this type, and misses one during `sync`.
+    @functools.wraps(func)
+    def elastic(state: State, *given: Any, **options: Any) -> Any:
+        with _listening(state):
+            while True:
+                try:
+                    state.sync()
+                    return func(state, *given, **options)
+                except HostsUpdatedInterrupt:
+                    pass
+                except (HorovodInternalError, tf.errors.UnknownError) as error:
+                    if not (_collectives.is_elastic() and _is_horovods(error)):
+                        raise
+                    state.restore()
+                hvd.shutdown()
+                _collectives.init()
+                forget_the_ranks()
+                state.on_reset()
+
+    return elastic
+
+
+@contextlib.contextmanager
+def _listening(state: State) -> Iterator[None]:
+    if _collectives.is_elastic():
+        notification_manager.init()
+    notification_manager.register_listener(state)
+    try:
+        yield
+    finally:
+        notification_manager.remove_listener(state)
+
+
+def _is_horovods(error: Exception) -> bool:
+    marks = "Horovod has been shut down", "/gloo/", "ncclComm", "[Op:Horovod", "_Horovod"
+    return isinstance(error, HorovodInternalError) or any(each in str(error) for each in marks)
+
+
+class _StateCallback(HorovodCallback):
+    def __init__(self, state: State, attribute: str | None = None) -> None:
+        super().__init__()
+        if attribute and not hasattr(state, attribute):
+            raise ValueError(f"{type(self).__name__} needs a state made with `{attribute}=0`.")
+        self.state = state
+
+
+class CommitStateCallback(_StateCallback):
+    """Commits every `batches_per_commit` batches, and after each epoch.
+
+    It runs after the other callbacks, wherever it is in the list, and so saves what they changed.
+    """
+
+    runs_last = True
+
+    def __init__(self, state: State, batches_per_commit: int = 1) -> None:
+        super().__init__(state)
+        self.batches_per_commit = arguments.whole_number(
+            "batches_per_commit", batches_per_commit, 1
+        )
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._uncommitted = 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._uncommitted += self.model.steps_per_execution
+        if self._uncommitted >= self.batches_per_commit:
+            self.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.commit()
+
+    def commit(self) -> None:
+        self._uncommitted = 0
+        self.state.commit()
+
+
+class UpdateBatchStateCallback(_StateCallback):
+    """Counts the epoch's batches in `state.batch`. A resumed epoch reads past that many."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state, "batch")
+
+    def attach(self, epochs: _compat.Epochs) -> None:
+        epochs.filter(self._remaining)
+
+    def _remaining(self, executions: Iterator[_compat.Execution]) -> Iterator[_compat.Execution]:
+        done = self.state.batch
+        for first, last, data in executions:
+            if first >= done:
+                yield first, last, data
+            elif not list(itertools.islice(data, last - first + 1)):
+                return
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.state.batch = batch + 1
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.batch = 0
+
+
+class UpdateEpochStateCallback(_StateCallback):
+    """Counts the finished epochs in `state.epoch`, over all calls of `fit`."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state, "epoch")
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.state.epoch += 1

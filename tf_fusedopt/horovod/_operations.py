@@ -1,0 +1,145 @@
+"""Horovod's collectives for scripts. Its own are safe in a graph only if all ranks trace alike."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import horovod.tensorflow as hvd
+import horovod.tensorflow.keras as hvd_keras
+import tensorflow as tf
+
+from tf_fusedopt.horovod import _collectives
+
+Collective = Callable[..., Any]
+
+
+def _safe(collective: Collective) -> Collective:
+    """It takes bfloat16, and in a graph it always runs, under a name that all ranks give it."""
+    signature = inspect.signature(collective)
+    first = next(iter(signature.parameters))
+
+    @functools.wraps(collective)
+    @tf.autograph.experimental.do_not_convert
+    def safe(*arguments: Any, **options: Any) -> Any:
+        given = dict(signature.bind(*arguments, **options).arguments)
+        is_group, inputs = first == "tensors", given.pop(first)
+        tensors = [_as_tensor(each) for each in (inputs if is_group else [inputs])]
+        process_set = given.get("process_set", hvd.global_process_set)
+        label = f"{collective.__name__}_{process_set.process_set_id}"
+
+        def communicate(ready: list[Any]) -> Any:
+            sent = [_on_values(lambda own: _sendable(own, label), each) for each in ready]
+            return collective(sent if is_group else sent[0], **given)
+
+        if tf.executing_eagerly():
+            result = communicate(tensors)
+        else:
+            if "ignore_name_scope" in signature.parameters:
+                given["ignore_name_scope"] = True
+            if given.get("name"):
+                given["name"] = re.sub(r"\W", "_", given["name"], flags=re.ASCII)
+            with _collectives.own_scope():
+                result = _collectives.in_turn(communicate, tensors)
+        if is_group:
+            return list(map(_in_type_of, tensors, result))
+        if isinstance(result, tuple):  # With the splits of `alltoall`.
+            return _in_type_of(tensors[0], result[0]), *result[1:]
+        return _in_type_of(tensors[0], result)
+
+    return safe
+
+
+def _as_tensor(value: Any) -> Any:
+    return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
+
+
+def _on_values(change: Callable[[tf.Tensor], tf.Tensor], tensor: Any) -> Any:
+    if isinstance(tensor, tf.IndexedSlices):
+        return tf.IndexedSlices(change(tensor.values), change(tensor.indices), tensor.dense_shape)
+    return change(tensor)
+
+
+def _sendable(tensor: tf.Tensor, label: str) -> tf.Tensor:
+    if tensor.dtype == tf.bfloat16:
+        tensor = tf.cast(tensor, tf.float32)
+    # Horovod names its op after this one.
+    return tensor if tf.executing_eagerly() else tf.identity(_collectives.opaque(tensor), label)
+
+
+def _in_type_of(given: Any, result: Any) -> Any:
+    return tf.cast(result, tf.bfloat16) if given.dtype == tf.bfloat16 else result
+
+
+def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collective:
+    """For one that Horovod's Keras module has too, with `value` for `tensor` and fewer arguments.
+
+    `is_tensorflows` tells by the arguments that follow the tensor whose order they are in.
+    """
+    safe = _safe(getattr(hvd, name))
+    keras_order = list(inspect.signature(getattr(hvd_keras, name)).parameters)
+
+    @functools.wraps(safe)
+    @tf.autograph.experimental.do_not_convert
+    def either(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) <= len(keras_order) and not is_tensorflows(*arguments[1:3]):
+            by_name = dict(zip(keras_order, arguments, strict=False))
+            if twice := by_name.keys() & options.keys():
+                raise TypeError(f"{name}() got multiple values for argument '{min(twice)}'")
+            arguments, options = (), by_name | options
+        if "value" in options:
+            options["tensor"] = options.pop("value")
+        return safe(*arguments, **options)
+
+    return either
+
+
+def _is_device(given: Any) -> bool:
+    return isinstance(given, str) and bool(re.fullmatch(r"|/.*|(?i:[cg]pu)(:\d+)?", given))
+
+
+allreduce = _in_either_order(
+    "allreduce", lambda second=None, third=None: isinstance(second, bool) or _is_device(third)
+)
+reducescatter = _in_either_order(
+    "reducescatter",
+    lambda second=None, third=None: _is_device(second) and not isinstance(third, int),
+)
+allgather = _in_either_order("allgather", lambda *_: True)
+broadcast = _in_either_order("broadcast", lambda *_: True)
+alltoall = _safe(hvd.alltoall)
+grouped_allgather = _safe(hvd.grouped_allgather)
+grouped_allreduce = _safe(hvd.grouped_allreduce)
+grouped_reducescatter = _safe(hvd.grouped_reducescatter)
+
+
+def _at_once(collective: Collective) -> Collective:
+    """Python's objects exist only while a function is traced, so that is when they are sent."""
+
+    @functools.wraps(collective)
+    @tf.autograph.experimental.do_not_convert
+    def at_once(*arguments: Any, **options: Any) -> Any:
+        with tf.init_scope():
+            return collective(*arguments, **options)
+
+    return at_once
+
+
+allgather_object = _at_once(hvd.allgather_object)
+broadcast_object = _at_once(hvd.broadcast_object)
+
+
+@tf.autograph.experimental.do_not_convert
+def join() -> tf.Tensor:
+    """Adds zeros to the others' all-reduces until all have joined. Returns the last to do so."""
+    if tf.executing_eagerly():
+        return hvd.join()
+    # Horovod's op has no input, so a graph would run it first, or fold it.
+    with tf.control_dependencies([_collectives.turn().assign(True)]):
+        last = tf.ensure_shape(tf.py_function(hvd.join, [], tf.int32), [])
+    with tf.control_dependencies([last]):
+        _collectives.turn().assign(True, read_value=False)
+    return last

@@ -1,0 +1,37 @@
+"""Keeps a distributed optimizer from reducing what a distributed tape has reduced."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tf_fusedopt._state.variables import backing, path_of
+
+_clock = itertools.count()
+# By their `id`. A clip hides a tape's gradients, so their variables are noted too, with the time.
+_gradients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_times: dict[int, int] = {}
+
+
+def now() -> int:
+    return next(_clock)
+
+
+def note(gradient: Any, variable: Any) -> None:
+    weight = backing(variable)
+    _gradients[id(gradient)], _weights[id(weight)], _times[id(weight)] = gradient, weight, now()
+
+
+def refuse(grads: Sequence[Any], variables: Sequence[Any], since: int) -> None:
+    """An optimizer that was distributed after the tape's last use may begin a new phase."""
+    for gradient, variable in zip(grads, variables, strict=False):
+        key = id(backing(variable))
+        if id(gradient) in _gradients or (key in _weights and _times[key] > since):
+            raise ValueError(
+                f"A `DistributedGradientTape` has reduced the gradient of '{path_of(variable)}', "
+                "and a distributed optimizer would reduce it again. Wrap the tape or the "
+                "optimizer, but not both."
+            )

@@ -1,0 +1,222 @@
+"""Reduces gradients as a tape returns them, for custom loops with a plain optimizer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._exchange.communicator import FirstStep
+from tf_fusedopt._exchange.reduction import Sender
+from tf_fusedopt._ops.interface import Buffers
+from tf_fusedopt._optimizers.agreement import kinds_of_gradients
+from tf_fusedopt._state.variables import backing, is_overwritten, path_of
+from tf_fusedopt._step.gradients import checked_gradient, densified
+from tf_fusedopt.horovod import _collectives, _local, _operations, _reduced
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, checked_options
+from tf_fusedopt.horovod._stock import reduced_tensors
+
+
+def DistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = hvd.Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = hvd.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: hvd.ProcessSet = hvd.global_process_set,
+    scale_local_gradients: bool = True,
+) -> Tape:
+    """Returns a tape whose `gradient` is reduced over the ranks. Apply it with a plain optimizer.
+
+    Example:
+        with tf.GradientTape() as tape:
+            loss = loss_function(y, model(x, training=True))
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_weights)
+        optimizer.apply(gradients, model.trainable_weights)
+
+    Args:
+        gradtape: A tape, before, while or after it records.
+        op: Any of Horovod's reductions. The other arguments are as in `DistributedOptimizer`.
+    """
+    if not isinstance(gradtape, tf.GradientTape):
+        raise ValueError(f"`gradtape` must be a plain `tf.GradientTape`, not {gradtape!r}.")
+    if op not in (hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product):
+        raise ValueError(f"`op` must be one of Horovod's, such as `hvd.Average`. Received: {op=}")
+    options = checked_options(
+        process_set,
+        op,
+        compression,
+        gradient_predivide_factor,
+        sparse_as_dense,
+        (device_dense, device_sparse),
+        scale_local_gradients,
+    )
+    return Tape(gradtape, options, op)
+
+
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = hvd.Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = hvd.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: hvd.ProcessSet = hvd.global_process_set,
+    local_layers: keras.Layer | Iterable[keras.Layer] | None = None,
+    scale_local_gradients: bool = True,
+) -> Tape:
+    """`DistributedGradientTape`, except that each rank keeps its gradients of `local_layers`."""
+    layers = _local.checked_layers(local_layers)
+    tape = DistributedGradientTape(
+        gradtape,
+        *(device_dense, device_sparse, compression, sparse_as_dense, op, gradient_predivide_factor),
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    tape.local.add_layers(layers)
+    return tape
+
+
+class Tape:
+    """All but `gradient` is the wrapped tape's."""
+
+    def __init__(self, tape: tf.GradientTape, options: Options, op: int) -> None:
+        self._wrapped, self._options, self._op = tape, options, op
+        self.local = _local.LocalVariables()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+    def __enter__(self) -> Tape:
+        self._wrapped.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._wrapped.__exit__(*exception)
+
+    def register_local_source(self, source: Any) -> None:
+        """Its gradient is not reduced, and no broadcast sends it."""
+        self.local.add_variable(source)
+
+    @tf.autograph.experimental.do_not_convert
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        **options: Any,
+    ) -> Any:
+        """As `tf.GradientTape.gradient`. Names are always generic."""
+        own = self._wrapped.gradient(target, sources, output_gradients, **options)
+        flat, grads = tf.nest.flatten(sources), tf.nest.flatten(own)
+        process_set = self._options.process_set
+        if not hvd.is_initialized() or process_set.process_set_id is None:
+            raise ValueError("Call `hvd.init()` first, and add the `process_set` if there is one.")
+        shared = [i for i, source in enumerate(flat) if backing(source) not in self.local]
+        if process_set.included() and (size := process_set.size()) > 1:
+            reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared])
+            by_position = dict(zip(shared, reduced, strict=True))
+            divisor = size if self._options.scales_local_gradients else 1
+            grads = [
+                by_position[i] if i in by_position else _divided(gradient, divisor)
+                for i, gradient in enumerate(grads)
+            ]
+        for i in shared:
+            if grads[i] is not None and _is_variable(flat[i]):
+                _reduced.note(grads[i], flat[i])
+        return tf.nest.pack_sequence_as(own, grads)
+
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Sequence[Any],
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """Two lists of (source, gradient): those of the local sources, and the others."""
+        pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
+        return (
+            [pair for pair in pairs if backing(pair[0]) in self.local],
+            [pair for pair in pairs if backing(pair[0]) not in self.local],
+        )
+
+    def _reduce(self, grads: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+        if sources and self._op in (hvd.Average, hvd.Sum) and all(map(_fits_buckets, sources)):
+            in_buckets = functools.partial(_reduce_in_buckets, self._options, sources)
+            return _collectives.in_turn(in_buckets, list(grads))
+        return [None if each is None else self._reduce_alone(each) for each in grads]
+
+    def _reduce_alone(self, gradient: Any) -> Any:
+        options = self._options
+        is_dense = options.sparse_as_dense or not isinstance(gradient, tf.IndexedSlices)
+        factor = options.predivide_factor if is_dense else 1.0
+        return _operations.allreduce(
+            tf.convert_to_tensor(gradient) if is_dense else gradient,
+            device_dense=options.device_dense,
+            device_sparse=options.device_sparse,
+            compression=options.compression,
+            op=self._op,
+            prescale_factor=1 / factor,
+            postscale_factor=factor,
+            process_set=options.process_set,
+        )
+
+
+def _reduce_in_buckets(options: Options, variables: Sequence[Any], grads: list[Any]) -> list[Any]:
+    weights = list(map(backing, variables))
+    forms = tuple(f"{weight.dtype.name} {weight.shape}" for weight in weights)
+    communicator = _communicator_for(options, forms)
+
+    def describe() -> FirstStep:
+        facts = {f"source {position}": form for position, form in enumerate(forms)}
+        facts["`run_eagerly`"] = str(tf.executing_eagerly())
+        return FirstStep(facts | kinds_of_gradients(communicator, grads, variables), ())
+
+    communicator.begin_step(describe, keras_scales_loss=False)
+    buffers = [Buffers(path_of(v), w.device, w) for v, w in zip(variables, weights, strict=True)]
+    checks: list[tf.Tensor] = []
+    given = [
+        checked_gradient(position, gradient, buffers[position], checks)
+        for position, gradient in enumerate(grads)
+        if gradient is not None
+    ]
+    if options.sparse_as_dense:
+        given = [densified(each, buffers[each.index], checks) for each in given]
+    overwritten = {position for position, each in enumerate(variables) if is_overwritten(each)}
+    sender = Sender(weights[0].device, buffers, given, {}, {}, is_compared=True)
+    with tf.control_dependencies(checks):
+        results = iter(reduced_tensors(communicator, sender, overwritten))
+    return [None if gradient is None else next(results) for gradient in grads]
+
+
+@functools.cache
+def _communicator_for(options: Options, forms: Hashable) -> HorovodCommunicator:
+    """A loop makes a tape for each step, but the ranks need compare their sources only once."""
+    return HorovodCommunicator(options, samples_weights=False)
+
+
+def _is_variable(source: Any) -> bool:
+    return isinstance(source, keras.Variable | tf.Variable)
+
+
+def _fits_buckets(source: Any) -> bool:
+    weight = backing(source)
+    return _is_variable(source) and weight.dtype.is_floating and weight.shape.is_fully_defined()
+
+
+def _divided(gradient: Any, divisor: int) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
+    return None if gradient is None else gradient / divisor
