@@ -1,12 +1,11 @@
 """Every pair of features meets in some case, and every case matches the oracle."""
 
-import itertools
-import random
 from inspect import signature
 
 import pytest
 import tensorflow as tf
 
+from tests.pairwise import pairwise_cases
 from tests.scenario import RULES, Scenario, Spec
 
 CLIPS = {
@@ -66,35 +65,11 @@ def exists(case):
     return (case.get("mode"), case.get("strategy")) != ("xla", "mirrored")
 
 
-def pairs_in(case):
-    return set(itertools.combinations(case.items(), 2))
-
-
-def pairwise_cases(factors):
-    chance = random.Random(0)
-    uncovered = {
-        ((a, x), (b, y))
-        for a, b in itertools.combinations(factors, 2)
-        for x, y in itertools.product(factors[a], factors[b])
-        if exists({a: x, b: y})
-    }
-    cases = []
-    while uncovered:
-        wanted = dict(min(uncovered))
-        drawn = (
-            {name: wanted.get(name) or chance.choice(values) for name, values in factors.items()}
-            for _ in range(200)
-        )
-        cases.append(max(filter(exists, drawn), key=lambda case: len(pairs_in(case) & uncovered)))
-        uncovered -= pairs_in(cases[-1])
-    return cases
-
-
 # The portable path is slow to trace, and its stages do not know the rule. test_rules.py has each.
 CASES = [
     pytest.param(case, implementation, id="-".join([implementation, *case.values()]))
     for implementation, rules in (("native", RULES), ("portable", ["amsgrad", "lamb", "lars"]))
-    for case in pairwise_cases({"rule": list(rules), **FACTORS})
+    for case in pairwise_cases({"rule": list(rules), **FACTORS}, exists)
 ]
 
 

@@ -1,9 +1,11 @@
 """The private names that tf_fusedopt/_compat.py leans on still mean what it takes them to."""
 
+import itertools
 import re
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
@@ -149,6 +151,53 @@ def test_the_hooks_in_fit(monkeypatch):
     assert seen[0] == 2
     assert set(seen[1:]) == {False}
     assert model.jit_compile
+
+
+def test_the_hooks_in_an_epoch(monkeypatch):
+    monkeypatch.setattr(keras.Model, "_maybe_symbolic_build", keras.Model._maybe_symbolic_build)
+    callback_list = keras.callbacks.CallbackList
+    monkeypatch.setattr(callback_list, "on_train_begin", callback_list.on_train_begin)
+    seen = []
+
+    def hook(callbacks, epochs):
+        def first_two(executions):
+            yield from itertools.islice(executions, 2)
+            epochs.run_out()
+
+        epochs.filter(first_two)
+        epochs.after_each(lambda: seen.append("left"))
+
+    _compat.hook_fit(hook)
+    recorder = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, _: seen.append(batch),
+        on_epoch_end=lambda *_: seen.append("end"),
+    )
+    with pytest.warns(UserWarning, match="ran out of data"):
+        fit(small_model(), "sgd", "eager", callbacks=[recorder])
+    assert seen == [0, 1, "left", "left", "end"] * 2
+
+
+def test_the_statistics_of_a_batch(monkeypatch):
+    class Fixed(_compat.KerasBatchNormalization):
+        def _statistics(self, inputs, axes, mask):
+            return tf.constant([len(axes)], tf.float32), tf.constant([0.999])
+
+    stock, seen = keras.layers.BatchNormalization, []
+    assert np.allclose(Fixed()(tf.ones([2, 3, 1]), training=True), -1)
+    monkeypatch.setattr(stock, "_moments", stock._moments)
+    _compat.hook_batch_statistics(seen.append)
+    (layer := stock())(tf.ones([2, 1]), training=True)
+    assert seen == [layer]
+
+
+def test_functions_trace_again(monkeypatch):
+    module = _compat.function_context
+    monkeypatch.setattr(module, "make_function_context", module.make_function_context)
+    function = tf.function(lambda: tf.constant(1), autograph=False)
+    for count in (1, 2, 3):
+        function(), function()
+        assert function.experimental_get_tracing_count() == count
+        _compat.forget_traces()
 
 
 def test_keras_wrappers_save_only_the_positional_state():

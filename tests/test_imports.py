@@ -5,7 +5,7 @@ import graphlib
 
 from tests.helpers import ROOT
 
-PARTS = ["_compat", "_ops", "_state", "_step", "_exchange", "_optimizers", "horovod"]
+PARTS = ["_compat", "_ops", "_state", "_step", "_exchange", "_batch_norm", "_optimizers", "horovod"]
 
 
 def import_graph():

@@ -213,7 +213,6 @@ def test_ranks_that_come_apart_later_are_stopped(cls, fault):
     ("options", "message"),
     [
         ({"op": 2}, "`op`"),
-        ({"groups": 2}, "`groups`"),
         ({"backward_passes_per_step": 0}, "`backward_passes_per_step`"),
         ({"backward_passes_per_step": 2}, "not both"),
         ({"compression": "fp16"}, "`compression`"),
@@ -226,28 +225,10 @@ def test_an_argument_that_cannot_be_honoured(options, message):
         hvd.DistributedOptimizer(fo.DGCMomentum(gradient_accumulation_steps=2), **options)
 
 
-def test_what_is_not_offered_says_so():
+def test_an_optimizer_is_wrapped_only_once():
     optimizer = hvd.DistributedOptimizer(fo.FusedSGD())
     with pytest.raises(ValueError, match="distributed already"):
         hvd.DistributedOptimizer(optimizer)
-    for ask in (
-        lambda: hvd.elastic,
-        lambda: hvd.callbacks.BestModelCheckpoint,
-        lambda: optimizer.register_local_var(None),
-    ):
-        with pytest.raises((AttributeError, NotImplementedError), match="does not offer"):
-            ask()
-    theirs = {name for name in vars(horovods_own) if not name.startswith("_")}
-    imports = {
-        "inspect",
-        "warnings",
-        "version",
-        "tf",
-        "keras",
-        "K",
-        "is_version_greater_equal_than",
-    }
-    assert theirs - imports - set(hvd.__all__) == {"elastic"}
 
 
 @pytest.mark.parametrize("shape", [(3,), (0,), (0, 2), (2, 2)])

@@ -63,6 +63,17 @@ def test_jobs_of_two_ranks_then_one_and_three(monkeypatch):
     passes_until_rank_1_dies(3, names, chosen, "dies_between_steps")
 
 
+def test_the_features_of_scripts_on_two_ranks_and_three():
+    names = "collectives tape batch_norm local pace combinations elastic"
+    passes(2, names, "not three_ranks")
+    passes(3, names, "")
+
+
+def test_the_example_with_a_tape_learns():
+    output, _ = outputs_of(run_ranks(2, ["examples/horovod_tape.py", "--steps", 100], SECONDS))
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 88
+
+
 def test_shard_groups_on_four_ranks(monkeypatch):
     monkeypatch.delenv("HOROVOD_DYNAMIC_PROCESS_SETS")
     passes(4, "sharding", "groups")

@@ -1,8 +1,8 @@
 """Notices at each update whether replicas in different processes have come apart.
 
 A few values that must be alike everywhere ride in the gradients' sum, byte by byte, so that their
-sum is exact in float32. It must then be this replica's bytes, times the number of replicas. One byte
-is a 1 that counts those, as a rank that has called Horovod's `join` sends only zeros.
+sum is exact in float32. It must then be this replica's bytes, times the number of replicas. One
+byte is a 1 that counts those, as a rank that has called Horovod's `join` sends only zeros.
 """
 
 from __future__ import annotations

@@ -1,0 +1,93 @@
+"""The state of elastic training. test_elastic.py changes the ranks."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_fusedopt as fo
+import tf_fusedopt.horovod as hvd
+from tests.helpers import assert_same_bits, small_model, snapshot
+from tests.horovod.on_rank import RANK, assert_alike_on_all_ranks, randomize
+from tf_fusedopt._optimizers.distribution import entries_of
+
+WINDOW = {"gradient_accumulation_steps": 2}
+
+
+def compiled(optimizer):
+    model = keras.Sequential(
+        [keras.Input((6,)), randomize(small_model()), keras.layers.Dropout(0.5)]
+    )
+    model.compile(hvd.DistributedOptimizer(optimizer), "mse", run_eagerly=True)
+    return model
+
+
+def train(model, steps):
+    for _ in range(steps):
+        model.train_on_batch(np.full((4, 6), RANK + 1.0), np.ones((4, 2)))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: fo.LossScaleOptimizer(fo.FusedAdam(state_dtype="bfloat16", **WINDOW), 8, 2),
+        lambda: fo.DGCMomentum(sparsity=0.8, min_size=20, **WINDOW),
+        lambda: keras.optimizers.Adam(**WINDOW),
+    ],
+)
+def test_training_goes_on_from_a_commit_inside_a_window(optimizer):
+    model = compiled(optimizer())
+    state = hvd.elastic.KerasState(model, epoch=RANK)
+    state.sync()
+    train(model, 3)
+    state.commit()
+    state.epoch += 1
+    train(model, 3)
+    expected = snapshot(model.weights, model.optimizer.variables)
+    state.restore()
+    state.sync()
+    assert state.epoch == 0
+    train(model, 3)
+    assert_same_bits([*model.weights, *model.optimizer.variables], expected)
+    assert_alike_on_all_ranks(model.weights)
+
+
+def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):
+    model = compiled(fo.DGCMomentum(sparsity=0.8, min_size=20))
+    state = hvd.elastic.KerasState(model)
+    state.sync()
+    train(model, 2)
+    state.commit()
+    if RANK == 1:  # It plays a new process.
+        state = hvd.elastic.KerasState(model)
+    state.sync()
+    residuals = [
+        e.variable for e in entries_of(model.optimizer).values() if e.row.role == "residual"
+    ]
+    assert any(map(np.any, residuals)) == (RANK != 1)
+    assert any("residuals of 1 lost rank" in str(each.message) for each in recwarn) == (RANK != 1)
+
+
+def test_a_state_of_plain_variables():
+    variable = tf.Variable(RANK + 1.0)
+    state = hvd.elastic.TensorFlowState([variable], step=RANK)
+    assert hvd.elastic.run(lambda state, by: variable.assign_add(by) + state.step)(state, 2) == 3
+    state.restore()
+    assert variable == 1
+
+
+def test_an_error_of_the_script_is_not_taken_for_a_lost_rank():
+    def fail(state):
+        raise tf.errors.UnknownError(None, None, "a broken dataset")
+
+    with pytest.raises(tf.errors.UnknownError, match="a broken dataset"):
+        hvd.elastic.run(fail)(hvd.elastic.TensorFlowState([], step=0))
+
+
+def test_what_is_refused_at_the_start():
+    with pytest.raises(ValueError, match="cannot use sharded state"):
+        hvd.elastic.KerasState(compiled(fo.FusedAdam(shard_state=True)))
+    with pytest.raises(ValueError, match="must be built first"):
+        hvd.elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
+    with pytest.raises(ValueError, match="made with `batch=0`"):
+        hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(compiled(fo.FusedSGD())))
