@@ -33,7 +33,7 @@ from tf_fusedopt._optimizers.swap_ema import SwapEMAWeights
 from tf_fusedopt._workers.backup import MultiWorkerBackup
 from tf_fusedopt._workers.strategy import MultiWorkerMirroredStrategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DGCMomentum",

@@ -14,7 +14,8 @@ from tests.pairwise import pairwise_cases
 
 OPTIMIZERS = {
     "stock": lambda **options: keras.optimizers.SGD(0.1, 0.9, **options),
-    "fused": lambda **options: fo.FusedSGD(0.1, 0.9, global_clipnorm=0.5, **options),
+    "fused": lambda **options: fo.FusedSGD(0.1, 0.9, **options),
+    "clipped": lambda **options: fo.FusedSGD(0.1, 0.9, global_clipnorm=0.5, **options),
     "sharded": lambda **options: fo.FusedSGD(0.1, 0.9, shard_state=True, **options),
 }
 FACTORS = {
@@ -30,8 +31,11 @@ FACTORS = {
 
 
 def exists(case):
-    needs_exchange = case.get("optimizer") == "sharded"
-    return not (needs_exchange and (case.get("reducer") == "tape" or case.get("head") == "local"))
+    """on_ranks_local.py has the errors of local variables."""
+    tape_and_local = case.get("reducer") == "tape", case.get("head") == "local"
+    if case.get("optimizer") == "sharded":
+        return not any(tape_and_local)
+    return not (case.get("optimizer") == "clipped" and all(tape_and_local))
 
 
 def dense(units, seed, **options):

@@ -67,6 +67,21 @@ def test_the_callbacks_local_variables():
     assert_alike_on_all_ranks(model.weights[:-1])
 
 
+def test_a_global_clip_after_a_tape_cannot_drift_unnoticed():
+    shared, local = keras.Variable([1.0, 1.0], name="shared"), keras.Variable(1.0, name="own")
+    optimizer = keras.optimizers.SGD(1.0, global_clipnorm=1.0)
+
+    def step():
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            loss = tf.reduce_sum(shared) + 9 * RANK * local
+        tape.register_local_source(local)
+        optimizer.apply(tape.gradient(loss, [shared, local]), [shared, local])
+
+    step()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="their weights"):
+        step()
+
+
 def test_an_overflow_in_one_ranks_local_gradient_skips_the_step_on_all():
     for inner in (fo.FusedSGD(1.0), keras.optimizers.SGD(1.0)):
         shared, local = keras.Variable([0.0], name="shared"), keras.Variable([0.0], name="own")

@@ -126,7 +126,8 @@ class Tape:
             raise ValueError("Call `hvd.init()` first, and add the `process_set` if there is one.")
         shared = [i for i, source in enumerate(flat) if backing(source) not in self.local]
         if process_set.included() and (size := process_set.size()) > 1:
-            reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared])
+            has_local = len(shared) < len(flat)
+            reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared], has_local)
             by_position = dict(zip(shared, reduced, strict=True))
             divisor = size if self._options.scales_local_gradients else 1
             grads = [
@@ -152,9 +153,9 @@ class Tape:
             [pair for pair in pairs if backing(pair[0]) not in self.local],
         )
 
-    def _reduce(self, grads: Sequence[Any], sources: Sequence[Any]) -> list[Any]:
+    def _reduce(self, grads: Sequence[Any], sources: Sequence[Any], has_local: bool) -> list[Any]:
         if sources and self._op in (hvd.Average, hvd.Sum) and all(map(_fits_buckets, sources)):
-            in_buckets = functools.partial(_reduce_in_buckets, self._options, sources)
+            in_buckets = functools.partial(_reduce_in_buckets, self._options, sources, has_local)
             return _collectives.in_turn(in_buckets, list(grads))
         return [None if each is None else self._reduce_alone(each) for each in grads]
 
@@ -174,10 +175,12 @@ class Tape:
         )
 
 
-def _reduce_in_buckets(options: Options, variables: Sequence[Any], grads: list[Any]) -> list[Any]:
+def _reduce_in_buckets(
+    options: Options, variables: Sequence[Any], has_local: bool, grads: list[Any]
+) -> list[Any]:
     weights = list(map(backing, variables))
     forms = tuple(f"{weight.dtype.name} {weight.shape}" for weight in weights)
-    communicator = _communicator_for(options, forms)
+    communicator = _communicator_for(options, forms, has_local)
 
     def describe() -> FirstStep:
         facts = {f"source {position}": form for position, form in enumerate(forms)}
@@ -202,9 +205,10 @@ def _reduce_in_buckets(options: Options, variables: Sequence[Any], grads: list[A
 
 
 @functools.cache
-def _communicator_for(options: Options, forms: Hashable) -> HorovodCommunicator:
+def _communicator_for(options: Options, forms: Hashable, has_local: bool) -> HorovodCommunicator:
     """A loop makes a tape for each step, but the ranks need compare their sources only once."""
-    return HorovodCommunicator(options, samples_weights=False)
+    # Through a global clip or a skip, local gradients can make the shared weights drift apart.
+    return HorovodCommunicator(options, samples_weights=has_local)
 
 
 def _is_variable(source: Any) -> bool:
