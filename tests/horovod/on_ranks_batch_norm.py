@@ -16,7 +16,7 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
 )
-from tests.horovod.on_ranks_xla import NOTICE
+from tests.horovod.on_ranks_xla import NOTICE, only_under_xla
 
 
 def passes(layer, x, mask, upstream):
@@ -60,7 +60,8 @@ def model_with(norm):
 def test_fit_and_then_inference_on_one_rank(mode, cls, caplog):
     expected, model = map(model_with, (keras.layers.BatchNormalization, hvd.SyncBatchNormalization))
     fit_whole(expected, cls(0.01))
-    fit_shard(model, hvd.DistributedOptimizer(cls(0.01)), mode)
+    trained = only_under_xla(model) if mode == "xla" else model
+    fit_shard(trained, hvd.DistributedOptimizer(cls(0.01)), mode)
     assert_close(model.weights, expected.weights)
     assert_alike_on_all_ranks(model.weights)
     assert NOTICE not in caplog.text

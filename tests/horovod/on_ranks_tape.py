@@ -9,7 +9,7 @@ import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from tests.helpers import assert_close, in_mode, small_model
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks, fit_shard, fit_whole
-from tests.horovod.on_ranks_xla import NOTICE
+from tests.horovod.on_ranks_xla import NOTICE, OnlyUnderXla
 
 FACTORS = np.arange(1.0, SIZE + 1)
 
@@ -114,7 +114,7 @@ def test_ranks_that_differ_in_their_gradients_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore:.*Unless its `train_step` reduces")
-def test_a_custom_train_step_in_fit(caplog):
+def test_a_custom_train_step_in_fit_runs_compiled(caplog):
     class WithTape(keras.Sequential):
         def train_step(self, data):
             with tf.GradientTape() as tape:
@@ -123,7 +123,8 @@ def test_a_custom_train_step_in_fit(caplog):
             self.optimizer.apply(gradients, self.trainable_weights)
             return {"loss": loss}
 
-    expected, model = small_model("l2"), WithTape([keras.Input((6,)), small_model("l2")])
+    expected = small_model("l2")
+    model = WithTape([keras.Input((6,)), small_model("l2"), OnlyUnderXla()])
     fit_whole(expected, keras.optimizers.SGD(0.1, 0.9))
     fit_shard(model, fo.FusedSGD(0.1, 0.9), "xla")
     assert_close(model.weights, expected.weights)

@@ -24,13 +24,11 @@ NOTICE = "Switching XLA off"
 
 
 class OnlyUnderXla(keras.layers.Layer):
-    """Both of its passes have an assertion that fails, which XLA alone leaves out."""
+    """Both of its passes read past an end. TensorFlow's kernel raises, where XLA clamps."""
 
     def call(self, x):
         def same(value):
-            check = tf.debugging.Assert(tf.size(value) < 0, ["not compiled"])
-            with tf.control_dependencies([check]):
-                return tf.identity(value)
+            return tf.gather(value[None], 1)
 
         return tf.custom_gradient(lambda value: (same(value), same))(x)
 
@@ -43,7 +41,7 @@ def only_under_xla(model):
 
 
 def test_that_layer_cannot_run_without_xla():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not compiled"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"not in \[0, 1\)"):
         fit_whole(only_under_xla(small_model()), "sgd")
 
 
