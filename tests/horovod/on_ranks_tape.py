@@ -17,7 +17,7 @@ FACTORS = np.arange(1.0, SIZE + 1)
 def recorded(*sources, **options):
     """A tape, and a loss whose gradient is the rank's factor."""
     with tf.GradientTape(**options) as tape:
-        tape.watch([each for each in sources if tf.is_tensor(each)])
+        tape.watch([each for each in sources if isinstance(each, tf.Tensor)])
         loss = (RANK + 1) * sum(map(tf.reduce_sum, sources))
     return tape, loss
 

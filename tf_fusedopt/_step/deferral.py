@@ -72,6 +72,10 @@ def _with_wide_indices(gradient: Any) -> Any:
 _active: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
 
 
+def is_active() -> bool:
+    return _active.get() is not None
+
+
 def current(communicator: Any) -> Deferral | None:
     """For an optimizer with that `Communicator`. One that exchanges nothing need not wait."""
     deferral = _active.get()

@@ -76,8 +76,11 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
             )
     result = communicate(inputs)
     made = filter(tf.is_symbolic_tensor, tf.nest.flatten(result, expand_composites=True))
-    with tf.control_dependencies(list(made)):
-        turn().assign(True, read_value=False)
+    # A control edge would not do: TensorFlow drops a stateless op whose value nothing reads.
+    zero = _unknown_zero()
+    sizes = [tf.size(tf.reshape(each, [-1])[zero:], tf.int64) for each in made]
+    with tf.device("CPU:0"):
+        turn().assign(sum(sizes) < 0, read_value=False)
     return result
 
 
@@ -96,10 +99,7 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
     """
     if tf.executing_eagerly() or (tf.is_symbolic_tensor(tensor) and _OPAQUE in tensor.op.name):
         return tensor
-    with tf.device("CPU:0"):  # Shapes are read on the host.
-        # Unlike other stateful ops, this one does not wait for those that were traced before it.
-        fraction = tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32, seed=1)
-        unknown_zero = tf.cast(fraction[0] < 0, tf.int32)
+    unknown_zero = _unknown_zero()
     # A reshape alone would be seen through. Neither it nor this slice copies.
     flat = tf.reshape(tensor, [-1])[unknown_zero:]
     # For a known shape `tf.shape` gives a constant, which would lie on the device.
@@ -110,6 +110,13 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
     result = tf.reshape(flat, shape, name=_OPAQUE)
     result.set_shape(tensor.shape)
     return result
+
+
+def _unknown_zero() -> tf.Tensor:
+    with tf.device("CPU:0"):  # Shapes are read on the host.
+        # Unlike other stateful ops, this one does not wait for those that were traced before it.
+        fraction = tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32, seed=1)
+        return tf.cast(fraction[0] < 0, tf.int32)
 
 
 def on_device(device: str) -> contextlib.AbstractContextManager[Any]:

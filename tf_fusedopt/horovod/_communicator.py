@@ -16,6 +16,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._exchange.communicator import Communicator, FirstStep
 from tf_fusedopt._exchange.lockstep import Lockstep, sample_of
 from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._step import deferral
 from tf_fusedopt.horovod import _collectives, _reduced
 from tf_fusedopt.horovod._local import LocalVariables
 
@@ -293,7 +294,9 @@ def _refuse_surroundings(ranks: int, keras_scales_loss: bool) -> None:
         )
     if tf.distribute.get_strategy().num_replicas_in_sync > 1:
         raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
-    if ranks > 1 and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+    # `hvd.jit_compile` finds a tape's collectives in its trace, and then traces in another way.
+    is_final = not deferral.is_active()
+    if ranks > 1 and is_final and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         raise ValueError(
             "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place of "
             "`tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."

@@ -80,7 +80,7 @@ def _stock_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> It
         prefix = max((each for each in owners if slot.name.startswith(each)), key=len, default="")
         if owners.get(prefix) == {True}:
             yield slot
-        elif owners.get(prefix) != {False} and (prefix or slot.shape):
+        elif owners.get(prefix) != {False} and (prefix or len(slot.shape)):
             raise ValueError(
                 f"Nothing tells whether the stock optimizer's slot '{slot.name}' belongs to a "
                 "local variable. Give the variables distinct names, or use the fused twin."
