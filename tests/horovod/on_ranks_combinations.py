@@ -74,7 +74,7 @@ def in_one_process(case):
     trunk, is_local = trunk_with(keras.layers.BatchNormalization, case, 0), case["head"] == "local"
     heads = [head_of(rank) for rank in range(SIZE)] if is_local else [head_of(0)] * SIZE
     weights = [w for layer in (trunk, *dict.fromkeys(heads)) for w in layer.trainable_weights]
-    optimizer = optimizer_for(case, case["optimizer"])
+    optimizer = optimizer_for(case, case["optimizer"].replace("sharded", "fused"))
     for xs, ys in batches_of(case):
         with tf.GradientTape() as tape:
             features = tf.split(trunk(np.concatenate(xs), training=True), list(map(len, xs)))
