@@ -36,6 +36,7 @@ _SETTINGS = {
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses Gloo's older minimum.
 }
 
+_QUEUE = "horovod/common/tensor_queue"
 # The file, a text in it, and what takes its place.
 _EDITS = (
     # These ops include headers that are gone.
@@ -58,6 +59,22 @@ _EDITS = (
         "horovod/common/gloo/gloo_context.cc",
         "assert(global_context.IsEnabled());",
         "gloo_iface_ = global_context.gloo_iface_;",
+    ),
+    # An op that was queued just as a peer died would never end, and so its rank would hang.
+    (f"{_QUEUE}.h", "protected:", "  std::atomic_bool closed{false};\nprotected:"),
+    (f"{_QUEUE}.h", "#include <mutex>", "#include <atomic>\n#include <mutex>"),
+    (f"{_QUEUE}.cc", "  tensor_table_.clear();", "  tensor_table_.clear();\n  closed = true;"),
+    *(
+        (f"{_QUEUE}.cc", line, f"  if (closed) return SHUT_DOWN_ERROR;\n{line}")
+        for line in (
+            "  if (tensor_table_.find(e.tensor_name) != tensor_table_.end()) {",
+            "  for (std::size_t i = 0; i < entries.size(); ++i) {",
+        )
+    ),
+    (
+        "horovod/common/operations.cc",
+        "// Signal that initialization is completed.",
+        "state.process_set_table.Get(0).tensor_queue.closed = false;",
     ),
     # The rest only saves time: no debug information, and one copy of Gloo where it makes two.
     (

@@ -32,7 +32,7 @@ def with_fit(model, optimizer, after_step):
         hvd.elastic.CommitStateCallback(state, STEPS_PER_COMMIT),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.UpdateEpochStateCallback(state),
-        keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: after_step(state)),
+        keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: after_step(state)),
     ]
 
     def train(state):

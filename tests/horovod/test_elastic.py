@@ -23,7 +23,7 @@ def on_loopback(server):
     bind(server)
 socketserver.TCPServer.server_bind = on_loopback
 import sys
-sys.modules.update(dict.fromkeys(["jax", "matplotlib", "pandas"]))
+sys.modules.update(dict.fromkeys(["jax", "matplotlib"]))
 """
 
 
@@ -35,7 +35,7 @@ def horovodrun(folder, *arguments):
     discover.chmod(0o755)
     command = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo"]
     command += ["-np", 2, "--min-np", 1, "--max-np", 3, "--host-discovery-script", discover]
-    command += ["--gloo-timeout-seconds", 120, sys.executable, *arguments]
+    command += ["--gloo-timeout-seconds", 120, sys.executable, "-Xfaulthandler", *arguments]
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     with log.open("w") as output:
         launcher = psutil.Popen(

@@ -158,7 +158,16 @@ __all__ = [
     "stop_timeline",
 ]
 
-_HELPER = "It is one of Horovod's own helpers. Import it from `horovod.tensorflow`."
+_HELPERS = (
+    "check_extension",
+    "check_num_rank_power_of_2",
+    "gpu_available",
+    "handle_average_backwards_compatibility",
+    "is_version_greater_equal_than",
+    "refs_to_vars",
+    "split_list",
+    "vars_to_refs",
+)
 _LEFT_OUT = {
     "BroadcastGlobalVariablesHook": (
         "It needs the sessions of TensorFlow 1. Use `hvd.broadcast_variables`, or "
@@ -169,10 +178,7 @@ _LEFT_OUT = {
         "It serves the optimizers of TensorFlow 1. Use `backward_passes_per_step`."
     ),
     "data": "Keras plays no part in it. Import it as `horovod.tensorflow.data`.",
-    "handle_average_backwards_compatibility": _HELPER,
-    "check_num_rank_power_of_2": _HELPER,
-    "refs_to_vars": _HELPER,
-    "vars_to_refs": _HELPER,
+    **dict.fromkeys(_HELPERS, "It is one of Horovod's own helpers. Import it from Horovod."),
 }
 
 
