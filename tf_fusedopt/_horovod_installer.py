@@ -76,6 +76,12 @@ _EDITS = (
         "// Signal that initialization is completed.",
         "state.process_set_table.Get(0).tensor_queue.closed = false;",
     ),
+    # A second `init` would write to an empty vector if the threshold and the cycle time are set.
+    (
+        "horovod/common/parameter_manager.cc",
+        "} else {\n    Eigen::VectorXd v = ",
+        "} else if (fixed_values_.count(variable) == 0) {\n    Eigen::VectorXd v = ",
+    ),
     # The rest only saves time: no debug information, and one copy of Gloo where it makes two.
     (
         "CMakeLists.txt",

@@ -36,7 +36,9 @@ def horovodrun(folder, *arguments):
     command = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--network-interface", "lo"]
     command += ["-np", 2, "--min-np", 1, "--max-np", 3, "--host-discovery-script", discover]
     command += ["--gloo-timeout-seconds", 120, sys.executable, "-Xfaulthandler", *arguments]
-    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+    # With a cycle time, a Horovod that lacks our patch crashes when it starts again.
+    settings = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "HOROVOD_CYCLE_TIME": "5"}
+    environment = os.environ | settings
     with log.open("w") as output:
         launcher = psutil.Popen(
             list(map(str, command)), cwd=ROOT, env=environment, stdout=output, stderr=output

@@ -17,7 +17,7 @@ SUBMODULES = {"callbacks", "elastic", "data"}
 
 
 def is_borrowed(value, module):
-    return inspect.isfunction(value) and value.__module__ != module.__name__
+    return inspect.isroutine(value) and value.__module__ != module.__name__
 
 
 def public_names(module):
