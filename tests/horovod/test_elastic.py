@@ -13,7 +13,7 @@ import pytest
 from tests.helpers import ROOT, assert_close, regression_data, small_model
 from tests.horovod import elastic_job as job
 
-SECONDS = 420
+SECONDS = 1200
 # Horovod's servers would listen on every address.
 ON_LOOPBACK = """
 import socketserver

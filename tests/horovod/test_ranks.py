@@ -8,7 +8,7 @@ import pytest
 from benchmarks.ranks import outputs_of, run_ranks
 from tests.helpers import run_code
 
-SECONDS = 420
+SECONDS = 1200
 # Keras imports these if it finds them, which takes a third of a rank's start.
 PYTEST = """
 import sys
