@@ -190,6 +190,12 @@ def test_the_statistics_of_a_batch(monkeypatch):
     assert seen == [layer]
 
 
+def test_a_variable_that_no_strategy_mirrors(mirrored):
+    with mirrored.scope():
+        variable = _compat.UnmirroredVariable(1.0)
+    assert type(variable) is type(tf.Variable(1.0))
+
+
 def test_functions_trace_again(monkeypatch):
     module = _compat.function_context
     monkeypatch.setattr(module, "make_function_context", module.make_function_context)

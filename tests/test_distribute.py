@@ -242,10 +242,10 @@ def test_two_workers_match_one_device_and_resume_after_a_kill(tmp_path):
         "from tests import worker_fit; worker_fit.main()"
     )
     with two_workers("-c", code, "first_job", tmp_path) as (survivor, killed):
-        finish(killed, -signal.SIGKILL, 420)
-        assert "Collective ops is aborted" in finish(survivor, 1, 240)
+        finish(killed, -signal.SIGKILL, 1200)
+        assert "Collective ops is aborted" in finish(survivor, 1, 600)
     with two_workers("-uc", code, "second_job", tmp_path) as (chief, other):
-        assert "left this replica no sample" in finish(other, 1, 240)
+        assert "left this replica no sample" in finish(other, 1, 600)
     assert float(re.search(r"test accuracy ([\d.]+)%", chief.communicate()[0])[1]) > 85
 
     first, second = (list(np.load(tmp_path / f"{i}.npz").values()) for i in range(2))

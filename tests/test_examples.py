@@ -30,7 +30,7 @@ def test_the_demo(accuracies):
     output, (fused, stock) = accuracies("digits", "--epochs", 3)
     assert fused > 93
     assert abs(fused - stock) <= 0.5
-    assert len(re.findall(r"native +layer \w+ +fused", output)) == 2
+    assert len(re.findall(r"native +float32 +[\d,]+ +layer \w+ +fused", output)) == 2
 
 
 @pytest.mark.parametrize("name", ["mixed_precision", "embedding", "mirrored"])

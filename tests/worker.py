@@ -76,7 +76,8 @@ def custom_loops(strategy, folder):
     # This strategy cannot create a bfloat16 variable.
     dgc_scenario.SPECS[1].dtype = "float16"
     dgc_scenario.check_dgc(dgc_scenario.OPTIONS["plain"], strategy=strategy)
-    specs = [each for each in sharding_scenario.SPECS if each.dtype != "bfloat16"]
+    # Nor an empty one.
+    specs = [s for s in sharding_scenario.SPECS if s.dtype != "bfloat16" and all(s.shape)]
     options = sharding_scenario.OPTIONS["global"]
     sharding_scenario.check_sharded(options, strategy=strategy, specs=specs, rule="adam")
     np.savez(folder / f"{rank}.npz", *final)

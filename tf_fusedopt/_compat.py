@@ -17,9 +17,13 @@ import keras
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
+from tensorflow.python.ops import resource_variable_ops
 
 _WRAPPED = "/inner_optimizer"
 _VALUE = "VARIABLE_VALUE"
+
+# Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
+UnmirroredVariable = resource_variable_ops.ResourceVariable
 
 Step = Callable[..., Any]
 # Takes a step and `jit_compile`, and gives the function that runs it on an iterator's next batch.

@@ -7,7 +7,10 @@ from custom_ops.builder.cpu import cpu_units
 from tests.sanitizers.tools import only_rules, run_sanitized
 
 # The rules differ in arithmetic alone. These have every number of slots and every kind of probe.
-RULES = "Sgd, Adam<true>, Lamb, Lars, MomentumCorrection, Ftrl, Adafactor<false>, Adafactor<true>"
+RULES = (
+    "Sgd, Adam<false>, Adam<true>, Lamb, Lars, MomentumCorrection, Ftrl, "
+    "Adafactor<false>, Adafactor<true>"
+)
 SANITIZERS = {
     "asan": ("address,undefined", "everything", "AddressSanitizer: heap-buffer-overflow"),
     "tsan": ("thread", "threaded", "ThreadSanitizer: data race"),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._ops import arena
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.narrow import MirroredNarrow, Narrow, NarrowSlot, Remainder
@@ -44,10 +45,8 @@ def allocate(
         own_spans = None
         if row.index is not None and row.placement is Placement.SHARDED:
             own_spans = spans[row.index]
-            sized = (
-                _create(piece_of(row, *span), weight, [span[1] - span[0]]) for span in own_spans
-            )
-            copies = [copies_of(each)[position] for position, each in enumerate(sized)]
+            pieces = zip(copies_of(weight), own_spans, strict=True)
+            copies = [_create_piece(row, own, span) for own, span in pieces]
         else:
             variable = slices[row] if row in slices else _create(row, weight, row.shape)
             copies = list(copies_of(variable))
@@ -127,15 +126,25 @@ def initial_value(row: Row, weight: tf.Variable, shape: Any) -> tf.Tensor:
     )
 
 
-def _create(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Variable:
-    def value() -> tf.Tensor:
-        if row.format is Format.FLOAT32:
-            return initial_value(row, weight, shape)
-        whole = _shape_of(row, weight) if shape is None else shape
-        return tf.zeros(row.format.stored_shape(whole), row.format.dtype)
+def _stored_value(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Tensor:
+    if row.format is Format.FLOAT32:
+        return initial_value(row, weight, shape)
+    whole = _shape_of(row, weight) if shape is None else shape
+    return tf.zeros(row.format.stored_shape(whole), row.format.dtype)
 
+
+def _create_piece(row: Row, weight: tf.Variable, span: Span) -> tf.Variable:
+    """Not through the strategy, which would give every worker the first one's piece."""
+    with tf.device(weight.device):
+        value = _stored_value(piece_of(row, *span), weight, [span[1] - span[0]])
+        return _compat.UnmirroredVariable(value, trainable=False, name=row.role)
+
+
+def _create(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Variable:
     def create() -> tf.Variable:
-        return tf.Variable(value, trainable=False, name=row.role)
+        return tf.Variable(
+            lambda: _stored_value(row, weight, shape), trainable=False, name=row.role
+        )
 
     if weight is None:
         return create()
