@@ -169,7 +169,7 @@ def test_the_hooks_in_an_epoch(monkeypatch):
 
     _compat.hook_fit(hook)
     recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, _: seen.append(batch),
+        on_train_batch_begin=lambda batch, logs: seen.append(batch),
         on_epoch_end=lambda *_: seen.append("end"),
     )
     with pytest.warns(UserWarning, match="ran out of data"):

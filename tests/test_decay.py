@@ -320,7 +320,7 @@ def test_a_pattern_with_a_slash_searches_the_path_and_others_the_name():
     optimizer.exclude_from_weight_decay(var_names=["head/k", "^bi", "hidden"])
     with pytest.warns(UserWarning, match="'hidden' matches no variable"):
         optimizer.build(model.weights)
-    excluded = ["excluded" in line for line in optimizer.summary(None).splitlines()[2:]]
+    excluded = ["excluded" in line for line in optimizer.summary(None).splitlines()[2:-1]]
     assert excluded == [False, True, True, True]
     with pytest.raises(ValueError, match="before the optimizer is built"):
         optimizer.exclude_from_weight_decay(var_names=["kernel"])
@@ -331,6 +331,6 @@ def test_summary_prints_a_row_for_each_variable(capsys):
     fit(model, fo.FusedAdamW())
     model.optimizer.summary()
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0] == "Variable Shape Path Decay Regularizer Sent"
-    assert lines[2].endswith("hidden/kernel (6, 7) native layer L2 fused -")
-    assert lines[3].endswith("hidden/bias (7,) native weight_decay - -")
+    assert lines[0] == "Variable Shape Path State Bytes Decay Regularizer Sent"
+    assert lines[2].endswith("hidden/kernel (6, 7) native float32 336 layer L2 fused -")
+    assert lines[3].endswith("hidden/bias (7,) native float32 56 weight_decay - -")
