@@ -153,6 +153,7 @@ def test_the_hooks_in_fit(monkeypatch):
     assert model.jit_compile
 
 
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")  # Older Keras says so.
 def test_the_hooks_in_an_epoch(monkeypatch):
     monkeypatch.setattr(keras.Model, "_maybe_symbolic_build", keras.Model._maybe_symbolic_build)
     callback_list = keras.callbacks.CallbackList
@@ -172,8 +173,7 @@ def test_the_hooks_in_an_epoch(monkeypatch):
         on_train_batch_begin=lambda batch, logs: seen.append(batch),
         on_epoch_end=lambda *_: seen.append("end"),
     )
-    with pytest.warns(UserWarning, match="ran out of data"):
-        fit(small_model(), "sgd", "eager", callbacks=[recorder])
+    fit(small_model(), "sgd", "eager", callbacks=[recorder])
     assert seen == [0, 1, "left", "left", "end"] * 2
 
 
