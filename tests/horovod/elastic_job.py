@@ -9,6 +9,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
@@ -50,9 +51,20 @@ def with_a_loop(model, optimizer, after_step):
         gradients = hvd.DistributedGradientTape(tape).gradient(loss, model.trainable_weights)
         optimizer.apply(gradients, model.trainable_weights)
 
+    def batch(number):
+        return [tf.constant(np.split(each, STEPS)[number % STEPS]) for each in shard()]
+
+    traced_for_two = []
+
     def train(state):
+        if hvd.size() == 2:
+            traced_for_two.extend([step.get_concrete_function(*batch(0)), *batch(0)])
+        if hvd.size() == 1:
+            with pytest.raises(tf.errors.InvalidArgumentError, match="another number of ranks"):
+                traced_for_two[0](*traced_for_two[1:])
+            state.restore()
         while state.step < EPOCHS * STEPS:
-            step(*(np.split(each, STEPS)[state.step % STEPS] for each in shard()))
+            step(*batch(state.step))
             state.step += 1
             after_step(state)
             if state.step % STEPS_PER_COMMIT == 0:

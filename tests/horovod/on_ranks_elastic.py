@@ -91,3 +91,11 @@ def test_what_is_refused_at_the_start():
         hvd.elastic.KerasState(keras.Sequential([keras.layers.Dense(1)]))
     with pytest.raises(ValueError, match="made with `batch=0`"):
         hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(compiled(fo.FusedSGD())))
+
+
+def test_a_step_before_the_state_gets_a_warning(monkeypatch):
+    model = compiled(fo.FusedSGD())
+    train(model, 1)
+    monkeypatch.setenv("HOROVOD_ELASTIC", "1")
+    with pytest.warns(UserWarning, match="taken a step outside"):
+        hvd.elastic.KerasState(model)
