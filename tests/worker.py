@@ -76,7 +76,7 @@ def custom_loops(strategy, folder):
     # This strategy cannot create a bfloat16 variable.
     dgc_scenario.SPECS[1].dtype = "float16"
     dgc_scenario.check_dgc(dgc_scenario.OPTIONS["plain"], strategy=strategy)
-    # Nor an empty one.
+    # Its broadcast also crashes on an empty one that starts from a NumPy array.
     specs = [s for s in sharding_scenario.SPECS if s.dtype != "bfloat16" and all(s.shape)]
     options = sharding_scenario.OPTIONS["global"]
     sharding_scenario.check_sharded(options, strategy=strategy, specs=specs, rule="adam")
