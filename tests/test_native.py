@@ -24,12 +24,14 @@ from tf_fusedopt._ops import library
 tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
 random, digest = np.random.default_rng(0), hashlib.sha256()
 kinds = [(700001, "float32"), (13, "float32"), (70003, "float16"), (70005, "bfloat16")]
-for cls in (fo.FusedAdamW, fo.FusedLAMB, fo.FusedLARS):
+rules = [(cls, "float32") for cls in (fo.FusedAdamW, fo.FusedLAMB, fo.FusedLARS)]
+for cls, state_dtype in (*rules, (fo.FusedAdamW, "bfloat16"), (fo.FusedAdamW, "int8")):
     def sample(size, dtype):
         spread = 10.0 ** random.integers(-42, 3, size)  # Down to denormals.
         return tf.constant(random.normal(size=size) * spread, dtype)
     weights = [tf.Variable(sample(*kind)) for kind in kinds]
-    optimizer = cls(global_clipnorm=1.0, regularizer="l1", implementation="native")
+    options = {"state_dtype": state_dtype, "implementation": "native"}
+    optimizer = cls(global_clipnorm=1.0, regularizer="l1", **options)
     for jit_compile in (False, True):
         gradients = [sample(*kind) for kind in kinds]
         tf.function(optimizer.apply, jit_compile=jit_compile)(gradients, weights)

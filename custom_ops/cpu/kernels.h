@@ -11,6 +11,9 @@ struct Chunk {
   int64_t begin, end;
 };
 
+// The most that is widened at a time, unless a pass goes by rows. Slots of bytes never do.
+constexpr int64_t kTileElements = 2048;
+
 // What a pass that takes no narrow tensor does with one's arrays. See cpu/staging.h.
 struct Uses {
   bool is_staged;

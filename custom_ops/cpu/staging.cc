@@ -6,8 +6,6 @@
 namespace fusedopt::cpu {
 namespace {
 
-constexpr int64_t kTileElements = 2048;
-
 class Stager {
  public:
   Stager(const Kernels& kernels, const Kernel& kernel, const FoStep& step, const FoTensor& tensor,

@@ -110,14 +110,24 @@ struct Byte {
   }
 
   template <class W>
-  static FO_INLINE W Encode(W bits, W least, W random) {
+  static FO_INLINE W SignCode(W bits) {
+    return kSigned ? (bits >> 24) & 0x80 : W{};
+  }
+
+  template <class W>
+  static FO_INLINE W EncodeFinite(W bits, W least, W random) {
     const W magnitude = bits & ~kSignBit;
-    W code = (Lifted(magnitude, least) - least + (random >> 12)) >> 20;
+    const W code = (Lifted(magnitude, least) - least + (random >> 12)) >> 20;
+    if (kSigned) return code | SignCode(bits);
     // Rules divide by these, so what is positive stays so.
     const W one = W{} + 1, least_code = magnitude < one ? magnitude : one;
-    if (!kSigned) code = code > least_code ? code : least_code;
-    code = AsFloats(magnitude) <= kLargest ? code : W{} + kNotFinite;
-    return kSigned ? code | ((bits >> 24) & 0x80) : code;
+    return code > least_code ? code : least_code;
+  }
+
+  template <class W>
+  static FO_INLINE W Encode(W bits, W least, W random) {
+    return AsFloats(bits & ~kSignBit) <= kLargest ? EncodeFinite(bits, least, random)
+                                                  : SignCode(bits) | kNotFinite;
   }
 
   template <class W>

@@ -48,6 +48,18 @@ FO_INLINE P LoadWeight(const FoTensor& tensor, Place place) {
   return IfEqual(master.RoundedTo(tensor.weight_type), stored, master, stored);
 }
 
+// Where the scale of an element's block lies, in a slot of bytes.
+FO_INLINE int64_t ScaleOffset(const FoTensor& tensor, int64_t element) {
+  return RoundUpToBlocks(tensor.size) + static_cast<uint64_t>(element) / FO_BLOCK;
+}
+
+template <class P>
+FO_INLINE P RandomPack(int64_t element, uint32_t seed, int array) {
+  const uint32_t first = RandomBits(element, seed, array);
+  return P::MapBits([&](auto lane) FO_LAMBDA { return lane * kGoldenStep + first; },
+                    P::LaneNumbers());
+}
+
 // One pack of a tensor.
 template <class P, bool kNarrow>
 class Storage {
@@ -100,11 +112,7 @@ class Storage {
   }
 
  private:
-  FO_INLINE P Random(int array) const {
-    const uint32_t first = RandomBits(place_.offset, seed_, array);
-    return P::MapBits([&](auto lane) FO_LAMBDA { return lane * kGoldenStep + first; },
-                      P::LaneNumbers());
-  }
+  FO_INLINE P Random(int array) const { return RandomPack<P>(place_.offset, seed_, array); }
 
   FO_INLINE P Rounded(P value, int type, int array) const {
     return P::MapBits([&](auto bits, auto random)
@@ -112,15 +120,11 @@ class Storage {
                       value, Random(array));
   }
 
-  FO_INLINE int64_t ScaleOffset() const {
-    return RoundUpToBlocks(tensor_.size) + static_cast<uint64_t>(place_.offset) / FO_BLOCK;
-  }
-
   // The codes fill whole blocks, so a tail needs no care here.
   template <bool kSigned>
   FO_INLINE P LoadBytes(const void* data) const {
     const auto* bytes = static_cast<const uint8_t*>(data);
-    const uint32_t least = uint32_t{bytes[ScaleOffset()]} << 23;
+    const uint32_t least = uint32_t{bytes[ScaleOffset(tensor_, place_.offset)]} << 23;
     return P::MapBits(
         [&](auto byte) FO_LAMBDA { return Byte<kSigned>::Decode(byte, decltype(byte){} + least); },
         P::LoadBits(bytes + place_.offset, P::kLanes));
@@ -144,7 +148,7 @@ class Storage {
     auto* bytes = static_cast<uint8_t*>(data);
     P::MapBits(encode, value, least, Random(array)).StoreBits(bytes + place_.offset, P::kLanes);
     if (P::kLanes == FO_BLOCK || place_.offset % FO_BLOCK == 0) {
-      bytes[ScaleOffset()] = least.FirstBits() >> 23;
+      bytes[ScaleOffset(tensor_, place_.offset)] = least.FirstBits() >> 23;
     }
   }
 
