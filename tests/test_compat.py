@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import ROOT, fit, small_model
+from tests.helpers import ROOT, assert_same_bits, fit, regression_data, small_model
 from tf_fusedopt import _compat
 
 
@@ -68,6 +68,34 @@ def test_the_entries_of_a_weights_file(tmp_path):
         model.compile(optimizer)
         model.load_weights(path)
     assert seen == [(False, True, 0.5), (True, False, 0.5)]
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+@pytest.mark.parametrize(
+    "wrap", [lambda inner: inner, fo.LossScaleOptimizer], ids=["bare", "scaled"]
+)
+def test_a_model_trains_saves_and_resumes(wrap, tmp_path):
+    def compiled():
+        model = small_model("l2")
+        model.compile(wrap(fo.FusedAdam(0.1, gradient_accumulation_steps=3)), "mse")
+        model.optimizer.build(model.trainable_weights)
+        return model
+
+    def trained(model):
+        model.fit(*regression_data(), 8, shuffle=False, verbose=0)
+        return [*model.weights, *model.optimizer.variables]
+
+    original, whole, in_shards = compiled(), compiled(), compiled()
+    trained(original)
+    original.save(tmp_path / "model.keras")
+    original.save_weights(tmp_path / "whole.weights.h5")
+    original.save_weights(tmp_path / "shards.weights.json", max_shard_size=1e-6)
+    assert len(list(tmp_path.glob("shards*.h5"))) > 1
+    whole.load_weights(tmp_path / "whole.weights.h5")
+    in_shards.load_weights(tmp_path / "shards.weights.json")
+    expected = trained(original)
+    for model in (keras.saving.load_model(tmp_path / "model.keras"), whole, in_shards):
+        assert_same_bits(trained(model), expected)
 
 
 def test_the_order_of_ops_and_what_a_call_only_reads():

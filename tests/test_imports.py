@@ -5,7 +5,17 @@ import graphlib
 
 from tests.helpers import ROOT
 
-PARTS = ["_compat", "_ops", "_state", "_step", "_exchange", "_batch_norm", "_optimizers", "horovod"]
+PARTS = [
+    "_keras_2",
+    "_compat",
+    "_ops",
+    "_state",
+    "_step",
+    "_exchange",
+    "_batch_norm",
+    "_optimizers",
+    "horovod",
+]
 
 
 def import_graph():

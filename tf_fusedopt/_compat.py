@@ -1,4 +1,4 @@
-"""The private names of Keras and TensorFlow that we use. tests/test_compat.py pins each."""
+"""The private names of Keras and TensorFlow that we use, for tests/test_compat.py to check."""
 
 from __future__ import annotations
 
@@ -44,10 +44,6 @@ class KerasOptimizer(keras.optimizers.Optimizer):
     def _rate_source(self) -> Any:
         """A Keras variable, a schedule or a callable."""
         return self._learning_rate
-
-    @property
-    def _strategy(self) -> tf.distribute.Strategy:
-        return self._distribution_strategy
 
     def _key(self, variable: Any) -> Hashable:
         """The same for a Keras variable, its `tf.Variable` and that one's copy on each replica."""
@@ -100,9 +96,8 @@ class KerasBatchNormalization(keras.layers.BatchNormalization):
         raise NotImplementedError
 
     def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        return self._statistics(inputs, self._reduction_axes, mask) or super()._moments(
-            inputs, mask
-        )
+        axes = [axis for axis in range(inputs.shape.rank) if axis != self.axis % inputs.shape.rank]
+        return self._statistics(inputs, axes, mask) or super()._moments(inputs, mask)
 
 
 class Epochs:
@@ -212,8 +207,13 @@ def stock_accumulators(optimizer: keras.optimizers.Optimizer) -> Sequence[keras.
 
 
 def stock_index_of(optimizer: keras.optimizers.Optimizer, variable: Any) -> int:
-    optimizer._check_variables_are_known([variable])
-    return optimizer._get_variable_index(variable)
+    index = optimizer._trainable_variables_indices.get(optimizer._var_key(variable))
+    if index is None:
+        raise ValueError(
+            f"Unknown variable '{variable.name}': optimizer '{optimizer.name}' was built for "
+            "others. Call `build` with all variables first, or create a new optimizer."
+        )
+    return index
 
 
 def copy_stock_exclusions(source: keras.optimizers.Optimizer, target: Any) -> None:
@@ -384,7 +384,7 @@ def is_inner_entry(store: Any) -> bool:
 def holds_wrapper(store: Any) -> bool:
     """Whether the entry at which `store` is open was saved by a loss-scale wrapper."""
     path = getattr(store, "_h5_entry_path", None)
-    return path is None or store.has_path(path + _WRAPPED)
+    return path is None or _has_entry(store, path + _WRAPPED)
 
 
 def open_innermost(store: Any) -> Any:
@@ -392,11 +392,20 @@ def open_innermost(store: Any) -> Any:
     path = getattr(store, "_h5_entry_path", None)
     if path is None:
         return store
-    if store.has_path(path + _WRAPPED):
+    if _has_entry(store, path + _WRAPPED):
         return store.get(path + _WRAPPED)
-    if path.endswith(_WRAPPED) and not store.has_path(path):
+    if path.endswith(_WRAPPED) and not store.keys():
         return store.get(path.removesuffix(_WRAPPED))
     return store
+
+
+def _has_entry(store: Any, path: str) -> bool:
+    # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows each `get`.
+    store.keys()
+    here = store._h5_entry_path
+    found = bool(store.get(path).keys())
+    store.get(here).keys()
+    return found
 
 
 def is_traced_for_xla(graph: tf.Graph | None) -> bool:

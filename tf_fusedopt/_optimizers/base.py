@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._exchange.allreduce import AllReduce, Local
 from tf_fusedopt._exchange.communicator import (
     Communicator,
@@ -115,6 +115,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self.accumulation_reduction, self.skip_nonfinite = accumulation_reduction, skip_nonfinite
         self.implementation = implementation
         self.state_dtype, self.master_weights = state_dtype, master_weights
+        self._strategy = tf.distribute.get_strategy()
         self.shard_state, self._first_replica = shard_state, first_replica_of(self._strategy)
         saved = exclusions or {}
         self._decay_exclusion = Selector("exclude_from_weight_decay", saved.get("decay"))
@@ -129,6 +130,9 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self._fused_state.header = CheckpointHeader(self._header)
         with tf.init_scope():
             self._adopt(State(Layout("", (), False, 1, False), allocate(STATISTICS)))
+
+    def __str__(self) -> str:
+        return _keras_2.describe(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._check_of(name) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._optimizers import agreement, arguments
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, serializable
@@ -74,6 +74,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.dynamic_scale = self.add_variable(
             (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
         )
+
+    def __str__(self) -> str:
+        return _keras_2.describe(self)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -173,6 +176,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
 
 def _check_inner(inner: Any) -> None:
+    _keras_2.refuse(inner)
     if not isinstance(inner, keras.optimizers.Optimizer) or isinstance(
         inner, keras.optimizers.LossScaleOptimizer
     ):

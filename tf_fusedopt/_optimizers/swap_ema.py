@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._ops.interface import Buffers
 from tf_fusedopt._ops.views import View
 from tf_fusedopt._optimizers.base import FusedOptimizer
@@ -37,6 +37,10 @@ class SwapEMAWeights(_compat.KerasSwapEMAWeights):
         super().__init__(swap_on_epoch)
         # The averages of sharded 16-bit weights, which have no whole master to hold them.
         self._unrounded: dict[int, tf.Tensor] = {}
+
+    def set_model(self, model: keras.Model) -> None:
+        _keras_2.refuse(model)
+        super().set_model(model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._workers.strategy import of_each_worker, worker_count
 
 _SUFFIX = ".weights.h5"
@@ -27,6 +27,10 @@ class MultiWorkerBackup(keras.callbacks.Callback):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
         self.directory = Path(directory)
+
+    def set_model(self, model: keras.Model) -> None:
+        _keras_2.refuse(model)
+        super().set_model(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, saved = self.model, self._saved()

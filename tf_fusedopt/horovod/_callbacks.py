@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._optimizers.distribution import communicator_of, sharding_of
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives, _held, _local
@@ -29,6 +29,7 @@ class HorovodCallback(keras.callbacks.Callback):
         """Called at the start of `fit`, before any `on_train_begin`."""
 
     def set_model(self, model: keras.Model) -> None:
+        _keras_2.refuse(model)
         super().set_model(model)
         communicators = filter(None, map(communicator_of, _held.stepped_by_fit(model).values()))
         if any(each.size > 1 and not each.has_compared_ranks for each in communicators):

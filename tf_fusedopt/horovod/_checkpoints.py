@@ -12,7 +12,7 @@ import horovod.tensorflow as hvd
 import keras
 import numpy as np
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._optimizers.swap_ema import swapped_models
 from tf_fusedopt.horovod import _checkpoint_files as files
 from tf_fusedopt.horovod import _checkpoint_model, _collectives, _held
@@ -27,6 +27,7 @@ class _Team:
     """The ranks that train `model`. What fails on one of them raises on all."""
 
     def __init__(self, model: keras.Model, failure: str) -> None:
+        _keras_2.refuse(model)
         self._set, self._failure = _held.process_set_of(model), failure
         if not self._set.included():
             raise ValueError(f"{failure}: rank {hvd.rank()} is not in the optimizer's process set.")

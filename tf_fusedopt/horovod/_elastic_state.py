@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 from horovod.common.elastic import ObjectState
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
@@ -116,6 +116,8 @@ class KerasState(_State):
         backend: Any = None,
         **kwargs: Any,
     ) -> None:
+        _keras_2.refuse(model)
+        _keras_2.refuse(optimizer)
         if not _held.has_all_weights(model):
             raise ValueError("The model must be built first. Call `model.build(input_shape)`.")
         self.model, self._given = model, optimizer

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import horovod.tensorflow as hvd
 import keras
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._optimizers import arguments, distribution
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.dgc import DGCMomentum
@@ -227,6 +227,7 @@ def _refuse_local_variables(optimizer: Optimizer) -> None:
 
 
 def _inner_of(optimizer: Any) -> Optimizer:
+    _keras_2.refuse(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"`optimizer` must be a Keras optimizer, not {optimizer!r}.")
     for each in _compat.optimizers_in(optimizer):
