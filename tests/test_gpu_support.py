@@ -8,12 +8,10 @@ import pytest
 import tensorflow as tf
 
 from custom_ops.builder.compiler import host_compiler
-from tests.helpers import ROOT
-from tf_fusedopt import __main__ as commands
+from tf_fusedopt._commands import check
 from tf_fusedopt._ops import gpu_support, library, portable, selection, self_check
 
-CUDA_13 = "CUDA 13.0 for sm_75 sm_80 sm_90 sm_100 sm_110 sm_120"
-WHEELS = "-r requirements/nvcc.txt"
+CUDA_13 = "CUDA 13.0 for sm_75 sm_80 sm_90 sm_100 sm_110 sm_120 compute_75"
 _DRIVER = """
 #include <cstdlib>
 extern "C" int cuDriverGetVersion(int* version) {
@@ -66,10 +64,12 @@ def machine(monkeypatch, driver_library):
         (CUDA_13, 75, 13000),
         (CUDA_13, 89, 13010),
         (CUDA_13, 130, 13000),
-        ("CUDA 13.2 for sm_90", 90, 13000),
-        ("CUDA 12.9 for sm_70", 70, 12010),
-        ("CUDA 12.9 for sm_70", 90, 13000),
-        ("CUDA 12.0 for sm_80", 86, 12000),
+        ("CUDA 13.2 for sm_90 compute_75", 90, 13000),
+        ("CUDA 13.0 for sm_90 compute_75", 75, 13000),
+        ("CUDA 13.0 for compute_75", 130, 13000),
+        ("CUDA 12.9 for sm_70 compute_70", 70, 12010),
+        ("CUDA 12.9 for sm_70 compute_70", 90, 13000),
+        ("CUDA 12.0 for sm_80 compute_70", 86, 12000),
     ],
 )
 def test_a_gpu_that_is_served(machine, build, architecture, driver):
@@ -78,27 +78,19 @@ def test_a_gpu_that_is_served(machine, build, architecture, driver):
 
 
 @pytest.mark.parametrize(
-    ("build", "architecture", "driver", "cause", "toolkit"),
+    ("build", "architecture", "driver", "cause"),
     [
-        (None, 90, 13000, "built without CUDA", WHEELS),
-        (None, 90, 12080, "built without CUDA", "cuda-nvcc-impl=12.9"),
-        (CUDA_13, 80, 12040, "needs driver 580 .* only CUDA 12.4", "cuda-nvcc-impl=12.9"),
-        ("CUDA 12.9 for sm_80", 80, 12000, "needs driver 530", "cuda-nvcc-impl=12.0"),
-        (CUDA_13, 70, 13000, "neither machine code nor PTX .* sm_70", "cuda-nvcc-impl=12.9"),
-        ("CUDA 13.0 for sm_86", 80, 13000, "neither machine code nor PTX .* sm_80", WHEELS),
-        ("CUDA 13.0 for sm_80 sm_100", 90, 13000, "neither machine code nor PTX", WHEELS),
-        ("CUDA 12.9 for sm_80", 90, 12040, "only PTX .* only CUDA 12.4", "cuda-nvcc-impl=12.9"),
+        (None, 90, 13000, "built without CUDA"),
+        (CUDA_13, 80, 12040, "needs driver 580 .* only CUDA 12.4"),
+        ("CUDA 12.9 for sm_80 compute_70", 80, 12000, "needs driver 530"),
+        (CUDA_13, 70, 13000, "neither machine code nor PTX .* sm_70"),
+        ("CUDA 12.9 for sm_80 compute_70", 90, 12040, "only PTX .* only CUDA 12.4"),
+        ("CUDA 12.9 for sm_86 compute_70", 80, 12040, "only PTX .* only CUDA 12.4"),
     ],
 )
-def test_the_cause_and_the_command_are_named(machine, build, architecture, driver, cause, toolkit):
+def test_the_cause_and_the_command_are_named(machine, build, architecture, driver, cause):
     machine(architecture, driver=driver)
-    message = gpu_support.diagnose("GPU:0", build).message
-    assert re.search(cause, message)
-    command = message.split("`")[1]
-    assert toolkit in command
-    assert f" TF_FUSEDOPT_CUDA=1 TF_FUSEDOPT_CUDA_ARCHS={architecture} pip install " in command
-    subprocess.run(["sh", "-n", "-c", command], check=True)
-    assert all((ROOT / name).is_file() for name in re.findall(r" -r (\S+)", command))
+    assert re.search(f"{cause}.*`pip install ", gpu_support.diagnose("GPU:0", build).message)
 
 
 @pytest.mark.parametrize("build", [None, CUDA_13])
@@ -109,18 +101,11 @@ def test_no_command_is_offered_for_a_gpu_that_no_build_serves(machine, build):
     assert "pip" not in message
 
 
-def test_the_command_builds_for_every_gpu_that_it_can(machine):
-    machine(90, 70, 61, 121)
-    message = gpu_support.diagnose("GPU:0", None).message
-    assert "cuda-nvcc-impl=12.9" in message
-    assert "TF_FUSEDOPT_CUDA_ARCHS=70,90,120 " in message
-
-
 def test_a_device_is_traced_to_its_gpu_past_hidden_and_split_ones(machine):
-    machine(70, 75, 80, visible=[2, 1], split=1)
-    found = [gpu_support.diagnose(f"GPU:{index}", "CUDA 13.0 for sm_90") for index in range(4)]
-    briefs = [f"not built for sm_{each}" for each in (75, 75, 80)]
-    assert [each and each.brief for each in found] == [*briefs, None]
+    machine(60, 61, 62, visible=[2, 1], split=1)
+    found = [gpu_support.diagnose(f"GPU:{index}", CUDA_13) for index in range(4)]
+    named = [each and re.search(r"is (sm_\d+)", each.message)[1] for each in found]
+    assert named == ["sm_61", "sm_61", "sm_62", None]
 
 
 @pytest.fixture
@@ -137,7 +122,7 @@ def two_gpus_with_an_old_driver(machine, monkeypatch):
 
 
 def test_all_gpus_take_the_portable_path_with_one_warning(two_gpus_with_an_old_driver):
-    with pytest.warns(RuntimeWarning, match="needs driver 580.*micromamba create") as caught:
+    with pytest.warns(RuntimeWarning, match="needs driver 580.*pip install") as caught:
         choices = [selection.choose("auto", "a", tf.float32, f"GPU:{index}") for index in (0, 1)]
     assert len(caught) == 1
     assert [choice.implementation for choice in choices] == [portable] * 2
@@ -149,6 +134,6 @@ def test_all_gpus_take_the_portable_path_with_one_warning(two_gpus_with_an_old_d
 def test_the_check_command_says_the_same(two_gpus_with_an_old_driver, monkeypatch, capsys):
     devices = [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: devices)
-    commands._check()
+    check.check()
     message = gpu_support.diagnose("GPU:0", CUDA_13).message
     assert f"/device:GPU:0 takes the portable path. {message}" in capsys.readouterr().out

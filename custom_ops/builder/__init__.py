@@ -1,1 +1,1 @@
-"""Compiles the native library. Only `library` needs TensorFlow."""
+"""Compiles the native library."""

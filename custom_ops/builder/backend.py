@@ -1,18 +1,23 @@
-"""The build backend: setuptools, which also asks pip for nvcc where the machine has none."""
+"""The build backend: setuptools, which also asks pip for TensorFlow and nvcc if they are absent."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403
 
-from custom_ops.builder.cuda import wheels_to_download
+from custom_ops.builder.compiler import BuildError
+from custom_ops.builder.cuda import build_requirements
+from custom_ops.builder.target import find_target
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    return [*build_meta.get_requires_for_build_wheel(config_settings), *wheels_to_download()]
+    try:
+        target = find_target()
+        tensorflow = [] if target.python else [target.requirement]
+        return [*tensorflow, *build_requirements(target.has_cuda)]
+    except BuildError as error:
+        raise SystemExit(str(error)) from None  # pip then shows it without a traceback.
 
 
-def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:
-    return [*build_meta.get_requires_for_build_editable(config_settings), *wheels_to_download()]
+get_requires_for_build_editable = get_requires_for_build_wheel

@@ -23,7 +23,7 @@ _MAX_JOBS = 4
 
 
 class BuildError(RuntimeError):
-    """A compiler is missing, or it failed."""
+    """The build lacks something, or a compiler failed."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Unit:
     command: tuple[str, ...]
     outside_includes: tuple[str, ...] = ()
     outside_version: str = ""
+
+
+def announce(message: str) -> None:
+    print(f"tf_fusedopt: {message}", file=sys.stderr, flush=True)
 
 
 def host_compiler() -> tuple[str, ...]:
@@ -100,7 +104,7 @@ def _compile(unit: Unit, folder: Path) -> Path:
     target = folder / f"{Path(unit.source).stem}-{_fingerprint(unit)}.o"
     if target.exists():
         return target
-    print(f"tf_fusedopt: compiling {unit.source}", file=sys.stderr, flush=True)
+    announce(f"compiling {unit.source}")
     includes = [flag for path in unit.outside_includes for flag in ("-isystem", path)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         partial = Path(scratch) / target.name

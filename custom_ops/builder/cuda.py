@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
-from custom_ops.builder.compiler import SOURCE_ROOT, BuildError, Unit, host_compiler, run
+from custom_ops.builder.compiler import BuildError, Unit, announce, host_compiler, run
+from custom_ops.builder.gpus import OLDEST_ARCHITECTURE, Gpu, present_gpus
+from custom_ops.builder.nvcc_download import downloaded_nvcc, requirements_for
 
 _SUPPORTED_RELEASES = (12, 13)
 # Machine code also runs on the later GPUs of its major version: that of sm_80 on sm_86 and sm_89.
-_DEFAULT_ARCHITECTURES = (70, 75, 80, 90, 100, 110, 120)
-# The first with __grid_constant__ and 32 KB of arguments. Only CUDA 12 knows it.
-_OLDEST_ARCHITECTURE = 70
-_NVCC_REQUIREMENTS = SOURCE_ROOT.parent / "requirements" / "nvcc.txt"
+_ALL_ARCHITECTURES = (70, 75, 80, 90, 100, 110, 120)
+# Only a driver as new as the toolkit compiles its PTX. The GPUs after these all have a recent one.
+_DEFAULT_ARCHITECTURES = (70, 75, 80, 90)
 
 # Round as the CPU kernels do: no fused multiply-add, denormals flushed, exact quotients and roots.
 _ARITHMETIC = ("-fmad=false", "-ftz=true", "-prec-div=true", "-prec-sqrt=true")
@@ -36,30 +36,37 @@ class Toolkit:
         nvcc: The compiler's path.
         release: Such as "13.0".
         library_folder: Where its static runtime lies.
-        architectures: Ascending, such as 90 for sm_90. The last also gets PTX, for later GPUs.
+        architectures: Those that get machine code, such as 90 for sm_90.
+        oldest: The oldest that it and the kernels support. Its PTX serves every later GPU.
     """
 
     nvcc: str
     release: str
     library_folder: Path
     architectures: tuple[int, ...]
+    oldest: int
+
+    @property
+    def targets(self) -> list[str]:
+        return [*(f"sm_{each}" for each in self.architectures), f"compute_{self.oldest}"]
 
     def units(self) -> list[Unit]:
-        targets = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in self.architectures]
-        newest = self.architectures[-1]
         command = (
             self.nvcc,
             *_host_compiler_flags(),
             "-std=c++17",
             "-O2",
             "-DNDEBUG",
+            f'-DFO_TARGETS="{" ".join(self.targets)}"',
             "-Xcompiler=-fPIC,-fvisibility=hidden",
             "-Xptxas=-v",  # Leaves each kernel's registers and spills in the log.
             "-Xfatbin=-compress-all",
             "--threads=0",
+            "-Wno-deprecated-gpu-targets",
             *_ARITHMETIC,
-            *targets,
-            f"-gencode=arch=compute_{newest},code=compute_{newest}",
+            # Making PTX takes most of the time. The kernels use nothing that is newer than the
+            # oldest GPU, so all machine code comes from one PTX.
+            f"-gencode=arch=compute_{self.oldest},code=[{','.join(self.targets)}]",
         )
         return [Unit("cuda/run.cu", command)]
 
@@ -69,50 +76,47 @@ class Toolkit:
         return [str(runtime), "-Wl,--exclude-libs,ALL", "-ldl", "-lrt"]
 
 
-def wheels_to_download() -> list[str]:
-    """The requirements that bring nvcc, unless a toolkit is here or CUDA is not wanted."""
-    if _wanted() == "0":
+def build_requirements(tensorflow_has_cuda: bool) -> list[str]:
+    """Those that bring nvcc, unless a toolkit is here or CUDA is not wanted."""
+    if _reason_against_cuda(tensorflow_has_cuda):
         return []
     try:
-        require_toolkit()
+        require_toolkit(_requested_architectures())
     except UnusableToolkitError as error:
-        _announce(f"asking for NVIDIA's compiler wheels, as {error}")
-        lines = _NVCC_REQUIREMENTS.read_text().splitlines()
-        return [line for line in lines if line and not line.startswith("#")]
+        announce(f"fetching nvcc, as {error}")
+        return requirements_for(_gpus_to_serve(_requested_architectures()))
     return []
 
 
-def find_toolkit() -> Toolkit | None:
-    """The toolkit that the build uses, or None for a build without CUDA. It prints which.
-
-    TF_FUSEDOPT_CUDA=0 asks for no CUDA, and 1 makes its absence an error.
-    """
-    if _wanted() == "0":
-        _announce("building for CPU only, as TF_FUSEDOPT_CUDA is 0")
+def find_toolkit(tensorflow_has_cuda: bool) -> Toolkit | None:
+    """The toolkit that the build uses, or None for a build without CUDA. It prints which."""
+    if reason := _reason_against_cuda(tensorflow_has_cuda):
+        announce(f"building for CPU only, as {reason}")
         return None
     try:
-        toolkit = require_toolkit(os.environ.get("TF_FUSEDOPT_CUDA_ARCHS", ""))
+        toolkit = require_toolkit(_requested_architectures())
     except UnusableToolkitError as error:
         if _wanted() == "1":
             raise BuildError(f"TF_FUSEDOPT_CUDA is 1, but {error}.") from None
-        _announce(f"building for CPU only, as {error}")
+        announce(f"building for CPU only, as {error}")
         return None
-    targets = _listed(toolkit.architectures)
-    _announce(f"building with CUDA {toolkit.release} for {targets}, by {toolkit.nvcc}")
+    targets = ", ".join(toolkit.targets)
+    announce(f"building with CUDA {toolkit.release} for {targets}, by {toolkit.nvcc}")
     return toolkit
 
 
 def require_toolkit(architectures: str = "") -> Toolkit:
     """Finds the first nvcc that works. `architectures` has the form of TF_FUSEDOPT_CUDA_ARCHS."""
+    gpus = _gpus_to_serve(architectures)
     faults: list[str] = []
-    for nvcc in _candidates():
+    for nvcc in filter(None, _candidates(gpus)):
         try:
-            return _examine(nvcc, architectures)
+            return _examine(os.path.abspath(nvcc), architectures, gpus)
         except UnusableToolkitError as error:
-            _announce(f"passing over a toolkit, as {error}")
+            announce(f"passing over a toolkit, as {error}")
             faults.append(str(error))
     raise UnusableToolkitError(
-        ", and ".join(faults)
+        ", and ".join(dict.fromkeys(faults))
         or "nvcc is neither in $CUDA_HOME/bin, nor on PATH, nor installed from NVIDIA's wheels"
     )
 
@@ -124,30 +128,48 @@ def _wanted() -> str:
     return wanted
 
 
-def _candidates() -> list[str]:
-    home = os.environ.get("CUDA_HOME")
-    wheels = metadata.distributions(name="nvidia-cuda-nvcc")
-    found = [
-        home and shutil.which("nvcc", path=Path(home, "bin")),
-        shutil.which("nvcc"),
-        *(shutil.which(str(wheel.locate_file("nvidia/cu13/bin/nvcc"))) for wheel in wheels),
-    ]
-    return list(dict.fromkeys(os.path.abspath(nvcc) for nvcc in found if nvcc))
+def _reason_against_cuda(tensorflow_has_cuda: bool) -> str | None:
+    if _wanted() == "0":
+        return "TF_FUSEDOPT_CUDA is 0"
+    return None if _wanted() or tensorflow_has_cuda else "this TensorFlow has no CUDA"
 
 
-def _examine(nvcc: str, architectures: str) -> Toolkit:
+def _requested_architectures() -> str:
+    return os.environ.get("TF_FUSEDOPT_CUDA_ARCHS", "").strip()
+
+
+def _gpus_to_serve(architectures: str) -> list[Gpu]:
+    # Who names architectures may be building for another machine.
+    return [] if architectures else present_gpus()
+
+
+def _candidates(gpus: Sequence[Gpu]) -> Iterator[str | None]:
+    if home := os.environ.get("CUDA_HOME"):
+        yield shutil.which("nvcc", path=Path(home, "bin"))
+    yield shutil.which("nvcc")
+    yield downloaded_nvcc(gpus)
+
+
+def _examine(nvcc: str, architectures: str, gpus: Sequence[Gpu]) -> Toolkit:
     found = re.search(r"release ((\d+)\.\d+)", _ask(nvcc, "--version"))
     if not found or int(found[2]) not in _SUPPORTED_RELEASES:
         release = f"release {found[1]}" if found else "of no known release"
         raise UnusableToolkitError(f"{nvcc} is {release}, and the kernels need CUDA 12 or 13")
+    for gpu in gpus:
+        if not gpu.runs(found[1]):
+            raise UnusableToolkitError(
+                f"{nvcc} is release {found[1]}, which is too new for an sm_{gpu.architecture} GPU "
+                f"with driver {gpu.driver}"
+            )
     # Even an empty file fails if nvcc refuses the host compiler, or lacks one of its parts.
     with tempfile.TemporaryDirectory() as scratch:
         empty = Path(scratch, "empty.cu")
         empty.touch()
         _ask(nvcc, *_host_compiler_flags(), "-std=c++17", "-ptx", str(empty), "-odir", scratch)
     listed = re.findall(r"\bsm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))
-    known = sorted({int(each) for each in listed if int(each) >= _OLDEST_ARCHITECTURE})
-    return Toolkit(nvcc, found[1], _find_runtime(nvcc), _choose(architectures, known))
+    known = sorted({int(each) for each in listed if int(each) >= OLDEST_ARCHITECTURE})
+    chosen = _choose(architectures, gpus, known)
+    return Toolkit(nvcc, found[1], _find_runtime(nvcc), tuple(sorted(chosen)), known[0])
 
 
 def _find_runtime(nvcc: str) -> Path:
@@ -164,18 +186,22 @@ def _find_runtime(nvcc: str) -> Path:
     raise UnusableToolkitError(f"the toolkit of {nvcc} has no libcudart_static.a")
 
 
-def _choose(request: str, known: list[int]) -> tuple[int, ...]:
+def _choose(request: str, gpus: Sequence[Gpu], known: list[int]) -> set[int]:
+    """A GPU that is newer than the toolkit is left to the PTX."""
+    if request.lower() == "all":
+        return set(_ALL_ARCHITECTURES).intersection(known)
     chosen = set()
     for word in re.findall(r"[^\s,;]+", request):
         found = re.fullmatch(r"(?:sm_)?(\d+)\.?(\d)", word)
         if not found or int(found[1] + found[2]) not in known:
-            hint = "" if _OLDEST_ARCHITECTURE in known else " sm_70 needs CUDA 12: see docs/gpu.md."
+            hint = "" if OLDEST_ARCHITECTURE in known else " sm_70 needs CUDA 12: see docs/gpu.md."
             raise BuildError(
                 f"TF_FUSEDOPT_CUDA_ARCHS has {word!r}. With this nvcc, choose from "
-                f"{_listed(tuple(known))}.{hint}"
+                f"{', '.join(f'sm_{each}' for each in known)}, or give 'all'.{hint}"
             )
         chosen.add(int(found[1] + found[2]))
-    return tuple(sorted(chosen or set(_DEFAULT_ARCHITECTURES).intersection(known)))
+    default = {gpu.architecture for gpu in gpus} or set(_DEFAULT_ARCHITECTURES)
+    return chosen or default.intersection(known)
 
 
 def _host_compiler_flags() -> list[str]:
@@ -189,11 +215,3 @@ def _ask(nvcc: str, *flags: str) -> str:
         return run([nvcc, *flags])
     except BuildError as error:
         raise UnusableToolkitError(f"nvcc does not run: {str(error).strip()}") from None
-
-
-def _listed(architectures: tuple[int, ...]) -> str:
-    return ", ".join(f"sm_{each}" for each in architectures)
-
-
-def _announce(message: str) -> None:
-    print(f"tf_fusedopt: {message}", file=sys.stderr, flush=True)

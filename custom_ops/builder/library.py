@@ -1,60 +1,42 @@
-"""Builds the op library against the installed TensorFlow."""
+"""Builds the op library against a TensorFlow."""
 
 from __future__ import annotations
 
 import shutil
-from importlib import metadata
 from pathlib import Path
 
-from custom_ops.builder.compiler import BuildError, Unit, compile_units, host_compiler, link
+from custom_ops.builder.compiler import Unit, compile_units, host_compiler, link
 from custom_ops.builder.cpu import FLAGS, cpu_units
 from custom_ops.builder.cuda import find_toolkit
+from custom_ops.builder.target import Target
 
-_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-aarch64", "tf-nightly")
 _GLUE = (
     "tensorflow/xla_lowering.cc",
     "tensorflow/ops.cc",
     "tensorflow/assign_op.cc",
     "xla/handlers.cc",
 )
-_EXTERNAL_INCLUDES = ("external/highwayhash", "external/farmhash_archive/src")
+_EXTERNAL_INCLUDES = ("", "external/highwayhash", "external/farmhash_archive/src")
+_SETTINGS = """(
+    tf.sysconfig.get_include(), tf.sysconfig.get_compile_flags(), tf.sysconfig.get_link_flags(),
+    f"{tf.__version__} {tf.version.GIT_VERSION}"
+)"""
 
 
-def installed_tensorflow() -> tuple[str, str]:
-    """The name and the version of TensorFlow's distribution."""
-    for name in _DISTRIBUTIONS:
-        try:
-            return name, metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    raise BuildError("tf_fusedopt compiles against TensorFlow. Install TensorFlow first.")
-
-
-def minor_version(version: str) -> str:
-    return ".".join(version.split(".")[:2])
-
-
-def library_name() -> str:
-    # The loader asks for this name, so it cannot open a library of another version.
-    return f"_fusedopt_tf{minor_version(installed_tensorflow()[1])}.so"
-
-
-def build_library(output: Path) -> None:
-    import tensorflow as tf  # Slow, and of no use to pip's other questions.
-
-    toolkit = find_toolkit()
-    include = Path(tf.sysconfig.get_include())
+def build_library(target: Target, output: Path) -> None:
+    include, compile_flags, link_flags, version = target.evaluate(_SETTINGS)
+    toolkit = find_toolkit(target.has_cuda)
     command = (
         *host_compiler(),
         *FLAGS,
-        *(flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")),
+        *(flag for flag in compile_flags if not flag.startswith("-I")),
         "-DEIGEN_USE_THREADS",
         *(["-DFO_WITH_CUDA"] if toolkit else []),
     )
-    includes = (str(include), *(str(include / folder) for folder in _EXTERNAL_INCLUDES))
-    version = f"{installed_tensorflow()} {tf.version.GIT_VERSION}"
-    glue = [Unit(source, command, includes, version) for source in _GLUE]
-    objects = compile_units([*glue, *(toolkit.units() if toolkit else []), *cpu_units()])
+    includes = tuple(str(Path(include, folder)) for folder in _EXTERNAL_INCLUDES)
+    glue = [Unit(source, command, includes, f"{target.name} {version}") for source in _GLUE]
+    # The longest first, so that the cores finish together.
+    objects = compile_units([*(toolkit.units() if toolkit else []), *glue, *cpu_units()])
     link(
         [
             *host_compiler(),
@@ -65,7 +47,7 @@ def build_library(output: Path) -> None:
             *map(str, objects),
             # Before TensorFlow's libraries, whose own CUDA symbols would otherwise be bound.
             *(toolkit.link_flags() if toolkit else []),
-            *tf.sysconfig.get_link_flags(),
+            *link_flags,
             "-l:libtensorflow_cc.so.2",
         ],
         output,

@@ -75,14 +75,18 @@ FO_INLINE AnyRule MakeRule<AnyRule>(const FoStep& step, int64_t index) {
   return AnyRule(step, index);
 }
 
-// The pass to compile in the place of `Pass`, for the general form.
+// The pass to compile in the place of `Pass`, for the general form. It has the narrow formats.
 template <class Pass>
 struct General {
   using Type = Pass;
 };
 template <class Rule>
+struct General<Probe<Rule>> {
+  using Type = Probe<Rule, true>;
+};
+template <class Rule>
 struct General<Apply<Rule>> {
-  using Type = Apply<std::conditional_t<Rule::kProbing == Probing::kNone, AnyRule, Rule>>;
+  using Type = Apply<std::conditional_t<Rule::kProbing == Probing::kNone, AnyRule, Rule>, true>;
 };
 
 }  // namespace fusedopt

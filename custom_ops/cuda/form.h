@@ -6,8 +6,6 @@
 
 #include <cuda_runtime.h>
 
-#include <type_traits>
-
 #include "cuda/pack.h"
 #include "step/passes.h"
 
@@ -16,25 +14,16 @@ namespace fusedopt::cuda {
 enum class Form {
   kPlain,    // Aligned, with a dense gradient, all in float32.
   kDense,    // Aligned, with a dense or accumulated gradient, in any type.
-  kGeneral,  // Sparse, lazy, unaligned, or with no gradient.
-  kNarrow,   // As general, in the copy of a pass that has the narrow formats.
+  kGeneral,  // Any tensor: sparse, lazy, unaligned, narrow, or with no gradient.
 };
 
-// The copy of a pass for tensors that are narrow. Most passes take them as they are.
+// Other passes take narrow tensors in every form.
 template <class Pass>
-struct ForNarrow {
-  using Type = Pass;
-};
+constexpr bool kTouchesSlots = false;
 template <class Rule>
-struct ForNarrow<Probe<Rule>> {
-  using Type = Probe<Rule, true>;
-};
+constexpr bool kTouchesSlots<Probe<Rule>> = true;
 template <class Rule>
-struct ForNarrow<Apply<Rule>> {
-  using Type = Apply<Rule, true>;
-};
-template <class Pass>
-constexpr bool kHasNarrowCopy = !std::is_same_v<typename ForNarrow<Pass>::Type, Pass>;
+constexpr bool kTouchesSlots<Apply<Rule>> = true;
 
 inline bool IsAligned(const FoTensor& tensor) {
   const auto aligned = [](const void* array, int type = FO_FLOAT32) {
@@ -50,7 +39,7 @@ inline bool IsAligned(const FoTensor& tensor) {
 
 template <class Pass>
 Form FormOf(const FoTensor& tensor) {
-  if (kHasNarrowCopy<Pass> && IsNarrow(tensor)) return Form::kNarrow;
+  if (kTouchesSlots<Pass> && IsNarrow(tensor)) return Form::kGeneral;
   const bool dense = tensor.source == FO_DENSE || tensor.source == FO_ACCUMULATED;
   if (!dense || (tensor.flags & FO_LAZY) || !IsAligned(tensor)) return Form::kGeneral;
   return IsPlain(tensor) ? Form::kPlain : Form::kDense;

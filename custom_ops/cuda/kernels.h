@@ -10,6 +10,7 @@
 
 #include "cuda/form.h"
 #include "cuda/plan.h"
+#include "rules/ftrl.h"
 #include "step/passes.h"
 
 namespace fusedopt::cuda {
@@ -100,10 +101,18 @@ __device__ __forceinline__ Partial RunShare(const FoStep& step, FoTensor tensor,
   return Pass::template Run<Pack<kIsAligned>>(step, tensor, index, share, sums);
 }
 
-// The second bound is the number of blocks that must fit a multiprocessor. Given none, ptxas picks
-// one itself, and spills to reach it.
+// The number of blocks that must fit a multiprocessor. Given none, ptxas picks one itself, and
+// spills to reach it. Three leave a thread 80 registers, too few for a third slot or FTRL's
+// powers.
+template <class Pass>
+constexpr int kPlainBlocks = 3;
+template <class Rule>
+constexpr int kPlainBlocks<Apply<Rule>> = kElementSlots<Rule> < 3 ? 3 : 2;
+template <>
+constexpr int kPlainBlocks<Apply<Ftrl>> = 2;
+
 template <class Pass, Form kForm>
-__global__ void __launch_bounds__(kThreads, kForm == Form::kPlain ? 3 : 1)
+__global__ void __launch_bounds__(kThreads, kForm == Form::kPlain ? kPlainBlocks<Pass> : 1)
     RunPass(const __grid_constant__ FoStep step, const Workspace workspace,
             const __grid_constant__ Batch batch) {
   const int position = JobOfBlock(batch);

@@ -70,8 +70,8 @@ class Runner {
     if (step_.stage != FO_UPDATE) return;
 
     AllRules::Visit(step_.rule, [&](auto tag) { Update<typename decltype(tag)::Type>(); });
-    LaunchPass<Average>();
-    LaunchPass<ClearMarks>();
+    LaunchGeneral<Average>();
+    LaunchGeneral<ClearMarks>();
   }
 
  private:
@@ -87,10 +87,10 @@ class Runner {
   template <class Rule>
   void Update() {
     if constexpr (Rule::kProbing == Probing::kAfterFactors) {
-      LaunchUnaligned<AdvanceRows>();
-      LaunchUnaligned<SumBands>();
-      LaunchUnaligned<AdvanceColumns>();
-      LaunchUnaligned<MultiplyFactors>();
+      LaunchGeneral<AdvanceRows>();
+      LaunchGeneral<SumBands>();
+      LaunchGeneral<AdvanceColumns>();
+      LaunchGeneral<MultiplyFactors>();
     }
     if constexpr (Rule::kProbing != Probing::kNone) {
       workspace_.probed = SumByTensor(LaunchPass<Probe<Rule>>(), probed_);
@@ -101,27 +101,24 @@ class Runner {
   template <class Pass>
   Plan LaunchPass() {
     Plan plan(step_, Pass::WalkOf);
-    using AnyPass = typename General<Pass>::Type;
-    LaunchForm<Pass, Form::kPlain>(plan);
-    LaunchForm<Pass, Form::kDense>(plan);
-    LaunchForm<AnyPass, Form::kGeneral>(plan);
-    if constexpr (kHasNarrowCopy<Pass>) LaunchForm<AnyPass, Form::kNarrow>(plan);
+    LaunchForm<Pass, Form::kPlain>(plan, FormOf<Pass>);
+    LaunchForm<Pass, Form::kDense>(plan, FormOf<Pass>);
+    LaunchForm<typename General<Pass>::Type, Form::kGeneral>(plan, FormOf<Pass>);
     return plan;
   }
 
+  // For a pass that dense tensors seldom take, or that gains nothing by their alignment.
   template <class Pass>
-  void LaunchUnaligned() {
-    LaunchForm<Pass, Form::kGeneral>(Plan(step_, Pass::WalkOf), true);
+  void LaunchGeneral() {
+    const auto general = [](const FoTensor&) { return Form::kGeneral; };
+    LaunchForm<Pass, Form::kGeneral>(Plan(step_, Pass::WalkOf), general);
   }
 
   template <class Pass, Form kForm>
-  void LaunchForm(const Plan& plan, bool takes_all = false) {
-    using Copy = std::conditional_t<kForm == Form::kNarrow, typename ForNarrow<Pass>::Type, Pass>;
-    const auto takes = [&](const FoTensor& each) {
-      return takes_all || FormOf<Pass>(each) == kForm;
-    };
+  void LaunchForm(const Plan& plan, Form (*form_of)(const FoTensor&)) {
+    const auto takes = [&](const FoTensor& each) { return form_of(each) == kForm; };
     plan.ForEachBatch(takes, [&](const Batch& batch, unsigned blocks) {
-      stream_.Launch(RunPass<Copy, kForm>, blocks, kThreads, step_, workspace_, batch);
+      stream_.Launch(RunPass<Pass, kForm>, blocks, kThreads, step_, workspace_, batch);
     });
   }
 
@@ -139,20 +136,12 @@ class Runner {
   Workspace workspace_;
 };
 
-std::string DescribeBuild() {
-  std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-                     std::to_string(CUDART_VERSION % 1000 / 10) + " for";
-  for (const int architecture : {__CUDA_ARCH_LIST__}) {
-    text += " sm_" + std::to_string(architecture / 10);
-  }
-  return text;
-}
-
 }  // namespace
 }  // namespace fusedopt::cuda
 
 const char* fo_cuda_build(void) {
-  static const std::string text = fusedopt::cuda::DescribeBuild();
+  static const std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+                                  std::to_string(CUDART_VERSION % 1000 / 10) + " for " FO_TARGETS;
   return text.c_str();
 }
 

@@ -10,6 +10,7 @@ import pytest
 from custom_ops.builder.compiler import SOURCE_ROOT, compile_units, run
 from custom_ops.builder.cuda import UnusableToolkitError, require_toolkit
 from custom_ops.builder.library import build_library
+from custom_ops.builder.target import find_target
 from tests.cuda.tools import lacking
 
 _KERNEL_REPORT = re.compile(
@@ -62,7 +63,7 @@ def library(toolkit, tmp_path_factory):
     path = tmp_path_factory.mktemp("library") / "library.so"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TF_FUSEDOPT_CUDA", "1")
-        build_library(path)
+        build_library(find_target(), path)
     return path
 
 
@@ -90,6 +91,5 @@ def test_with_no_gpu_the_library_updates_on_the_cpu_and_reports_a_launch(toolkit
     assert done.returncode == 0, done.stderr
     weight, build, error = done.stdout.splitlines()
     assert weight == "[0.5, 1.5]"
-    architectures = " ".join(f"sm_{each}" for each in toolkit.architectures)
-    assert build == f"CUDA {toolkit.release} for {architectures}"
+    assert build == f"CUDA {toolkit.release} for {' '.join(toolkit.targets)}"
     assert re.fullmatch(r"CUDA error \d+ while .+", error)

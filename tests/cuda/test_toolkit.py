@@ -1,4 +1,4 @@
-"""How the build finds nvcc and chooses architectures, against scripts that answer as nvcc does."""
+"""How the build finds nvcc and chooses architectures, against scripts for nvcc and nvidia-smi."""
 
 import shutil
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from custom_ops.builder.compiler import BuildError, Unit, compile_units, host_compiler
-from custom_ops.builder.cuda import find_toolkit, wheels_to_download
+from custom_ops.builder.cuda import build_requirements, find_toolkit
 
 _NVCC = """#!/bin/sh
 case "$*" in
@@ -51,32 +51,83 @@ def install_wheel(install, tmp_path):
     return install_wheel
 
 
-def test_the_default_is_each_generation_that_nvcc_knows_and_ptx_for_the_last(install, capsys):
-    home = install()
-    toolkit = find_toolkit()
+@pytest.fixture
+def plug_in(install, tmp_path, monkeypatch):
+    """Gives a function that makes up GPUs, each as nvidia-smi lists it."""
+
+    def plug_in(*gpus, status=0):
+        script = tmp_path / "driver/nvidia-smi"
+        script.parent.mkdir()
+        lines = "".join(f"echo '{line}'\n" for line in ("compute_cap, driver_version", *gpus))
+        script.write_text(f"#!/bin/sh\n{lines}exit {status}\n")
+        script.chmod(0o755)
+        monkeypatch.setenv("PATH", str(script.parent), prepend=":")
+
+    return plug_in
+
+
+def test_with_no_gpu_the_default_is_a_few_generations_and_ptx_for_all(install, capsys):
+    home = install("12.9", "50 70 75 80 86 89 90 100 120")
+    toolkit = find_toolkit(True)
     assert [flag for flag in toolkit.units()[0].command if flag.startswith("-gencode")] == [
-        "-gencode=arch=compute_70,code=sm_70",
-        "-gencode=arch=compute_75,code=sm_75",
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=sm_90",
-        "-gencode=arch=compute_90,code=compute_90",
+        "-gencode=arch=compute_70,code=[sm_70,sm_75,sm_80,sm_90,compute_70]"
     ]
     assert toolkit.link_flags()[0] == str(home / "lib64/libcudart_static.a")
-    assert "building with CUDA 12.5 for sm_70, sm_75, sm_80, sm_90" in capsys.readouterr().err
+    assert "CUDA 12.9 for sm_70, sm_75, sm_80, sm_90, compute_70" in capsys.readouterr().err
 
 
-def test_cuda_home_comes_before_path(install, monkeypatch):
+@pytest.mark.parametrize(
+    ("gpus", "status", "architectures"),
+    [
+        (["7.5, 550.54.15"], 0, (75,)),
+        (["8.9, 580.65", "8.6, 580.65", "8.9, 580.65", "6.1, 580.65"], 0, (86, 89)),
+        (["12.0, 580.65"], 0, ()),
+        (["[N/A], [N/A]"], 0, (70, 75, 80, 90)),
+        (["NVIDIA-SMI has failed"], 9, (70, 75, 80, 90)),
+    ],
+)
+def test_the_gpus_that_are_present_are_built_for(install, plug_in, gpus, status, architectures):
     install()
+    plug_in(*gpus, status=status)
+    assert find_toolkit(True).architectures == architectures
+
+
+@pytest.mark.parametrize(
+    ("gpu", "release"),
+    [("8.0, 580.1", "13.0"), ("8.0, 575.1", "12.5"), ("7.0, 580.1", "12.5"), ("8.0, 525.1", None)],
+)
+def test_a_toolkit_that_is_too_new_for_a_gpu_is_passed_over(
+    install, plug_in, monkeypatch, gpu, release
+):
+    install()
+    monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90", "other")))
+    plug_in(gpu)
+    assert build_requirements(True) == ([] if release else ["py-rattler"])
+    assert getattr(find_toolkit(True), "release", None) == release
+
+
+def test_cuda_home_comes_before_path_and_all_means_each_generation(install, plug_in, monkeypatch):
+    install()
+    plug_in("8.6, 535.1")
     monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90 100 121 120", "other")))
-    toolkit = find_toolkit()
+    monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", "all")
+    toolkit = find_toolkit(True)
     assert (toolkit.release, toolkit.architectures) == ("13.0", (75, 80, 90, 100, 120))
+
+
+def test_a_tensorflow_without_cuda_gets_no_kernels_unless_demanded(install, monkeypatch):
+    assert build_requirements(False) == []
+    install()
+    assert find_toolkit(False) is None
+    monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
+    assert find_toolkit(False).release == "12.5"
 
 
 @pytest.mark.parametrize("listed", ["86 90", "9.0;8.6", "sm_90, sm_86, 86"])
 def test_architectures_can_be_chosen(install, monkeypatch, listed):
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", listed)
-    assert find_toolkit().architectures == (86, 90)
+    assert find_toolkit(True).architectures == (86, 90)
 
 
 @pytest.mark.parametrize("word", ["50", "120", "9", "90a", "native"])
@@ -84,7 +135,7 @@ def test_an_architecture_too_old_too_new_or_misspelt_is_an_error(install, monkey
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", f"80 {word}")
     with pytest.raises(BuildError, match=f"has '{word}'.*sm_70, sm_75, sm_80, sm_86, sm_89, sm_90"):
-        find_toolkit()
+        find_toolkit(True)
 
 
 @pytest.mark.parametrize(
@@ -95,30 +146,30 @@ def test_with_no_usable_nvcc_cuda_is_left_out_unless_demanded(
 ):
     if release:
         install(release)
-    assert find_toolkit() is None
+    assert find_toolkit(True) is None
     notice = capsys.readouterr().err
     assert "building for CPU only" in notice
     assert reason in notice
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
     with pytest.raises(BuildError, match=reason):
-        find_toolkit()
+        find_toolkit(True)
 
 
 def test_cuda_can_be_switched_off(install, monkeypatch, capsys):
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
-    assert find_toolkit() is None
+    assert find_toolkit(True) is None
     assert "building for CPU only" in capsys.readouterr().err
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "no")
     with pytest.raises(BuildError, match="must be 0 or 1"):
-        find_toolkit()
+        find_toolkit(True)
 
 
 def test_sm_70_with_cuda_13_names_the_way_out(install, monkeypatch):
     install("13.0", "75 80 90")
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", "70")
     with pytest.raises(BuildError, match="sm_70 needs CUDA 12"):
-        find_toolkit()
+        find_toolkit(True)
 
 
 @pytest.mark.parametrize(
@@ -127,32 +178,32 @@ def test_sm_70_with_cuda_13_names_the_way_out(install, monkeypatch):
 def test_with_no_usable_toolkit_the_wheels_are_asked_for_and_used(install, install_wheel, unusable):
     if unusable:
         install(**unusable)
-    pins = dict(each.split("==") for each in wheels_to_download())
+    pins = dict(each.split("==") for each in build_requirements(True))
     parts = ["cuda-cccl", "cuda-crt", "cuda-nvcc", "cuda-runtime", "nvvm"]
     assert sorted(pins) == [f"nvidia-{part}" for part in parts]
     assert all(version.startswith("13.0.") for version in pins.values())
     wheel = install_wheel()
-    assert find_toolkit().nvcc == str(wheel / "bin/nvcc")
+    assert find_toolkit(True).nvcc == str(wheel / "bin/nvcc")
 
 
 def test_a_toolkit_that_is_here_spares_the_download_and_comes_first(install, install_wheel):
     home = install()
-    assert wheels_to_download() == []
+    assert build_requirements(True) == []
     install_wheel()
-    assert find_toolkit().nvcc == str(home / "bin/nvcc")
+    assert find_toolkit(True).nvcc == str(home / "bin/nvcc")
 
 
 def test_without_cuda_nothing_is_downloaded(install, monkeypatch):
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
-    assert wheels_to_download() == []
+    assert build_requirements(True) == []
 
 
 def test_an_nvcc_that_refuses_the_host_compiler_is_not_used(install, monkeypatch):
     install(complaint="unsupported GNU version")
-    assert find_toolkit() is None
+    assert find_toolkit(True) is None
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
     with pytest.raises(BuildError, match="unsupported GNU version"):
-        find_toolkit()
+        find_toolkit(True)
 
 
 def test_objects_are_shared_by_copies_of_a_compiler_but_not_by_releases(tmp_path, monkeypatch):

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_fusedopt._ops.library import REINSTALL
+
 # A CUDA release, such as (13, 0). An architecture is a number, such as 86 for sm_86.
 _Release = tuple[int, int]
 
 _DRIVER_LIBRARY = "libcuda.so.1"
 _OLDEST_ARCHITECTURE = 70
-_OLDEST_ARCHITECTURE_OF_CUDA_13 = 75
-# The toolkits of the commands know no later generation. Its PTX serves those.
-_NEWEST_ARCHITECTURE = 120
 # From which release on a build needs which driver. Minor releases share a driver, except that the
 # kernels take 32 KB of arguments from 12.1 on.
 _FIRST_DRIVERS = {(12, 0): 525, (12, 1): 530, (13, 0): 580}
@@ -42,7 +41,8 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
     if architecture is None:
         return None  # Not an NVIDIA GPU of this machine. The self-check decides.
 
-    major, minor, *built_for = map(int, re.findall(r"\d+", cuda_build))
+    # Such as "CUDA 13.0 for sm_80 sm_90 compute_75": machine code, and then PTX.
+    major, minor, *built_for, ptx = map(int, re.findall(r"\d+", cuda_build))
     release, driver = (major, minor), _driver_release()
     built = f"tf_fusedopt was built with {cuda_build}"
     present = "this machine's driver supports only CUDA {}.{}".format(*driver)
@@ -53,8 +53,7 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
     # Machine code also runs on the later GPUs of its major version.
     if any(each // 10 == architecture // 10 and each <= architecture for each in built_for):
         return None
-    # Only the last architecture has PTX, which serves every later GPU.
-    if architecture < max(built_for):
+    if architecture < ptx:
         cause = f"{built}, so it has neither machine code nor PTX for this sm_{architecture} GPU."
         return _mendable(f"not built for sm_{architecture}", cause)
     if driver < release:
@@ -67,32 +66,7 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
 
 
 def _mendable(brief: str, cause: str) -> Diagnosis:
-    remedy = f"To build it for this machine, run in a clone of tf_fusedopt: `{_build_command()}`."
-    return Diagnosis(brief, f"{cause} {remedy}")
-
-
-def _build_command() -> str:
-    """It brings its own toolkit, as one that is already here may be the cause."""
-    architectures = {
-        min(architecture, _NEWEST_ARCHITECTURE)
-        for architecture in map(_architecture, tf.config.list_physical_devices("GPU"))
-        if architecture is not None and architecture >= _OLDEST_ARCHITECTURE
-    }
-    if architectures and (
-        min(architectures) < _OLDEST_ARCHITECTURE_OF_CUDA_13 or _driver_release() < (13, 0)
-    ):
-        release = "12.9" if _driver_release() >= (12, 1) else "12.0"
-        home = f'"$PWD/build/cuda-{release}"'
-        fetch = f"micromamba create -y -p {home} -c conda-forge cuda-nvcc-impl={release}"
-    else:
-        home = '"$PWD/build/nvcc/nvidia/cu13"'
-        fetch = "pip install --upgrade --target build/nvcc -r requirements/nvcc.txt"
-    listed = ",".join(map(str, sorted(architectures)))
-    return (
-        f"{fetch} && pip install 'setuptools>=77' wheel && "
-        f"CUDA_HOME={home} TF_FUSEDOPT_CUDA=1 TF_FUSEDOPT_CUDA_ARCHS={listed} "
-        "pip install --no-build-isolation --no-deps --force-reinstall ."
-    )
+    return Diagnosis(brief, f"{cause} {REINSTALL} That chooses a CUDA for this driver and GPU.")
 
 
 def _architecture_of(device: str) -> int | None:

@@ -12,9 +12,10 @@ import tensorflow as tf
 
 _FOLDER = Path(__file__).resolve().parents[1]
 _PREFIX = "_fusedopt_tf"
-_REBUILD = (
-    "To build it for this TensorFlow, run in tf_fusedopt's source folder: pip install "
-    "'setuptools>=77' wheel && pip install --no-build-isolation --no-deps --force-reinstall ."
+# Without the cache, or pip would take the wheel that it built before.
+REINSTALL = (
+    "To build it anew, run `pip install --force-reinstall --no-deps --no-cache-dir .` in a clone "
+    "of tf_fusedopt, or with its git URL in place of the dot."
 )
 
 
@@ -46,7 +47,7 @@ def variables_of(stage: int, rule: str, layout: int) -> list[str]:
 def _names_from(function: str, rule: str, *arguments: Any) -> list[str]:
     text = _text_from(ctypes.CDLL(str(load().path)), function, *arguments)
     if text is None:
-        raise LibraryError(f"tf_fusedopt's native library cannot run rule '{rule}'. {_REBUILD}")
+        raise LibraryError(f"tf_fusedopt's native library cannot run rule '{rule}'. {REINSTALL}")
     return text.split()
 
 
@@ -69,7 +70,7 @@ def locate(folder: Path, tensorflow_version: str) -> Path:
         if others
         else f"is not in {folder}"
     )
-    raise LibraryError(f"tf_fusedopt's native library {found}. {_REBUILD}")
+    raise LibraryError(f"tf_fusedopt's native library {found}. {REINSTALL}")
 
 
 @functools.cache
@@ -80,7 +81,7 @@ def _load_once() -> Library | str:
     except LibraryError as error:
         return str(error)
     except (tf.errors.OpError, OSError) as error:
-        return f"tf_fusedopt's native library failed to load: {error}. {_REBUILD}"
+        return f"tf_fusedopt's native library failed to load: {error}. {REINSTALL}"
     symbols = ctypes.CDLL(str(path))
     instruction_set = _text_from(symbols, "fo_cpu_instruction_set")
     if instruction_set is None:

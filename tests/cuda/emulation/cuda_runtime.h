@@ -11,7 +11,7 @@
 #include "cuda.h"
 
 #define CUDART_VERSION 13000
-#define __CUDA_ARCH_LIST__ 900
+#define FO_TARGETS "the emulation"
 
 #define __global__
 #define __device__
