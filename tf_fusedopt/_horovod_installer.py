@@ -1,6 +1,6 @@
 """Builds Horovod's last release against the installed TensorFlow, and installs it.
 
-That release predates TensorFlow's move of the XLA headers, so a few of its lines are changed first.
+That release predates today's TensorFlow and compilers, so horovod.patch is applied first.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ import sysconfig
 import tarfile
 import tempfile
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
 import tensorflow as tf
 
 _VERSION = "0.28.1"
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+_PATCH = Path(__file__).with_name("horovod.patch")
 _BUILD_REQUIREMENTS = ("setuptools>=77", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml")
 
 # Gloo is always built. MPI joins an NCCL build if it is found.
@@ -36,80 +38,61 @@ _SETTINGS = {
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses Gloo's older minimum.
 }
 
-_QUEUE = "horovod/common/tensor_queue"
-# The file, a text in it, and what takes its place.
-_EDITS = (
-    # These ops include headers that are gone.
-    (
-        "horovod/tensorflow/CMakeLists.txt",
-        'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
-        "",
-    ),
-    (
-        "horovod/tensorflow/mpi_ops.cc",
-        '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
-        '#include "xla/stream_executor/stream.h"\n'
-        "GpuStreamHandle stream_executor::gpu::AsGpuStreamValue(Stream* stream) {\n"
-        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
-        "}",
-    ),
-    ("horovod/common/ops/cuda/CMakeLists.txt", "CUDA_STANDARD 11", "CUDA_STANDARD 14"),
-    # Without this Gloo ignores the chosen interface, and listens on the host name's address.
-    (
-        "horovod/common/gloo/gloo_context.cc",
-        "assert(global_context.IsEnabled());",
-        "gloo_iface_ = global_context.gloo_iface_;",
-    ),
-    # An op that was queued just as a peer died would never end, and so its rank would hang.
-    (f"{_QUEUE}.h", "protected:", "  std::atomic_bool closed{false};\nprotected:"),
-    (f"{_QUEUE}.h", "#include <mutex>", "#include <atomic>\n#include <mutex>"),
-    (f"{_QUEUE}.cc", "  tensor_table_.clear();", "  tensor_table_.clear();\n  closed = true;"),
-    *(
-        (f"{_QUEUE}.cc", line, f"  if (closed) return SHUT_DOWN_ERROR;\n{line}")
-        for line in (
-            "  if (tensor_table_.find(e.tensor_name) != tensor_table_.end()) {",
-            "  for (std::size_t i = 0; i < entries.size(); ++i) {",
-        )
-    ),
-    (
-        "horovod/common/operations.cc",
-        "// Signal that initialization is completed.",
-        "state.process_set_table.Get(0).tensor_queue.closed = false;",
-    ),
-    # A second `init` would write to an empty vector if the threshold and the cycle time are set.
-    (
-        "horovod/common/parameter_manager.cc",
-        "} else {\n    Eigen::VectorXd v = ",
-        "} else if (fixed_values_.count(variable) == 0) {\n    Eigen::VectorXd v = ",
-    ),
-    # The rest only saves time: no debug information, and one copy of Gloo where it makes two.
-    (
-        "CMakeLists.txt",
-        "# Add architecture",
-        'set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")\n#',
-    ),
-    (
-        "CMakeLists.txt",
-        "(third_party/gloo)\n    include",
-        "(third_party/gloo EXCLUDE_FROM_ALL)\ninclude",
-    ),
-)
-
 
 class InstallError(RuntimeError):
     pass
 
 
-def install(backend: str) -> None:
+def install(backend: str | None) -> None:
+    """With no backend given, a machine with GPUs gets NCCL if that can be built."""
+    if backend or not tf.config.list_physical_devices("GPU"):
+        _install(backend or "gloo")
+        return
+    try:
+        _require_tensorflows_toolkit()
+        _install("nccl")
+    except InstallError as error:
+        _install("gloo")
+        print(
+            "This machine has GPUs, but Horovod is without NCCL, so gradients will go through the "
+            f"host. {error} NCCL takes a CUDA toolkit, and NCCL's library as "
+            "`tensorflow[and-cuda]` installs it. With those, run this command again."
+        )
+
+
+def _install(backend: str) -> None:
     """Takes the wheel from the cache if these same settings have built one."""
     given = {name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")}
     settings = {**_SETTINGS, **BACKENDS[backend], **given}
+    if backend == "nccl":
+        settings = _nccl_of_the_wheel() | settings
     folder = _cache_folder() / _fingerprint(settings)
     _pip("install", "--quiet", *_BUILD_REQUIREMENTS)
     if not any(folder.glob("*.whl")):
         _build(settings, folder)
     _pip("install", "--quiet", "--force-reinstall", "--no-deps", *map(str, folder.glob("*.whl")))
     print(f"Installed Horovod {_VERSION} ({backend}) for TensorFlow {tf.__version__}.")
+
+
+def _require_tensorflows_toolkit() -> None:
+    """Horovod's host code calls the CUDA runtime that TensorFlow loads."""
+    home = os.environ.get("HOROVOD_CUDA_HOME")
+    nvcc = shutil.which("nvcc", path=home and Path(home, "bin"))
+    if nvcc is None:
+        raise InstallError("There is no nvcc on the PATH or under HOROVOD_CUDA_HOME.")
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    if f"release {_cuda_major()}." not in version:
+        raise InstallError(f"{nvcc} is not of CUDA {_cuda_major()}, which TensorFlow uses.")
+
+
+def _cuda_major() -> str:
+    return tf.sysconfig.get_build_info().get("cuda_version", "").partition(".")[0]
+
+
+def _nccl_of_the_wheel() -> dict[str, str]:
+    """Without the wheel, CMake looks in the toolkit and among the system's libraries."""
+    wheel = next(iter(metadata.distributions(name=f"nvidia-nccl-cu{_cuda_major()}")), None)
+    return {"HOROVOD_NCCL_HOME": str(wheel.locate_file("nvidia/nccl"))} if wheel else {}
 
 
 def _cache_folder() -> Path:
@@ -123,13 +106,15 @@ def _fingerprint(settings: Mapping[str, str]) -> str:
     # Horovod compiles for the CPU that it is built on, as far as these three go.
     with open("/proc/cpuinfo") as description:
         features = sorted({"avx", "f16c", "fma"}.intersection(description.read().split()))
-    described = repr((_VERSION, _EDITS, sorted(settings.items()), target, features))
+    described = repr((_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features))
     return hashlib.sha256(described.encode()).hexdigest()[:20]
 
 
 def _build(settings: Mapping[str, str], folder: Path) -> None:
     if not shutil.which(os.environ.get("HOROVOD_CMAKE", "cmake")):
         raise InstallError("Horovod needs CMake 3.13 or later on the PATH.")
+    if not shutil.which("patch"):
+        raise InstallError("Building Horovod needs the program `patch` on the PATH.")
     print(f"Building Horovod {_VERSION}. This takes several minutes.", flush=True)
     jobs = os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8)
     folder.mkdir(parents=True, exist_ok=True)
@@ -151,10 +136,7 @@ def _patched_source(scratch: Path) -> Path:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
         archive.extractall(scratch)
     source = scratch / f"horovod-{_VERSION}"
-    for name, old, new in _EDITS:
-        text = (source / name).read_text()
-        assert text.count(old) == 1, (name, old)
-        (source / name).write_text(text.replace(old, new))
+    subprocess.run(["patch", "-p1", "--quiet", "--input", _PATCH], cwd=source, check=True)
     return source
 
 
