@@ -10,9 +10,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
 from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
@@ -34,10 +34,47 @@ class Outcome(NamedTuple):
     output: str
 
 
+class Rank:
+    """A process, and the file that takes its output."""
+
+    def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+        self.process, self._log, self._offset = process, log.fileno(), 0
+
+    def send(self, line: str) -> None:
+        assert self.process.stdin
+        self.process.stdin.write(f"{line}\n".encode())
+
+    def read(self) -> str:
+        """What it has printed since the last call."""
+        new = os.pread(self._log, os.fstat(self._log).st_size - self._offset, self._offset)
+        self._offset += len(new)
+        return new.decode(errors="replace")
+
+
 def run_ranks(
     count: int, arguments: Sequence[object], seconds: float, network: Network | None = None
 ) -> list[Outcome]:
     """Runs `python *arguments` on each rank. A stalled collective never times out by itself."""
+    with start_ranks(count, arguments, seconds, network) as ranks:
+        deadline = time.monotonic() + seconds
+        while None in (statuses := [rank.process.poll() for rank in ranks]):
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        return [Outcome(rank.process.poll(), rank.read()) for rank in ranks]
+
+
+@contextlib.contextmanager
+def start_ranks(
+    count: int,
+    arguments: Sequence[object],
+    seconds: float,
+    network: Network | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[list[Rank]]:
+    """Gloo waits for up to `seconds`. Ranks that still run at the end are killed."""
     network = network or Network()
     # Ranks that share a host's name talk over loopback.
     hosts = ",".join(f"host{i}:1" for i in range(len(network.prefixes))) or f"localhost:{count}"
@@ -52,25 +89,23 @@ def run_ranks(
         shared = create_run_env_vars(network.address, [network.interface], str(server.server_port))
         search_path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
         shared |= {"PYTHONPATH": search_path, "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(seconds))}
-        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in slots]
         ranks = []
-        for slot, log in zip(slots, logs, strict=True):
+        for slot in slots:
             prefix = network.prefixes[slot.rank] if network.prefixes else ()
-            command = [*prefix, sys.executable, *map(str, arguments)]
-            environment = os.environ | shared | create_slot_env_vars(slot)
-            ranks.append(
-                subprocess.Popen(command, cwd=_ROOT, env=environment, stdout=log, stderr=log)
+            log = stack.enter_context(tempfile.TemporaryFile())
+            process = subprocess.Popen(
+                [*prefix, sys.executable, *map(str, arguments)],
+                bufsize=0,
+                cwd=_ROOT,
+                env={**os.environ, **shared, **create_slot_env_vars(slot), **(environment or {})},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
             )
-            stack.enter_context(ranks[-1])
-            stack.callback(ranks[-1].kill)
-        deadline = time.monotonic() + seconds
-        while None in (statuses := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
-            if any(statuses):
-                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
-            time.sleep(0.1)
-        for log in logs:
-            log.seek(0)
-        return [Outcome(rank.poll(), log.read()) for rank, log in zip(ranks, logs, strict=True)]
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            ranks.append(Rank(process, log))
+        yield ranks
 
 
 def init_with_horovods_fusion() -> None:

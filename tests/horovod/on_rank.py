@@ -1,4 +1,4 @@
-"""What the tests that run on each rank share. Importing it joins the other ranks."""
+"""What the tests that run on each rank share."""
 
 import os
 from pathlib import Path
@@ -6,13 +6,12 @@ from pathlib import Path
 import keras
 import numpy as np
 
-import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from tests.helpers import as_array, compile_options, regression_data
 
-hvd.init()
-RANK, SIZE = hvd.rank(), hvd.size()
-FOLDER = Path(os.environ["SHARED_FOLDER"])
+# The process that only collects and reports the tests has none of these.
+RANK, SIZE = int(os.environ.get("HOROVOD_RANK", 0)), int(os.environ.get("HOROVOD_SIZE", 2))
+FOLDER = Path(os.environ.get("SHARED_FOLDER", "unused"))
 BATCH = 12  # Of all ranks together.
 
 
@@ -38,15 +37,6 @@ def without_input(seed, outputs=2):
     return keras.Sequential(
         [keras.layers.Dense(n, "tanh", kernel_initializer=start) for n in (4, outputs)]
     )
-
-
-def run_that_is_killed(name, *callbacks):
-    """A whole script. An epoch ends inside a window."""
-    model = without_input(RANK)
-    optimizer = fo.DistributedFusedLAMB(0.01, alignment=4, gradient_accumulation_steps=2)
-    callbacks = [hvd.callbacks.Checkpoint(FOLDER / name), *callbacks]
-    data = regression_data(BATCH)
-    return model, fit_shard(model, hvd.DistributedOptimizer(optimizer), "eager", data, callbacks, 3)
 
 
 def fit_shard(model, optimizer=None, mode="graph", data=None, callbacks=(), epochs=1, **options):

@@ -18,6 +18,8 @@ from tests.horovod.on_rank import (
 )
 from tests.horovod.on_ranks_xla import NOTICE, only_under_xla
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 
 def passes(layer, x, mask, upstream):
     with tf.GradientTape() as tape:

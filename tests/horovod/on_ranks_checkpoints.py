@@ -100,6 +100,8 @@ def test_saves_for_other_worlds():
 @pytest.mark.parametrize(
     "folder", [FOLDER, ROOT / "tests/data/format_1/ranks"], ids=["new", "format_1"]
 )
+@pytest.mark.ranks(1, 3)
+@pytest.mark.after("on_ranks_checkpoints.py::test_saves_for_other_worlds[on2]")
 def test_resumes_from_two_ranks(folder):
     """The second folder holds the output of `save_for_other_worlds`. It is never written again."""
     expected = list(np.load(folder / "expected.npz").values())

@@ -9,6 +9,7 @@ import tf_fusedopt.horovod as hvd
 from tests.helpers import assert_close, in_mode
 from tests.horovod.on_rank import RANK, SIZE
 
+pytestmark = pytest.mark.ranks(2, 3)
 # One row for each rank.
 ALL = np.arange(1.0, 1 + SIZE * SIZE, dtype="float32").reshape(SIZE, SIZE)
 OWN = tf.constant(ALL[RANK])

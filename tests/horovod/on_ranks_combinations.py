@@ -12,6 +12,7 @@ from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks
 from tests.horovod.on_ranks_xla import NOTICE
 from tests.pairwise import pairwise_cases
 
+pytestmark = pytest.mark.ranks(2, 3)
 OPTIMIZERS = {
     "stock": lambda **options: keras.optimizers.SGD(0.1, 0.9, **options),
     "fused": lambda **options: fo.FusedSGD(0.1, 0.9, **options),

@@ -11,6 +11,7 @@ from tests.helpers import assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, assert_alike_on_all_ranks, randomize
 from tf_fusedopt._optimizers.distribution import entries_of
 
+pytestmark = pytest.mark.ranks(2, 3)
 WINDOW = {"gradient_accumulation_steps": 2}
 
 

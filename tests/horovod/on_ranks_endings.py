@@ -1,4 +1,4 @@
-"""Each of these ends Horovod, so a job runs one of them, after all its other tests."""
+"""A test named `test_a_rank_...` ends its job. In `test_a_rank_dies...`, rank 1 is killed."""
 
 import os
 
@@ -9,9 +9,18 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.helpers import assert_same_bits, small_model, snapshot
-from tests.horovod.on_rank import FOLDER, RANK, fit_shard, run_that_is_killed
+from tests.helpers import assert_same_bits, regression_data, small_model, snapshot
+from tests.horovod.on_rank import BATCH, FOLDER, RANK, fit_shard, without_input
 from tests.overlap import batch, deep_model, step_of, traced
+
+
+def run_that_is_killed(name, *callbacks):
+    """A whole script. An epoch ends inside a window."""
+    model = without_input(RANK)
+    optimizer = fo.DistributedFusedLAMB(0.01, alignment=4, gradient_accumulation_steps=2)
+    callbacks = [hvd.callbacks.Checkpoint(FOLDER / name), *callbacks]
+    data = regression_data(BATCH)
+    return model, fit_shard(model, hvd.DistributedOptimizer(optimizer), "eager", data, callbacks, 3)
 
 
 def test_a_rank_dies_while_it_writes(monkeypatch):
@@ -28,6 +37,17 @@ def test_a_rank_dies_while_it_writes(monkeypatch):
     run_that_is_killed("killed", keras.callbacks.LambdaCallback(on_epoch_begin=in_the_second_epoch))
 
 
+@pytest.mark.after("on_ranks_endings.py::test_a_rank_dies_while_it_writes[on2]")
+def test_the_run_that_was_killed_goes_on():
+    """An earlier job was killed while it saved its second epoch."""
+    (straight, _), (resumed, history) = run_that_is_killed("straight"), run_that_is_killed("killed")
+    assert len(history["loss"]) == 2
+    assert_same_bits(resumed.weights, straight.weights)
+    assert_same_bits(resumed.optimizer.variables, straight.optimizer.variables)
+    assert len(fit_shard(resumed, data=regression_data(BATCH), epochs=3)["loss"]) == 3
+
+
+@pytest.mark.ranks(3)
 def test_a_rank_dies_between_steps():
     weight, optimizer = tf.Variable([1.0]), hvd.DistributedOptimizer(fo.FusedSGD())
     step = tf.function(lambda: optimizer.apply([tf.ones(1)], [weight]), autograph=False)
@@ -55,7 +75,7 @@ def rank_1_fails_in_the_backward_pass():
 
 @pytest.mark.usefixtures("small_buckets")
 @pytest.mark.filterwarnings("ignore:.*lacks the others'")
-def test_an_exception_ends_the_job_and_models_are_saved_after_the_shutdown():
+def test_a_rank_raises_and_models_are_saved_after_the_shutdown():
     models = []
     for cls in (fo.FusedAdam, fo.DGCMomentum, fo.DistributedFusedLAMB, keras.optimizers.SGD):
         models.append(small_model())

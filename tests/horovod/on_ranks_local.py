@@ -10,6 +10,8 @@ import tf_fusedopt.horovod as hvd
 from tests.helpers import assert_close, assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import FOLDER, RANK, SIZE, assert_alike_on_all_ranks, fit_shard
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 
 def model_with_own_head(seed):
     """The local layers even differ in shape."""
@@ -38,6 +40,10 @@ def test_a_checkpoint_and_a_later_broadcast_leave_each_rank_its_own(cls):
     assert_same_bits([*resumed.weights, *resumed.optimizer.variables], saved)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.after(
+    "on_ranks_local.py::test_a_checkpoint_and_a_later_broadcast_leave_each_rank_its_own[on2-FusedAdam]"
+)
 def test_a_checkpoint_of_other_ranks_is_refused_by_three_ranks():
     with pytest.raises(ValueError, match="local variables of 2 ranks"):
         hvd.restore_checkpoint(trained(fo.FusedAdam, 0, 0), FOLDER / "local_FusedAdam_2")

@@ -18,6 +18,8 @@ from tests.horovod.on_rank import (
     fit_whole,
 )
 
+pytestmark = pytest.mark.ranks(2, 3)
+
 
 class StopsOnRank1(keras.callbacks.Callback):
     def __init__(self, event, updates):

@@ -1,7 +1,6 @@
 """What would let the ranks drift apart either works, or is refused on every rank."""
 
 import functools
-import os
 
 import horovod.tensorflow
 import horovod.tensorflow.keras as horovods_own
@@ -33,9 +32,6 @@ from tests.horovod.on_rank import (
 )
 from tf_fusedopt._ops import library
 from tf_fusedopt.horovod import _collectives
-
-if RANK == 1:  # Before the library is loaded. Every test here shows that the bits stay alike.
-    os.environ["TF_FUSEDOPT_MAX_ISA"] = "baseline"
 
 
 def test_the_ranks_have_different_instruction_sets():

@@ -17,7 +17,6 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
     randomize,
-    run_that_is_killed,
     without_input,
 )
 from tf_fusedopt.horovod import _collectives
@@ -183,15 +182,6 @@ def test_layers_thaw_by_their_groups_scale():
     hvd.restore_checkpoint(resumed, FOLDER / "group")
     fit_whole(expected), fit_shard(resumed)
     assert_close(resumed.weights, expected.weights)
-
-
-def test_the_run_that_was_killed_goes_on():
-    """An earlier job was killed while it saved its second epoch."""
-    (straight, _), (resumed, history) = run_that_is_killed("straight"), run_that_is_killed("killed")
-    assert len(history["loss"]) == 2
-    assert_same_bits(resumed.weights, straight.weights)
-    assert_same_bits(resumed.optimizer.variables, straight.optimizer.variables)
-    assert len(fit_shard(resumed, data=regression_data(BATCH), epochs=3)["loss"]) == 3
 
 
 def test_a_cell_is_interrupted_in_the_broadcast_and_in_an_epoch(monkeypatch):

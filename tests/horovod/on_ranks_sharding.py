@@ -31,6 +31,7 @@ def check(options, mode="graph", **more):
     return optimizer
 
 
+@pytest.mark.ranks(1, 2, 3)
 def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
     monkeypatch.setattr(shards, "_CPU_BUCKET_ELEMENTS", 500)
     optimizer = check(OPTIONS["global"])
@@ -43,6 +44,7 @@ def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.ranks(1, 2, 3)
 def test_an_empty_shard_in_any_world(mode):
     optimizer = check({}, mode, specs=[Spec((3,))])
     assert optimizer.variables[2].shape == (0 if RANK else 3,)
@@ -58,6 +60,7 @@ def test_accumulation_and_the_portable_path():
 
 
 @pytest.mark.parametrize(("size", "hierarchical"), [(2, False), (2, True), (4, False), (1, True)])
+@pytest.mark.ranks(4)
 def test_groups(size, hierarchical):
     options = {"shard_group_size": size, "hierarchical_allreduce": hierarchical}
     optimizer = check(OPTIONS["keras"] | options, "graph" if hierarchical else "eager")
@@ -66,12 +69,14 @@ def test_groups(size, hierarchical):
     assert sum(hvd.allgather_object(held)) == 781 * SIZE // size
 
 
+@pytest.mark.ranks(4)
 def test_groups_that_do_not_divide_the_world():
     optimizer = hvd.DistributedOptimizer(fo.DistributedFusedLAMB(shard_group_size=3))
     with pytest.raises(ValueError, match="3, which does not divide 4"):
         optimizer.apply([tf.ones(1)], [tf.Variable([1.0])])
 
 
+@pytest.mark.ranks(4)
 def test_groups_stay_alike_when_rank_0_alone_has_state():
     model = randomize(small_model())
     optimizer = fo.DistributedFusedLAMB(shard_group_size=2)

@@ -31,6 +31,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.ranks(2, 3)
 def test_fit_matches_one_process_in_any_world(kind, passes):
     expected, model = small_model("l2"), randomize(small_model("l2"))
     fit_whole(expected, OPTIMIZERS[kind](), batch=BATCH * passes)
@@ -42,6 +43,7 @@ def test_fit_matches_one_process_in_any_world(kind, passes):
 
 
 @pytest.mark.parametrize("name", ["warmup", "window"])
+@pytest.mark.ranks(2, 3)
 def test_dgc_matches_a_simulation_in_any_world(name):
     optimizer, _ = check_dgc(OPTIONS[name], horovod=hvd)
     assert_alike_on_all_ranks(optimizer._built.variables)
@@ -165,6 +167,7 @@ def test_rank_0_alone_logs_in_a_step_with_a_regularizer(cls, passes):
     assert_alike_on_all_ranks(weights)
 
 
+@pytest.mark.ranks(3)
 def test_several_steps_per_execution_with_three_ranks_that_lag_in_turn():
     """Each iteration of the loop repeats the collectives' names, so none may begin early."""
     steps = iter(range(99))
@@ -206,6 +209,7 @@ def test_a_multi_optimizer():
     assert_close(model.weights, expected.weights)
 
 
+@pytest.mark.ranks(3)
 def test_a_process_set_of_two_among_three_ranks():
     ranks = list(range(1, SIZE))
     process_set = hvd.add_process_set(ranks)
