@@ -17,9 +17,9 @@ import keras
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from benchmarks import memory
 from benchmarks.models import TASKS
 from benchmarks.output import draw_times, print_table, three_digits
+from tf_fusedopt._commands import memory
 
 _CONTESTANTS = ("Fused", "Fused, XLA", "Keras", "Keras, XLA")
 _STEPS_IN_A_ROUND = 10

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from benchmarks import cases, memory
+from benchmarks import cases
 from benchmarks.output import print_table, three_digits
 from benchmarks.ranks import report, reports_of, run_ranks
 from benchmarks.timing import Step, race
+from tf_fusedopt._commands import memory
 
 _OPTIMIZERS = {"Dense": fo.FusedLAMB, "Sharded": fo.DistributedFusedLAMB}
 

@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from benchmarks import memory
 from benchmarks.output import print_table, three_digits
 from benchmarks.timing import race
+from tf_fusedopt._commands import memory
 
 _LAYERS, _WIDTH, _BATCH_SIZE = 24, 2048, 8
 

@@ -42,7 +42,7 @@ def test_a_gpu_with_a_build_for_cpu(monkeypatch):
 
 @pytest.fixture
 def checked_on_cpu(monkeypatch):
-    pretend_build(monkeypatch, "13.0")
+    pretend_build(monkeypatch, "CUDA 13.0 for compute_75")
     check, asked = self_check.quick_check, []
     monkeypatch.setattr(
         self_check, "quick_check", lambda gpu, xla: asked.append(gpu) or check("CPU:1", xla)
@@ -103,6 +103,7 @@ def test_the_check_command():
     assert f"CUDA build: {library.load().cuda_build or 'none'}" in output
     assert "CPU:0, without XLA: native matches portable" in output
     assert "CPU:0, with XLA: native matches portable" in output
+    assert "Saving and loading: training resumes exactly" in output
     failed = start_python("-m", "tf_fusedopt", "check", TF_FUSEDOPT_MAX_ISA="mmx")
     assert "TF_FUSEDOPT_MAX_ISA must be" in finish(failed, status=1)
 

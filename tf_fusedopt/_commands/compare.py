@@ -1,0 +1,149 @@
+"""`compare`: trains one model with Keras's optimizer and with ours, and prints a table."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import os
+import platform
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import tensorflow as tf
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from tf_fusedopt._commands import trial
+from tf_fusedopt._commands.check import versions
+from tf_fusedopt._commands.trial import Result, Trial
+from tf_fusedopt._commands.workloads import SavedModel, Transformer, Workload, WorkloadError
+
+_STATE_DTYPES = (None, "float32", "int8")
+_XLA = {"off": [False], "on": [True], "both": [False, True]}
+_FIGURES = ("Step, ms", "Speed over Keras", "Peak, MB", "Loss", "Loss difference")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", type=_file, help="a .keras file, to train in its place")
+    parser.add_argument("--batch-size", type=_count, help="8 on a GPU, and 2 on a CPU")
+    parser.add_argument("--steps", type=_count, default=40, help="the steps that are timed")
+    parser.add_argument("--xla", choices=list(_XLA), default="both")
+    ours = parser.add_argument_group("for the transformer")
+    ours.add_argument("--width", type=_count, help="1024 on a GPU, and 512 on a CPU")
+    ours.add_argument("--blocks", type=_count, help="6 on a GPU, and 2 on a CPU")
+    ours.add_argument("--policy", choices=["mixed_bfloat16", "mixed_float16", "float32"])
+    theirs = parser.add_argument_group("for a .keras file")
+    theirs.add_argument("--data", type=_file, help="an .npz file with x and y, for its own loss")
+    theirs.add_argument(
+        "--import",
+        dest="modules",
+        metavar="MODULE",
+        action="append",
+        help="a module that registers its custom classes",
+    )
+
+
+def compare(options: argparse.Namespace) -> bool:
+    """Whether every trial ran. If Keras's first does not, nothing can be compared."""
+    workload = _workload(options)
+    batch_size = options.batch_size or (8 if _gpu_details() else 2)
+    rounds = math.ceil(options.steps / trial.STEPS_IN_A_ROUND)
+    trials = [Trial(dtype, xla) for xla in _XLA[options.xla] for dtype in _STATE_DTYPES]
+    outcomes: dict[Trial, Result | Exception] = {}
+    # So that a trial takes only the GPU memory that it needs, beside a notebook's own.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    for number, each in enumerate(trials, start=1):
+        print(f"[{number}/{len(trials)}] {_title(each)}", file=sys.stderr, flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            future = process.submit(trial.run, each, workload, batch_size, rounds)
+            error = future.exception()
+        print(file=sys.stderr)
+        outcomes[each] = error if isinstance(error, Exception) else future.result()
+        if isinstance(error, WorkloadError):
+            raise error
+        if error and number == 1:
+            raise WorkloadError(f"Stock Keras cannot train {workload}: {error}")
+    _print_report(workload, batch_size, outcomes)
+    return all(isinstance(each, Result) for each in outcomes.values())
+
+
+def _workload(options: argparse.Namespace) -> Workload:
+    if options.model:
+        if options.width or options.blocks or options.policy:
+            raise WorkloadError("A .keras file brings its own --width, --blocks and --policy.")
+        return SavedModel(options.model, options.data, tuple(options.modules or ()))
+    if options.data or options.modules:
+        raise WorkloadError("--data and --import go with a .keras file.")
+    if gpu := _gpu_details():
+        has_bfloat16 = gpu.get("compute_capability", (0, 0)) >= (8, 0)
+        width, blocks, policy = 1024, 6, "mixed_bfloat16" if has_bfloat16 else "mixed_float16"
+    else:
+        width, blocks, policy = 512, 2, "mixed_bfloat16"
+    return Transformer(options.width or width, options.blocks or blocks, options.policy or policy)
+
+
+def _print_report(
+    workload: Workload, batch_size: int, outcomes: dict[Trial, Result | Exception]
+) -> None:
+    first = next(each for each in outcomes.values() if isinstance(each, Result))
+    print(f"\n{versions()}\nDevice: {_device()}")
+    print(f"Model: {workload}; {first.weights:,} weights; {', '.join(first.policies)}")
+    window = trial.RECIPE["gradient_accumulation_steps"]
+    print(f"Training: a global clip, batches of {batch_size}, an update every {window} steps")
+    figures = (Column(name, justify="right") for name in _FIGURES)
+    table, notes = Table("Optimizer", "XLA", *figures, box=box.MARKDOWN), []
+    for each, outcome in outcomes.items():
+        if isinstance(outcome, Result):
+            cells = _cells(outcome, outcomes[each._replace(state_dtype=None)])
+            notes += [f"{_title(each)}: {caveat}" for caveat in outcome.caveats]
+        else:
+            cells = ["failed"]
+            notes.append(f"{_title(each)} failed: {type(outcome).__name__}: {outcome}")
+        table.add_row(each.optimizer_name, "on" if each.jit_compile else "off", *cells)
+    Console(width=200).print(table)
+    for note in notes:
+        print(note)
+
+
+def _cells(own: Result, stock: Result | Exception) -> list[str]:
+    speed = difference = ""
+    if isinstance(stock, Result):
+        speed = f"{stock.milliseconds / own.milliseconds:.2f}"
+        difference = "" if own is stock else f"{own.loss - stock.loss:+.1e}"
+    peak = f"{own.peak_bytes / 1e6:,.0f}"
+    return [f"{own.milliseconds:.1f}", speed, peak, f"{own.loss:.5g}", difference]
+
+
+def _title(each: Trial) -> str:
+    return f"{each.optimizer_name}, {'with' if each.jit_compile else 'without'} XLA"
+
+
+def _gpu_details() -> dict | None:
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        return None
+    return {"device_name": "a GPU", **tf.config.experimental.get_device_details(gpus[0])}
+
+
+def _device() -> str:
+    if gpu := _gpu_details():
+        return gpu["device_name"]
+    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{name[1] if name else platform.machine()}, {len(os.sched_getaffinity(0))} CPU cores"
+
+
+def _file(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {path}")
+    return path
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,56 @@
+"""A transformer as people train them: causal, with masked padding and tied embeddings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+WORDS, TOKENS = 8192, 64
+_HEAD_WIDTH = 64
+
+
+class _Positions(layers.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.supports_masking = True
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.table = self.add_weight(shape[1:], "random_normal", name="table")
+
+    def call(self, inputs: Any) -> Any:
+        return inputs + self.table
+
+
+class _TiedHead(layers.Layer):
+    def __init__(self, embedding: layers.Embedding) -> None:
+        super().__init__()
+        self.embedding, self.supports_masking = embedding, True
+
+    def call(self, inputs: Any) -> Any:
+        logits = ops.einsum("btd,wd->btw", inputs, self.embedding.embeddings)
+        return ops.cast(logits, "float32")
+
+
+def decoder(width: int, blocks: int) -> keras.Model:
+    """It takes the global dtype policy, and gives logits."""
+    tokens = keras.Input((TOKENS,), dtype="int32")
+    embedding = layers.Embedding(WORDS, width, mask_zero=True)
+    x = _Positions()(embedding(tokens))
+    for _ in range(blocks):
+        normal = layers.LayerNormalization()(x)
+        attention = layers.MultiHeadAttention(max(width // _HEAD_WIDTH, 1), _HEAD_WIDTH)
+        x = layers.Add()([x, attention(normal, normal, use_causal_mask=True)])
+        hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x = layers.Add()([x, layers.Dense(width)(hidden)])
+    return keras.Model(tokens, _TiedHead(embedding)(layers.LayerNormalization()(x)))
+
+
+def sentences(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Made-up tokens and their successors. They follow Zipf's law, and are padded with 0."""
+    random = np.random.default_rng(0)
+    tokens = np.minimum(random.zipf(1.2, (count, TOKENS + 1)), WORDS - 1).astype("int32")
+    tokens[np.arange(TOKENS + 1) > random.integers(TOKENS // 2, TOKENS + 1, (count, 1))] = 0
+    return tokens[:, :-1], tokens[:, 1:]

@@ -1,0 +1,107 @@
+"""One row of `compare`: trains a workload with one optimizer, by plain `compile` and `fit`."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import statistics
+import sys
+import time
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+import tf_fusedopt as fo
+from tf_fusedopt._commands import memory
+from tf_fusedopt._commands.workloads import Workload
+
+RECIPE: dict[str, Any] = {
+    "learning_rate": 1e-4,
+    "global_clipnorm": 1.0,
+    "gradient_accumulation_steps": 2,
+}
+# Whole windows, so that each round has as many updates. The first round compiles, and is not timed.
+STEPS_IN_A_ROUND = 4
+
+
+class Trial(NamedTuple):
+    state_dtype: str | None  # None for Keras's optimizer.
+    jit_compile: bool
+
+    @property
+    def optimizer_name(self) -> str:
+        names = {None: "Keras's AdamW", "float32": "FusedAdamW"}
+        return names.get(self.state_dtype, f"FusedAdamW, {self.state_dtype} state")
+
+
+class Result(NamedTuple):
+    milliseconds: float
+    peak_bytes: int
+    loss: float
+    weights: int
+    policies: list[str]
+    caveats: list[str]
+
+
+class _Meter(keras.callbacks.Callback):
+    """Keras waits for the device at the end of an epoch, so each round is one."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()
+        self.seconds: list[float] = []
+        self._on_gpu, self._held_before = on_gpu, memory.reset_peak()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if epoch == 1:  # Compiling and autotuning have peaks of their own.
+            if self._on_gpu:
+                tf.config.experimental.reset_memory_stats("GPU:0")
+            ctypes.CDLL(None).malloc_trim(0)
+            memory.reset_peak()
+        self._start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds.append(time.perf_counter() - self._start)
+        done, steps = (epoch + 1) * STEPS_IN_A_ROUND, self.params["epochs"] * STEPS_IN_A_ROUND
+        print(f"\r      step {done} of {steps}", end="", file=sys.stderr, flush=True)
+
+    def peak_bytes(self) -> int:
+        if self._on_gpu:
+            return tf.config.experimental.get_memory_info("GPU:0")["peak"]
+        return memory.peak() - self._held_before
+
+
+def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Result:
+    """Takes a process of its own, so that no other trial's memory counts."""
+    gpus = tf.config.list_physical_devices("GPU")
+    tf.config.set_visible_devices(gpus[:1], "GPU")
+    tf.zeros([])  # TensorFlow's own start is no part of the model.
+    meter = _Meter(on_gpu=bool(gpus))
+    keras.utils.set_random_seed(0)
+    model, loss, data = workload.load(batch_size)
+    if trial.state_dtype is None:
+        optimizer = keras.optimizers.AdamW(**RECIPE)
+    else:
+        optimizer = fo.FusedAdamW(**RECIPE, state_dtype=trial.state_dtype, decay_regularized=True)
+    model.compile(optimizer, loss, jit_compile=trial.jit_compile)
+    samples = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
+    history = model.fit(
+        samples.repeat().batch(batch_size, drop_remainder=True),
+        epochs=1 + rounds,
+        steps_per_epoch=STEPS_IN_A_ROUND,
+        callbacks=[meter],
+        shuffle=False,
+        verbose=0,
+    ).history
+    summary = optimizer.summary(None) if trial.state_dtype else ""
+    caveats = set(re.findall(r"portable \(.*?\)", summary))
+    if trial.jit_compile and not model.jit_compile:
+        caveats.add("Keras switched XLA off")
+    return Result(
+        1000 * statistics.median(meter.seconds[1:]) / STEPS_IN_A_ROUND,
+        meter.peak_bytes(),
+        history["loss"][-1],
+        model.count_params(),
+        sorted({each.dtype_policy.name for each in model.layers if each.weights}),
+        sorted(caveats),
+    )

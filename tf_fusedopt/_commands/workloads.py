@@ -1,0 +1,123 @@
+"""What `compare` trains: our transformer, or a user's model."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tf_fusedopt import _compat
+from tf_fusedopt._commands import decoder
+
+_BATCHES = 8
+_UNKNOWN_LENGTH = 64
+
+
+class WorkloadError(Exception):
+    """The user's files cannot be trained on."""
+
+
+class Loaded(NamedTuple):
+    model: keras.Model
+    loss: Any
+    data: tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class Transformer:
+    width: int
+    blocks: int
+    policy: str
+
+    def __str__(self) -> str:
+        return (
+            f"a transformer of width {self.width} with {self.blocks} blocks, {decoder.TOKENS} "
+            "tokens, masks and tied embeddings"
+        )
+
+    def load(self, batch_size: int) -> Loaded:
+        keras.config.set_dtype_policy(self.policy)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        data = decoder.sentences(_BATCHES * batch_size)
+        return Loaded(decoder.decoder(self.width, self.blocks), loss, data)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """`modules` register its custom classes."""
+
+    path: Path
+    data: Path | None
+    modules: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.path.name} on {self.data.name if self.data else 'made-up data'}"
+
+    def load(self, batch_size: int) -> Loaded:
+        model = self._model()
+        if self.data is None:
+            return Loaded(model, "mse", _made_up_for(model, _BATCHES * batch_size))
+        if getattr(model, "loss", None) is None:
+            raise WorkloadError(f"{self.path} has no loss for --data. Compile it before saving.")
+        return Loaded(model, model.loss, _read_data(self.data))
+
+    def _model(self) -> keras.Model:
+        sys.path.append("")  # Last, so that a clone's sources do not hide the installed package.
+        try:
+            for name in self.modules:
+                importlib.import_module(name.removesuffix(".py"))
+        except ImportError as error:
+            raise WorkloadError(f"Cannot import {name}: {error}") from None
+        try:
+            return keras.saving.load_model(self.path, compile=self.data is not None)
+        except Exception as error:  # Keras raises many kinds for a file that it cannot read.
+            raise WorkloadError(
+                f"Cannot load {self.path}: {str(error)[:300]}\nIf it has classes of your own, "
+                "name the module that registers them with --import."
+            ) from None
+
+
+Workload = Transformer | SavedModel
+
+
+def _read_data(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        with np.load(path) as arrays:
+            x, y = arrays["x"], arrays["y"]
+        if len(x) == len(y) > 0:
+            return x, y
+        cause = f"x has {len(x)} samples, and y has {len(y)}"
+    except Exception as error:  # NumPy and zipfile raise many kinds too.
+        cause = str(error)
+    raise WorkloadError(f"{path} must be written by `np.savez(path, x=x, y=y)`: {cause}")
+
+
+def _made_up_for(model: keras.Model, count: int) -> tuple[Any, Any]:
+    if not (inputs := getattr(model, "inputs", None)):
+        raise WorkloadError("This model does not declare its inputs. Give some with --data.")
+    random = np.random.default_rng(0)
+    tables = [
+        each for each in _compat.all_layers(model) if isinstance(each, keras.layers.Embedding)
+    ]
+    rows = min((each.input_dim for each in tables), default=2)
+
+    def sample(tensor: keras.KerasTensor) -> np.ndarray:
+        if tensor.dtype == "string":
+            raise WorkloadError("This model takes text, which cannot be made up. Use --data.")
+        shape = count, *(length or _UNKNOWN_LENGTH for length in tensor.shape[1:])
+        # `keras.Input` is float32 by default, before an embedding too.
+        holds_ids = not keras.backend.is_float_dtype(tensor.dtype) or (tables and len(inputs) == 1)
+        values = random.integers(0, rows, shape) if holds_ids else random.random(shape)
+        return values.astype(tensor.dtype)
+
+    x = keras.tree.map_structure(sample, model.input if len(inputs) > 1 else inputs[0])
+    outputs = model(keras.tree.map_structure(lambda each: each[:1], x))
+    y = keras.tree.map_structure(
+        lambda each: random.random((count, *each.shape[1:]), np.float32), outputs
+    )
+    return x, y
