@@ -1,43 +1,32 @@
 PYTHON ?= python3
 DEV := .venv-dev/bin
 DEMO := .venv-demo/bin
-OLD_KERAS := .venv-old-keras/bin
+OLDEST := .venv-oldest/bin
 PYTEST_FLAGS := -q -n 2 --dist worksteal --durations=25
-PYTEST := $(DEV)/pytest $(PYTEST_FLAGS)
-# The oldest that setup.py allows.
-OLDEST_KERAS := 3.12
 CORE_TESTS := $(patsubst %,tests/test_%.py,accumulation bad_input compat decay precision rules saving sparse)
 NATIVE_SOURCES = $(shell find custom_ops tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+export TF_FUSEDOPT_CUDA_ARCHS ?= all
 
-.PHONY: demo test test-all test-old-keras lint format library horovod benchmark gpu-check clean
+.PHONY: demo test test-all test-oldest built lint format library library-oldest horovod wheels benchmark gpu-check clean
 
-# Installs as a user would. TensorFlow comes first, so that pip need not fetch a second copy to build with.
-# It trains on the CPU, so it leaves CUDA out.
+# Installs as a user would. It trains on the CPU, so it leaves CUDA out.
 demo: .venv-demo/.ready
-	TF_FUSEDOPT_CUDA=0 $(DEMO)/pip install --quiet --no-build-isolation .
+	TF_FUSEDOPT_CUDA=0 $(DEMO)/pip install --quiet .
 	$(DEMO)/python examples/digits.py
 
-test: library horovod
-	$(PYTEST) -m "not long" $(TESTS)
-	$(if $(TESTS),,$(MAKE) test-old-keras)
+test: CHOSEN := -m "not long"
+test test-all: built
+	$(DEV)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(TESTS)
+	$(if $(TESTS),,$(OLDEST)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(CORE_TESTS))
 
-test-all: library horovod
-	$(PYTEST) $(TESTS)
-	$(if $(TESTS),,$(MAKE) test-old-keras)
+test-oldest: library-oldest
+	$(OLDEST)/pytest $(PYTEST_FLAGS) $(or $(TESTS),-m "not long" $(CORE_TESTS))
 
-test-old-keras: library .venv-old-keras/.keras-$(OLDEST_KERAS)
-	$(OLD_KERAS)/python -c 'import keras; assert keras.__version__.startswith("$(OLDEST_KERAS)."), keras.__file__'
-	$(OLD_KERAS)/python -m pytest $(PYTEST_FLAGS) $(or $(TESTS),-m "not long" $(CORE_TESTS))
-
-# It holds only Keras, and borrows the rest from .venv-dev. Unlike a folder on PYTHONPATH, it also
-# reaches the processes that the tests start.
-.venv-old-keras/.keras-$(OLDEST_KERAS): .venv-dev/.ready
-	$(DEV)/python -m venv --clear --without-pip .venv-old-keras
-	$(DEV)/pip --python $(OLD_KERAS)/python install --quiet --no-deps 'keras==$(OLDEST_KERAS).*'
-	echo $(abspath $(DEV))/../lib/python3*/site-packages > $$(echo .venv-old-keras/lib/python3*/site-packages)/dev.pth
-	touch $@
+# Side by side, as each spends much of its time on one core.
+built:
+	$(MAKE) -j3 --output-sync $(if $(TESTS),,lint) library library-oldest horovod
 
 lint: .venv-dev/.ready
 	$(DEV)/ruff check .
@@ -53,11 +42,18 @@ format: .venv-dev/.ready
 library: .venv-dev/.ready
 	$(DEV)/python -m custom_ops.builder
 
+# After `library`, whose kernels it shares.
+library-oldest: .venv-oldest/.ready library
+	$(OLDEST)/python -m custom_ops.builder
+
 # The wheel is cached outside the checkout.
 horovod: .venv-dev/.horovod
-.venv-dev/.horovod: .venv-dev/.ready tf_fusedopt/_horovod_installer.py
+.venv-dev/.horovod: .venv-dev/.ready tf_fusedopt/_horovod_installer.py tf_fusedopt/horovod.patch
 	PATH="$(abspath $(DEV)):$$PATH" $(DEV)/python -m tf_fusedopt install-horovod
 	touch $@
+
+wheels:
+	$(PYTHON) -m custom_ops.builder.wheels $(ARGS)
 
 # Rewrites the tables and the charts in docs/.
 benchmark: library horovod

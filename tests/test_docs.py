@@ -3,7 +3,7 @@ import re
 from benchmarks import __main__ as benchmarks
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def anchors_of(page):

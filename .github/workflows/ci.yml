@@ -17,11 +17,11 @@ jobs:
     env:
       TF_FUSEDOPT_CACHE: /var/cache/tf_fusedopt
     steps:
-      - run: apt-get update && apt-get install --yes git python3-dev python3-venv
+      - run: apt-get update && apt-get install --yes git patch python3-dev python3-venv
       - uses: actions/checkout@v4
       - uses: actions/cache@v4
         with:
           path: /var/cache/tf_fusedopt
-          key: objects-${{ hashFiles('custom_ops/**', 'tf_fusedopt/_horovod_installer.py') }}
+          key: objects-${{ hashFiles('custom_ops/**', 'tf_fusedopt/*horovod*.*') }}
           restore-keys: objects-
       - run: .ci/run

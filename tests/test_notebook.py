@@ -1,0 +1,77 @@
+"""examples/colab.ipynb, beside the oldest TensorFlow and Keras, with small models."""
+
+import json
+import os
+import re
+import subprocess
+import venv
+
+from tests.helpers import ROOT
+from tests.test_install import copy_of_the_sources
+
+OLDEST = ROOT / ".venv-oldest"  # `make test` makes it.
+TINY_PRESET = """
+import keras_hub
+letters = ["<|endoftext|>", "Ġ", "Ġt", *map(chr, range(33, 127))]
+tokenizer = keras_hub.models.GPT2Tokenizer({each: i for i, each in enumerate(letters)}, ["Ġ t"])
+backbone = keras_hub.models.GPT2Backbone(len(letters), 1, 1, 32, 128, 0.0, 16)
+tokenizer.save_to_preset("tiny")
+backbone.save_to_preset("tiny")
+"""
+
+
+def with_parameters(notebook, **values):
+    """Fills in Colab's form fields."""
+    for cell in notebook["cells"]:
+        for index, line in enumerate(cell["source"]):
+            if "# @param" in line:
+                name = line.split()[0]
+                cell["source"][index] = f"{name} = {values.pop(name)!r}\n"
+    assert not values
+    return notebook
+
+
+def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (borrowed,) = OLDEST.glob("lib/*/site-packages")
+    (packages / "oldest.pth").write_text(str(borrowed))
+    notebook = with_parameters(
+        json.loads((ROOT / "examples/colab.ipynb").read_text()),
+        SOURCE=str(copy_of_the_sources(tmp_path / "a clone")),
+        ARGUMENTS="--width 64 --blocks 1 --steps 4",
+        PRESET="tiny",
+        STEPS=12,
+        TOKENS=16,
+    )
+    notebook["cells"].insert(0, {**notebook["cells"][1], "id": "preset", "source": [TINY_PRESET]})
+    (tmp_path / "colab.ipynb").write_text(json.dumps(notebook))
+    done = subprocess.run(
+        [tmp_path / "env/bin/python", "-m", "IPython", "colab.ipynb"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests/startup"), "IPYTHONDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=1500,
+    )
+    output = done.stdout
+    assert done.returncode == 0, output + done.stderr
+
+    assert [each.name.split("-")[0] for each in packages.glob("*.dist-info")] == ["tf_fusedopt"]
+    assert output.count("TensorFlow 2.20.0, Keras 3.12.0") == 2, output
+    assert f"Library: {packages}" in output
+    assert output.count("XLA: native matches portable") == 2
+    assert "training resumes exactly" in output
+
+    assert "mixed_bfloat16" in output
+    assert "step 8 of 8" in output
+    rows = [line.split("|")[1:-1] for line in output.splitlines() if re.match(r"\|.*AdamW", line)]
+    assert [row[1].strip() for row in rows] == ["off"] * 3 + ["on"] * 3
+    for _, _, milliseconds, speed, peak, loss, difference in rows:
+        assert min(float(milliseconds), float(speed), float(peak.replace(",", ""))) > 0
+        assert abs(float(difference.strip() or 0)) < 1e-3 * float(loss)
+
+    before, after = re.search(r"went from ([\d.]+) to ([\d.]+)\.", output).groups()
+    assert float(after) < float(before)
+    assert re.search(r"native +int8", output)
+    assert "portable (" not in output
