@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_fusedopt as fo
 from tests.helpers import regression_data, small_model
 from tf_fusedopt.__main__ import main
-from tf_fusedopt._commands import compare, decoder, trial
+from tf_fusedopt._commands import compare, decoder, memory, trial
 from tf_fusedopt._commands.workloads import SavedModel
 from tf_fusedopt._ops import library, selection
 
@@ -53,7 +54,6 @@ def test_a_file_with_its_own_loss_and_data(run):
     expected = model.fit(x, y, 8, 2, shuffle=False, verbose=0).history["loss"][-1]
     for row in (stock, fused, narrow):
         assert float(row[5]) == pytest.approx(expected, rel=1e-4)
-    assert float(fused[3]) == pytest.approx(float(stock[2]) / float(fused[2]), rel=0.2)
     assert abs(float(fused[6])) < 1e-6
 
 
@@ -65,6 +65,28 @@ def test_data_is_made_up_for_ids_unknown_lengths_and_several_outputs(run):
     status, _, rows = run("model.keras")
     assert status == 0
     assert abs(float(rows[1][6])) < 1e-6
+
+
+def test_a_float16_file_gets_each_optimizer_its_loss_scale(run, monkeypatch):
+    small_model(dtype="mixed_float16").save("model.keras")
+    compiled, original = [], keras.Model.compile
+
+    def noting(model, optimizer, *arguments, **options):
+        compiled.append(type(optimizer))
+        original(model, optimizer, *arguments, **options)
+
+    monkeypatch.setattr(keras.Model, "compile", noting)
+    status, output, rows = run("model.keras")
+    assert compiled == [keras.optimizers.LossScaleOptimizer, *[fo.LossScaleOptimizer] * 2]
+    assert (status, "float32, mixed_float16" in output) == (0, True)
+    assert abs(float(rows[1][6])) < 1e-3
+
+
+def test_a_sandbox_that_hides_the_peak_still_gets_its_times(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "_RESET", tmp_path / "absent/clear_refs")
+    small_model().save("model.keras")
+    status, _, rows = run("model.keras")
+    assert (status, rows[0][3:5]) == (0, ["1.00", ""])
 
 
 def test_an_embedding_behind_a_float_input_gets_all_its_rows(tmp_path):
@@ -144,3 +166,8 @@ def test_the_transformer_ties_its_table_and_leaves_padding_out_of_the_loss():
     assert (x == 0).any()
     losses = [model.evaluate(x, labels, verbose=0) for labels in (y, np.where(x == 0, 7, y))]
     assert losses[0] == losses[1]
+
+
+def test_a_row_is_set_against_keras():
+    stock, own = trial.Result(30.0, 0, 2.0, 1, [], []), trial.Result(20.0, 1234e6, 1.99, 1, [], [])
+    assert compare._cells(own, stock) == ["20.0", "1.50", "1,234", "1.99", "-1.0e-02"]

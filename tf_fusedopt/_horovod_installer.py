@@ -22,6 +22,7 @@ import tensorflow as tf
 
 _VERSION = "0.28.1"
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+_CUDA_MAJOR = 12  # Of every TensorFlow that we support.
 _PATCH = Path(__file__).with_name("horovod.patch")
 _BUILD_REQUIREMENTS = ("setuptools>=77", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml")
 
@@ -81,17 +82,13 @@ def _require_tensorflows_toolkit() -> None:
     if nvcc is None:
         raise InstallError("There is no nvcc on the PATH or under HOROVOD_CUDA_HOME.")
     version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    if f"release {_cuda_major()}." not in version:
-        raise InstallError(f"{nvcc} is not of CUDA {_cuda_major()}, which TensorFlow uses.")
-
-
-def _cuda_major() -> str:
-    return tf.sysconfig.get_build_info().get("cuda_version", "").partition(".")[0]
+    if f"release {_CUDA_MAJOR}." not in version:
+        raise InstallError(f"{nvcc} is not of CUDA {_CUDA_MAJOR}, which TensorFlow uses.")
 
 
 def _nccl_of_the_wheel() -> dict[str, str]:
     """Without the wheel, CMake looks in the toolkit and among the system's libraries."""
-    wheel = next(iter(metadata.distributions(name=f"nvidia-nccl-cu{_cuda_major()}")), None)
+    wheel = next(iter(metadata.distributions(name=f"nvidia-nccl-cu{_CUDA_MAJOR}")), None)
     return {"HOROVOD_NCCL_HOME": str(wheel.locate_file("nvidia/nccl"))} if wheel else {}
 
 

@@ -30,7 +30,7 @@ def present_gpus() -> list[Gpu]:
     """Those that some build can serve."""
     try:
         listed = run(["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv"])
-    except BuildError:
+    except (BuildError, OSError):
         return []
     rows = re.findall(r"^(\d+)\.(\d), (\d+)", listed, re.MULTILINE)
     gpus = {Gpu(int(major + minor), int(driver)) for major, minor, driver in rows}

@@ -92,6 +92,11 @@ def test_the_gpus_that_are_present_are_built_for(install, plug_in, gpus, status,
     assert find_toolkit(True).architectures == architectures
 
 
+def test_an_nvidia_smi_that_cannot_run_means_no_gpu(install):
+    (install() / "bin/nvidia-smi").touch(0o755)
+    assert find_toolkit(True).architectures == (70, 75, 80, 90)
+
+
 @pytest.mark.parametrize(
     ("gpu", "release"),
     [("8.0, 580.1", "13.0"), ("8.0, 575.1", "12.5"), ("7.0, 580.1", "12.5"), ("8.0, 525.1", None)],

@@ -1,6 +1,7 @@
 """Which backend `install-horovod` asks for. The other tests run on what it really builds."""
 
 import sys
+from importlib import metadata
 
 import pytest
 import tensorflow as tf
@@ -30,7 +31,6 @@ def install(monkeypatch, tmp_path, capsys):
         monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
         monkeypatch.setenv("TF_FUSEDOPT_CACHE", str(tmp_path))
         monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU"] * gpus)
-        monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"cuda_version": "12.5.1"})
         monkeypatch.setattr(installer, "_build", build)
         monkeypatch.setattr(installer, "_pip", lambda *_: None)
         return main(["install-horovod", *arguments]), builds, capsys.readouterr().out
@@ -70,3 +70,7 @@ def test_no_gpus_get_gloo(install):
 def test_a_chosen_backend_is_never_replaced(install):
     status, builds, _ = install("--backend", "nccl", nccl_builds=False)
     assert (status, len(builds)) == ("`pip wheel` failed.", 1)
+
+
+def test_tensorflow_uses_the_cuda_that_the_installer_asks_for():
+    assert f"nvidia-nccl-cu{installer._CUDA_MAJOR}" in " ".join(metadata.requires("tensorflow"))

@@ -115,7 +115,7 @@ def _cells(own: Result, stock: Result | Exception) -> list[str]:
     if isinstance(stock, Result):
         speed = f"{stock.milliseconds / own.milliseconds:.2f}"
         difference = "" if own is stock else f"{own.loss - stock.loss:+.1e}"
-    peak = f"{own.peak_bytes / 1e6:,.0f}"
+    peak = "" if own.peak_bytes is None else f"{own.peak_bytes / 1e6:,.0f}"
     return [f"{own.milliseconds:.1f}", speed, peak, f"{own.loss:.5g}", difference]
 
 

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
+_RESET = Path("/proc/self/clear_refs")
+
+
+def is_measurable() -> bool:
+    return _RESET.exists()
+
 
 def reset_peak() -> int:
     """Returns the memory in use."""
-    Path("/proc/self/clear_refs").write_text("5")
+    _RESET.write_text("5")
     return peak()
 
 

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tf_fusedopt import _compat
 from tf_fusedopt._commands import memory
 from tf_fusedopt._commands.workloads import Workload
 
@@ -37,27 +38,47 @@ class Trial(NamedTuple):
 
 class Result(NamedTuple):
     milliseconds: float
-    peak_bytes: int
+    peak_bytes: int | None
     loss: float
     weights: int
     policies: list[str]
     caveats: list[str]
 
 
+class _GpuMemory:
+    def reset_peak(self) -> None:
+        tf.config.experimental.reset_memory_stats("GPU:0")
+
+    def peak(self) -> int | None:
+        return tf.config.experimental.get_memory_info("GPU:0")["peak"]
+
+
+class _HostMemory:
+    """What the process holds beyond that at the start. Some sandboxes do not tell."""
+
+    def __init__(self) -> None:
+        self._held_before = memory.reset_peak() if memory.is_measurable() else None
+
+    def reset_peak(self) -> None:
+        if self._held_before is not None:
+            ctypes.CDLL(None).malloc_trim(0)
+            memory.reset_peak()
+
+    def peak(self) -> int | None:
+        return None if self._held_before is None else memory.peak() - self._held_before
+
+
 class _Meter(keras.callbacks.Callback):
     """Keras waits for the device at the end of an epoch, so each round is one."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, device_memory: _GpuMemory | _HostMemory) -> None:
         super().__init__()
         self.seconds: list[float] = []
-        self._on_gpu, self._held_before = on_gpu, memory.reset_peak()
+        self.memory = device_memory
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch == 1:  # Compiling and autotuning have peaks of their own.
-            if self._on_gpu:
-                tf.config.experimental.reset_memory_stats("GPU:0")
-            ctypes.CDLL(None).malloc_trim(0)
-            memory.reset_peak()
+            self.memory.reset_peak()
         self._start = time.perf_counter()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -65,25 +86,24 @@ class _Meter(keras.callbacks.Callback):
         done, steps = (epoch + 1) * STEPS_IN_A_ROUND, self.params["epochs"] * STEPS_IN_A_ROUND
         print(f"\r      step {done} of {steps}", end="", file=sys.stderr, flush=True)
 
-    def peak_bytes(self) -> int:
-        if self._on_gpu:
-            return tf.config.experimental.get_memory_info("GPU:0")["peak"]
-        return memory.peak() - self._held_before
-
 
 def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Result:
     """Takes a process of its own, so that no other trial's memory counts."""
     gpus = tf.config.list_physical_devices("GPU")
     tf.config.set_visible_devices(gpus[:1], "GPU")
     tf.zeros([])  # TensorFlow's own start is no part of the model.
-    meter = _Meter(on_gpu=bool(gpus))
+    meter = _Meter(_GpuMemory() if gpus else _HostMemory())
     keras.utils.set_random_seed(0)
     model, loss, data = workload.load(batch_size)
+    policies = {layer.dtype_policy.name for layer in _compat.all_layers(model) if _is_leaf(layer)}
     if trial.state_dtype is None:
-        optimizer = keras.optimizers.AdamW(**RECIPE)
+        optimizer, wrapper = keras.optimizers.AdamW(**RECIPE), keras.optimizers.LossScaleOptimizer
     else:
         optimizer = fo.FusedAdamW(**RECIPE, state_dtype=trial.state_dtype, decay_regularized=True)
-    model.compile(optimizer, loss, jit_compile=trial.jit_compile)
+        wrapper = fo.LossScaleOptimizer
+    # `compile` would give ours Keras's wrapper, and give none to a model that was loaded.
+    scaled = wrapper(optimizer) if "mixed_float16" in policies else optimizer
+    model.compile(scaled, loss, jit_compile=trial.jit_compile)
     samples = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
     history = model.fit(
         samples.repeat().batch(batch_size, drop_remainder=True),
@@ -99,9 +119,13 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
         caveats.add("Keras switched XLA off")
     return Result(
         1000 * statistics.median(meter.seconds[1:]) / STEPS_IN_A_ROUND,
-        meter.peak_bytes(),
+        meter.memory.peak(),
         history["loss"][-1],
         model.count_params(),
-        sorted({each.dtype_policy.name for each in model.layers if each.weights}),
+        sorted(policies),
         sorted(caveats),
     )
+
+
+def _is_leaf(layer: keras.Layer) -> bool:
+    return bool(layer.weights) and len(_compat.all_layers(layer)) == 1
