@@ -27,8 +27,8 @@ gc.set_threshold(50_000)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     lines = Path(__file__).with_name("long_tests.txt").read_text().splitlines()
-    patterns = (re.escape(line).replace(r"\*", ".*") for line in lines if line[0] != "#")
-    long = re.compile("|".join(patterns))
+    as_regex = str.maketrans({"*": ".*", "{": "(", ",": "|", "}": ")", "[": r"\[", ".": r"\."})
+    long = re.compile("|".join(line.translate(as_regex) for line in lines if line[0] != "#"))
     for item in items:
         if long.search(item.nodeid):
             item.add_marker(pytest.mark.long)

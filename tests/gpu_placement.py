@@ -36,8 +36,10 @@ def _gpu_kernels(op_type):
 
 
 def _kernel_of(op):
+    attributes = op.node_def.attr
+
     def allows(constraint):
-        value = op.node_def.attr[constraint.name]
+        value = attributes[constraint.name]
         types = value.list.type if value.HasField("list") else [value.type]
         return set(types) <= set(constraint.allowed_values.list.type)
 

@@ -134,10 +134,11 @@ def fit(model, optimizer, mode="graph", epochs=2, batch_size=8, **options):
 
 
 def start_python(*arguments, cwd=ROOT, **environment):
+    lean = "" if "examples/" in str(arguments[0]) else "1"  # They need scikit-learn.
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | environment,
+        env=os.environ | {"LEAN_IMPORTS": lean} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

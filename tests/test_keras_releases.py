@@ -11,14 +11,9 @@ from custom_ops.builder.compiler import cache_folder
 from tests.helpers import finish, run_code, start_python
 
 LAST_PATCHES = {"3.12": 4, "3.13": 2, "3.14": 1, "3.15": 1, "3.16": 0}
-RELEASES = [
-    pytest.param(f"{minor}.{patch}", marks=[pytest.mark.long] if patch else [])
-    for minor, last in LAST_PATCHES.items()
-    for patch in range(last + 1)
-]
+RELEASES = [f"{minor}.{patch}" for minor, last in LAST_PATCHES.items() for patch in range(last + 1)]
 RUN = """
 import sys
-sys.modules.update(dict.fromkeys(["jax", "matplotlib", "pandas", "scipy", "sklearn"]))
 import keras, pytest
 assert keras.__version__ == "{release}", keras.__file__
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_compat.py"]))

@@ -172,13 +172,17 @@ def test_automatic_clustering_keeps_the_order_and_copies_no_state():
             for _ in range(2):
                 optimizer.apply([tf.sqrt(tf.square(weight * 2.0)) / 2 + 1.0], [weight])
             return tf.reduce_max(weight * 3.0 + 1.0)
+        @tf.function
+        def momentum():
+            with tf.xla.experimental.jit_scope(False):  # In a cluster, the read would be a copy.
+                return optimizer.variables[2].value.value()
         w, v, addresses = 1.0, 0.0, []
         for _ in range(4):
             for _ in range(2):
                 v = 0.5 * v - 0.5 * (abs(w) + 1)
                 w += v
             assert abs(float(two_steps()) / (w * 3 + 1) - 1) < 1e-5
-            addresses.append(np.from_dlpack(optimizer.variables[2].value.value()).ctypes.data)
+            addresses.append(np.from_dlpack(momentum()).ctypes.data)
         assert len(set(addresses)) == 1, addresses
         """,
         TF_XLA_FLAGS="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit --tf_xla_min_cluster_size=1",

@@ -37,11 +37,11 @@ def python(*arguments):
     )
 
 
-def test_every_section_passes_on_the_cpu():
-    done = python("-m", "tests.gpu_check", "--device", "cpu")
+@pytest.mark.parametrize("section", ["kernels", "benchmark", "large", "xla"])
+def test_a_section_passes_on_the_cpu(section):
+    done = python("-m", "tests.gpu_check", "--device", "cpu", section)
     assert done.returncode == 0, done.stdout + done.stderr
-    verdicts = [line.split(",")[0].split() for line in done.stdout.splitlines()[-4:]]
-    assert verdicts == [[name, "passed"] for name in ("kernels", "benchmark", "large", "xla")]
+    assert done.stdout.splitlines()[-1].split(",")[0].split() == [section, "passed"]
 
 
 def test_a_wrong_result_fails_its_section(tmp_path):

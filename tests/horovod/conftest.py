@@ -40,6 +40,7 @@ def runs_on_ranks(node):
     return node.path.name.startswith("on_ranks_")
 
 
+@pytest.hookimpl(tryfirst=True)  # So that the ids are the same, whichever files are collected.
 def pytest_generate_tests(metafunc):
     if runs_on_ranks(metafunc.definition):
         marker = metafunc.definition.get_closest_marker("ranks")

@@ -54,7 +54,7 @@ class Jobs:
 
     def _start(self, size):
         self.end()
-        settings = {"SHARED_FOLDER": self._folder.name}
+        settings = {"SHARED_FOLDER": self._folder.name, "LEAN_IMPORTS": "1"}
         if size <= 2:
             settings["HOROVOD_DYNAMIC_PROCESS_SETS"] = "0"  # They add to an idle rank's work.
         job = start_ranks(size, ["-m", "tests.horovod.rank_main"], SECONDS, environment=settings)

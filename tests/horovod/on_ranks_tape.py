@@ -32,6 +32,7 @@ def recorded(*sources, **options):
         ({"gradient_predivide_factor": 2.0, "groups": 2}, FACTORS.mean()),
         ({"op": hvd.Max}, FACTORS.max()),
     ],
+    ids=["average", "compressed sum", "predivided", "max"],
 )
 def test_the_arguments_and_any_structure_of_sources(options, expected, mode):
     used, unused = keras.Variable([1.0, 2.0]), tf.Variable(1.0)

@@ -145,6 +145,7 @@ def applies_twice(apply, weight, optimizer):
         (logs_on_one_rank, None if RANK else "XLA cannot compile, EagerPyFunc"),
         (applies_twice, None),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),  # The same on every rank.
 )
 def test_a_step_means_what_it_does_without_xla(script, reason, caplog):
     def run(wrap):

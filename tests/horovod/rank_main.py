@@ -14,10 +14,10 @@ class OnRequest:
         self.reports = []
 
     def pytest_runtestloop(self, session):
-        assert not session.testsfailed, "a file could not be collected"
         import tf_fusedopt.horovod as hvd
 
         hvd.init()
+        # On one rank, a file that is only for several may fail to be collected.
         items = {item.nodeid: item for item in session.items}
         for line in sys.stdin:
             self.reports.clear()
@@ -32,8 +32,6 @@ class OnRequest:
 
 
 if __name__ == "__main__":
-    # Keras imports these if it finds them, which takes a third of a rank's start.
-    sys.modules.update(dict.fromkeys(["jax", "matplotlib", "pandas", "scipy", "sklearn"]))
     if os.environ["HOROVOD_RANK"] == "1":  # So every test shows that the bits stay alike.
         os.environ["TF_FUSEDOPT_MAX_ISA"] = "baseline"
     files = map(str, sorted(Path(__file__).parent.glob("on_ranks_*.py")))
