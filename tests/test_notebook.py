@@ -64,7 +64,7 @@ def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
     assert "training resumes exactly" in output
 
     assert "mixed_bfloat16" in output
-    assert "step 8 of 8" in output
+    assert "step 8 of 8" in output + done.stderr
     rows = [line.split("|")[1:-1] for line in output.splitlines() if re.match(r"\|.*AdamW", line)]
     assert [row[1].strip() for row in rows] == ["off"] * 3 + ["on"] * 3
     for _, _, milliseconds, speed, peak, loss, difference in rows:

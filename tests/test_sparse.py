@@ -31,6 +31,16 @@ def test_an_empty_gradient(lazy, implementation, mode):
     assert_close([table], [np.full((3, 2), 1.0 if lazy else 0.5)])
 
 
+@pytest.mark.parametrize("repeats", [1, 2, 3, 16, 17, 1000])
+def test_a_row_that_is_repeated_gets_its_whole_sum(repeats, implementation):
+    table, optimizer = (
+        tf.Variable(tf.zeros([2, 1])),
+        fo.FusedSGD(1.0, lazy=True, implementation=implementation),
+    )
+    stepper(optimizer, [table])(rows([1] * repeats, [[1.0]] * repeats))
+    assert table.numpy()[:, 0].tolist() == [0, -repeats]
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_count_of_rows_that_depends_on_the_data(lazy, implementation, mode):
     table = tf.Variable(tf.ones([4, 1]))

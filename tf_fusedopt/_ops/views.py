@@ -33,6 +33,20 @@ def _numbered(shape: tf.TensorShape) -> tf.Tensor:
     return tf.reshape(tf.reshape(rows[:, None] * width + columns, [-1])[:size], shape)
 
 
+def _first_of_each_run(is_first: tf.Tensor) -> tf.Tensor:
+    """For each entry, the position of the last true one up to it. Each round doubles the reach.
+
+    Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.
+    """
+    count = tf.size(is_first)
+    earlier = tf.cast(tf.range(count), tf.int64) - tf.cast(~is_first, tf.int64)
+    return tf.while_loop(
+        lambda left, _: left > 1,
+        lambda left, earlier: (left - left // 2, tf.gather(earlier, earlier)),
+        (count, earlier),
+    )[1]
+
+
 class View:
     """The whole variable.
 
@@ -142,7 +156,7 @@ class GivenRows(View):
         return tf.where(counted, values, tf.zeros([], values.dtype))
 
     def read_gradient(self, operand: Operand) -> tf.Tensor:
-        segments = tf.cumsum(tf.cast(self._is_first, tf.int64)) - 1
+        segments = _first_of_each_run(self._is_first)
         values = tf.cast(operand.gradient.values, self.dtype)
         sums = tf.math.unsorted_segment_sum(values, segments, tf.size(segments))
         return tf.gather(sums, segments)
