@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--limit", type=int, help="use only this many images")
+    parser.add_argument("--xla", action="store_true", help="compile the step on a CPU too")
     options = parser.parse_args()
     try:
         x, y = read_split(options.data, "train", options.limit)
@@ -59,7 +60,8 @@ def main() -> None:
     for cls in (fo.FusedSGD, keras.optimizers.SGD):
         model = build_model()
         optimizer = cls(rate, momentum=0.9, nesterov=True, global_clipnorm=5.0)
-        model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+        loss, jit_compile = "sparse_categorical_crossentropy", options.xla or "auto"
+        model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=jit_compile)
         model.fit(x, y, BATCH_SIZE, options.epochs, verbose=2)
         if cls is fo.FusedSGD:
             optimizer.summary()

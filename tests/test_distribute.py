@@ -226,7 +226,10 @@ def free_addresses(count):
 def two_workers(*arguments):
     cluster = {"worker": free_addresses(2)}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    workers = [start_python(*arguments, TF_CONFIG=json.dumps(config)) for config in configs]
+    # One of their jobs is an example, which needs scikit-learn.
+    workers = [
+        start_python(*arguments, TF_CONFIG=json.dumps(each), LEAN_IMPORTS="") for each in configs
+    ]
     try:
         yield workers
     finally:

@@ -11,6 +11,7 @@ import pytest
 import setuptools
 
 from tests.helpers import ROOT, finish, run_code, start_python
+from tf_fusedopt._ops import library
 
 BUILD_SYSTEM = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
 BACKEND = f"import {BUILD_SYSTEM['build-backend']} as backend"
@@ -31,30 +32,29 @@ def copy_of_the_sources(folder):
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """Installed from a git URL, in pip's isolation, against this environment's TensorFlow."""
-    folder = tmp_path_factory.mktemp("install")
-    repository = copy_of_the_sources(folder / "repository")
+def git_url_of_a_copy(folder):
+    repository = copy_of_the_sources(folder)
     author = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
         subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
-    options = ["--no-deps", "--target", folder / "site"]
-    install = ["-m", "pip", "install", *options, f"git+file://{repository}"]
-    finish(start_python(*install, cwd=folder, PYTHONPATH=""), seconds=1200)
-    return folder / "site"
+    return f"git+{repository.as_uri()}"
 
 
-def test_it_trains_natively_from_any_folder(site):
-    assert "native" in run_code(TRAIN, cwd=site.parent, PYTHONPATH=str(site))
+def test_it_trains_natively_from_any_folder(tmp_path):
+    site, clone = tmp_path / "site", copy_of_the_sources(tmp_path / "clone")
+    install = ["-m", "pip", "install", "--no-deps", "--target", site, "."]
+    finish(start_python(*install, cwd=clone, PYTHONPATH=""), seconds=1200)
+    assert "native" in run_code(TRAIN, cwd=tmp_path, PYTHONPATH=str(site))
     installed = sorted(path.name.split("-")[0] for path in site.iterdir())
     assert installed == ["tf_fusedopt", "tf_fusedopt"]
 
 
-def test_a_library_for_another_tensorflow_is_never_loaded(site, tmp_path):
-    moved = shutil.copytree(site, tmp_path / "site")
-    (built,) = moved.glob("tf_fusedopt/*.so")
-    built.rename(built.with_name("_fusedopt_tf2.1.so"))
+def test_a_library_for_another_tensorflow_is_never_loaded(tmp_path):
+    moved = tmp_path / "site"
+    shutil.copytree(
+        ROOT / "tf_fusedopt", moved / "tf_fusedopt", ignore=shutil.ignore_patterns("*.so")
+    )
+    shutil.copy(library.load().path, moved / "tf_fusedopt/_fusedopt_tf2.1.so")
     code = f"""
 import warnings, pytest
 with pytest.warns(RuntimeWarning, match="built for TensorFlow 2.1, .*pip install"):

@@ -7,7 +7,7 @@ import subprocess
 import venv
 
 from tests.helpers import ROOT
-from tests.test_install import copy_of_the_sources
+from tests.test_install import git_url_of_a_copy
 
 OLDEST = ROOT / ".venv-oldest"  # `make test` makes it.
 TINY_PRESET = """
@@ -38,8 +38,8 @@ def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
     (packages / "oldest.pth").write_text(str(borrowed))
     notebook = with_parameters(
         json.loads((ROOT / "examples/colab.ipynb").read_text()),
-        SOURCE=str(copy_of_the_sources(tmp_path / "a clone")),
-        ARGUMENTS="--width 64 --blocks 1 --steps 4",
+        SOURCE=git_url_of_a_copy(tmp_path / "repository"),
+        ARGUMENTS="--width 64 --blocks 1 --steps 4 --xla on",
         PRESET="tiny",
         STEPS=12,
         TOKENS=16,
@@ -66,7 +66,7 @@ def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
     assert "mixed_bfloat16" in output
     assert "step 8 of 8" in output + done.stderr
     rows = [line.split("|")[1:-1] for line in output.splitlines() if re.match(r"\|.*AdamW", line)]
-    assert [row[1].strip() for row in rows] == ["off"] * 3 + ["on"] * 3
+    assert [row[1].strip() for row in rows] == ["on"] * 3
     for _, _, milliseconds, speed, peak, loss, difference in rows:
         assert min(float(milliseconds), float(speed), float(peak.replace(",", ""))) > 0
         assert abs(float(difference.strip() or 0)) < 1e-3 * float(loss)
