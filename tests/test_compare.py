@@ -33,8 +33,8 @@ def run(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("sys.path", list(trial.sys.path))
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments):
-        status = main(["compare", "--steps", "4", "--xla", "off", "--batch-size", "8", *arguments])
+    def run(*arguments, xla=("--xla", "off")):
+        status = main(["compare", "--steps", "4", *xla, "--batch-size", "8", *arguments])
         output = capsys.readouterr().out
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]
         return status, output, [row for row in rows if row and "Adam" in row[0]]
@@ -55,6 +55,14 @@ def test_a_file_with_its_own_loss_and_data(run):
     for row in (stock, fused, narrow):
         assert float(row[5]) == pytest.approx(expected, rel=1e-4)
     assert abs(float(fused[6])) < 1e-6
+
+
+def test_by_default_it_runs_with_and_without_xla(run):
+    small_model().save("model.keras")
+    status, output, rows = run("model.keras", xla=())
+    assert status == 0
+    assert [row[1] for row in rows] == ["off"] * 3 + ["on"] * 3
+    assert "portable (" not in output
 
 
 def test_data_is_made_up_for_ids_unknown_lengths_and_several_outputs(run):

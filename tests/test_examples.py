@@ -2,6 +2,7 @@ import gzip
 import re
 import runpy
 
+import keras
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
@@ -51,7 +52,15 @@ def test_fine_tuning_thaws_one_layer_in_each_epoch(accuracies):
     assert "portable" not in output
 
 
-def test_the_cnn_on_digits_in_the_format_of_fashion_mnist(tmp_path, accuracies):
+@pytest.mark.parametrize("xla", [False, True])
+def test_the_cnn_on_digits_in_the_format_of_fashion_mnist(tmp_path, accuracies, monkeypatch, xla):
+    compiled, original = [], keras.Model.compile
+
+    def noting(model, *arguments, **options):
+        original(model, *arguments, **options)
+        compiled.append(model.jit_compile)
+
+    monkeypatch.setattr(keras.Model, "compile", noting)
     images, labels = load_digits(return_X_y=True)
     enlarged = np.pad(
         np.kron(images.reshape(-1, 8, 8) * 15, np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)]
@@ -61,6 +70,10 @@ def test_the_cnn_on_digits_in_the_format_of_fashion_mnist(tmp_path, accuracies):
             data = bytes(header) + values[part].astype(np.uint8).tobytes()
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(data))
     # With more epochs, even Keras parts from itself if its weights differ in the last bit.
-    _, (fused, stock) = accuracies("fashion_mnist", "--data", tmp_path, "--epochs", 4)
+    arguments = ["--data", tmp_path, "--epochs", 4, *["--xla"] * xla]
+    output, (fused, stock) = accuracies("fashion_mnist", *arguments)
+    assert compiled == [xla, xla]
+    assert "native" in output
+    assert "portable" not in output
     assert fused > 80
     assert abs(fused - stock) <= 0.5
