@@ -40,9 +40,75 @@ FO_INLINE void WalkTile(const FoTensor& given, int array, int64_t begin, int64_t
   walk_as(FO_UNSIGNED_BYTES);
 }
 
+// The memory would idle while a tile is converted, so those loops fetch the next tile. The second
+// slot's fetch its gradient, and the other arrays' its weight: one half in widening, and the other
+// in narrowing.
+class NextTile {
+ public:
+  FO_INLINE NextTile(const FoTensor& tensor, int array, int64_t begin, int64_t end, int half) {
+    const void* data = tensor.weight;
+    int type = tensor.weight_type;
+    if (array == 1 && tensor.source == FO_DENSE) {
+      data = tensor.gradient, type = tensor.gradient_type;
+    } else if (array == 1 && tensor.source == FO_ACCUMULATED) {
+      data = tensor.accumulator, type = tensor.accumulator_type;
+    }
+    half_size_ = type == FO_FLOAT32 ? 2 : 1;
+    first_ = reinterpret_cast<uintptr_t>(data) + (2 * end + half * (end - begin)) * half_size_;
+  }
+
+  // With each element's place in the present tile.
+  FO_INLINE void Fetch(int64_t element) const { Prefetch(first_ + element * half_size_); }
+
+  static FO_INLINE void Prefetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+
+ private:
+  uintptr_t first_;
+  int half_size_;
+};
+
+// Loads what Storage would, with the scales of kWidth blocks together. Returns where it stopped:
+// before a tail, or at the start if a value is not finite.
+template <bool kSigned>
+FO_INLINE int64_t WidenBlocks(const FoTensor& tensor, int array, int64_t begin, int64_t end,
+                              float* tile, const NextTile& next) {
+  using Format = Byte<kSigned>;
+  const auto* bytes = static_cast<const uint8_t*>(tensor.slots[array]);
+  const uint8_t *codes = bytes + begin, *scales = bytes + ScaleOffset(tensor, begin);
+  const int blocks = (end - begin) / (kWidth * FO_BLOCK) * kWidth;
+  uint32_t leasts[kTileElements / FO_BLOCK];
+  for (int block = 0; block < blocks; block += kWidth) {
+    const Words least = Extend(scales + block) << 23;
+    memcpy(leasts + block, &least, sizeof(least));
+  }
+  Integers worst{};
+  for (int block = 0; block < blocks; ++block) {
+    next.Fetch(block * FO_BLOCK);
+    const Words least = Words{} + leasts[block];
+    const auto decode = [&](Words byte) FO_LAMBDA {
+      const Integers code = (Integers)Format::CodeOf(byte);
+      worst = code > worst ? code : worst;
+      return Format::DecodeFinite(byte, least);
+    };
+    Pack::MapBits(decode, Pack::LoadBits(codes + block * FO_BLOCK, FO_BLOCK))
+        .Store(tile, FO_FLOAT32, block * FO_BLOCK, FO_BLOCK);
+  }
+  const bool is_finite = ((Words)LargestLane((Floats)(worst << 20)))[0] < Format::kNotFinite << 20;
+  return is_finite ? begin + blocks * FO_BLOCK : begin;
+}
+
 void WidenTile(const FoTensor& tensor, int array, int64_t begin, int64_t end, float* tile) {
-  WalkTile(tensor, array, begin, end, 0, [&](const auto& storage, Place place) FO_LAMBDA {
-    StoreFloats(tile, place, array == kWeightArray ? storage.Weight() : storage.Slot(0));
+  const NextTile next(tensor, array, begin, end, 0);
+  const int format = array == kWeightArray ? int{FO_FLOATS} : tensor.slot_formats[array];
+  int64_t rest = begin;
+  if (format == FO_SIGNED_BYTES) rest = WidenBlocks<true>(tensor, array, begin, end, tile, next);
+  if (format == FO_UNSIGNED_BYTES) rest = WidenBlocks<false>(tensor, array, begin, end, tile, next);
+  WalkTile(tensor, array, rest, end, 0, [&](const auto& storage, Place place) FO_LAMBDA {
+    next.Fetch(rest - begin + place.offset);
+    const Pack value = array == kWeightArray ? storage.Weight() : storage.Slot(0);
+    StoreFloats(tile + (rest - begin), place, value);
   });
 }
 
@@ -72,9 +138,9 @@ FO_INLINE Integers LargestOfEach(const float* values) {
 
 // Stores what Storage would, but finds the scales of kWidth blocks together. Returns where it
 // stopped: before a tail, or before a value that is not finite.
-template <bool kSigned, class Prefetch>
+template <bool kSigned>
 FO_INLINE int64_t NarrowBlocks(const FoTensor& tensor, int array, int64_t begin, int64_t end,
-                               const float* tile, uint32_t seed, Prefetch prefetch) {
+                               const float* tile, uint32_t seed, const NextTile& next) {
   using Format = Byte<kSigned>;
   constexpr int kGroup = kWidth * FO_BLOCK;
   auto* bytes = static_cast<uint8_t*>(tensor.slots[array]);
@@ -95,7 +161,8 @@ FO_INLINE int64_t NarrowBlocks(const FoTensor& tensor, int array, int64_t begin,
   Pack random = RandomPack<Pack>(begin, seed, array);
   for (int block = 0; block < blocks; ++block) {
     const int64_t offset = begin + block * FO_BLOCK;
-    prefetch(offset);
+    next.Fetch(block * FO_BLOCK);
+    NextTile::Prefetch(reinterpret_cast<uintptr_t>(bytes) + end + block * FO_BLOCK);
     const Words least = Words{} + leasts[block];
     Pack::MapBits([&](Words bits, Words own)
                       FO_LAMBDA { return Format::EncodeFinite(bits, least, own); },
@@ -109,27 +176,18 @@ FO_INLINE int64_t NarrowBlocks(const FoTensor& tensor, int array, int64_t begin,
 
 void NarrowTile(const FoTensor& tensor, int array, int64_t begin, int64_t end, const float* tile,
                 uint32_t seed) {
-  // The memory would idle meanwhile. One array's loop fetches the next tile's weight, and another's
-  // its gradient.
-  const bool of_gradient = array == 1 && tensor.source == FO_DENSE;
-  const int size = (of_gradient ? tensor.gradient_type : tensor.weight_type) == FO_FLOAT32 ? 4 : 2;
-  const uintptr_t next =
-      reinterpret_cast<uintptr_t>(of_gradient ? tensor.gradient : tensor.weight) +
-      (end - begin) * size;
-  const auto prefetch = [&](int64_t offset) FO_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const void*>(next + offset * size), 0, 2);
-  };
+  const NextTile next(tensor, array, begin, end, 1);
   int64_t rest = begin;
   if (array != kWeightArray) {
     if (tensor.slot_formats[array] == FO_SIGNED_BYTES) {
-      rest = NarrowBlocks<true>(tensor, array, begin, end, tile, seed, prefetch);
+      rest = NarrowBlocks<true>(tensor, array, begin, end, tile, seed, next);
     } else if (tensor.slot_formats[array] == FO_UNSIGNED_BYTES) {
-      rest = NarrowBlocks<false>(tensor, array, begin, end, tile, seed, prefetch);
+      rest = NarrowBlocks<false>(tensor, array, begin, end, tile, seed, next);
     }
     seed += array;  // The storage takes it for the first slot.
   }
   WalkTile(tensor, array, rest, end, seed, [&](const auto& storage, Place place) FO_LAMBDA {
-    prefetch(rest + place.offset);
+    next.Fetch(rest - begin + place.offset);
     const Pack value = LoadFloats<Pack>(tile + (rest - begin), place);
     array == kWeightArray ? storage.StoreWeight(value) : storage.StoreSlot(0, value);
   });

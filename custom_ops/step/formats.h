@@ -131,11 +131,19 @@ struct Byte {
   }
 
   template <class W>
+  static FO_INLINE W CodeOf(W byte) {
+    return kSigned ? byte & kNotFinite : byte;
+  }
+
+  template <class W>
+  static FO_INLINE W DecodeFinite(W byte, W least) {
+    const W bits = Lowered((CodeOf(byte) << 20) + least, least);
+    return kSigned ? bits | ((byte << 24) & kSignBit) : bits;
+  }
+
+  template <class W>
   static FO_INLINE W Decode(W byte, W least) {
-    const W code = kSigned ? byte & kNotFinite : byte;
-    W bits = Lowered((code << 20) + least, least);
-    if (kSigned) bits |= (byte << 24) & kSignBit;
-    return code == kNotFinite ? W{} + kQuietNan : bits;
+    return CodeOf(byte) == kNotFinite ? W{} + kQuietNan : DecodeFinite(byte, least);
   }
 };
 
