@@ -67,6 +67,7 @@ struct Cpu {
   using Context = ffi::ThreadPool;
   using Argument = ffi::ThreadPool;
   static constexpr ffi::ErrorCode kFailure = ffi::ErrorCode::kInvalidArgument;
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
   static int Run(ffi::ThreadPool pool, const FoStep* step, ffi::AnyBuffer, FoError* error) {
     const FoThreads threads{
@@ -83,6 +84,8 @@ struct Cuda {
   using Context = ffi::PlatformStream<void*>;
   using Argument = void*;
   static constexpr ffi::ErrorCode kFailure = ffi::ErrorCode::kInternal;
+  // The launches depend on attributes, shapes and addresses alone, so XLA may replay them.
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
 
   static int Run(void* stream, const FoStep* step, ffi::AnyBuffer scratch, FoError* error) {
     if (static_cast<int64_t>(scratch.size_bytes()) < fo_cuda_scratch_bytes(step)) {
@@ -148,7 +151,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
                                    .template Ret<ffi::AnyBuffer>()
                                    .template Ret<ffi::AnyBuffer>()
                                    .RemainingRets()
-                                   .To(Step<Device>)
+                                   .To(Step<Device>, Device::kTraits)
                                    .release();
   return handler->Call(frame);
 }
