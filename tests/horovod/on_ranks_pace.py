@@ -17,6 +17,7 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
 )
+from tf_fusedopt.horovod import _pace
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -42,6 +43,40 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
     optimizer = hvd.DistributedOptimizer(fo.FusedSGD())
     history = fit_shard(model, optimizer, callbacks=callbacks, epochs=5)
     assert (int(optimizer.iterations), len(history["loss"])) == (updates, 2)
+    assert_alike_on_all_ranks(model.weights)
+
+
+def test_a_rank_votes_while_the_step_before_runs(monkeypatch):
+    votes, cast, seen = [], _pace._Pace._cast, []
+    monkeypatch.setattr(
+        _pace._Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1]
+    )
+
+    class Watching(keras.Sequential):
+        def train_step(self, data):
+            votes[-1].result(60)
+            seen.append(len(votes))
+            hvd.allreduce(tf.constant([1, 2, 3]), op=hvd.Max)  # It must not be taken for a vote.
+            return super().train_step(data)
+
+    model = Watching(small_model().layers)
+    fit_shard(model, hvd.DistributedOptimizer(fo.FusedSGD()), "eager")
+    assert seen == [2, 3, 4, 5]
+    assert_alike_on_all_ranks(model.weights)
+
+
+@pytest.mark.parametrize(("stopped_in", "updates"), [(2, 3), (4, 4)])
+def test_a_rank_that_is_stopped_from_outside_takes_the_step_that_it_voted_for(stopped_in, updates):
+    class Signalled(keras.Sequential):
+        def train_step(self, data):
+            logs = super().train_step(data)
+            self.stop_training |= RANK == 1 and int(self.optimizer.iterations) == stopped_in
+            return logs
+
+    model, optimizer = Signalled(small_model().layers), hvd.DistributedOptimizer(fo.FusedSGD())
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, 2, steps_per_epoch=4)
+    history = fit_shard(model, optimizer, "eager", callbacks=[warm_up], epochs=3)
+    assert (int(optimizer.iterations), len(history["loss"])) == (updates, 1)
     assert_alike_on_all_ranks(model.weights)
 
 
