@@ -42,7 +42,7 @@ enum FoMasterFormat {
 };
 
 enum FoStage {
-  FO_ACCUMULATE,  // accumulator += gradient + layer regularizer
+  FO_ACCUMULATE,  // accumulator += (gradient + layer regularizer) / divisor
   FO_MEASURE,     // Only square_sum is written: for a step that spans several calls.
   FO_UPDATE,      // Unscale, regularize, check, clip, update, average.
   // Deep Gradient Compression, after an FO_UPDATE with the rule "dgc". Sources are FO_ZERO.
@@ -72,6 +72,7 @@ enum FoFlag {
   FO_REGULARIZED = 4,    // FO_L1 and FO_L2 apply, unless it is excluded.
   FO_LAZY = 8,           // Only the rows in `rows`, or those set in `marks`, are updated.
   FO_ROUNDED_NORM = 16,  // The trust ratio's norm is that of the weight, and not of its master.
+  FO_REPLACES = 32,      // FO_ACCUMULATE does not read the accumulator.
 };
 
 // Positions in FoStep::settings, which holds the values as the user gave them. A flag is 0 or 1.
@@ -93,11 +94,12 @@ typedef struct FoTensor {
   void* weight;
   void* master;  // Of a 16-bit weight. May be null where no rule moves it.
   void* slots[FO_MAX_SLOTS];
-  float* average;  // Null without EMA.
-  float* accumulator;
-  uint8_t* marks;  // One for each row: was it present in this window? May be null.
+  float* average;     // Null without EMA.
+  void* accumulator;  // One of 16 bits is rounded stochastically.
+  uint8_t* marks;     // One for each row: was it present in this window? May be null.
   const void* gradient;
-  const int64_t* rows;  // Ascending. Entries with the same row are summed, in order.
+  const int64_t* rows;  // Ascending. Entries with the same row are summed.
+  float* run_sums;      // Null from the caller. See step/sparse.h.
   int64_t size;
   int64_t row_size;
   // The last two axes, or 0. A factored rule's second slot lacks the last, and its third the other.
@@ -109,6 +111,7 @@ typedef struct FoTensor {
   uint8_t flags;                       // FoFlag
   uint8_t slot_formats[FO_MAX_SLOTS];  // FoSlotFormat. Bytes are not for FO_LAZY.
   uint8_t master_format;               // FoMasterFormat
+  uint8_t accumulator_type;            // FoType
   uint32_t key;                        // Tells its random bits from other tensors'.
 } FoTensor;
 
@@ -122,7 +125,7 @@ typedef struct FoStep {
 
   const int64_t* micro_step;  // Counted from 0.
   const float* learning_rate;
-  const float* divisor;  // The loss scale, times the window for a mean.
+  const float* divisor;  // Of the gradient, such as the loss scale times the window.
   const double* settings;
   // Each of the next five may be null.
   const float* penalties;          // [tensor_count][2]: the gradient gains p0 * sign(w) + p1 * 2w.
@@ -134,7 +137,8 @@ typedef struct FoStep {
   const double* scales;
 
   // Output: the squared norm of the gradient before clipping, or 0 where nothing needs it. It is
-  // finite exactly when every element is. Null where the result is `packed` or `sums`.
+  // finite exactly when every element is. Null where the result is `packed` or `sums`,
+  // and may be for FO_ACCUMULATE.
   double* square_sum;
 
   // [replicas][packed_entries]: tensor after tensor, by ascending index. An entry holds an index in

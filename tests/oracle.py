@@ -108,6 +108,7 @@ class Oracle:
     accumulation_reduction: str = "mean"
     skip_nonfinite: bool = False
     micro_steps: int = 0
+    counted: float = 0  # In this window.
     skipped_steps: int = 0
     grad_norm: float | None = None
 
@@ -132,17 +133,19 @@ class Oracle:
     def iterations(self):
         return self.micro_steps // self.window
 
-    def apply(self, gradients, loss_scale=1.0):
+    def apply(self, gradients, loss_scale=1.0, count=1):
         """One micro-step. `gradients` (arrays, Rows or None) are of the scaled loss, summed over
-        the replicas, and without the layers' regularizers."""
+        the replicas, and without the layers' regularizers. A mean weighs them by `count`."""
+        count = count if self.accumulation_reduction == "mean" else 1
+        self.counted = count + (self.counted if self.micro_steps % self.window else 0)
         with np.errstate(all="ignore"):
             for weight, gradient in zip(self.weights, gradients, strict=True):
-                self._accumulate(weight, gradient, loss_scale)
+                self._accumulate(weight, gradient, loss_scale, count)
             if (self.micro_steps + 1) % self.window == 0:
                 self._close_window(loss_scale)
             self.micro_steps += 1
 
-    def _accumulate(self, weight, gradient, loss_scale):
+    def _accumulate(self, weight, gradient, loss_scale, count):
         if gradient is None:
             return
         weight.has_gradient = True
@@ -152,9 +155,10 @@ class Oracle:
             weight.present[...] = True
         if isinstance(gradient, Rows):
             gradient = gradient.dense(weight.value.shape)
-        weight.accumulator += np.asarray(gradient, np.float64)
+        weight.accumulator += count * np.asarray(gradient, np.float64)
         if weight.regularizer:
-            weight.accumulator += loss_scale * penalty_gradient(weight.value, *weight.regularizer)
+            penalty = penalty_gradient(weight.value, *weight.regularizer)
+            weight.accumulator += count * loss_scale * penalty
 
     def _decays(self, weight):
         return weight.decays and (weight.regularizer is None or self.decay_regularized)
@@ -181,7 +185,7 @@ class Oracle:
     def _unscaled(self, weight, loss_scale):
         g = weight.accumulator / loss_scale
         if self.accumulation_reduction == "mean":
-            g = g / self.window
+            g = g / self.counted
         if self.regularizer and self._decays(weight):
             penalty = penalty_gradient(weight.value, *self.regularizer)
             g = g + weight.present * weight.decay_scale * penalty

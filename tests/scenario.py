@@ -78,7 +78,7 @@ RULES = {
 }
 LAYER_PENALTY = (2**-5, 2**-3)  # Exact in every dtype.
 LOOKUPS = 9
-FORMATS = {"state_dtype", "master_weights"}
+FORMATS = {"state_dtype", "master_weights", "accumulator_dtype"}
 
 
 @dataclass
@@ -91,6 +91,7 @@ class Spec:
     adapts: bool = True
     missing: tuple = ()  # The micro-steps in which its gradient is None.
     scales: tuple | None = None  # Of the rate and of the decay, in a group of its own.
+    used_as: str | None = None  # The dtype of its gradient, as under a mixed policy.
 
 
 def add_groups(optimizer, variables, specs):
@@ -114,6 +115,7 @@ class Scenario:
     dynamic_scale: bool = False
     overflows: tuple = ()  # The micro-steps with an inf on the last replica.
     changes: str = "fixed"  # How each real hyperparameter shrinks halfway: see `_change`.
+    counts: tuple = (None,)  # Of the micro-steps, in turn.
     steps: int = 4
     seed: int = 0
 
@@ -138,10 +140,12 @@ class Scenario:
                 self._change()
             fed = [self._feed(micro_step, replica) for replica in range(self.replicas)]
             missing = tuple(micro_step in spec.missing for spec in self.specs)
-            step(fed, missing)
+            count = self.counts[micro_step % len(self.counts)]
+            step(fed, missing, count and tf.constant(count))
             own = zip(zip(*fed, strict=True), missing, strict=True)
             before = [weight.value.copy() for weight in self.oracle.weights]
-            self.oracle.apply([None if absent else _total(each) for each, absent in own])
+            gradients = [None if absent else _total(each) for each, absent in own]
+            self.oracle.apply(gradients, count=count or 1)
             if FORMATS & set(self.options):
                 self._follow_rounding(before)
         self._compare()
@@ -230,7 +234,7 @@ class Scenario:
         return fed
 
     def _step_function(self):
-        def replica_step(fed, missing):
+        def replica_step(fed, missing, count):
             with tf.GradientTape() as tape:
                 terms = [
                     self._loss(variable, *own)
@@ -238,29 +242,32 @@ class Scenario:
                     if not absent
                 ]
                 loss = self.outer.scale_loss(tf.add_n(terms))
-            self.outer.apply(tape.gradient(loss, self.variables), self.variables)
+            self.outer.apply(tape.gradient(loss, self.variables), self.variables, count)
 
         def tensors(own):
             return [
-                (tf.constant(values, spec.dtype), None if indices is None else tf.constant(indices))
+                (
+                    tf.constant(values, spec.used_as or spec.dtype),
+                    None if indices is None else tf.constant(indices),
+                )
                 for spec, (values, indices) in zip(self.specs, own, strict=True)
             ]
 
         if self.strategy is None:
             traced = in_mode(self.mode, replica_step)
-            return lambda fed, missing: traced(tensors(fed[0]), missing)
+            return lambda fed, *rest: traced(tensors(fed[0]), *rest)
         inner = in_mode("xla", replica_step) if self.mode == "xla" else replica_step
         traced = in_mode(
             "eager" if self.mode == "eager" else "graph",
-            lambda fed, missing: self.strategy.run(inner, (fed, missing)),
+            lambda *arguments: self.strategy.run(inner, arguments),
         )
-        return lambda fed, missing: traced(
-            on_replicas(self.strategy, [tensors(own) for own in fed]), missing
+        return lambda fed, *rest: traced(
+            on_replicas(self.strategy, [tensors(own) for own in fed]), *rest
         )
 
     def _loss(self, variable, values, indices):
         used = variable.value if indices is None else tf.gather(variable.value, indices)
-        loss = tf.cast(tf.reduce_sum(used * values), tf.float32)
+        loss = tf.cast(tf.reduce_sum(tf.cast(used, values.dtype) * values), tf.float32)
         if variable.regularizer:
             loss += tf.cast(variable.regularizer(variable), tf.float32) / self.replicas
         return loss

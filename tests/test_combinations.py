@@ -2,6 +2,7 @@
 
 from inspect import signature
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -24,6 +25,7 @@ DECAYS = {
 WINDOWS = {
     "nowindow": {},
     "mean2": {"gradient_accumulation_steps": 2},
+    "counted2": {"gradient_accumulation_steps": 2},
     "sum3": {"gradient_accumulation_steps": 3, "accumulation_reduction": "sum"},
 }
 AVERAGES = {
@@ -47,7 +49,8 @@ FACTORS = {
     "groups": ["ungrouped", "grouped"],
     "changes": ["fixed", "assigned", "scheduled"],
     "scale": ["unscaled", "static", "dynamic"],
-    "dtype": ["float32", "float16", "bfloat16"],
+    "dtype": ["float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"],
+    "accumulator": ["widesums", "halfsums"],
     "state": ["wide", "halves", "bytes"],
     "master": ["whole", "remainder", "none"],
     "calls": ["onecall", "early"],
@@ -59,6 +62,9 @@ FACTORS = {
 
 def exists(case):
     if (case.get("rule"), case.get("state")) in REFUSED:
+        return False
+    # The oracle cannot follow a rounding that the update then clears. test_narrow_state.py has it.
+    if case.get("accumulator") == "halfsums" and case.get("decay") in ("layer", "stacked"):
         return False
     if case.get("rows") == "lazy" and case.get("rule", "sgd") not in LAZY_RULES:
         return False
@@ -86,10 +92,12 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         **DECAYS[case["decay"]],
         **WINDOWS[case["window"]],
         **AVERAGES[case["average"]],
+        **({"accumulator_dtype": "bfloat16"} if case["accumulator"] == "halfsums" else {}),
         **({"lazy": True} if case["rows"] == "lazy" else {}),
         **({"loss_scale_factor": 8.0} if case["scale"] == "static" else {}),
     }
-    window, dtype = options.get("gradient_accumulation_steps", 1), case["dtype"]
+    window, policy = options.get("gradient_accumulation_steps", 1), keras.DTypePolicy(case["dtype"])
+    dtype = policy.variable_dtype
     sparse, regularized = case["rows"] != "dense", case["decay"] in ("layer", "stacked")
     specs = [
         # On the tape, as in eager mode, a 16-bit regularizer is rounded to 16 bits.
@@ -98,6 +106,8 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         Spec((11, 3), sparse=sparse, decays=False, missing=(3 * window - 1,)),
         Spec((), dtype, adapts=False),
     ]
+    for spec in specs if policy.compute_dtype != dtype else ():
+        spec.used_as = policy.compute_dtype
     if case["groups"] == "grouped":
         specs[0].scales, specs[1].scales, specs[2].scales = (0.5, 2.0), (1.5, 0.25), (0.0, 0.5)
     strategies = {"mirrored": mirrored, "onedevice": tf.distribute.OneDeviceStrategy("CPU:1")}
@@ -112,5 +122,6 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         dynamic_scale=case["scale"] == "dynamic",
         overflows=(window,) if skips else (),
         changes=case["changes"],
+        counts=(3, 6) if case["window"] == "counted2" else (None,),
         steps=5 * window + 1,
     ).check()

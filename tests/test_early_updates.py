@@ -159,3 +159,36 @@ def test_a_custom_train_step_reads_old_weights_before_apply_and_new_ones_after(m
     model.compile(fo.FusedAdam(0.1), run_eagerly=mode == "eager", jit_compile=mode == "xla")
     logs = model.train_on_batch(TOKENS, TOKENS, return_dict=True)
     assert logs["before"] == start != logs["after"] == float(model.hidden[-1].kernel[0, 0])
+
+
+@pytest.mark.filterwarnings("ignore:If this SavedModel holds a training step")
+def test_under_xla_a_clipped_step_keeps_its_gradients_out_of_temporary_memory(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr("tf_fusedopt._step.early.BUCKET_BYTES", 1)
+
+    def run():
+        keras.utils.set_random_seed(0)
+        held = tf.Module()
+        held.weights = [tf.Variable(keras.random.normal((256, 256)) / 16) for _ in range(2)]
+        held.optimizer = fo.FusedAdam(global_clipnorm=1.0)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.tanh(x @ held.weights[0]) @ held.weights[1])
+            held.optimizer.apply(tape.gradient(loss, held.weights), held.weights)
+
+        held.step, x = tf.function(step, jit_compile=True), tf.ones((2, 256))
+        for _ in range(2):
+            held.step(x)
+        text = held.step.experimental_get_compiler_ir(x)(stage="optimized_hlo")
+        results = text.partition("\n")[0].partition("->")[2].count("f32[256,256]")
+        assert not re.search(r"f32\[256,256\]\S* copy\(", text)
+        return held, results
+
+    held, results = run()
+    tf.saved_model.save(held, str(tmp_path))
+    monkeypatch.setattr("tf_fusedopt._step.resident._MIN_ELEMENTS", 2**20)
+    plain, plain_results = run()
+    assert (results, plain_results) == (4, 2)
+    assert_same_bits(held.weights, plain.weights)

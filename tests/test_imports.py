@@ -14,6 +14,7 @@ PARTS = [
     "_exchange",
     "_batch_norm",
     "_optimizers",
+    "_fit",
     "horovod",
 ]
 

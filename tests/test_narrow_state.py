@@ -8,7 +8,15 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import assert_close, assert_same_bits, in_mode, rows, snapshot, stepper
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    in_mode,
+    rows,
+    small_model,
+    snapshot,
+    stepper,
+)
 from tf_fusedopt._ops import formats
 
 SIZE = 4096
@@ -138,12 +146,12 @@ def test_the_summary_shows_each_format_and_its_bytes():
         keras.Variable(np.ones(shape), dtype="bfloat16", name=n) for n, shape in shapes.items()
     ]
     variables += [keras.Variable(np.ones(SIZE), dtype=each) for each in ("float16", "float64")]
-    optimizer = fo.FusedAdam(state_dtype="int8", master_weights="remainder")
+    optimizer = fo.FusedAdam(state_dtype="int8", master_weights="remainder", lazy=True)
     optimizer.add_group(variables[4:], state_dtype="float32")
     optimizer.add_group(variables[4:], state_dtype="bfloat16")
     optimizer.add_group(variables[4:], learning_rate_scale=2)
     gradients = [tf.ones_like(each) for each in variables]
-    gradients[2] = rows([0], np.ones((1, 64)))
+    gradients[2:4] = rows([0], np.ones((1, 64))), None
     optimizer.apply(gradients, variables)
     assert states_in(optimizer) == [
         ["int8, remainder master", "16,896"],
@@ -189,6 +197,63 @@ def test_a_format_cannot_change_after_the_build():
     step(1.0)
     with pytest.raises(ValueError, match="`state_dtype` cannot change"):
         optimizer.state_dtype = "int8"
+
+
+@pytest.mark.parametrize(
+    ("lazy", "is_tied", "state"),
+    [
+        (False, False, "int8"),
+        (False, True, "int8"),
+        (True, True, "int8"),
+        (True, False, "bfloat16"),
+    ],
+)
+def test_only_a_table_that_is_updated_lazily_takes_bfloat16(lazy, is_tied, state):
+    table = keras.Variable(np.ones((64, 64)), dtype="float32", name="embeddings")
+    optimizer = fo.FusedAdagrad(0.1, 0.25, state_dtype="int8", lazy=lazy)
+    sparse = rows([0], np.ones((1, 64)))
+    optimizer.apply([np.eye(64)[:, :1] * np.ones(64) if is_tied else sparse], [table])
+    assert states_in(optimizer)[0][0] == state
+    assert_close([optimizer.variables[2][:2]], [np.full((2, 64), [[1.25], [0.25]])])
+
+
+def test_a_bfloat16_accumulator_keeps_what_is_below_its_precision(implementation):
+    weight = tf.Variable(tf.zeros(SIZE))
+    options = {"accumulator_dtype": "bfloat16", "accumulation_reduction": "sum"}
+    inner = fo.FusedSGD(
+        1.0, gradient_accumulation_steps=65, implementation=implementation, **options
+    )
+    step = stepper(inner, [weight], "graph")
+    for gradient in [1.0] + [2**-10] * 64:
+        step(np.full(SIZE, gradient))
+    assert np.mean(weight) == pytest.approx(-1 - 2**-4, abs=2e-3)
+    assert np.std(weight) < 0.03  # Micro-steps draw independently, which gives 0.02.
+    assert states_in(inner) == [["bfloat16 accumulator", f"{2 * SIZE:,}"]]
+
+
+def test_a_bfloat16_accumulator_takes_a_fused_regularizer(implementation):
+    model = small_model(keras.regularizers.L1L2(0.1, 0.3))
+    options = {"accumulator_dtype": "bfloat16", "implementation": implementation}
+    model.compile(fo.FusedSGD(gradient_accumulation_steps=2, **options), "mse")
+    model.train_on_batch(np.zeros((1, 6)), np.zeros((1, 2)))
+    kernel = model.weights[0].numpy()
+    assert "fused" in model.optimizer.summary(None)
+    assert_close([model.optimizer.variables[2]], [0.1 * np.sign(kernel) + 0.6 * kernel], 2**-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_both_paths_round_an_accumulator_alike(dtype, mode):
+    def accumulated(implementation):
+        weights = [keras.Variable(np.zeros((30, 7)), dtype=dtype) for _ in range(2)]
+        options = {"gradient_accumulation_steps": 3, "implementation": implementation}
+        optimizer = fo.DistributedFusedLAMB(use_master_acc_grad=False, **options)
+        assert optimizer.accumulator_dtype == "bfloat16"
+        step = stepper(optimizer, weights, mode)
+        for values in np.random.default_rng(0).normal(size=(2, 30, 7)):
+            step(values, rows([4, 1], values[:2]))
+        return snapshot(optimizer.variables[2:4])
+
+    assert_same_bits(accumulated("native"), accumulated("portable"))
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -263,6 +328,15 @@ def test_a_table_resumes_exactly_though_it_is_loaded_before_it_is_known_as_one(r
     assert_same_bits(target.train(range(3, 6)), source.train(range(3, 6)))
 
 
+@pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "tree", "list"])
+def test_a_bfloat16_accumulator_resumes_exactly(route, tmp_path):
+    options = {"accumulator_dtype": "bfloat16", "gradient_accumulation_steps": 3}
+    source = tables(**options)
+    source.train(range(2))
+    target = copied_by(route, source, tables(**options), tmp_path)
+    assert_same_bits(target.train(range(2, 4)), source.train(range(2, 4)))
+
+
 @pytest.mark.parametrize("route", ["weights", "checkpoint"])
 @pytest.mark.parametrize(
     ("saved", "loaded", "precision"),
@@ -294,7 +368,7 @@ def test_stock_state_loads_into_eight_bits(tmp_path):
 def test_replicas_stay_alike_and_load_alike(mirrored):
     with mirrored.scope():
         weights = [tf.Variable(tf.ones((64, 64), tf.bfloat16)) for _ in range(2)]
-        optimizer = fo.FusedAdagrad(state_dtype="int8", master_weights="remainder")
+        optimizer = fo.FusedAdagrad(state_dtype="int8", master_weights="remainder", lazy=True)
         optimizer.build(weights)
     optimizer.set_weights([each * 3 for each in snapshot(optimizer.variables)])
 

@@ -49,7 +49,7 @@ def test_without_a_reason_to_skip_nan_is_not_hidden(clip, implementation):
     assert (optimizer.grad_norm is None) == ("global_clipnorm" not in clip)
 
 
-@pytest.mark.parametrize("wrap", [fo.LossScaleOptimizer, lambda inner: inner])
+@pytest.mark.parametrize("wrap", [keras.optimizers.LossScaleOptimizer, lambda inner: inner])
 def test_mixed_float16_matches_stock_keras(wrap, mode):
     keras.config.set_dtype_policy("mixed_float16")
     ours, stock = (small_model(keras.regularizers.L2(0.1)) for _ in range(2))

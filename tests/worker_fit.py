@@ -61,6 +61,16 @@ def matches_one_device(strategy):
     assert_alike_on_all_workers(strategy, models[0])
 
 
+def a_window_matches_the_large_batch(strategy):
+    """Its second micro-batch is shared out as 3 and 2."""
+    with strategy.scope():
+        model = compiled(lambda: lamb(gradient_accumulation_steps=2))
+    expected = compiled(lamb, run_eagerly=True)
+    for each, batch_size in ((model, 8), (expected, 13)):
+        each.fit(*regression_data(13), batch_size, verbose=0, shuffle=False)
+    assert_close(model.weights, expected.weights)
+
+
 def a_stock_optimizer_and_a_summed_loss(strategy):
     """With 15 samples one worker alone traces again. With 1, the other starts with none."""
     x, y = regression_data(15)
@@ -151,6 +161,7 @@ def a_replica_without_statistics(strategy):
 def first_job(strategy, folder):
     worker.custom_loops(strategy, folder)
     matches_one_device(strategy)
+    a_window_matches_the_large_batch(strategy)
     a_stock_optimizer_and_a_summed_loss(strategy)
     synchronized_statistics_in_an_unbuilt_model(strategy)
     what_cannot_work_is_refused(strategy)

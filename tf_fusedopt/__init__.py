@@ -12,6 +12,7 @@ if _keras.backend.backend() != "tensorflow":
     )
 
 from tf_fusedopt import _batch_norm  # noqa: F401  Models that hold it open without Horovod.
+from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `compile`.
 from tf_fusedopt._optimizers.adadelta import FusedAdadelta
 from tf_fusedopt._optimizers.adafactor import FusedAdafactor
 from tf_fusedopt._optimizers.adagrad import FusedAdagrad

@@ -15,6 +15,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.losses.loss import apply_mask
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
@@ -224,6 +225,60 @@ def copy_stock_exclusions(source: keras.optimizers.Optimizer, target: Any) -> No
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
+
+
+@contextlib.contextmanager
+def overridden(target: Any, **attributes: Any) -> Iterator[None]:
+    """Gives one object other attributes for a while, unseen by Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name] for name in own.keys() & attributes.keys()}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def replace_compile(method: Callable[..., None]) -> None:
+    """Where it is defined. Keras does not compile a loaded model whose class overrides it."""
+    trainer: Any = next(each for each in keras.Model.__mro__ if "compile" in vars(each))
+    trainer.compile = method
+
+
+def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
+    """Calls `hook(position, loss, *arguments)` in place of each loss that `compile` was given."""
+    compiled = model._compile_loss
+    if compiled is None or "build" in vars(compiled):
+        return
+
+    def wrap() -> None:
+        for position, each in enumerate(compiled._flat_losses):
+            hooked = functools.partial(hook, position, each.loss)
+            compiled._flat_losses[position] = each._replace(loss=hooked)
+
+    def build(*arguments: Any, **options: Any) -> None:
+        type(compiled).build(compiled, *arguments, **options)
+        wrap()
+
+    compiled.build = build
+    if compiled.built:
+        wrap()
+
+
+def has_added_losses(model: keras.Model) -> bool:
+    """Whether the last call has brought any, by `add_loss` or an activity regularizer."""
+    return any(layer._get_own_losses() for layer in all_layers(model))
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    """Their product, as a loss lines them up. One of the two may be None."""
+    return tf.cast(apply_mask(sample_weight, mask, "float32", "sum"), tf.float32)
 
 
 def set_first_epoch(model: keras.Model, epoch: int | None) -> None:

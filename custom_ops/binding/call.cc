@@ -153,7 +153,8 @@ std::string BindState(const Signature& signature, const Signature::Variable& var
     case Signature::kAverage:
       return bind("its average", tensor.average);
     case Signature::kAccumulator:
-      return bind("its accumulator", tensor.accumulator);
+      tensor.accumulator_type = HasKernels(buffer.type) ? buffer.type : FO_FLOAT32;
+      return bind("its accumulator", tensor.accumulator, FoType(tensor.accumulator_type));
     default:
       tensor.marks = static_cast<uint8_t*>(buffer.data);
       return Expect("its marks", buffer, FO_BOOL, {shape[0]});

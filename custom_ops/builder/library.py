@@ -13,7 +13,7 @@ from custom_ops.builder.target import Target
 _GLUE = (
     "tensorflow/xla_lowering.cc",
     "tensorflow/ops.cc",
-    "tensorflow/assign_op.cc",
+    "tensorflow/bucket_ops.cc",
     "xla/handlers.cc",
 )
 _EXTERNAL_INCLUDES = ("", "external/highwayhash", "external/farmhash_archive/src")

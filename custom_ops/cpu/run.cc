@@ -195,7 +195,8 @@ int fo_cpu_run(const FoStep* step, const FoThreads* threads, FoError* error) {
   } else if (step->stage >= FO_MEASURE_PIECES) {
     fusedopt::cpu::Runner(*step, threads).RunOnPieces();
   } else {
-    *step->square_sum = fusedopt::cpu::Runner(*step, threads).Run();
+    const double square_sum = fusedopt::cpu::Runner(*step, threads).Run();
+    if (step->square_sum) *step->square_sum = square_sum;
   }
   return 0;
 }

@@ -34,7 +34,7 @@ inline bool IsAligned(const FoTensor& tensor) {
   }
   return aligned(tensor.weight, tensor.weight_type) && aligned(tensor.master) &&
          aligned(tensor.gradient, tensor.gradient_type) && aligned(tensor.average) &&
-         aligned(tensor.accumulator);
+         aligned(tensor.accumulator, tensor.accumulator_type);
 }
 
 template <class Pass>

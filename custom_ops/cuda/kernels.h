@@ -91,11 +91,10 @@ __device__ __forceinline__ Partial RunShare(const FoStep& step, FoTensor tensor,
     };
     if (!(tensor.flags & (FO_PENALIZED | FO_REGULARIZED))) {
       const bool accumulated = tensor.source == FO_ACCUMULATED;
-      if (accumulated || tensor.gradient_type == FO_FLOAT32) {
-        return unrolled(accumulated ? tensor.accumulator : tensor.gradient, FO_FLOAT32);
-      }
-      if (tensor.gradient_type == FO_FLOAT16) return unrolled(tensor.gradient, FO_FLOAT16);
-      return unrolled(tensor.gradient, FO_BFLOAT16);
+      const void* const gradient = accumulated ? tensor.accumulator : tensor.gradient;
+      const int type = accumulated ? tensor.accumulator_type : tensor.gradient_type;
+      if (type == FO_FLOAT32) return unrolled(gradient, FO_FLOAT32);
+      return type == FO_FLOAT16 ? unrolled(gradient, FO_FLOAT16) : unrolled(gradient, FO_BFLOAT16);
     }
   }
   return Pass::template Run<Pack<kIsAligned>>(step, tensor, index, share, sums);

@@ -6,6 +6,7 @@
 #include "cuda/compression.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.h"
+#include "cuda/run_sums.h"
 #include "cuda/stream.h"
 #include "rules/registry.h"
 #include "step/factors.h"
@@ -14,6 +15,7 @@ namespace fusedopt::cuda {
 namespace {
 
 // The scratch is an array of Partial: two for each tensor, then one for each chunk of a pass.
+// The sums of sparse runs follow it.
 int64_t ScratchPartials(const FoStep& step) {
   int64_t chunks = 0;
   if (NeedsMeasure(step)) chunks = Plan(step, Measure::WalkOf).chunk_count();
@@ -31,10 +33,12 @@ class Runner {
  public:
   Runner(const FoStep& step, Partial* scratch, Stream& stream)
       : step_(step),
+        tensors_(WithRunSums(step, scratch + ScratchPartials(step), stream)),
         stream_(stream),
         measured_(scratch),
         probed_(scratch + step.tensor_count),
         workspace_{scratch + 2 * step.tensor_count, nullptr, nullptr} {
+    step_.tensors = tensors_.data();
     // The passes read it from memory. Where it is not the result, this part of the scratch is free.
     if (!step_.square_sum) step_.square_sum = &probed_->first;
   }
@@ -130,6 +134,7 @@ class Runner {
   }
 
   FoStep step_;
+  const std::vector<FoTensor> tensors_;
   Stream& stream_;
   Partial* const measured_;
   Partial* const probed_;
@@ -147,7 +152,11 @@ const char* fo_cuda_build(void) {
 
 int64_t fo_cuda_scratch_bytes(const FoStep* step) {
   if (step->stage == FO_SELECT) return fusedopt::cuda::SelectScratchBytes(*step);
-  return fusedopt::cuda::ScratchPartials(*step) * sizeof(fusedopt::Partial);
+  int64_t partials = fusedopt::cuda::ScratchPartials(*step);
+  for (int64_t i = 0; i < step->tensor_count; ++i) {
+    partials += fusedopt::cuda::RunSumPartials(step->tensors[i]);
+  }
+  return partials * sizeof(fusedopt::Partial);
 }
 
 int fo_cuda_run(const FoStep* step, void* scratch, void* stream, FoError* error) {

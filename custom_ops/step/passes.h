@@ -62,9 +62,14 @@ struct Accumulate {
                                Share share, const Sums&) {
     const Walk walk = WalkOf(step, tensor);
     const Regularize regularize(step, tensor, index);
+    const int type = tensor.accumulator_type;
+    // Counted down from the top, so that no update has a micro-step's random bits.
+    const uint32_t seed = type == FO_FLOAT32 ? 0 : TensorSeed(~*step.micro_step, tensor.key);
     WalkPacks<P>(walk, tensor, share, [&](Place place) FO_LAMBDA {
-      const P sum = LoadFloats<P>(tensor.accumulator, place);
-      StoreFloats(tensor.accumulator, place, sum + regularize.Read<P>(tensor, place));
+      P sum = regularize.Read<P>(tensor, place);
+      if (!(tensor.flags & FO_REPLACES)) sum = LoadAccumulator<P>(tensor, place) + sum;
+      if (type != FO_FLOAT32) sum = RoundedPack(sum, type, RandomPack<P>(place.offset, seed, 0));
+      StoreAccumulator(tensor, place, sum);
     });
     if (tensor.marks) Mark(walk, tensor, share);
     return {};
@@ -161,7 +166,7 @@ struct Apply {
     if (!ClosesWindow(step) || !IsActive(step, index)) return {};
     const Walk walk = WalkOf(step, tensor);
     const auto clear_accumulator = [&](Place place) FO_LAMBDA {
-      if (tensor.source == FO_ACCUMULATED) StoreFloats(tensor.accumulator, place, P(0.0f));
+      if (tensor.source == FO_ACCUMULATED) StoreAccumulator(tensor, place, P(0.0f));
     };
     if (IsSkipped(step, sums)) {
       if (tensor.source == FO_ACCUMULATED) WalkPacks<P>(walk, tensor, share, clear_accumulator);
@@ -258,12 +263,12 @@ struct ClearMarks {
 // Plain() turns the per-pack tests on types and sources into constants.
 FO_INLINE bool IsPlain(const FoTensor& tensor) {
   return tensor.source == FO_DENSE && tensor.weight_type == FO_FLOAT32 &&
-         tensor.gradient_type == FO_FLOAT32;
+         tensor.gradient_type == FO_FLOAT32 && tensor.accumulator_type == FO_FLOAT32;
 }
 
 FO_INLINE FoTensor Plain(FoTensor tensor) {
   tensor.source = FO_DENSE;
-  tensor.weight_type = tensor.gradient_type = FO_FLOAT32;
+  tensor.weight_type = tensor.gradient_type = tensor.accumulator_type = FO_FLOAT32;
   tensor.flags &= ~FO_LAZY;
   return tensor;
 }

@@ -3,6 +3,7 @@
 #ifndef FUSEDOPT_STEP_STAGES_H_
 #define FUSEDOPT_STEP_STAGES_H_
 
+#include "step/sparse.h"
 #include "step/storage.h"
 
 namespace fusedopt {
@@ -75,18 +76,18 @@ FO_INLINE P LoadGradient(const FoTensor& tensor, Place place) {
   if (tensor.source == FO_DENSE) {
     return P::Load(tensor.gradient, tensor.gradient_type, place.offset, place.count);
   }
-  if (tensor.source == FO_ACCUMULATED) return LoadFloats<P>(tensor.accumulator, place);
+  if (tensor.source == FO_ACCUMULATED) return LoadAccumulator<P>(tensor, place);
   if (tensor.source == FO_SPARSE) return GatherSparse<P>(tensor, place);
   return 0.0f;
 }
 
-// Unscales a gradient and adds the regularizers. Accumulation keeps the scale, and leaves the
-// optimizer's own regularizer to the update.
+// Divides a gradient and adds the regularizers. Accumulation leaves the optimizer's own regularizer
+// to the update.
 class Regularize {
  public:
   FO_INLINE Regularize(const FoStep& step, const FoTensor& tensor, int64_t index) {
     const bool accumulating = step.stage == FO_ACCUMULATE;
-    scale_ = accumulating ? 1 : 1 / *step.divisor;
+    scale_ = 1 / *step.divisor;
     if (tensor.flags & FO_PENALIZED) {
       of_sign_ = step.penalties[2 * index] * scale_;
       of_weight_ = step.penalties[2 * index + 1] * scale_ * 2;

@@ -60,6 +60,23 @@ FO_INLINE P RandomPack(int64_t element, uint32_t seed, int array) {
                     P::LaneNumbers());
 }
 
+template <class P>
+FO_INLINE P LoadAccumulator(const FoTensor& tensor, Place place) {
+  return P::Load(tensor.accumulator, tensor.accumulator_type, place.offset, place.count);
+}
+
+// Of a value that its type holds exactly.
+template <class P>
+FO_INLINE void StoreAccumulator(const FoTensor& tensor, Place place, P value) {
+  value.Store(tensor.accumulator, tensor.accumulator_type, place.offset, place.count);
+}
+
+template <class P>
+FO_INLINE P RoundedPack(P value, int type, P random) {
+  return P::MapBits([&](auto bits, auto own) FO_LAMBDA { return RoundedAtRandom(bits, type, own); },
+                    value, random);
+}
+
 // One pack of a tensor.
 template <class P, bool kNarrow>
 class Storage {
@@ -115,9 +132,7 @@ class Storage {
   FO_INLINE P Random(int array) const { return RandomPack<P>(place_.offset, seed_, array); }
 
   FO_INLINE P Rounded(P value, int type, int array) const {
-    return P::MapBits([&](auto bits, auto random)
-                          FO_LAMBDA { return RoundedAtRandom(bits, type, random); },
-                      value, Random(array));
+    return RoundedPack(value, type, Random(array));
   }
 
   // The codes fill whole blocks, so a tail needs no care here.

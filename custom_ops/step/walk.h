@@ -175,41 +175,6 @@ FO_INLINE void WalkPacks(Walk walk, const FoTensor& tensor, Share share, Body bo
   }
 }
 
-// The dense gradient at `place`, without building it.
-template <class P>
-FO_INLINE P GatherSparse(const FoTensor& tensor, Place place) {
-  if (place.first_entry == place.end_entry) return 0.0f;
-  const int64_t* rows = tensor.rows;
-  const int64_t width = tensor.row_size, end = place.end_entry;
-  int64_t row = place.offset / width, column = place.offset - row * width;
-  int64_t entry = place.first_entry;
-  if (rows[entry] < row) entry = FirstEntryFrom(rows, entry, end, row);
-
-  if (column + place.count <= width) {
-    P sum = 0.0f;
-    for (; entry < end && rows[entry] == row; ++entry) {
-      sum =
-          sum + P::Load(tensor.gradient, tensor.gradient_type, entry * width + column, place.count);
-    }
-    return sum;
-  }
-  // The pack straddles rows. FromLanes asks for the lanes in order.
-  return P::FromLanes([&](int lane) FO_LAMBDA {
-    float sum = 0;
-    if (lane >= place.count) return sum;
-    int64_t next = entry;
-    for (; next < end && rows[next] == row; ++next) {
-      sum += LoadScalar(tensor.gradient, tensor.gradient_type, next * width + column);
-    }
-    if (++column == width) {
-      column = 0;
-      ++row;
-      entry = next;
-    }
-    return sum;
-  });
-}
-
 }  // namespace fusedopt
 
 #endif  // FUSEDOPT_STEP_WALK_H_

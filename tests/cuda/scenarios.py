@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.gpu_check import abi, compression, narrow, pieces
+from tests.gpu_check import abi, compression, narrow, pieces, sums
 from tests.gpu_check.backend import Backend
 from tests.gpu_check.cases import CASES, CHUNK, EVERY_ARRAY, GROUPS
 from tests.gpu_check.compare import check_case, takes_no_norm
@@ -106,6 +106,15 @@ def rounds_narrow_state(library):
     backends = EmulatedGpu(library), EmulatedGpu(library, backwards=True), Cpu(library)
     for case in narrow.CASES:
         narrow.check_same_bits(case, backends)
+
+
+def rounds_accumulators(library):
+    backends = EmulatedGpu(library), EmulatedGpu(library, backwards=True), Cpu(library)
+    assert len(set(map(sums.rounding, backends))) == 1
+
+
+def sums_in_runs(library):
+    sums.runs(EmulatedGpu(library))
 
 
 def bits_at_any_address(library):

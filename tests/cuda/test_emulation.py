@@ -59,6 +59,14 @@ def test_narrow_state_is_rounded_to_a_neighbour_and_to_the_same_as_on_the_cpu(em
     passes(emulator, "rounds_narrow_state")
 
 
+def test_an_accumulator_is_rounded_as_on_the_cpu(emulator):
+    passes(emulator, "rounds_accumulators")
+
+
+def test_a_rows_duplicates_are_summed_in_runs(emulator):
+    passes(emulator, "sums_in_runs")
+
+
 def test_alignment_changes_no_bit(emulator):
     passes(emulator, "bits_at_any_address")
 

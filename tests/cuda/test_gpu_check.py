@@ -37,7 +37,7 @@ def python(*arguments):
     )
 
 
-@pytest.mark.parametrize("section", ["kernels", "benchmark", "large", "xla"])
+@pytest.mark.parametrize("section", ["kernels", "benchmark", "large", "xla", "recipe"])
 def test_a_section_passes_on_the_cpu(section):
     done = python("-m", "tests.gpu_check", "--device", "cpu", section)
     assert done.returncode == 0, done.stdout + done.stderr

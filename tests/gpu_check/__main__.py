@@ -19,12 +19,12 @@ from custom_ops.builder.cuda import require_toolkit
 from tests.gpu_check.build import build
 from tests.gpu_check.sections import SKIPPED
 
-_SECONDS = 470  # For everything, the build included.
-_SECTION_SECONDS = 150  # So that one that hangs leaves time for the others.
+_SECONDS = 570  # For everything, the build included.
+_SECTION_SECONDS = 240  # So that one that hangs leaves time for the others.
 _SANITIZERS = ("memcheck", "racecheck")
 _SECTIONS = {
-    "cuda": ("kernels", "benchmark", "graphs", "large", "xla", *_SANITIZERS),
-    "cpu": ("kernels", "benchmark", "large", "xla"),
+    "cuda": ("kernels", "benchmark", "graphs", "large", "xla", "recipe", *_SANITIZERS),
+    "cpu": ("kernels", "benchmark", "large", "xla", "recipe"),
 }
 
 
@@ -39,7 +39,7 @@ class Check:
         """Returns the verdict."""
         if name in _SANITIZERS:
             return self._run_sanitizer(name)
-        if name != "xla":
+        if name not in ("xla", "recipe"):
             return self._run_section(name, self.library)[0]
         if not util.find_spec("jax"):
             return "skipped (JAX is not installed)"

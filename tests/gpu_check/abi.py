@@ -9,7 +9,7 @@ import numpy as np
 ACCUMULATE, MEASURE, UPDATE, SELECT, SCATTER, MEASURE_PIECES, PROBE_PIECES, APPLY_PIECES = range(8)
 CLIPS = (None, "clipvalue", "clipnorm", "global_clipnorm")
 ABSENT, ZERO, DENSE, SPARSE, ACCUMULATED = range(5)
-PENALIZED, DECAYED, REGULARIZED, LAZY = 1, 2, 4, 8
+PENALIZED, DECAYED, REGULARIZED, LAZY, REPLACES = 1, 2, 4, 8, 32
 FLOATS, HALVES, SIGNED_BYTES, UNSIGNED_BYTES = range(4)
 WHOLE_MASTER, REMAINDER, NO_MASTER = range(3)
 CLIP_LIMIT = 1  # Its place in the settings.
@@ -30,11 +30,12 @@ INPUTS = (
 
 class FoTensor(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in (*STATE, "gradient", "rows")),
+        *((name, c_void_p) for name in (*STATE, "gradient", "rows", "run_sums")),
         *((name, c_int64) for name in ("size", "row_size", "matrix_rows", "columns", "entries")),
         *((name, c_uint8) for name in ("weight_type", "gradient_type", "source", "flags")),
         ("slot_formats", c_uint8 * len(SLOTS)),
         ("master_format", c_uint8),
+        ("accumulator_type", c_uint8),
         ("key", ctypes.c_uint32),
     )
 
@@ -137,6 +138,8 @@ class Library:
             native.weight_type = _TYPES[weight.dtype]
             if "gradient" in tensor.arrays:
                 native.gradient_type = _TYPES[tensor.arrays["gradient"].dtype]
+            if "accumulator" in tensor.arrays:
+                native.accumulator_type = _TYPES[tensor.arrays["accumulator"].dtype]
             native.source, native.flags = tensor.source, tensor.flags
             native.slot_formats[: len(tensor.slot_formats)] = tensor.slot_formats
             native.master_format, native.key = tensor.master_format, tensor.key

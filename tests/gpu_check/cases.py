@@ -16,6 +16,7 @@ class Variable:
     dense, sparse   as named
     empty           sparse, with no entries
     stray           sparse, with rows out of range and padding as well
+    padded          sparse, with thousands of entries on one row, and dozens on some others
     zero            no array: the regularizers alone
     none            no gradient
     inactive        dense, but switched off on the device
@@ -31,6 +32,8 @@ class Variable:
     shifted: tuple = ()
     scale: float = 1.0
     scales: tuple = (1, 1)  # Of the rate and of the decay.
+    accumulator_dtype: type = np.float32
+    exact: bool = False  # Whether its gradients are eighths, whose sums no type or order rounds.
 
 
 @dataclass(frozen=True)
@@ -216,7 +219,25 @@ def _sparse():
     yield _case("lazy_unclipped", "amsgrad", TABLES, DECAYS | {"lazy": True})
 
 
+def _padding():
+    tables = [
+        Variable(shape, ("padded",), gradient_dtype=dtype, exact=True)
+        for shape, dtype in (((9, 8), np.float32), ((7, 3), BFLOAT16), ((5,), np.float16))
+    ]
+    yield _case("padded", "adam", [*tables, TABLES[0]], micro_steps=2)
+    options = {"lazy": True, "global_clipnorm": 9.0}
+    yield _case("padded_lazy", "lamb", tables, options, micro_steps=1)
+    yield _case("padded_window", "sgd", tables, {"gradient_accumulation_steps": 2}, micro_steps=2)
+
+
 def _windows():
+    halves = [
+        replace(each, accumulator_dtype=dtype, exact=True)
+        for each in (MIXED[0], MIXED[5], MIXED[7], MIXED[8])
+        for dtype in (BFLOAT16, np.float16)
+    ]
+    options = {"gradient_accumulation_steps": 2, "global_clipnorm": 9.0, "skip_nonfinite": True}
+    yield _case("halves", "adam", halves, options, micro_steps=6, poison=(3, 0, np.inf))
     window = {"gradient_accumulation_steps": 3}
     yield _case("mean", "adam", WINDOWED, window | DECAYS | EMA, micro_steps=7, loss_scale=2.0)
     options = window | {"accumulation_reduction": "sum", "clipnorm": 4.0}
@@ -271,7 +292,7 @@ GROUPS = {
     make.__name__[1:]: list(make())
     for make in (
         *(_rules, _clips, _skips, _averages, _types),
-        *(_alignment, _sparse, _windows, _factors, _powers, _empty, _many),
+        *(_alignment, _sparse, _padding, _windows, _factors, _powers, _empty, _many),
     )
 }
 CASES = {case.name: case for group in GROUPS.values() for case in group}

@@ -139,7 +139,7 @@ class _Training:
         return np.array([values[name] for name in self.backend.library.setting_names(rule)], float)
 
     def _is_lazy(self, variable):
-        has_rows = {"sparse", "empty", "stray"} & set(variable.gradients)
+        has_rows = {"sparse", "empty", "stray", "padded"} & set(variable.gradients)
         return self.oracle.lazy and has_rows and not variable.penalty
 
     def _new_state(self, variable):
@@ -150,7 +150,7 @@ class _Training:
             state["master"] = np.where(self.random.random(variable.shape) < 0.5, values, 9)
         names = ["average"] * self.oracle.use_ema
         if self.oracle.window > 1:
-            names.append("accumulator")
+            state["accumulator"] = np.zeros(variable.shape, variable.accumulator_dtype)
             if self._is_lazy(variable):
                 state["marks"] = np.zeros(variable.shape[0], bool)
         return state | {name: np.zeros(variable.shape, np.float32) for name in names}
@@ -172,6 +172,8 @@ class _Training:
         rows = self.random.integers(row_count, size=0 if kind == "empty" else row_count + 2)
         if kind == "stray":
             rows = np.append(rows, [-(2**40), -1, row_count, 2**40, abi.NO_ROW, abi.NO_ROW])
+        if kind == "padded":
+            rows = np.append(rows, np.repeat([1, 2, 3, 4], [2200, 31, 70, 1100]))
         rows = np.sort(rows)
         values = self._draw_values(micro_step, index, (len(rows), *variable.shape[1:]))
         valid = (rows >= 0) & (rows < row_count)
@@ -182,6 +184,8 @@ class _Training:
     def _draw_values(self, micro_step, index, shape):
         case, variable = self.case, self.case.variables[index]
         values = np.array(self.random.standard_normal(shape) * variable.scale * case.loss_scale)
+        if variable.exact:
+            values = np.round(values * 8) / 8
         if case.poison and case.poison[:2] == (micro_step, index):
             values.flat[-1] = case.poison[2]
         return narrowed(values, variable.gradient_dtype or variable.dtype)
@@ -203,7 +207,7 @@ class _Training:
         inputs = {
             "micro_step": np.array(oracle.micro_steps, np.int64),
             "learning_rate": np.array(oracle.learning_rate, np.float32),
-            "divisor": np.array(divisor, np.float32),
+            "divisor": np.array(1 if stage == abi.ACCUMULATE else divisor, np.float32),
             "settings": self._settings(rule),
         }
         # What no tensor needs stays null.
@@ -232,7 +236,7 @@ class _Training:
             if "marks" in state:
                 expected["marks"] = weight.present.reshape(len(weight.present), -1).any(axis=1)
             for name in set(state) - {"master"}:
-                actual = _weight_of(state) if name == "weight" else state[name]
+                actual = _weight_of(state) if name == "weight" else widened(state[name])
                 pairs.setdefault(name, []).append((index, actual, expected[name]))
         for name, entries in sorted(pairs.items()):
             scale = max(np.abs(each[2][np.isfinite(each[2])]).max(initial=0) for each in entries)

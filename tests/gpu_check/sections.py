@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from tests.gpu_check import compression, narrow, pieces
+from tests.gpu_check import compression, narrow, pieces, sums
 from tests.gpu_check.abi import KernelError, Library
 from tests.gpu_check.cases import CASES, GROUPS, REPEATED
 from tests.gpu_check.compare import MismatchError, check_case, check_same_bits, takes_no_norm
@@ -15,6 +15,7 @@ _SMALL_CASES = [case for case in CASES.values() if case not in GROUPS["many"]]
 _SAMPLE = [group[-1] for name, group in GROUPS.items() if name != "many"] + [
     CASES["clipnorm/lamb"],
     CASES["marks/lamb"],
+    CASES["halves/adam"],
     CASES["matrices/adafactor"],
 ]
 
@@ -29,7 +30,9 @@ def kernels(library, device):
     twice = partial(check_same_bits, backend=backend, other=backend)
     failures += _check("give the same bits twice", [*_SAMPLE, CASES["many_chunks/sgd"]], twice)
     failures += _check_exchanges(backend, compression.CASES)
+    failures += _check("round accumulators", ["halves"], lambda _: sums.rounding(backend))
     if device == "cuda":
+        failures += _check("sum a row in runs", ["padding"], lambda _: sums.runs(backend))
         as_cpu = partial(check_same_bits, backend=backend, other=cpu)
         failures += _check("give the CPU's bits", filter(takes_no_norm, _SMALL_CASES), as_cpu)
         rounds_alike = partial(narrow.check_same_bits, backends=[backend, cpu])
@@ -61,14 +64,25 @@ def large(library, device):
     return _check(f"match the oracle on {size:,} elements", REPEATED, check)
 
 
-def xla(library, device):
+def _xla_backend(library, device):
     import jax
 
     from tests.gpu_check.xla_backend import XlaBackend
 
     if device == "cuda" and jax.default_backend() != "gpu":
         _skip("JAX sees no GPU")
-    backend = XlaBackend(library, device)
+    return XlaBackend(library, device)
+
+
+def recipe(library, device):
+    from tests.gpu_check.recipe import POLICIES, run
+
+    check = partial(run, device=_xla_backend(library, device).device)
+    return _check("train a transformer as Keras does", POLICIES, check)
+
+
+def xla(library, device):
+    backend = _xla_backend(library, device)
     check = partial(check_case, backend=backend)
     return _check("match the oracle through XLA's FFI", _SAMPLE, check) + _check_exchanges(backend)
 
@@ -105,7 +119,7 @@ def _check(claim, cases, check):
             check(case)
         except (MismatchError, KernelError) as error:
             failures += 1
-            print(f"FAILED {case.name}: {error}")
+            print(f"FAILED {getattr(case, 'name', case)}: {error}")
     print(f"{len(cases) - failures} of {len(cases)} cases {claim}")
     return failures
 
@@ -117,5 +131,7 @@ def _skip(reason):
 
 if __name__ == "__main__":
     name, device, path = sys.argv[1:]
-    sections = {each.__name__: each for each in (kernels, graphs, large, xla, sanitized, benchmark)}
+    sections = {
+        each.__name__: each for each in (kernels, graphs, large, xla, recipe, sanitized, benchmark)
+    }
     sys.exit(1 if sections[name](Library(path), device) else 0)

@@ -23,7 +23,7 @@ class Local(Exchange):
 
     def stages(self, communicator: Communicator, replicas: Sequence[Replica]) -> Stages:
         (replica,) = replicas
-        step, gradients = replica.step, replica.gradients()
+        step, gradients = replica.on_accumulators(replica.step), replica.gradients()
         return {0: lambda: replica.finish(step, gradients, replica.update(step, gradients))}
 
 

@@ -37,6 +37,8 @@ class Communicator:
     lockstep: Lockstep | None = None
     # Whether the step's gradient is the replicas' mean, and not their sum.
     averages = False
+    # Whether the replicas' batches are parts of one, in which each element counts alike.
+    shares_batches = False
     sparse_as_dense = False
     # For a local variable's gradient, which the step then divides as it does a sum.
     local_factor = 1.0
@@ -100,6 +102,8 @@ class Communicator:
 
 
 class StrategyCommunicator(Communicator):
+    shares_batches = True
+
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         with tf.init_scope():

@@ -109,7 +109,7 @@ class _Part:
         # Another replica of this process may have a gradient where this one has None.
         given = {gradient.index: gradient for gradient in gradients}
         self._large = [given.get(index, Gradient(index, Source.ZERO)) for index in keep]
-        self._others = replica.drain(each for each in gradients if each.index not in keep)
+        others = [each for each in gradients if each.index not in keep]
         with tf.device(replica.state.device):
             numbers = replica.step.hyperparameters
             if settings.clip in (Clip.NORM, Clip.GLOBAL_NORM):
@@ -119,8 +119,9 @@ class _Part:
             self._own_step = replace(replica.step, hyperparameters=numbers, divisor=divisor)
             self._own_sum = tf.constant(0, tf.float64)
             if settings.measures:
-                everything = [*self._large, *self._others]
-                self._own_sum = calls.measure(self._plan, self._own_step, self._buffers, everything)
+                step, everything = replica.on_accumulators(self._own_step), [*self._large, *others]
+                self._own_sum = calls.measure(self._plan, step, self._buffers, everything)
+        self._others = replica.drain(others)
         self._clips = settings.clip != Clip.NONE
 
     def sender(self) -> Sender:
@@ -155,7 +156,7 @@ class _Part:
             mean_norm = tf.minimum(reduced.extras["norm"], tf.float32.max)
             self._agreed_sum = tf.where(is_finite, tf.cast(mean_norm, tf.float64) ** 2, nan)
             own_sum = tf.where(is_finite, self._own_sum, nan)
-            step = replace(self._own_step, active=self._step.active)
+            step = replace(self._replica.on_accumulators(self._own_step), active=self._step.active)
             for call in calls.sort(self._plan, step, self._buffers, self._large, averages=False):
                 with tf.device(call.device):
                     call.implementation.update(step, call.operands, own_sum)

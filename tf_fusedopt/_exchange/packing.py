@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_fusedopt._exchange import overlap
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._ops import interface
+from tf_fusedopt._ops.widening import joined
 from tf_fusedopt._state.buckets import fill_buckets
 
 # A bucket is a copy. A tensor of a quarter of this size gains nothing from it, and goes alone.
@@ -33,7 +34,11 @@ class Sums(NamedTuple):
 
 
 def packed_sum(
-    communicator: Communicator, devices: Sequence[str], tensors: ByReplica, at_once: bool = False
+    communicator: Communicator,
+    devices: Sequence[str],
+    tensors: ByReplica,
+    at_once: bool = False,
+    natively: bool = False,
 ) -> list[Sums]:
     """As `Communicator.sum`. Shapes are static, and alike on all replicas."""
     capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
@@ -41,9 +46,8 @@ def packed_sum(
     packed = []
     for device, own in zip(devices, tensors, strict=True):
         with tf.device(device):
-            flat = [tf.reshape(tensor, [-1]) for tensor in own]
-            joined = (tf.concat([flat[i] for i in bucket], axis=0) for bucket in buckets)
-            packed.append(list(map(communicator.staged, joined)))
+            vectors = (joined([own[i] for i in bucket], natively) for bucket in buckets)
+            packed.append(list(map(communicator.staged, vectors)))
         overlap.send_early(packed[-1])
 
     results = [

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_fusedopt import _compat
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._state.state import ReplicaState
+from tf_fusedopt._step.counts import Count
 from tf_fusedopt._step.intake import in_fixed_form
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica, Request
@@ -53,13 +54,33 @@ def run_step(
         replicas = [Replica(plan, *pair) for pair in zip(states, requests, strict=True)]
         if plan.settings.window > 1:
             present = {gradient.index for request in requests for gradient in request.gradients}
-            for replica in replicas:
-                replica.accumulate(present)
+            counts = _counts_of(communicator, states, requests)
+            for replica, count in zip(replicas, counts, strict=True):
+                replica.accumulate(present, count)
         stages = exchange.stages(communicator, replicas)
         if len(stages) == 1 and (plan.settings.window == 1 or exchange.always_runs):
             stages[0]()
         else:
             _run_present_stage(stages, replicas)
+
+
+def _counts_of(
+    communicator: Communicator, states: Sequence[ReplicaState], requests: Sequence[Request]
+) -> Sequence[Count | None]:
+    own = [each.count for each in requests if each.count is not None]
+    if not own:
+        return [None] * len(requests)
+    if len(own) < len(requests):
+        raise ValueError("Give a `count` on all replicas, or on none.")
+    if not communicator.shares_batches:
+        return [Count(each, each) for each in own]
+    counts = []
+    for state, each, (total,) in zip(
+        states, own, communicator.sum([[c] for c in own]), strict=True
+    ):
+        with tf.device(state.device):
+            counts.append(Count(each * communicator.size, total))
+    return counts
 
 
 def _as_any_process_sends_it(state: ReplicaState, request: Request) -> Request:

@@ -32,6 +32,7 @@ class Sender(NamedTuple):
     checks: Sequence[Check] = ()
     # Whether the replicas compare the kinds of their gradients before their first step.
     is_compared: bool = False
+    is_native: bool = False  # Whether the kernels may fill its buckets.
 
 
 class Reduced(NamedTuple):
@@ -63,8 +64,8 @@ def sender_of(replica: Replica, gradients: Sequence[Gradient], **extras: tf.Tens
         "learning rate or other hyperparameters": digest,
         "loss scale": step.divisor,
     }
-    is_compared = step.settings.window == 1
-    return Sender(state.device, state.buffers, gradients, extras, facts, is_compared=is_compared)
+    sender = Sender(state.device, state.buffers, gradients, extras, facts)
+    return sender._replace(is_compared=step.settings.window == 1, is_native=replica.plan.is_native)
 
 
 def step_after(replica: Replica, reduced: Reduced) -> Step:
@@ -86,17 +87,19 @@ def reduce_gradients(
         return [Reduced(own.gradients, own.extras, tf.constant(0, tf.int64)) for own in senders]
     parts = [local.split(communicator, each.gradients, each.buffers) for each in senders]
     items = _line_up([shared for shared, _ in parts], overwritten)
-    devices = [each.device for each in senders]
+    devices, natively = [each.device for each in senders], senders[0].is_native
     # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
     with tf.control_dependencies(None):
         messages = [_Message(communicator, items, *pair, at_once) for pair in enumerate(senders)]
         early = [list(each.early.values()) for each in messages]
-        sums = packing.packed_sum(communicator, devices, early, at_once)
+        sums = packing.packed_sum(communicator, devices, early, at_once, natively)
     lengths = [message.read_early(own) for message, own in zip(messages, sums, strict=True)]
     with tf.control_dependencies([check for each in messages for check in each.checks]):
         late = [list(each.late.values()) for each in messages]
         for message, own in zip(
-            messages, packing.packed_sum(communicator, devices, late), strict=True
+            messages,
+            packing.packed_sum(communicator, devices, late, natively=natively),
+            strict=True,
         ):
             message.sums.update(zip(message.late, own.tensors, strict=True))
         to_gather = [each.to_gather for each in messages]

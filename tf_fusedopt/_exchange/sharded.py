@@ -203,7 +203,8 @@ class _Part:
                 if index in self._own and self._own[index].source != Source.ZERO
             ]
             with tf.control_dependencies(checks):
-                flat = shards.join(parts, bucket.shard_size * self._group_size, dtype)
+                length = bucket.shard_size * self._group_size
+                flat = shards.join(parts, length, dtype, self._plan.is_native)
             return flat if self._factor is None else flat * tf.cast(self._factor, dtype)
 
     def take_gradient_shard(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from tf_fusedopt._ops import formats
+from tf_fusedopt._ops.narrow import stored_of
 from tf_fusedopt._ops.rule import Rule
 
 
@@ -56,7 +57,7 @@ class Buffers:
         return self.slots[role] if role in self.slots else getattr(self, role)
 
     def clear_window(self) -> None:
-        for variable in (self.accumulator, self.marks):
+        for variable in (stored_of(self.accumulator), self.marks):
             if variable is not None:
                 variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
 
@@ -134,7 +135,7 @@ class Step:
     hyperparameters: Hyperparameters
     micro_step: tf.Tensor
     learning_rate: tf.Tensor
-    divisor: tf.Tensor  # The loss scale, times the window for a mean.
+    divisor: tf.Tensor  # Of a gradient, such as the loss scale times the window.
     exclusions: tf.Tensor  # bool [variables, 2]: from decay, from layer adaptation.
     scales: tf.Tensor  # float64 [variables, 2]: of the rate, of the decay.
     active: tf.Tensor | None = None  # bool [variables]: had a gradient in this window.
@@ -151,6 +152,10 @@ class Step:
     def seed_of(self, operand: Operand) -> Callable[[], tf.Tensor]:
         """Of the random bits for rounding, which most steps never ask for."""
         return lambda: formats.seed_of(self.update_number(), operand.gradient.index)
+
+    def accumulation_seed_of(self, operand: Operand) -> Callable[[], tf.Tensor]:
+        """Counted down from the top, so that no update has a micro-step's random bits."""
+        return lambda: formats.seed_of(0xFFFFFFFF - self.micro_step, operand.gradient.index)
 
     def applies(self, square_sum: tf.Tensor) -> tf.Tensor | None:
         finite = tf.math.is_finite(square_sum) if self.settings.skip_nonfinite else None

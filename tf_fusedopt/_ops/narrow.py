@@ -31,25 +31,28 @@ class Narrow(VirtualVariable):
 
 
 class NarrowSlot(Narrow):
-    """Blocks of 8 bits turn to bfloat16 if the first step shows that the variable is a table."""
+    """With `is_open`, the first step decides between blocks of 8 bits and bfloat16."""
 
-    def __init__(self, stored: tf.Variable, format: Format, shape: Sequence[int]) -> None:
+    def __init__(
+        self, stored: tf.Variable, format: Format, shape: Sequence[int], is_open: bool = False
+    ) -> None:
         super().__init__(stored, format, shape)
-        self.may_widen = format.has_blocks
-        # What was loaded before that step, if it was saved in bfloat16. It lies on the host.
+        self.is_open = is_open
+        # What was loaded before that step, if blocks would round it. It lies on the host.
         self._unrounded: tf.Tensor | None = None
 
     @property
-    def was_loaded_wide(self) -> bool:
-        return self._unrounded is not None
+    def holds_bfloat16(self) -> bool:
+        return self._unrounded is not None or not self.format.has_blocks
 
-    def settle(self, wider: tf.Variable | None = None) -> None:
-        """Fixes the format: as it is, or as bfloat16 in `wider`."""
-        if wider is not None:
-            value = self.read_value()
-            self.holder, self.format = wider, Format.BFLOAT16
-            self.assign(value, read_value=False)
-        self.may_widen, self._unrounded = False, None
+    def settle(self) -> None:
+        self.is_open, self._unrounded = False, None
+
+    def move_to(self, stored: tf.Variable, format: Format) -> None:
+        value = self.read_value()
+        self.settle()
+        self.holder, self.format = stored, format
+        self.assign(value, read_value=False)
 
     def rounded(self, values: tf.Tensor, random: tf.Tensor) -> tf.Tensor:
         """Values that it stores exactly. With blocks they must be those of the whole slot."""
@@ -69,7 +72,7 @@ class NarrowSlot(Narrow):
         with self._converting():
             encoded = self._encoded(value)
             self.stored.assign(encoded, read_value=False)
-            if self.may_widen:
+            if self.is_open and self.format.has_blocks:
                 halves = tf.cast(value, tf.bfloat16)
                 fits = (tf.cast(halves, tf.float32), self._decoded(encoded))
                 in_halves, in_bytes = (tf.reduce_all(each == value) for each in fits)

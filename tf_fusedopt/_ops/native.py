@@ -68,6 +68,13 @@ def apply_pieces(
     return _call("apply_pieces", step, operands, square_sum, last_inputs=[sums])
 
 
+def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One float32 vector. Shapes are static."""
+    vector = library.load().ops.fused_opt_join(tf.constant(1.0), parts)
+    vector.set_shape([sum(each.shape.num_elements() for each in parts)])
+    return vector
+
+
 def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequence[int]) -> None:
     handles = [variable.handle for variable in variables]
     library.load().ops.fused_opt_assign(vector, handles, offsets=offsets)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
+from tf_fusedopt._ops.narrow import stored_of
 from tf_fusedopt._ops.rule import Update, square_sum_of
 from tf_fusedopt._ops.views import GivenRows, View, view_of
 
@@ -17,8 +18,9 @@ def accumulate(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
         buffers, gradient = operand.buffers, operand.gradient
         only_rows = gradient.source == Source.SPARSE and gradient.penalty is None
         view = GivenRows(buffers, gradient.rows) if only_rows else View(buffers)
-        total = tf.cast(view.read(buffers.accumulator), view.dtype) + _penalized(operand, view)
-        view.write(buffers.accumulator, tf.cast(total, buffers.accumulator.dtype))
+        weighted = _penalized(operand, view) * tf.cast(1 / step.divisor, view.dtype)
+        total = view.read_accumulator() + weighted
+        view.write_accumulator(total, step.accumulation_seed_of(operand))
         if buffers.marks is not None:
             marks = tf.ones(buffers.marks.shape, tf.bool)
             if only_rows:  # A GPU cannot scatter bool.
@@ -91,7 +93,7 @@ def clipped_gradient(step: Step, operand: Operand, square_sum: tf.Tensor) -> Gra
 
 def clear_accumulated(step: Step, operands: Sequence[Operand]) -> None:
     for own in (each.buffers for each in operands if each.gradient.source == Source.ACCUMULATED):
-        for variable in (own.accumulator, own.marks):
+        for variable in (stored_of(own.accumulator), own.marks):
             if variable is not None:
                 zeros = tf.zeros(variable.shape, variable.dtype)
                 View(own).write(variable, zeros, step.closes_window())

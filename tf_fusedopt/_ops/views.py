@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_fusedopt._ops import formats
 from tf_fusedopt._ops.interface import Buffers, Operand, Source, both
-from tf_fusedopt._ops.narrow import NarrowSlot
+from tf_fusedopt._ops.narrow import NarrowSlot, stored_of
 
 Seed = Callable[[], tf.Tensor]
 
@@ -87,6 +87,16 @@ class View:
                 value = slot.rounded(value, formats.random_bits(self._elements(), seed(), array))
             self.write(slot, value)
 
+    def read_accumulator(self) -> tf.Tensor:
+        return tf.cast(self.read(stored_of(self.buffers.accumulator)), self.dtype)
+
+    def write_accumulator(self, value: tf.Tensor, seed: Seed) -> None:
+        stored = stored_of(self.buffers.accumulator)
+        if stored.dtype != self.dtype:
+            random = formats.random_bits(self._elements(), seed(), 0)
+            value = tf.cast(formats.rounded_at_random(value, stored.dtype, random), stored.dtype)
+        self.write(stored, value)
+
     def _elements(self) -> tf.Tensor:
         """Where each value that it reads lies in the flattened variable."""
         return _numbered(self.buffers.weight.shape)
@@ -108,7 +118,7 @@ class View:
         if not shape.is_fully_defined():
             shape = tf.shape(self.buffers.weight)
         if gradient.source == Source.ACCUMULATED:
-            return self.read(self.buffers.accumulator)
+            return self.read_accumulator()
         if gradient.source == Source.ZERO:
             return tf.zeros(shape, self.dtype)
         values = tf.cast(gradient.values, self.dtype)

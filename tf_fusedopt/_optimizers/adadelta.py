@@ -37,8 +37,8 @@ class FusedAdadelta(FusedOptimizer):
         rho: The decay of both running means, in [0, 1].
         epsilon: Added under both roots. It sets the size of the first steps.
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype`, `master_weights` and `shard_state`. The other arguments
-            are those of every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype`, `master_weights` and
+            `shard_state`. The other arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -103,8 +103,8 @@ class FusedAdafactor(FusedOptimizer):
         clip_threshold: The largest root mean square of a direction.
         relative_step: Whether the rate is capped at 1 / sqrt(t).
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
-            every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype` and `master_weights`. The other
+            arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -35,8 +35,8 @@ class FusedAdagrad(FusedOptimizer):
         epsilon: Added under the root.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype`, `master_weights` and `shard_state`. The other arguments
-            are those of every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype`, `master_weights` and
+            `shard_state`. The other arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -45,8 +45,8 @@ class FusedAdam(FusedOptimizer):
         amsgrad: Whether to divide by the largest `v` so far.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

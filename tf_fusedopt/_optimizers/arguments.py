@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.selection import IMPLEMENTATIONS
-from tf_fusedopt._state.precision import MASTER_WEIGHTS, STATE_DTYPES
+from tf_fusedopt._state.precision import ACCUMULATOR_DTYPES, MASTER_WEIGHTS, STATE_DTYPES
 from tf_fusedopt._step import regularizers
 
 Check = Callable[[str, Any], Any]
@@ -154,6 +154,7 @@ COMMON: Checks = {
     "implementation": functools.partial(one_of, choices=IMPLEMENTATIONS),
     "state_dtype": functools.partial(one_of, choices=STATE_DTYPES),
     "master_weights": functools.partial(one_of, choices=MASTER_WEIGHTS),
+    "accumulator_dtype": functools.partial(one_of, choices=ACCUMULATOR_DTYPES),
     "shard_state": flag,
 }
 

@@ -35,19 +35,20 @@ from tf_fusedopt._state import listing, origin
 from tf_fusedopt._state import variables as variable_state
 from tf_fusedopt._state.allocator import allocate, settle_formats
 from tf_fusedopt._state.header import CheckpointHeader, Header
-from tf_fusedopt._state.layout import STATISTICS, Layout, Slot, rows_of
+from tf_fusedopt._state.layout import COUNTS, STATISTICS, Layout, Slot, rows_of
 from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import copies_of, path_of
 from tf_fusedopt._state.weights_file import WeightsFile
-from tf_fusedopt._step import deferral, early
+from tf_fusedopt._step import counts, deferral, early
 from tf_fusedopt._step.gradients import densified
-from tf_fusedopt._step.intake import take_gradients, with_regularizers_split
+from tf_fusedopt._step.intake import for_another_graph, take_gradients
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Request
+from tf_fusedopt._step.resident import ResidentGradients
 
 
 @dataclass(eq=False)
@@ -66,6 +67,7 @@ class _Built:
     measures: bool = False
     formats_are_open: bool = False  # Until the first step: see `_settle_formats`.
     under_xla: bool = False  # Whether `choices` are those for XLA.
+    resident: ResidentGradients = field(default_factory=ResidentGradients)
 
 
 class FusedOptimizer(_compat.KerasOptimizer):
@@ -100,6 +102,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         implementation: str = "auto",
         state_dtype: str = "float32",
         master_weights: str = "float32",
+        accumulator_dtype: str = "float32",
         shard_state: bool = False,
         exclusions: dict[str, Any] | None = None,
         groups: Sequence[dict[str, Any]] | None = None,
@@ -115,6 +118,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self.accumulation_reduction, self.skip_nonfinite = accumulation_reduction, skip_nonfinite
         self.implementation = implementation
         self.state_dtype, self.master_weights = state_dtype, master_weights
+        self.accumulator_dtype = accumulator_dtype
         self._strategy = tf.distribute.get_strategy()
         self.shard_state, self._first_replica = shard_state, first_replica_of(self._strategy)
         saved = exclusions or {}
@@ -198,7 +202,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
     def _only_exported(self) -> dict[str, tf.Variable]:
         values = self._hyperparameters().items()
         sources = {n: v for n, v in values if isinstance(v, keras.Variable | tf.Variable)}
-        return self._state.unsaved() | sources
+        resident = self._built.resident.variables if self.built else {}
+        return self._state.unsaved() | sources | resident
 
     def _rule(self) -> Rule:
         raise NotImplementedError
@@ -361,12 +366,13 @@ class FusedOptimizer(_compat.KerasOptimizer):
             variable_state.require_fixed_shapes(variables, {row.index for row in rows})
             values = self._hyperparameters()
             rows += [hyperparameters.row_for(values), *self._groups.rows(members)]
+            rows += [COUNTS] * (layout.window > 1)
             state = build_state(
                 self.name, layout, self._state.entries, rows, variables, native, self._micro_step
             )
             index_of = {key: index for index, key in enumerate(distinct)}
             built = _Built(variables, index_of, choices, native, list(values))
-            built.formats_are_open = any(row.format.has_blocks for row in rows)
+            built.formats_are_open = any(row.dense_format is not None for row in rows)
             self._origin.note("built", self._rates())
             # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
             try:
@@ -410,7 +416,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
 
     def _layout(self) -> Layout:
         window = self.gradient_accumulation_steps or 1
-        formats = self.state_dtype, self.master_weights
+        formats = self.state_dtype, self.master_weights, self.accumulator_dtype
         return Layout(
             self._rule().name,
             self._slot_runs(),
@@ -422,26 +428,45 @@ class FusedOptimizer(_compat.KerasOptimizer):
         )
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
-        """Takes one step, or one micro-step. Variables default to those it was built on."""
-        self._apply(grads, trainable_variables, loss_scale=None)
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Iterable[Any] | None = None,
+        count: Any = None,
+    ) -> None:
+        """Takes one step, or one micro-step.
+
+        Args:
+            grads: One for each variable.
+            trainable_variables: They default to those that it was built on.
+            count: What this replica's loss was averaged over, such as its unmasked tokens. A
+                window's mean weighs its micro-steps by it.
+        """
+        self._apply(grads, trainable_variables, None, count)
+
+    @property
+    def _takes_count(self) -> bool:
+        return bool(self.gradient_accumulation_steps) and self.accumulation_reduction == "mean"
 
     def _apply(
         self,
         grads: Sequence[Any],
         variables: Iterable[Any] | None,
         loss_scale: DynamicLossScale | None,
+        count: Any,
     ) -> None:
         if len(grads) == 0:
             return
+        count = counts.offered_to(self) if count is None else count
+        count = None if count is None else counts.checked(count)
         communicator = self._communicator or current_communicator(self._strategy)
         indices = self._indices_for(grads, variables)
         built, exchange = self._built, self._exchange(communicator.size)
         chosen = [built.variables[index] for index in indices]
         if later := deferral.current(self._communicator):
             built.measures = self._plan(communicator, loss_scale).settings.measures
-            split = with_regularizers_split(grads, chosen, later.will_write())
-            later.add(lambda given: self._apply(given, chosen, loss_scale), split, chosen)
+            sent = [*for_another_graph(grads, chosen, later.will_write()), count]
+            later.add(lambda got: self._apply(got[:-1], chosen, loss_scale, got[-1]), sent, chosen)
             return
         self._settle_formats(communicator, dict(zip(indices, grads, strict=True)))
         agreement.begin_step(communicator, self, grads, chosen, built.native, self._state.in_blocks)
@@ -470,6 +495,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
         if early.is_large(buffers, gradients):
             # A check that a gradient flows through would hold all buckets back for the last.
             checks = [each for each in checks if isinstance(each, tf.Operation)]
+        if under_xla and plan.settings.needs_global_norm and plan.settings.window == 1:
+            built.resident.keep(buffers, gradients)
         rate = hyperparameters.scalar_from("learning_rate", self.learning_rate, None)
         state = replicas[communicator.position()]
         with tf.device(state.device):
@@ -485,11 +512,11 @@ class FusedOptimizer(_compat.KerasOptimizer):
         built.measures = plan.settings.measures
         communicator.merge_call(
             functools.partial(run_step, plan, exchange, communicator, replicas),
-            Request(gradients, rate, numbers, checks),
+            Request(gradients, rate, numbers, checks, count if self._takes_count else None),
         )
 
     def _settle_formats(self, communicator: Communicator, grads: dict[int, Any]) -> None:
-        """Only gradients tell which variables are tables, whose slots cannot lie in blocks."""
+        """Only gradients tell which variables are updated by rows, which blocks cut through."""
         built = self._built
         sparse = {i for i, each in grads.items() if isinstance(each, tf.IndexedSlices)}
         sparse = set() if communicator.sparse_as_dense else sparse

@@ -59,8 +59,8 @@ class DGCMomentum(FusedOptimizer):
         min_size: Variables with fewer elements are averaged uncompressed, as sparse gradients are.
         momentum_masking: Whether an entry that is sent loses its momentum.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
-            `master_weights`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype` and `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -12,7 +12,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.hyperparameters import is_source
-from tf_fusedopt._state.layout import ACCUMULATOR, accumulator_row
+from tf_fusedopt._state.layout import ACCUMULATOR, COUNTS, accumulator_row
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.table import Entry, Row
 from tf_fusedopt._state.variables import backing
@@ -114,4 +114,4 @@ def _successor_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
 
 def _outside_windows(optimizer: Optimizer) -> Sequence[Entry]:
     entries = entries_of(optimizer).values()
-    return [each for each in entries if each.row.role not in (ACCUMULATOR, "marks")]
+    return [each for each in entries if each.row.role not in (ACCUMULATOR, COUNTS.role, "marks")]

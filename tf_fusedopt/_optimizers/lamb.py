@@ -48,8 +48,8 @@ class FusedLAMB(LayerwiseOptimizer):
         decay_in_trust_ratio: True follows the paper. False decays the weight before the step, as
             `keras.optimizers.Lamb` does.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -49,8 +49,8 @@ class FusedLARS(LayerwiseOptimizer):
         epsilon: Added to the trust ratio's denominator.
         nesterov: Whether to use Nesterov's momentum.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -34,8 +34,8 @@ class FusedLion(FusedOptimizer):
         beta_2: The decay of the momentum, in [0, 1].
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,12 +14,12 @@ from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, serializable
 from tf_fusedopt._state.header import FORMAT_VERSION, require_known_version
 from tf_fusedopt._state.variables import assign_copies, copies_of
-from tf_fusedopt._step import deferral
+from tf_fusedopt._step import counts, deferral
 from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 
 _PASSED_ON = frozenset(
     {"exclude_from_layer_adaptation", "add_group", "groups", "summary"}
-    | {"skipped_steps", "grad_norm", "bytes_sent"}
+    | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var"}
 )
 # Keras's wrapper saves its own unused iteration and rate first, then these.
 _STEP_COUNTER, _DYNAMIC_SCALE = "2", "3"
@@ -31,12 +33,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     fused. On an overflow all replicas skip the update together, and the scale halves. It changes
     only between accumulation windows.
 
-    Around a stock optimizer it follows Keras's rule, with a floor under the scale, and with all
-    replicas deciding together.
+    Under `mixed_float16`, `compile` puts it around a fused optimizer by itself. Around a stock
+    optimizer it follows Keras's rule, with a floor under the scale, and with all replicas deciding
+    together. The inner optimizer's arguments can be read and assigned on it.
 
     Example:
-        keras.mixed_precision.set_global_policy("mixed_float16")
-        model.compile(optimizer=LossScaleOptimizer(FusedAdamW()), loss="mse")
+        model.compile(optimizer=LossScaleOptimizer(FusedAdamW(), initial_scale=1024), loss="mse")
 
     Args:
         inner_optimizer: The optimizer that updates. Its `loss_scale_factor` is switched off.
@@ -46,6 +48,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         name: The optimizer's name.
         **legacy: What Keras's class takes from older configs, such as `dynamic=True`.
     """
+
+    _awaits_scaled_loss = False
 
     def __init__(
         self,
@@ -75,6 +79,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
         )
 
+    @classmethod
+    def for_compile(cls, inner: FusedOptimizer) -> LossScaleOptimizer:
+        """One that the user did not ask for, and whose custom step may not know of it."""
+        with inner._in_strategy():
+            wrapper = cls(inner, name="loss_scale_optimizer")
+        wrapper._awaits_scaled_loss = True
+        return wrapper
+
     def __str__(self) -> str:
         return _keras_2.describe(self)
 
@@ -89,15 +101,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_the_inners(name):
+            _refuse_beside_a_scale(name, value)
             setattr(self.inner_optimizer, name, value)
         else:
             super().__setattr__(name, value)
 
     def _is_the_inners(self, name: str) -> bool:
         inner = vars(self).get("inner_optimizer")
-        return isinstance(inner, FusedOptimizer) and (
-            name in inner._ARGUMENTS or isinstance(inner._check_of(name), arguments.Real)
-        )
+        return inner is not None and name in _arguments_of(inner.__class__)
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
@@ -108,30 +119,51 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if not self.built:
             variables = list(var_list)
             self.inner_optimizer.build(variables)
-            keras.optimizers.Optimizer.build(self, variables)
+            with _compat.overridden(self, use_ema=False, gradient_accumulation_steps=None):
+                keras.optimizers.Optimizer.build(self, variables)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        self._awaits_scaled_loss = False
         return keras.ops.multiply(loss, self.dynamic_scale)
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Iterable[Any] | None = None,
+        count: Any = None,
+    ) -> None:
+        inner = self.inner_optimizer
+        if self._awaits_scaled_loss:
+            raise ValueError(
+                "`compile` has added a loss scale for `mixed_float16`, but this step never called "
+                "`optimizer.scale_loss(loss)`, so its gradients would be divided by that scale. "
+                "Call it inside the tape, or pass `auto_scale_loss=False` to `compile`."
+            )
+        if count is not None and not isinstance(inner, FusedOptimizer):
+            raise ValueError(f"Only a fused optimizer takes a `count`, not {type(inner).__name__}.")
+        count = counts.offered_to(inner) if count is None else count
         variables = None if trainable_variables is None else list(trainable_variables)
         if variables is not None and len(grads) > 0:
             self.build(variables)
         # A subclass's own `apply` expects gradients that are unscaled, as Keras's wrapper gives.
-        if type(self.inner_optimizer).apply is FusedOptimizer.apply:
+        if type(inner).apply is FusedOptimizer.apply:
             loss_scale = DynamicLossScale(
                 self.dynamic_scale, self.step_counter, self.dynamic_growth_steps, self.min_scale
             )
-            self.inner_optimizer._apply(grads, variables, loss_scale)
-        elif later := deferral.current(getattr(self.inner_optimizer, "_communicator", None)):
-            chosen = variables or _compat.trained_variables(self.inner_optimizer)
-            later.add(lambda given: LossScaleOptimizer.apply(self, given, variables), grads, chosen)
+            inner._apply(grads, variables, loss_scale, count)
+        elif later := deferral.current(getattr(inner, "_communicator", None)):
+            later.add(
+                lambda got: LossScaleOptimizer.apply(self, got[:-1], variables, count=got[-1]),
+                [*grads, count],
+                variables or _compat.trained_variables(inner),
+            )
         else:
-            if communicator := getattr(self.inner_optimizer, "_communicator", None):
-                chosen = variables or _compat.trained_variables(self.inner_optimizer)
-                agreement.begin_step(communicator, self.inner_optimizer, grads, chosen)
-            super().apply(grads, variables)
+            if communicator := getattr(inner, "_communicator", None):
+                chosen = variables or _compat.trained_variables(inner)
+                agreement.begin_step(communicator, inner, grads, chosen)
+            with counts.offered([inner], lambda: count):
+                super().apply(grads, variables)
             floored = tf.clip_by_value(self.dynamic_scale, self.min_scale, MAX_SCALE)
             self.dynamic_scale.assign(floored)
 
@@ -175,6 +207,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return {**super().get_config(), "min_scale": self.min_scale}
 
 
+@functools.cache
+def _arguments_of(cls: type) -> frozenset[str]:
+    """Of an optimizer's constructor and its bases', less those that the wrapper has itself."""
+    constructors = (vars(each)["__init__"] for each in cls.__mro__ if "__init__" in vars(each))
+    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    return frozenset(names - {"self", "name", "learning_rate"})
+
+
 def _check_inner(inner: Any) -> None:
     _keras_2.refuse(inner)
     if not isinstance(inner, keras.optimizers.Optimizer) or isinstance(
@@ -184,7 +224,13 @@ def _check_inner(inner: Any) -> None:
             "`inner_optimizer` must be a Keras optimizer, and not a loss-scale wrapper. "
             f"Received: inner_optimizer={inner!r}"
         )
-    if getattr(inner, "skip_nonfinite", None) is False:
+    _refuse_beside_a_scale("skip_nonfinite", getattr(inner, "skip_nonfinite", None))
+
+
+def _refuse_beside_a_scale(name: str, value: Any) -> None:
+    if name == "loss_scale_factor" and value is not None:
+        raise ValueError("A dynamic loss scale takes the place of `loss_scale_factor`.")
+    if name == "skip_nonfinite" and value is not None and not value:
         raise ValueError(
             "A dynamic loss scale works by skipping overflows, so `inner_optimizer` cannot have "
             "`skip_nonfinite=False`."

@@ -79,8 +79,8 @@ class FusedMuon(FusedOptimizer):
         nesterov: Whether the direction looks one step ahead.
         rms_rate: Above 0. None leaves out both it and the root.
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype` and `master_weights`. The other arguments are those of
-            every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype` and `master_weights`. The other
+            arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -59,8 +59,8 @@ class FusedNadam(FusedOptimizer):
         beta_2: The decay of the second moment, in [0, 1).
         epsilon: Added to the denominator.
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype`, `master_weights` and `shard_state`. The other arguments
-            are those of every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype`, `master_weights` and
+            `shard_state`. The other arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

@@ -56,8 +56,8 @@ class FusedRMSprop(FusedOptimizer):
         centered: Whether to divide by the gradient's deviation, and not its root mean square.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

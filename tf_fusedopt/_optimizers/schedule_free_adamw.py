@@ -54,8 +54,8 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         epsilon: Added to the denominator.
         warmup_steps: The updates over which the rate rises from 0.
         **common: `regularizer`, `decay_regularized`, `accumulation_reduction`, `skip_nonfinite`,
-            `implementation`, `state_dtype`, `master_weights` and `shard_state`. The other arguments
-            are those of every Keras optimizer.
+            `implementation`, `accumulator_dtype`, `state_dtype`, `master_weights` and
+            `shard_state`. The other arguments are those of every Keras optimizer.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

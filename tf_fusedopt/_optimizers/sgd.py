@@ -39,8 +39,8 @@ class FusedSGD(FusedOptimizer):
         nesterov: Whether to use Nesterov's momentum.
         lazy: Whether a sparse gradient updates only the rows that it holds.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype`,
-            `master_weights` and `shard_state`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype`, `master_weights` and `shard_state`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {

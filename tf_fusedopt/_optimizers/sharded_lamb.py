@@ -37,10 +37,10 @@ class DistributedFusedLAMB(FusedLAMB):
             all-reduce only a shard across them.
         alignment: Each variable is padded to this many bytes, a power of two.
         use_master_param_norm: False takes the trust ratio's norm from the 16-bit weights.
-        use_master_acc_grad: False accumulates 16-bit variables' gradients in 16 bits.
+        use_master_acc_grad: False is a spelling of `accumulator_dtype="bfloat16"`.
         **common: Keras's optimizer arguments, and `regularizer`, `decay_regularized`,
-            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `state_dtype` and
-            `master_weights`.
+            `accumulation_reduction`, `skip_nonfinite`, `implementation`, `accumulator_dtype`,
+            `state_dtype` and `master_weights`.
     """
 
     _ARGUMENTS: ClassVar[arguments.Checks] = {
@@ -79,6 +79,13 @@ class DistributedFusedLAMB(FusedLAMB):
         self.alignment = alignment
         self.use_master_param_norm = use_master_param_norm
         self.use_master_acc_grad = use_master_acc_grad
+        if not self.use_master_acc_grad and common.get("accumulator_dtype") == "float32":
+            raise ValueError('`use_master_acc_grad=False` means `accumulator_dtype="bfloat16"`.')
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "use_master_acc_grad" and not self.use_master_acc_grad:
+            self.accumulator_dtype = "bfloat16"
 
     def _sharding(self) -> Sharding:
         whole = super()._sharding()
@@ -92,8 +99,9 @@ class DistributedFusedLAMB(FusedLAMB):
         return Sharding(group_size, whole.first_rank, self.alignment)
 
     def _layout(self) -> Layout:
-        narrow = not self.use_master_acc_grad
-        return dataclasses.replace(super()._layout(), narrow_accumulators=narrow)
+        # A `tf.train.Checkpoint` holds these in that dtype, and restores into no other.
+        halves = not self.use_master_acc_grad
+        return dataclasses.replace(super()._layout(), half_accumulators=halves)
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         settings = super()._settings(skip_nonfinite)

@@ -12,6 +12,7 @@ from tf_fusedopt._exchange.packing import byte_size
 from tf_fusedopt._exchange.protocol import Exchange
 from tf_fusedopt._ops.interface import Gradient
 from tf_fusedopt._ops.narrow import Narrow, stored_of
+from tf_fusedopt._state.layout import ACCUMULATOR
 from tf_fusedopt._state.state import State
 from tf_fusedopt._state.table import Entry
 from tf_fusedopt._state.variables import backing, path_of
@@ -79,7 +80,9 @@ def _formats(entries: Sequence[Entry]) -> str:
 
     slots = dict.fromkeys(label(each.copies[0]) for each in entries if each.row.is_slot)
     masters = [f"{label(e.copies[0])} master" for e in entries if e.row.role == "master"]
-    return ", ".join([*slots, *masters]) or "-"
+    windows = [label(e.copies[0]) for e in entries if e.row.role == ACCUMULATOR]
+    narrow = [f"{each} accumulator" for each in windows if each.endswith("16")]
+    return ", ".join([*slots, *masters, *narrow]) or "-"
 
 
 def _bytes(entries: Sequence[Entry]) -> int:

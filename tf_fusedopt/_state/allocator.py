@@ -66,20 +66,23 @@ def settle_formats(
     tables: Collection[int],
     seen: Collection[int],
 ) -> None:
-    """Before the first step. The 8-bit slots of `tables` turn to bfloat16, which has rows.
+    """Before the first lazy step. The slots of `tables` take bfloat16, which has rows.
 
-    Of a variable that is not among those `seen` with a gradient, the loaded values tell.
+    Of a variable that is not among those `seen` with a gradient, its slots' present form tells.
     """
     for entry in entries:
-        row, slots = entry.row, [each for each in entry.copies if isinstance(each, NarrowSlot)]
-        wider: Sequence[tf.Variable | None] = [None] * len(slots)
-        may_widen = entry.spans is None and any(each.may_widen for each in slots)
-        was_wide = row.index not in seen and any(each.was_loaded_wide for each in slots)
-        if may_widen and row.index is not None and (row.index in tables or was_wide):
-            weight = backing(variables[row.index])
-            wider = copies_of(_create(replace(row, format=Format.BFLOAT16), weight, row.shape))
-        for slot, own in zip(slots, wider, strict=True):
-            slot.settle(own)
+        row = entry.row
+        slots = [each for each in entry.copies if isinstance(each, NarrowSlot) and each.is_open]
+        if not slots or row.index is None or row.dense_format is None:
+            continue
+        has_rows = row.index in tables if row.index in seen else slots[0].holds_bfloat16
+        format = Format.BFLOAT16 if has_rows else row.dense_format
+        if format is not slots[0].format:
+            stored = _create(replace(row, format=format), backing(variables[row.index]), row.shape)
+            for slot, own in zip(slots, copies_of(stored), strict=True):
+                slot.move_to(own, format)
+        for slot in slots:
+            slot.settle()
 
 
 def _narrowed(
@@ -92,7 +95,7 @@ def _narrowed(
             narrow.append(Remainder(own, copies_of(weight)[position], span))
             continue
         shape = [span[1] - span[0]] if span else _shape_of(row, weight)
-        narrow.append(NarrowSlot(own, row.format, shape))
+        narrow.append(NarrowSlot(own, row.format, shape, is_open=row.dense_format is not None))
         if row.initial != 0:
             with tf.device("CPU:0"):
                 narrow[-1].assign(initial_value(row, weight, shape), read_value=False)

@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._state import precision
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.table import Merge, Placement, Row, Saved
 from tf_fusedopt._state.variables import backing, is_overwritten
 
 ACCUMULATOR = "gradient_accumulator"
+# See `_step/counts.py`.
+COUNTS = Row(
+    "window_counts", None, (2,), tf.float64, 0, Placement.REPLICA, Merge.MEAN, Saved.LISTED
+)
 SPANS = Row("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
 # They exist before the build.
 STATISTICS = (
@@ -54,9 +59,10 @@ class Layout:
     lazy: bool
     state_dtype: str = "float32"  # Of the variables for which no group gives another.
     master_weights: str = "float32"
+    accumulator_dtype: str = "float32"
     own_slots: bool = False  # Whether they may differ between replicas.
     sharding: Sharding | None = None  # Of the slots and the masters.
-    narrow_accumulators: bool = False  # Whether each has its variable's dtype.
+    half_accumulators: bool = False  # Whether a 16-bit variable's is saved in its own dtype.
 
 
 def accumulator_row(index: int, variable: Any) -> Row:
@@ -105,8 +111,12 @@ def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Itera
     # An arena is no place for the plain ops that write rows, or that empty it for sending.
     in_arena = not (layout.lazy or sends)
     for index, variable in enumerate(variables):
-        dtype = backing(variable).dtype if layout.narrow_accumulators else None
-        yield replace(accumulator_row(index, variable), dtype=dtype, in_arena=in_arena)
+        row = replace(accumulator_row(index, variable), in_arena=in_arena)
+        if layout.half_accumulators and (dtype := backing(variable).dtype).size == 2:
+            yield replace(row, dtype=dtype)
+        else:
+            format = precision.accumulator_format(layout.accumulator_dtype, variable)
+            yield replace(row, format=format)
         if layout.lazy and len(variable.shape) > 0 and not is_overwritten(variable):
             held = Placement.REPLICA, Merge.MAX, Saved.LISTED
             yield Row("marks", index, variable.shape[:1], tf.bool, False, *held)
@@ -131,6 +141,13 @@ def _slot_rows(
                 elif not is_overwritten(variable) and (slot.shape is None or shape is not None):
                     state_dtype = state_dtypes[index] if slot.narrows(variable) else "float32"
                     format = precision.slot_format(state_dtype, slot.name, variable)
-                    yield row(
-                        slot.name, index, shape, initial=slot.initial, in_arena=True, format=format
-                    )
+                    own = row(slot.name, index, shape, initial=slot.initial, in_arena=True)
+                    yield _with_format(own, format, layout.lazy, variable)
+
+
+def _with_format(row: Row, format: Format, lazy: bool, variable: Any) -> Row:
+    if not (lazy and format.has_blocks):
+        return replace(row, format=format)
+    # Until the first gradient tells, Keras's name for a table is the best guess.
+    first = Format.BFLOAT16 if variable.name == "embeddings" else format
+    return replace(row, format=first, dense_format=format)

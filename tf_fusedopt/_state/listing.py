@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._state.layout import COUNTS, SPANS
 from tf_fusedopt._state.table import Entry, Placement
 
 # Keras's names for rows that we name otherwise.
@@ -98,7 +99,9 @@ def assign_list(
 ) -> None:
     """`weights` may end with the positional state, as stock Keras's does."""
     variables = [*positional, *(each for entry in entries for each in entry.listed)]
-    if len(weights) != len(variables):
+    # Release 0.2 did not list a window's counts, which come last.
+    counts = sum(len(entry.listed) for entry in entries if entry.row is COUNTS)
+    if len(weights) not in (len(variables), len(variables) - counts):
         if len(weights) > len(positional):
             warnings.warn(
                 f"Optimizer '{name}' has {len(variables)} variables, but got {len(weights)}. It "
@@ -125,5 +128,5 @@ def _forget_unlisted(entries: Sequence[Entry]) -> None:
         for copy in entry.copies[entry.positional is not None :]:
             if entry.row.placement is Placement.DIVERGING:
                 copy.assign(entry.variable)
-            elif entry.row.placement is Placement.REPLICA and entry.row.index is not None:
+            elif entry.row.placement is Placement.REPLICA and entry.row.role != SPANS.role:
                 copy.assign(tf.zeros_like(copy))

@@ -1,4 +1,4 @@
-"""Chooses the format of each slot and master. docs/memory.md gives the reasons."""
+"""Chooses the format of each slot, accumulator and master. docs/memory.md gives the reasons."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.views import compute_dtype
-from tf_fusedopt._state.variables import backing
+from tf_fusedopt._state.variables import backing, is_overwritten
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
+ACCUMULATOR_DTYPES = ("float32", "bfloat16")
 MASTER_WEIGHTS = ("float32", "remainder", "none")
 MIN_ELEMENTS_IN_BYTES = 4096
 # The slots that are never negative, and need a wide range more than a sign.
@@ -27,10 +28,12 @@ def slot_format(state_dtype: str, slot: str, variable: Any) -> Format:
         return Format.BFLOAT16
     if math.prod(variable.shape) < MIN_ELEMENTS_IN_BYTES:
         return Format.FLOAT32
-    # Keras's name for a table. Any other shows itself by its first gradient.
-    if variable.name == "embeddings":
-        return Format.BFLOAT16
     return Format.UNSIGNED_BYTES if slot in _MAGNITUDES else Format.SIGNED_BYTES
+
+
+def accumulator_format(accumulator_dtype: str, variable: Any) -> Format:
+    narrows = compute_dtype(backing(variable)) == tf.float32 and not is_overwritten(variable)
+    return Format.BFLOAT16 if narrows and accumulator_dtype == "bfloat16" else Format.FLOAT32
 
 
 def master_format(master_weights: str, variable: Any) -> Format | None:

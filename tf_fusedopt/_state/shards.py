@@ -14,6 +14,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_fusedopt._ops import interface
+from tf_fusedopt._ops.widening import joined
 from tf_fusedopt._state.buckets import fill_buckets
 from tf_fusedopt._state.table import Span
 
@@ -92,16 +93,18 @@ def _round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
-def join(parts: list[tuple[int, tf.Tensor]], length: int, dtype: tf.DType) -> tf.Tensor:
+def join(
+    parts: list[tuple[int, tf.Tensor]], length: int, dtype: tf.DType, natively: bool = False
+) -> tf.Tensor:
     """A vector with each part at its offset, and zeros between them."""
     vectors, end = [], 0
     for offset, part in [*parts, (length, None)]:
         if offset > end:
             vectors.append(tf.zeros([offset - end], dtype))
         if part is not None:
-            vectors.append(tf.cast(tf.reshape(part, [-1]), dtype))
+            vectors.append(tf.cast(part, dtype))
             end = offset + part.shape.num_elements()
-    return tf.concat(vectors, axis=0)
+    return joined(vectors, natively)
 
 
 def cut(vector: tf.Tensor, spans: list[tuple[int, int]]) -> list[tf.Tensor]:

@@ -60,6 +60,8 @@ class Row:
     configured: bool = False  # By the user, so saved state that lacks it leaves it as it is.
     in_arena: bool = False  # If its variable is small, and the kernels update it.
     format: Format = Format.FLOAT32  # Any other is stored so, and read and written as float32.
+    # With `lazy`: the format of blocks that it takes unless the first gradient is sparse.
+    dense_format: Format | None = None
 
     @property
     def per_replica(self) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import interface, native, portable
+from tf_fusedopt._ops import interface, native
 from tf_fusedopt._ops.interface import Buffers, Gradient, Implementation, Operand, Source, Step
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._step import early
@@ -119,12 +119,6 @@ def sort(
             averaged=averages and own.average is not None and seen[index] == listed[index],
         )
         implementation = variable.choice.implementation
-        if (
-            implementation is native
-            and own.accumulator is not None
-            and own.accumulator.dtype.size == 2
-        ):
-            implementation = portable  # The kernels have float32 accumulators only.
         calls.setdefault((turn, implementation, own.device, variable.rule), []).append(operand)
     return [
         Call(key[1], key[2], with_rule(step, key[3]), calls[key][start : start + _MAX_OPERANDS])

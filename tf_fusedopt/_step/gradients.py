@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.interface import Buffers, Gradient, Operand, Source
 from tf_fusedopt._ops.views import View, compute_dtype, row_count
+from tf_fusedopt._ops.widening import HALF_TYPES, unwidened
 
 
 def checked_gradient(index: int, given: Any, buffers: Buffers, checks: list[tf.Tensor]) -> Gradient:
@@ -96,8 +97,8 @@ def range_check(rows: tf.Tensor, buffers: Buffers) -> tf.Operation | None:
 def _as_floats(given: Any, buffers: Buffers) -> tf.Tensor:
     dtype = compute_dtype(buffers.weight)
     values = given if isinstance(given, tf.Tensor) else _converted(given, buffers, dtype)
-    if values.dtype in (dtype, buffers.weight.dtype):
-        return values
+    if dtype == tf.float32 and values.dtype in (tf.float32, *HALF_TYPES):
+        return unwidened(values)
     if not (values.dtype.is_floating or (values.dtype.is_complex and dtype.is_complex)):
         raise ValueError(
             f"The gradient of variable '{buffers.name}' must be of a floating-point type, "

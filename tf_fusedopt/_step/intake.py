@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source
+from tf_fusedopt._ops.widening import unwidened
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step import regularizers
 from tf_fusedopt._step.gradients import as_dense, checked_gradient
@@ -57,10 +58,10 @@ def take_gradients(
     return _fuse_regularizers(taken, variables, buffers)
 
 
-def with_regularizers_split(
+def for_another_graph(
     grads: Sequence[Any], variables: Sequence[Any], written: Collection[int]
 ) -> list[Any]:
-    """For `take_gradients` in another graph, which cannot see how these were computed.
+    """Splits the regularizers off and leaves out the casts, which only this graph can see.
 
     `written` has the `id` of each weight that an update will change before these are used.
     """
@@ -68,10 +69,12 @@ def with_regularizers_split(
     listed = Counter(map(id, weights))
 
     def split(gradient: Any, variable: Any, weight: tf.Variable) -> Any:
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.IndexedSlices(unwidened(gradient.values), gradient.indices)
         is_plain = tf.is_symbolic_tensor(gradient) and gradient.shape == weight.shape
         is_updated_once = listed[id(weight)] == 1 and id(weight) not in written
         can_split = is_plain and is_updated_once and _has_fusable_regularizer(variable)
-        return (splitter.split(gradient, weight) if can_split else None) or gradient
+        return (splitter.split(gradient, weight) if can_split else None) or unwidened(gradient)
 
     return list(map(split, grads, variables, weights))
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Settings
 from tf_fusedopt._ops.rule import Rule
-from tf_fusedopt._ops.selection import OVERWRITE, Choice
+from tf_fusedopt._ops.selection import NATIVE, OVERWRITE, Choice
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 
 
@@ -34,6 +34,10 @@ class Plan:
     static_divisor: float
     loss_scale: DynamicLossScale | None
     sparse: Collection[int]  # The variables that have had a sparse gradient, on any replica.
+
+    @property
+    def is_native(self) -> bool:
+        return {each.choice for each in self.variables} - {OVERWRITE} == {NATIVE}
 
     @property
     def overwritten(self) -> set[int]:

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._ops.interface import Penalty, after
+from tf_fusedopt._ops.widening import unwidened
 
 _FUSABLE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 _READERS = frozenset(
@@ -72,7 +73,7 @@ class Splitter:
                 scalars[term.kind].append(self._scalar_of(term))
         if not any(scalars.values()):
             return None
-        return Split(_sum(rest), Penalty(_sum(scalars["l1"]), _sum(scalars["l2"])))
+        return Split(unwidened(_sum(rest)), Penalty(_sum(scalars["l1"]), _sum(scalars["l2"])))
 
     def _scalar_of(self, term: _Term) -> tf.Tensor:
         scalar = _as_scalar(term.tiled)

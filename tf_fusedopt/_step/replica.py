@@ -10,8 +10,9 @@ import tensorflow as tf
 from tf_fusedopt._ops.interface import Gradient, Hyperparameters, Source, Step, after, both
 from tf_fusedopt._ops.narrow import Remainder
 from tf_fusedopt._ops.views import View
+from tf_fusedopt._state.layout import COUNTS
 from tf_fusedopt._state.state import ReplicaState
-from tf_fusedopt._step import calls
+from tf_fusedopt._step import calls, counts
 from tf_fusedopt._step.plan import Plan
 
 
@@ -23,6 +24,7 @@ class Request:
     learning_rate: tf.Tensor
     hyperparameters: Hyperparameters
     checks: list[tf.Tensor]  # Nothing may be written before these have run.
+    count: tf.Tensor | None = None  # What the loss was averaged over.
 
 
 class Replica:
@@ -30,6 +32,7 @@ class Replica:
         """Begins the step: reads all that its calls have in common."""
         self.plan, self.state, self._given = plan, state, request.gradients
         self._whole = {each.index for each in self._given if each.source != Source.SPARSE}
+        self._mean_weight: tf.Tensor | None = None
         with tf.device(state.device):
             divisor = tf.constant(plan.static_divisor, tf.float64)
             if plan.loss_scale is not None:
@@ -47,10 +50,12 @@ class Replica:
                 state["scales"].read_value(),
             )
 
-    def accumulate(self, present: Collection[int]) -> None:
+    def accumulate(self, present: Collection[int], count: counts.Count | None) -> None:
         state, step = self.state, self.step
         with tf.device(state.device):
-            done = calls.accumulate(self.plan, step, state.buffers, self._given)
+            divisor, self._mean_weight = counts.advance(state[COUNTS.role], step, count)
+            weighted = dataclasses.replace(step, divisor=divisor)
+            done = calls.accumulate(self.plan, weighted, state.buffers, self._given)
             now = tf.constant([index in present for index in range(len(state.buffers))])
             continues = tf.not_equal(step.micro_step % step.settings.window, 0)
             active = now | (state["active"] & continues)
@@ -64,6 +69,13 @@ class Replica:
             return self._given
         return [Gradient(i, Source.ACCUMULATED) for i in range(len(self.state.buffers))]
 
+    def on_accumulators(self, step: Step) -> Step:
+        """`step`, for kernels that read the window's gradients where they lie."""
+        if self._mean_weight is None:
+            return step
+        with tf.device(self.state.device):
+            return dataclasses.replace(step, divisor=step.divisor * self._mean_weight)
+
     def drain(self, gradients: Iterable[Gradient]) -> list[Gradient]:
         """The same gradients as tensors, which can be sent. Their accumulators are emptied."""
         with tf.device(self.state.device):
@@ -74,14 +86,21 @@ class Replica:
     def _drain(self, index: int) -> Gradient:
         own = self.state.buffers[index]
         if own.marks is None or index in self._whole or not self.plan.variables[index].lazy:
-            gradient = Gradient(index, Source.DENSE, tf.convert_to_tensor(own.accumulator))
+            gradient = Gradient(
+                index, Source.DENSE, self._evened(index, View(own).read_accumulator())
+            )
             own.clear_window()
             return gradient
         rows = tf.where(own.marks)[:, 0]
         values = tf.gather(own.accumulator, rows)
         own.accumulator.scatter_update(tf.IndexedSlices(tf.zeros_like(values), rows))
         own.marks.assign(tf.zeros(own.marks.shape, tf.bool), read_value=False)
-        return Gradient(index, Source.SPARSE, values, rows)
+        return Gradient(index, Source.SPARSE, self._evened(index, values), rows)
+
+    def _evened(self, index: int, values: tf.Tensor) -> tf.Tensor:
+        """As if the weights' mean were 1. It may differ between replicas, and the divisor not."""
+        is_sum = self._mean_weight is not None and not self.plan.variables[index].overwritten
+        return values / tf.cast(self._mean_weight, values.dtype) if is_sum else values
 
     def update(
         self, step: Step, gradients: Sequence[Gradient], total: tf.Tensor | None = None

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
-
-_SUMS = ("sum", "none", None)
+from tf_fusedopt._fit.counting import SUMS, samples_in
+from tf_fusedopt._step import counts
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -102,8 +102,7 @@ def _without_a_static_zero(value: Any) -> Any:
 
 def _weight_of(model: keras.Model, data: Any) -> tf.Tensor:
     """This replica's share of the batch, over an even share."""
-    x, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-    samples = tf.shape(next(each for each in tf.nest.flatten(x) if each is not None))[0]
+    samples = samples_in(data)
     with tf.control_dependencies(_checks_of_batch_statistics(model, samples)):
         own = tf.cast(samples, tf.float32)
     context = tf.distribute.get_replica_context()
@@ -122,26 +121,26 @@ def _checks_of_batch_statistics(model: keras.Model, samples: tf.Tensor) -> list[
     return []
 
 
-@contextlib.contextmanager
-def _loss_weighted(model: keras.Model, weights: Mapping[Any, tf.Tensor]) -> Iterator[None]:
+def _loss_weighted(
+    model: keras.Model, weights: Mapping[Any, tf.Tensor]
+) -> contextlib.AbstractContextManager[None]:
     """Keras weighs the replicas' mean losses alike, however few samples one of them has."""
-    compute_loss, attributes = model.compute_loss, vars(model)
+    compute_loss = model.compute_loss
 
     def weighted(*arguments: Any, **options: Any) -> tf.Tensor:
         loss = compute_loss(*arguments, **options)
-        if any(getattr(each, "reduction", "mean") in _SUMS for each in tf.nest.flatten(model.loss)):
+        if any(getattr(each, "reduction", "mean") in SUMS for each in tf.nest.flatten(model.loss)):
+            return loss
+        # A window weighs the replicas itself.
+        if any(
+            counts.offered_to(each) is not None for each in _compat.optimizers_in(model.optimizer)
+        ):
             return loss
         weight = tf.cast(weights[tf.distribute.get_replica_context()], loss.dtype)
         # Only the gradient: the reported loss is weighted by the samples already.
         return tf.custom_gradient(lambda x: (tf.identity(x), lambda dx: dx * weight))(loss)
 
-    before = {name: attributes[name] for name in attributes.keys() & {"compute_loss"}}
-    attributes["compute_loss"] = weighted
-    try:
-        yield
-    finally:
-        del attributes["compute_loss"]
-        attributes.update(before)
+    return _compat.overridden(model, compute_loss=weighted)
 
 
 def _require_same_step(model: keras.Model) -> None:

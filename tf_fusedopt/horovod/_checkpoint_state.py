@@ -12,7 +12,7 @@ import numpy as np
 
 from tf_fusedopt import _compat
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, entry_of
-from tf_fusedopt._state.layout import SPANS
+from tf_fusedopt._state.layout import COUNTS, SPANS
 from tf_fusedopt._state.merging import SavedCopy, fit
 from tf_fusedopt._state.table import Entry, Merge, Row
 from tf_fusedopt.horovod import _local
@@ -20,7 +20,7 @@ from tf_fusedopt.horovod._checkpoint_files import Reader
 from tf_fusedopt.horovod._held import COMPILED, Optimizer
 
 _WEIGHT, _SEED = Row("weight"), Row("seed", merge=Merge.KEEP)
-_MASTER = re.compile(r"_master_\d+(_replica_0)?$")
+_OPTIONAL = re.compile(rf"_(master_\d+|{COUNTS.role})(_replica_0)?$")
 
 
 class Inventory:
@@ -58,7 +58,8 @@ class Inventory:
         saved = saved | {name: self.description[name] for name in self.variables.keys() & local}
         for subject in self.description if only_shared else {**self.description, **saved}:
             # `master_weights` may have changed. A missing master starts from its weight.
-            is_optional = _MASTER.search(subject) and (subject in saved) != (
+            # Release 0.2 saved no counts.
+            is_optional = _OPTIONAL.search(subject) and (subject in saved) != (
                 subject in self.variables
             )
             if saved.get(subject) != self.description.get(subject) and not is_optional:
@@ -106,10 +107,10 @@ class _Part(NamedTuple):
         spans = table and [reader.read(r, table, np.dtype(np.int64)) for r in range(reader.ranks)]
         values: dict[str, np.ndarray | None] = {}
         for name, entry in self.entries.items():
-            if entry.row.role == "master" and name not in reader.manifest["description"]:
-                values[name] = np.zeros(entry.variable.shape, np.float32)
-                continue
             dtype, index = np.dtype(entry.variable.dtype.as_numpy_dtype), entry.row.index
+            if _OPTIONAL.search(name) and name not in reader.manifest["description"]:
+                values[name] = np.zeros(entry.variable.shape, dtype)
+                continue
             saved = [
                 SavedCopy(
                     functools.partial(reader.read, each, name, dtype),
@@ -131,5 +132,5 @@ def _describe(entry: Entry) -> str:
 
 
 def _kind_of(optimizer: Optimizer) -> str:
-    window = optimizer.gradient_accumulation_steps
+    window = vars(optimizer).get("gradient_accumulation_steps")  # A wrapper has none of its own.
     return type(optimizer).__name__ + (f" (accumulating {window} steps)" if window else "")

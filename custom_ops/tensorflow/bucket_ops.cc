@@ -1,5 +1,4 @@
-// Copies parts of one vector into variables, in place. AssignVariableOp would make each variable
-// share the vector's memory, and the next update would then have to copy it.
+// The ops that fill a bucket for a collective, and that empty one.
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -10,6 +9,53 @@
 namespace fusedopt {
 namespace {
 
+// Joins tensors of any float type into one float32 vector, with no float32 copy of each.
+template <class Device>
+class JoinOp : public tf::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(tf::OpKernelContext* context) override {
+    const tf::Tensor& divisor = context->input(0);
+    OP_REQUIRES(context, divisor.dims() == 0, AsStatus("the divisor must be a scalar"));
+    int64_t size = 0;
+    for (int i = 1; i < context->num_inputs(); ++i) size += context->input(i).NumElements();
+    tf::Tensor* vector;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {size}, &vector));
+
+    std::vector<FoTensor> tensors(context->num_inputs() - 1);
+    float* next = static_cast<float*>(vector->data());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const tf::Tensor& part = context->input(i + 1);
+      FoTensor& tensor = tensors[i];
+      tensor.gradient = part.data(), tensor.gradient_type = BufferOf(part).type;
+      tensor.source = FO_DENSE, tensor.flags = FO_REPLACES;
+      tensor.size = part.NumElements(), tensor.row_size = 1;
+      tensor.accumulator = next;
+      next += tensor.size;
+    }
+    FoStep step{};
+    step.stage = FO_ACCUMULATE, step.window = 1;
+    step.divisor = static_cast<const float*>(divisor.data());
+    step.tensors = tensors.data(), step.tensor_count = tensors.size();
+    OP_REQUIRES_OK(context, Device::Run(context, Signature(), &step));
+  }
+};
+
+REGISTER_OP("FusedOptJoin")
+    .Input("divisor: float32")
+    .Input("parts: T")
+    .Output("vector: float32")
+    .Attr("T: list({float32, float16, bfloat16}) >= 1")
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+REGISTER_KERNEL_BUILDER(Name("FusedOptJoin").Device(tf::DEVICE_CPU), JoinOp<Cpu>);
+#ifdef FO_WITH_CUDA
+REGISTER_KERNEL_BUILDER(Name("FusedOptJoin").Device(tf::DEVICE_GPU), JoinOp<Gpu>);
+#endif
+
+// Copies parts of one vector into variables, in place. AssignVariableOp would make each variable
+// share the vector's memory, and the next update would then have to copy it.
 template <class Device>
 class AssignOp : public tf::OpKernel {
  public:

@@ -1,0 +1,77 @@
+// Reads a sparse gradient as the dense one, without building it.
+//
+// Padding tokens put thousands of entries on one row, and one GPU thread would take milliseconds to
+// add them up. So a GPU first sums each aligned run of kRun entries that share a row, and then each
+// such run of runs, into FoTensor::run_sums. The order of a sum still depends on `rows` alone.
+#ifndef FUSEDOPT_STEP_SPARSE_H_
+#define FUSEDOPT_STEP_SPARSE_H_
+
+#include "step/walk.h"
+
+namespace fusedopt {
+
+constexpr int kRun = 32, kLongRun = kRun * kRun;
+
+// The rows of run_sums: one for each run, and then one for each long run.
+FO_INLINE int64_t RunCount(const FoTensor& tensor) {
+  return tensor.entries / kRun + tensor.entries / kLongRun;
+}
+
+FO_INLINE bool BeginsRun(const FoTensor& tensor, int64_t entry, int length) {
+  return entry % length == 0 && entry + length <= tensor.entries &&
+         tensor.rows[entry + length - 1] == tensor.rows[entry];
+}
+
+// Adds up load(data, type, item) over a row's entries, and moves `entry` past them.
+template <class Value, bool kHasRunSums, class Load>
+FO_INLINE Value SumEntries(const FoTensor& tensor, int64_t row, int64_t& entry, int64_t end,
+                           Load load) {
+  Value sum = 0.0f;
+  while (entry < end && tensor.rows[entry] == row) {
+    if (kHasRunSums && BeginsRun(tensor, entry, kRun)) {
+      const bool is_long = BeginsRun(tensor, entry, kLongRun);
+      const int64_t item = is_long ? tensor.entries / kRun + entry / kLongRun : entry / kRun;
+      sum = sum + load(tensor.run_sums, FO_FLOAT32, item);
+      entry += is_long ? kLongRun : kRun;
+    } else {
+      sum = sum + load(tensor.gradient, tensor.gradient_type, entry++);
+    }
+  }
+  return sum;
+}
+
+template <class P>
+FO_INLINE P GatherSparse(const FoTensor& tensor, Place place) {
+  constexpr bool kHasRunSums = P::kTeam > 1;
+  if (place.first_entry == place.end_entry) return 0.0f;
+  const int64_t width = tensor.row_size, end = place.end_entry;
+  int64_t row = place.offset / width, column = place.offset - row * width;
+  int64_t entry = place.first_entry;
+  if (tensor.rows[entry] < row) entry = FirstEntryFrom(tensor.rows, entry, end, row);
+
+  if (column + place.count <= width) {
+    return SumEntries<P, kHasRunSums>(
+        tensor, row, entry, end, [&](const void* data, int type, int64_t item) FO_LAMBDA {
+          return P::Load(data, type, item * width + column, place.count);
+        });
+  }
+  // The pack straddles rows. FromLanes asks for the lanes in order.
+  return P::FromLanes([&](int lane) FO_LAMBDA {
+    if (lane >= place.count) return 0.0f;
+    int64_t next = entry;
+    const float sum = SumEntries<float, kHasRunSums>(
+        tensor, row, next, end, [&](const void* data, int type, int64_t item) FO_LAMBDA {
+          return LoadScalar(data, type, item * width + column);
+        });
+    if (++column == width) {
+      column = 0;
+      ++row;
+      entry = next;
+    }
+    return sum;
+  });
+}
+
+}  // namespace fusedopt
+
+#endif  // FUSEDOPT_STEP_SPARSE_H_

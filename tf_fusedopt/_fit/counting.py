@@ -1,0 +1,118 @@
+"""Finds what a training step's loss was averaged over, for the optimizer's window."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _compat
+from tf_fusedopt._optimizers.base import FusedOptimizer
+from tf_fusedopt._step import counts
+
+SUMS = ("sum", "none", None)
+
+
+class _Term(NamedTuple):
+    """One of the losses that `compile` was given, on one batch."""
+
+    is_summed: bool = False
+    elements: tf.Tensor | None = None  # What it was averaged over, unless that is the samples.
+    # Terms with the same one have the same count in every batch.
+    origin: Hashable = None
+
+
+# By their position among the model's losses.
+_terms: ContextVar[dict[int, _Term] | None] = ContextVar("terms", default=None)
+
+
+def attach(model: keras.Model) -> None:
+    """After each `compile`."""
+
+    def make_train_function(*arguments: Any, **options: Any) -> Any:
+        with _compat.overridden(model, train_step=_counting(model, model.train_step)):
+            return type(model).make_train_function(model, *arguments, **options)
+
+    vars(model).setdefault("make_train_function", make_train_function)
+    _compat.hook_losses(model, _call_loss)
+
+
+def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
+    is_keras_step = getattr(train_step, "__func__", None) is keras.Model.train_step
+
+    @functools.wraps(train_step)
+    def step(data: Any) -> Any:
+        held = _compat.optimizers_in(model.optimizer)
+        takers = [each for each in held if isinstance(each, FusedOptimizer) and each._takes_count]
+        if not takers:
+            return train_step(data)
+        terms: dict[int, _Term] = {}
+
+        def count() -> tf.Tensor | None:
+            # Of a custom step that computes its own loss nothing is known.
+            return _count_of(model, list(terms.values()), data) if terms or is_keras_step else None
+
+        token = _terms.set(terms)
+        try:
+            with counts.offered(takers, count):
+                return train_step(data)
+        finally:
+            _terms.reset(token)
+
+    return step
+
+
+def _count_of(model: keras.Model, terms: list[_Term], data: Any) -> tf.Tensor | None:
+    if terms and all(each.is_summed for each in terms):
+        return None
+    is_one_count = len({each.origin for each in terms}) == 1 and terms[0].elements is not None
+    if is_one_count and not _compat.has_added_losses(model):
+        return terms[0].elements
+    return samples_in(data)
+
+
+def samples_in(data: Any) -> tf.Tensor:
+    batched = (each for each in tf.nest.flatten(data) if each is not None and each.shape.rank != 0)
+    return tf.shape(next(batched))[0]
+
+
+def _call_loss(
+    position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> tf.Tensor:
+    if (terms := _terms.get()) is None:
+        return loss(y_true, y_pred, sample_weight)
+    terms[position] = _Term(is_summed=loss.reduction in SUMS)
+    if terms[position].is_summed or type(loss).__call__ is not keras.Loss.__call__:
+        return loss(y_true, y_pred, sample_weight)
+
+    def call(*arguments: Any) -> tf.Tensor:
+        values = loss.call(*arguments)
+        terms[position] = _term_of(loss.reduction, values, y_pred, sample_weight)
+        return values
+
+    return _with_call(loss, call)(y_true, y_pred, sample_weight)
+
+
+def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
+    """A copy, as the user's own is shared with other replicas, and perhaps with other models."""
+    copy = object.__new__(type(loss))
+    vars(copy).update(vars(loss), call=call)
+    return copy
+
+
+def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Term:
+    """Keras divides by the weights' sum, the unmasked elements or all elements."""
+    values = tf.convert_to_tensor(given) if not isinstance(given, tf.RaggedTensor) else given
+    if values.shape.rank == 0:
+        return _Term()
+    masks = [each for each in map(_compat.mask_of, (y_pred, given)) if each is not None]
+    weights = sample_weight if reduction == "mean_with_sample_weight" else None
+    if not masks and weights is None:
+        return _Term(elements=tf.size(values), origin=object())
+    mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
+    origin = tuple(map(id, (*masks, weights)))
+    return _Term(elements=tf.reduce_sum(_compat.masked_weights(weights, mask)), origin=origin)

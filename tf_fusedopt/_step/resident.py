@@ -1,0 +1,48 @@
+"""Keeps a CPU's gradients in the same memory from step to step, under XLA.
+
+A step that needs the global norm holds all gradients at once, and XLA puts them in one temporary
+block. Unless oneDNN's allocator is on, a block of that size is mapped anew for each step, and every
+page of it faults. A gradient that is assigned to a variable is computed in that variable's memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt import _compat
+from tf_fusedopt._ops import interface
+from tf_fusedopt._ops.interface import Buffers, Gradient, Source
+from tf_fusedopt._step import early
+
+# A variable costs about as much to pass as a few pages do to fault.
+_MIN_ELEMENTS = 1 << 16
+
+
+class ResidentGradients:
+    def __init__(self) -> None:
+        self.variables: dict[str, tf.Variable] = {}
+
+    def keep(self, buffers: Sequence[Buffers], gradients: Sequence[Gradient]) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        for gradient in gradients if early.is_large(buffers, gradients) else ():
+            own, values = buffers[gradient.index], gradient.values
+            if gradient.source != Source.DENSE or not interface.is_host(own.device):
+                continue
+            is_made_here = (
+                values is not None
+                and tf.is_symbolic_tensor(values)
+                and values.graph is graph
+                and values.op.inputs
+            )
+            if is_made_here and (own.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
+                self._variable_for(gradient, own).assign(values, read_value=False)
+
+    def _variable_for(self, gradient: Gradient, own: Buffers) -> tf.Variable:
+        dtype = tf.convert_to_tensor(gradient.values).dtype
+        if (name := f"gradient_{gradient.index}_{dtype.name}") not in self.variables:
+            with tf.init_scope(), tf.device(own.device):
+                zeros = tf.zeros(own.weight.shape, dtype)
+                self.variables[name] = _compat.UnmirroredVariable(zeros, trainable=False, name=name)
+        return self.variables[name]
