@@ -56,7 +56,7 @@ wheels:
 	$(PYTHON) -m custom_ops.builder.wheels $(ARGS)
 
 # Rewrites the tables and the charts in docs/.
-benchmark: library horovod
+benchmark: library horovod .venv-h100/.ready
 	$(DEV)/python -m benchmarks $(ARGS)
 
 # Makes no environment: it is meant for a GPU machine as it is, without a network.

@@ -14,6 +14,8 @@ _ROOT = Path(__file__).resolve().parents[1]
 _ELEMENTWISE = "--no-keras-xla adadelta adagrad adamax ftrl nadam schedulefreeadamw"
 # A page of docs/ holds each one's output between `<!-- figures: name -->` and `<!-- end -->`.
 _COMMANDS = {
+    "recipe": "recipe",
+    "h100": "h100",
     "whole-step": "whole_step",
     "formats": "formats",
     "formats-training": "formats_training",
