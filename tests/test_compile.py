@@ -40,13 +40,10 @@ def test_who_gets_which_scale():
     assert type(compiled(fo.FusedAdam()).optimizer) is fo.FusedAdam
 
 
-def test_float16_layers_get_it_under_another_global_policy():
+def test_a_saved_model_keeps_its_scale_under_another_global_policy(tmp_path):
+    compiled(fo.FusedAdam(), "mse").save(tmp_path / "model.keras")
     keras.config.set_dtype_policy("float32")
-    model = small_model(dtype="mixed_float16")
-    model.compile(fo.FusedAdam(loss_scale_factor=8.0))
-    assert model.optimizer.loss_scale_factor == 8
-    model.compile(fo.FusedAdam())
-    assert type(model.optimizer) is OURS
+    assert type(keras.saving.load_model(tmp_path / "model.keras").optimizer) is OURS
 
 
 def test_an_overflow_on_one_replica_skips_on_all(mirrored):

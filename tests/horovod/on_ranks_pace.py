@@ -46,7 +46,8 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
     assert_alike_on_all_ranks(model.weights)
 
 
-def test_a_rank_votes_while_the_step_before_runs(monkeypatch):
+@pytest.mark.parametrize("logs_each_step", [False, True])
+def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monkeypatch):
     votes, cast, seen = [], _pace._Pace._cast, []
     monkeypatch.setattr(
         _pace._Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1]
@@ -56,12 +57,14 @@ def test_a_rank_votes_while_the_step_before_runs(monkeypatch):
         def train_step(self, data):
             votes[-1].result(60)
             seen.append(len(votes))
-            hvd.allreduce(tf.constant([1, 2, 3]), op=hvd.Max)  # It must not be taken for a vote.
+            hvd.allreduce(tf.constant([1, 2, 3, 4]), op=hvd.Max)  # It must not be taken for a vote.
             return super().train_step(data)
 
     model = Watching(small_model().layers)
-    fit_shard(model, hvd.DistributedOptimizer(fo.FusedSGD()), "eager")
-    assert seen == [2, 3, 4, 5]
+    logger = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)
+    callbacks = [logger] * (logs_each_step and RANK == 0)
+    fit_shard(model, hvd.DistributedOptimizer(fo.FusedSGD()), "eager", callbacks=callbacks)
+    assert seen == ([1, 2, 3, 4] if logs_each_step else [2, 3, 4, 5])
     assert_alike_on_all_ranks(model.weights)
 
 

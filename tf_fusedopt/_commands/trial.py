@@ -97,12 +97,13 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
     model, loss, data = workload.load(batch_size)
     policies = {layer.dtype_policy.name for layer in _compat.all_layers(model) if _is_leaf(layer)}
     if trial.state_dtype is None:
-        optimizer = keras.optimizers.AdamW(**RECIPE)
-        if "mixed_float16" in policies:  # `compile` gives it none if the model was loaded.
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        optimizer, wrapper = keras.optimizers.AdamW(**RECIPE), keras.optimizers.LossScaleOptimizer
     else:
         optimizer = fo.FusedAdamW(**RECIPE, state_dtype=trial.state_dtype, decay_regularized=True)
-    model.compile(optimizer, loss, jit_compile=trial.jit_compile)
+        wrapper = fo.LossScaleOptimizer
+    # `compile` would give none to a model that was loaded under another global policy.
+    scaled = wrapper(optimizer) if "mixed_float16" in policies else optimizer
+    model.compile(scaled, loss, jit_compile=trial.jit_compile)
     samples = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
     history = model.fit(
         samples.repeat().batch(batch_size, drop_remainder=True),

@@ -32,14 +32,9 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
 
 def _needs_our_loss_scale(model: keras.Model, optimizer: Any) -> bool:
     # Ours works by skipping. Keras's wrapper does that itself.
-    if not isinstance(optimizer, FusedOptimizer) or optimizer.skip_nonfinite is False:
-        return False
-    if model.dtype_policy.name == "mixed_float16":
-        return True
-    # Keras goes by that alone, and so misses a model that was loaded under another global policy.
-    has_keras_step = type(model).train_step is keras.Model.train_step
-    policies = {layer.dtype_policy.name for layer in _compat.all_layers(model)}
-    return "mixed_float16" in policies and has_keras_step and optimizer.loss_scale_factor is None
+    can_skip = isinstance(optimizer, FusedOptimizer) and optimizer.skip_nonfinite is not False
+    # Exactly where Keras adds its own: a `tf.train.Checkpoint` cannot cross into a wrapper.
+    return can_skip and model.dtype_policy.name == "mixed_float16"
 
 
 _compat.replace_compile(_compile)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,10 +20,9 @@ SUMS = ("sum", "none", None)
 class _Term(NamedTuple):
     """One of the losses that `compile` was given, on one batch."""
 
-    is_summed: bool = False
     elements: tf.Tensor | None = None  # What it was averaged over, unless that is the samples.
-    # Terms with the same one have the same count in every batch.
-    origin: Hashable = None
+    # The tensors that it was counted from. Terms with the same ones agree in every batch.
+    sources: tuple[Any, ...] = ()
 
 
 # By their position among the model's losses.
@@ -48,7 +47,7 @@ def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
     def step(data: Any) -> Any:
         held = _compat.optimizers_in(model.optimizer)
         takers = [each for each in held if isinstance(each, FusedOptimizer) and each._takes_count]
-        if not takers:
+        if not takers or _is_summed(model):
             return train_step(data)
         terms: dict[int, _Term] = {}
 
@@ -66,18 +65,36 @@ def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
     return step
 
 
-def _count_of(model: keras.Model, terms: list[_Term], data: Any) -> tf.Tensor | None:
-    if terms and all(each.is_summed for each in terms):
-        return None
-    is_one_count = len({each.origin for each in terms}) == 1 and terms[0].elements is not None
-    if is_one_count and not _compat.has_added_losses(model):
+def _count_of(model: keras.Model, terms: list[_Term], data: Any) -> tf.Tensor:
+    is_one_count = len({tuple(map(id, each.sources)) for each in terms}) == 1
+    if is_one_count and _is_in_reach(terms[0].elements) and not _compat.has_added_losses(model):
         return terms[0].elements
     return samples_in(data)
 
 
+def _is_in_reach(tensor: tf.Tensor | None) -> bool:
+    """Not one of an inner function, a branch or a loop."""
+    if tensor is None or not tf.is_symbolic_tensor(tensor):
+        return tensor is not None
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph is not tensor.graph:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
+def _is_summed(model: keras.Model) -> bool:
+    losses = [each for each in tf.nest.flatten(model.loss) if each is not None]
+    return bool(losses) and all(getattr(each, "reduction", "mean") in SUMS for each in losses)
+
+
 def samples_in(data: Any) -> tf.Tensor:
-    batched = (each for each in tf.nest.flatten(data) if each is not None and each.shape.rank != 0)
+    batched = (each for each in tf.nest.flatten(data) if each is not None and _rank_of(each) != 0)
     return tf.shape(next(batched))[0]
+
+
+def _rank_of(value: Any) -> int | None:
+    """An eager `train_on_batch` hands its step the user's arrays."""
+    return tf.TensorShape(getattr(value, "shape", None)).rank
 
 
 def _call_loss(
@@ -85,8 +102,8 @@ def _call_loss(
 ) -> tf.Tensor:
     if (terms := _terms.get()) is None:
         return loss(y_true, y_pred, sample_weight)
-    terms[position] = _Term(is_summed=loss.reduction in SUMS)
-    if terms[position].is_summed or type(loss).__call__ is not keras.Loss.__call__:
+    terms[position] = _Term()
+    if loss.reduction in SUMS or type(loss).__call__ is not keras.Loss.__call__:
         return loss(y_true, y_pred, sample_weight)
 
     def call(*arguments: Any) -> tf.Tensor:
@@ -112,7 +129,6 @@ def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Te
     masks = [each for each in map(_compat.mask_of, (y_pred, given)) if each is not None]
     weights = sample_weight if reduction == "mean_with_sample_weight" else None
     if not masks and weights is None:
-        return _Term(elements=tf.size(values), origin=object())
+        return _Term(tf.size(values), (values,))
     mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
-    origin = tuple(map(id, (*masks, weights)))
-    return _Term(elements=tf.reduce_sum(_compat.masked_weights(weights, mask)), origin=origin)
+    return _Term(tf.reduce_sum(_compat.masked_weights(weights, mask)), (*masks, weights))

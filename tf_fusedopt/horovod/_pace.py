@@ -26,6 +26,7 @@ class _Result(NamedTuple):
     batches: int  # The fewest that a rank has ready.
     is_uneven: bool
     stops: bool  # Whether any rank does.
+    may_stop: bool  # Whether a callback on any rank may do so after a step.
 
 
 class _Vote(NamedTuple):
@@ -36,9 +37,10 @@ class _Vote(NamedTuple):
 class _Pace(keras.callbacks.Callback):
     """The ranks vote on each execution, and after all callbacks have seen an epoch end.
 
-    A rank votes as soon as it knows its answer. Unless a callback may stop it after any step, that
-    is before the previous execution, which then hides the vote. The result is awaited before
-    `on_train_batch_begin`, which must not change the rate on some ranks only.
+    Unless a callback may stop a rank after any step, they vote before the previous execution, which
+    then hides the vote. All do so or none: a rank that fails must leave no vote open, or it could
+    not exit. The result is awaited before `on_train_batch_begin`, which must not change the rate on
+    some ranks only.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class _Pace(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._callbacks, self._epochs = callbacks, epochs
-        self._votes_ahead = not any(map(_may_stop_after_a_step, callbacks.callbacks))
+        self._may_stop = any(map(_may_stop_after_a_step, callbacks.callbacks))
         self._voter, self._maximum = ThreadPoolExecutor(1), _maximum_over(ranks)
         self._ahead: _Vote | None = None
         self._others_wait = self._has_warned = False
@@ -55,8 +57,8 @@ class _Pace(keras.callbacks.Callback):
 
     def _agreed(self, executions: Iterator[_compat.Execution]) -> Iterator[_compat.Execution]:
         self._others_wait = True
-        while execution := self._accepted(self._ahead or self._vote_on(executions)):
-            if self._votes_ahead:
+        while execution := self._accepted(vote := self._ahead or self._vote_on(executions)):
+            if not vote.result.result().may_stop:
                 self._ahead = self._vote_on(executions)
             yield execution
 
@@ -96,10 +98,9 @@ class _Pace(keras.callbacks.Callback):
     def _cast(self, batches: int, stops: bool) -> Future[_Result]:
         def vote() -> _Result:
             with tf.device("CPU:0"):
-                fewest, most, any_stops = self._maximum(
-                    tf.constant([-batches, batches, int(stops)])
-                ).numpy()
-            return _Result(-int(fewest), -fewest != most, bool(any_stops))
+                own = tf.constant([-batches, batches, int(stops), int(self._may_stop)])
+                fewest, most, *flags = self._maximum(own).numpy().tolist()
+            return _Result(-fewest, -fewest != most, *map(bool, flags))
 
         return self._voter.submit(vote)
 
@@ -123,7 +124,7 @@ def _maximum_over(ranks: hvd.ProcessSet) -> Callable[[tf.Tensor], tf.Tensor]:
         with tf.device("CPU:0"):
             return _collectives.call(hvd.allreduce, own, "tf_fusedopt_vote", **options)
 
-    return tf.function(maximum, autograph=False).get_concrete_function(tf.TensorSpec([3], tf.int32))
+    return tf.function(maximum, autograph=False).get_concrete_function(tf.TensorSpec([4], tf.int32))
 
 
 def _may_stop_after_a_step(callback: keras.callbacks.Callback) -> bool:
