@@ -112,7 +112,9 @@ def test_sentences_of_other_lengths_in_train_on_batch():
 def test_a_loss_in_a_function_of_its_own_goes_by_samples(mode):
     model = tagger()
     model.compile(optimizer(), CROSSENTROPY(), **compile_options(mode))
-    inner = tf.function(lambda y, p: keras.Model.compute_loss(model, y=y, y_pred=p), autograph=False)
+    inner = tf.function(
+        lambda y, p: keras.Model.compute_loss(model, y=y, y_pred=p), autograph=False
+    )
     model.compute_loss = lambda x, y, y_pred, *_, **__: inner(y, y_pred)
     for start in (0, 3, 6):
         model.train_on_batch(TOKENS[start : start + 3], LABELS[start : start + 3])

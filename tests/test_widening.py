@@ -82,6 +82,44 @@ def test_a_bucket_takes_it_as_it_is(options, mirrored, monkeypatch):
     assert_same_bits(weights, expected)
 
 
+@pytest.mark.parametrize(("implementation", "xla"), [("native", True), ("portable", False)])
+def test_a_window_takes_a_tied_tables_parts_as_they_are(implementation, xla):
+    table = keras.Variable(np.ones((6, 3)), dtype="float32")
+    table.regularizer = keras.regularizers.L2(0.5)
+    optimizer = fo.FusedSGD(1.0, gradient_accumulation_steps=2, implementation=implementation)
+
+    @tf.function(jit_compile=xla)
+    def step(tokens):
+        with tf.GradientTape() as tape:
+            looked_up = tf.cast(tf.gather(table.value, tokens), tf.bfloat16)
+            loss = tf.reduce_sum(looked_up) + 4 * tf.reduce_sum(tf.cast(table.value, tf.bfloat16))
+            loss = tf.cast(loss, tf.float32) + table.regularizer(table)
+        optimizer.apply(tape.gradient(loss, [table]), [table])
+
+    for tokens in ([1, 1, 4], [4, 0, 4]):
+        step(tf.constant(tokens))
+    assert table.numpy()[:, 2].tolist() == [-4.5, -5, -4, -4, -5.5, -4]
+    kept = kept_operations(step.get_concrete_function(tf.constant(tokens)).graph)
+    is_dense = [op.outputs[0].shape == [6, 3] for op in kept if op.type == "UnsortedSegmentSum"]
+    assert not any(is_dense)
+
+
+def test_a_row_that_a_sum_of_segments_drops_stays_dropped():
+    table, optimizer = (
+        tf.Variable(tf.zeros((2, 1))),
+        fo.FusedSGD(2.0, gradient_accumulation_steps=2),
+    )
+
+    @tf.function
+    def step(dense, rows):
+        sparse = tf.math.unsorted_segment_sum([[np.inf], [1.0]], rows, 2)
+        optimizer.apply([tf.add_n([dense, sparse])], [table])
+
+    for _ in range(2):
+        step(tf.ones((2, 1)), tf.constant([-1, 1]))
+    assert table.numpy().tolist() == [[-2], [-4]]
+
+
 def test_joining_is_exact_for_any_types_and_lengths():
     random = np.random.default_rng(0)
     sizes, dtypes = (0, 1, 37, 40000, 5), (tf.float16, tf.bfloat16, tf.float32)

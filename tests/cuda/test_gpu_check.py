@@ -26,6 +26,13 @@ def run_short(self, step, run=Library.run_on_cpu):
 Library.run_on_cpu = run_short
 runpy.run_module("tests.gpu_check.sections", run_name="__main__")
 """
+_ONE_EXPORTED_STEP = """
+import sys
+from tests.gpu_check import abi, recipe, xla_backend
+
+device = xla_backend.XlaBackend(abi.Library(sys.argv[1]), "cpu").device
+print(*recipe.Trainer("mixed_float16-int8", device).losses(2))
+"""
 
 
 def python(*arguments):
@@ -42,6 +49,14 @@ def test_a_section_passes_on_the_cpu(section):
     done = python("-m", "tests.gpu_check", "--device", "cpu", section)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1].split(",")[0].split() == [section, "passed"]
+
+
+def test_an_exported_step_still_fits_the_handler(tmp_path):
+    """If not, `make benchmark ARGS=h100` exports them again."""
+    done = python("-c", _ONE_EXPORTED_STEP, str(build(tmp_path / "kernels.so", with_handlers=True)))
+    assert done.returncode == 0, done.stderr
+    first, second = map(float, done.stdout.split())
+    assert second < first - 0.5
 
 
 def test_a_wrong_result_fails_its_section(tmp_path):

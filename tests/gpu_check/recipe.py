@@ -17,7 +17,7 @@ _TOLERANCE = 0.05
 _CHECKED_STEPS = 3
 
 
-class _Trainer:
+class Trainer:
     def __init__(self, name, device):
         step = exported.read(name)
         self._aliases, self._loss_total = exported.aliases(step["hlo"]), step["loss_total"]
@@ -45,7 +45,7 @@ class _Trainer:
 
 def run(policy, device):
     """The handler must be registered. Raises MismatchError unless ours learns as Keras's does."""
-    trainers = {name: _Trainer(f"{policy}-{name}", device) for name in _CONTENDERS}
+    trainers = {name: Trainer(f"{policy}-{name}", device) for name in _CONTENDERS}
     losses = {name: each.losses(_CHECKED_STEPS) for name, each in trainers.items()}
     rounds, steps = (1, 1) if device.platform == "cpu" else (15, 20)
     times = [{name: each.seconds(steps) for name, each in trainers.items()} for _ in range(rounds)]

@@ -22,7 +22,7 @@ def row_count(buffers: Buffers) -> int | tf.Tensor:
     return tf.shape(buffers.weight, tf.int64)[0] if count is None else count
 
 
-def _per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+def per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(flags, [-1] + [1] * (like.shape.rank - 1))
 
 
@@ -131,7 +131,7 @@ class MarkedRows(View):
     """The rows present in the window. Reads the whole variable."""
 
     def __init__(self, buffers: Buffers, gate: tf.Tensor | None = None) -> None:
-        self._marked = _per_row(tf.convert_to_tensor(buffers.marks), buffers.weight)
+        self._marked = per_row(tf.convert_to_tensor(buffers.marks), buffers.weight)
         super().__init__(buffers, both(self._marked, gate))
 
     def counted_once(self, values: tf.Tensor) -> tf.Tensor:
@@ -159,10 +159,10 @@ class GivenRows(View):
 
     def _elements(self) -> tf.Tensor:
         row = self.buffers.weight.shape[1:]
-        return _per_row(self._rows, self.buffers.weight) * row.num_elements() + _numbered(row)
+        return per_row(self._rows, self.buffers.weight) * row.num_elements() + _numbered(row)
 
     def counted_once(self, values: tf.Tensor) -> tf.Tensor:
-        counted = _per_row(self._is_first & self._in_range, self.buffers.weight)
+        counted = per_row(self._is_first & self._in_range, self.buffers.weight)
         return tf.where(counted, values, tf.zeros([], values.dtype))
 
     def read_gradient(self, operand: Operand) -> tf.Tensor:

@@ -14,7 +14,7 @@ from tf_fusedopt._ops import interface, native
 from tf_fusedopt._ops.interface import Buffers, Gradient, Implementation, Operand, Source, Step
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._step import early
-from tf_fusedopt._step.gradients import range_check
+from tf_fusedopt._step.gradients import addends_of, range_check
 from tf_fusedopt._step.plan import Plan
 
 # TensorFlow's graph optimizer takes a time that is quadratic in the number of an op's inputs.
@@ -32,6 +32,7 @@ def accumulate(
     plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
 ) -> list[tf.Tensor]:
     done = []
+    gradients = [part for each in gradients for part in _parts_of(plan, each, buffers[each.index])]
     for bucket in early.in_buckets(buffers, gradients):  # No weight is written, so none waits.
         calls = sort(plan, step, buffers, bucket.gradients)
         with _rows_checked(calls):
@@ -39,6 +40,11 @@ def accumulate(
                 with tf.device(call.device):
                     done.append(call.implementation.accumulate(call.step, call.operands))
     return done
+
+
+def _parts_of(plan: Plan, gradient: Gradient, buffers: Buffers) -> Sequence[Gradient]:
+    is_summed = not plan.variables[gradient.index].overwritten
+    return addends_of(gradient, buffers) if is_summed else [gradient]
 
 
 def measure(
@@ -66,7 +72,8 @@ def update(
         if own.average is not None and index not in present
     ]
     buckets = [early.Bucket([*gradients, *absent])]
-    if total is None and not step.settings.needs_global_norm:
+    is_repeated = len(present) < len(gradients)
+    if total is None and not step.settings.needs_global_norm and not is_repeated:
         buckets = early.in_buckets(buffers, [*gradients, *absent])
     parts: list[tf.Tensor] = []
     for bucket in buckets:

@@ -43,8 +43,7 @@ def is_large(buffers: Sequence[Buffers], gradients: Sequence[Gradient]) -> bool:
 
 def in_buckets(buffers: Sequence[Buffers], gradients: Sequence[Gradient]) -> list[Bucket]:
     """In the order in which the backward pass makes the gradients. The last must run last."""
-    is_repeated = len({each.index for each in gradients}) < len(gradients)
-    if is_repeated or not is_large(buffers, gradients):
+    if not is_large(buffers, gradients):
         return [Bucket(gradients)]
     operations = tf.compat.v1.get_default_graph().get_operations()
     if any(map(_hides_reads, operations)):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.interface import Buffers, Gradient, Operand, Source
-from tf_fusedopt._ops.views import View, compute_dtype, row_count
+from tf_fusedopt._ops.views import View, compute_dtype, per_row, row_count
 from tf_fusedopt._ops.widening import HALF_TYPES, unwidened
 
 
@@ -57,6 +57,35 @@ def sparse_gradient(index: int, indices: tf.Tensor, values: tf.Tensor) -> Gradie
     rows = tf.cast(indices, tf.int64)
     order = tf.argsort(rows, stable=True)
     return Gradient(index, Source.SPARSE, tf.gather(values, order), tf.gather(rows, order))
+
+
+def addends_of(gradient: Gradient, buffers: Buffers) -> list[Gradient]:
+    """A tied table's gradient in its dense and its sparse parts, and any other as it is.
+
+    A tape makes the sparse part dense to add them, which takes two more copies of the table.
+    """
+    values = gradient.values
+    if gradient.source != Source.DENSE or values is None or not tf.is_symbolic_tensor(values):
+        return [gradient]
+    parts = values.op.inputs if values.op.type == "AddN" and not values.op.control_inputs else ()
+    sparse = [each.op for each in parts if _is_made_dense(each)]
+    dense = [unwidened(each) for each in parts if not _is_made_dense(each)]
+    if not (sparse and dense):
+        return [gradient]
+    addends = [Gradient(gradient.index, Source.DENSE, dense[0], penalty=gradient.penalty)]
+    addends += (Gradient(gradient.index, Source.DENSE, each) for each in dense[1:])
+    for operation in sparse:
+        entries, rows = unwidened(operation.inputs[0]), tf.cast(operation.inputs[1], tf.int64)
+        entries = tf.ensure_shape(entries, [None, *buffers.weight.shape[1:]])
+        # That sum drops a row that is out of range.
+        counts = (rows >= 0) & (rows < row_count(buffers))
+        entries = tf.where(per_row(counts, entries), entries, tf.zeros([], entries.dtype))
+        addends.append(sparse_gradient(gradient.index, tf.where(counts, rows, 0), entries))
+    return addends
+
+
+def _is_made_dense(values: tf.Tensor) -> bool:
+    return values.op.type == "UnsortedSegmentSum" and values.op.inputs[1].shape.rank == 1
 
 
 def as_dense(gradient: Gradient, buffers: Buffers) -> tf.Tensor:
