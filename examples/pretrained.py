@@ -1,7 +1,9 @@
 """Fine-tunes distilgpt2 with AdamW, a clip and a window, and compares the cost with Keras's AdamW.
 
-It needs `pip install keras-hub`, and downloads the model from Hugging Face. The text is Python's
-own manual. Each optimizer trains in a process of its own.
+    pip install keras-hub "keras<3.16" "tokenizers<1"  # keras-hub 0.32 fails with later ones
+
+It downloads the model from Hugging Face. The text is Python's own manual. Each optimizer trains in
+a process of its own, so that no other's memory counts.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import multiprocessing
 import random
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -67,17 +70,21 @@ class Meter(keras.callbacks.Callback):
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def fine_tune(name: str, options: argparse.Namespace) -> str:
-    cls, arguments, policy = CONTENDERS[name]
-    keras.config.set_dtype_policy(policy or options.policy)
-    keras.utils.set_random_seed(0)
+def tokenized(options: argparse.Namespace) -> Any:
     paragraphs = {" ".join(each.split()) for text in topics.values() for each in text.split("\n\n")}
     texts = sorted(each for each in paragraphs if len(each) > 150)
     random.Random(0).shuffle(texts)
     preprocessor = keras_hub.models.GPT2CausalLMPreprocessor.from_preset(
         options.preset, sequence_length=options.tokens
     )
-    samples = tf.data.Dataset.from_tensor_slices(preprocessor(texts))
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, preprocessor(texts))
+
+
+def fine_tune(name: str, data: Any, options: argparse.Namespace) -> str:
+    cls, arguments, policy = CONTENDERS[name]
+    keras.config.set_dtype_policy(policy or options.policy)
+    keras.utils.set_random_seed(0)
+    samples = tf.data.Dataset.from_tensor_slices(data)
     held_out, training = samples.take(16), samples.skip(16).repeat()
 
     meter = Meter()
@@ -88,12 +95,24 @@ def fine_tune(name: str, options: argparse.Namespace) -> str:
     loss = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
     model.compile(optimizer, loss, weighted_metrics=[], jit_compile=options.xla)
     batches = training.batch(options.batch_size, drop_remainder=True)
-    model.fit(batches, epochs=EPOCHS, steps_per_epoch=options.steps, callbacks=[meter], verbose=0)
+    model.fit(
+        batches,
+        epochs=EPOCHS,
+        steps_per_epoch=options.steps,
+        callbacks=[meter],
+        shuffle=False,
+        verbose=0,
+    )
 
     peak = (meter.peak() - meter.held_before) / model.count_params()
     milliseconds = 1000 * statistics.median(meter.seconds) / options.steps
     final = model.evaluate(held_out.batch(options.batch_size), verbose=0)
     return f"{name:22} {final:14.3f} {milliseconds:10,.0f} {peak:21.1f}"
+
+
+def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -105,10 +124,10 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--xla", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
+    data = in_a_process(tokenized, options)
     print(f"{'':22} {'Held-out loss':>14} {'Step, ms':>10} {'Peak bytes a weight':>21}")
     for name in CONTENDERS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print(process.submit(fine_tune, name, options).result(), flush=True)
+        print(in_a_process(fine_tune, name, data, options), flush=True)
 
 
 if __name__ == "__main__":

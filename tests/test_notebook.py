@@ -1,6 +1,7 @@
-"""examples/colab.ipynb, beside the oldest TensorFlow and Keras, with small models."""
+"""The examples that need keras-hub, beside the oldest TensorFlow and Keras, with small models."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -29,6 +30,22 @@ def with_parameters(notebook, **values):
                 cell["source"][index] = f"{name} = {values.pop(name)!r}\n"
     assert not values
     return notebook
+
+
+def test_the_example_with_a_pretrained_model(tmp_path):
+    def run(*arguments):
+        command = [OLDEST / "bin/python", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run("-c", TINY_PRESET)
+    options = "--preset tiny --tokens 16 --policy mixed_float16 --no-xla"
+    _, *rows = run(ROOT / "examples/pretrained.py", *options.split()).splitlines()
+    losses = [float(row.split()[-3]) for row in rows]
+    assert len(losses) == 4
+    assert max(losses) - min(losses) < 0.01 * losses[0]
+    assert losses[0] < math.log(97)  # That of a uniform guess.
 
 
 def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
