@@ -18,8 +18,9 @@ from examples import language_model
 from examples.fashion_mnist import read_split
 
 _EPOCHS, _IMAGES, _WINDOWS, _TEXT_STEPS = 6, 128, 32, 100
+_WINDOW = {"gradient_accumulation_steps": 4, "accumulator_dtype": "bfloat16"}
 # The dtype policy, and the optimizer's arguments.
-_FORMATS: dict[str, tuple[str, dict[str, str]]] = {
+_FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "float32": ("float32", {}),
     "bfloat16 state": ("float32", {"state_dtype": "bfloat16"}),
     "int8 state": ("float32", {"state_dtype": "int8"}),
@@ -31,6 +32,8 @@ _FORMATS: dict[str, tuple[str, dict[str, str]]] = {
         "bfloat16",
         {"state_dtype": "int8", "master_weights": "none"},
     ),
+    "A window of 4, bfloat16 accumulator": ("float32", _WINDOW),
+    "The same, int8 state, `mixed_bfloat16`": ("mixed_bfloat16", _WINDOW | {"state_dtype": "int8"}),
 }
 Curve = list[float]
 
@@ -40,13 +43,20 @@ def _fit(model: keras.Model, optimizer: Any, train: Any, test: Any, batch_size: 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, dtype="float32")
     model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=True)
     options = {"validation_data": test, "validation_batch_size": 500, "verbose": 0}
-    return model.fit(*train, batch_size, _EPOCHS, **options).history
+    window = optimizer.gradient_accumulation_steps or 1
+    return model.fit(*train, batch_size // window, _EPOCHS, **options).history
+
+
+def _micro_steps(updates: int, formats: dict[str, Any]) -> int:
+    """Which a schedule counts."""
+    return updates * formats.get("gradient_accumulation_steps", 1)
 
 
 def _accuracy(train: Any, test: Any, formats: dict[str, Any]) -> Curve:
     hidden = [keras.layers.Dense(width, "relu") for width in (256, 128)]
     layers = keras.Input((28, 28, 1)), keras.layers.Flatten(), *hidden, keras.layers.Dense(10)
-    rate = keras.optimizers.schedules.CosineDecay(2e-3, _EPOCHS * len(train[0]) // _IMAGES)
+    steps = _micro_steps(_EPOCHS * len(train[0]) // _IMAGES, formats)
+    rate = keras.optimizers.schedules.CosineDecay(2e-3, steps)
     history = _fit(keras.Sequential(layers), fo.FusedAdamW(rate, **formats), train, test, _IMAGES)
     return [100 * each for each in history["val_accuracy"]]
 
@@ -62,7 +72,9 @@ def _loss(formats: dict[str, Any]) -> Curve:
     """The example's model and optimizer, on the batch that its two ranks take together."""
     train = _windows(language_model.TEXT, _WINDOWS * _TEXT_STEPS, seed=0)
     test = _windows(language_model.TEXT, 1000, seed=1)
-    optimizer = language_model.build_optimizer(_EPOCHS * _TEXT_STEPS, **formats)
+    optimizer = language_model.build_optimizer(
+        _micro_steps(_EPOCHS * _TEXT_STEPS, formats), **formats
+    )
     return _fit(language_model.build_model(), optimizer, train, test, _WINDOWS)["val_loss"]
 
 

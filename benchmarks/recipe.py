@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 from typing import Any, NamedTuple
 
 import keras
@@ -41,56 +42,54 @@ class Recipe(NamedTuple):
         return model, decoder.sentences(1)
 
 
-SMALLEST = {"state_dtype": "int8", "accumulator_dtype": "bfloat16"}
-# The first of each is what the others are compared with.
+class _Race(NamedTuple):
+    recipes: list[Recipe]  # Keras's comes first.
+    jit_compile: bool
+    has_onednn: bool  # TensorFlow switches it on for CPUs with VNNI or bfloat16 instructions.
+
+
+def _in_windows(policy: str) -> list[Recipe]:
+    small = {"state_dtype": "int8", "accumulator_dtype": "bfloat16"}
+    recipes = [Recipe("Keras", None), Recipe("Fused", {}), Recipe("Fused, small state", small)]
+    return [each._replace(window=2, policy=policy) for each in recipes]
+
+
+_PLAIN = [Recipe("Keras", None), Recipe("Fused", {})]
 _RACES = {
-    "plain": [
-        Recipe("Keras", None),
-        Recipe("Fused", {}),
-        Recipe("Fused, int8 state", {"state_dtype": "int8"}),
-    ],
-    "window": [
-        Recipe("Keras", None, 2),
-        Recipe("Fused", {}, 2),
-        Recipe("Fused, int8 state, bfloat16 accumulator", SMALLEST, 2),
-    ],
-    "mixed": [
-        Recipe("Keras", None, 2, "mixed_bfloat16"),
-        Recipe("Fused", {}, 2, "mixed_bfloat16"),
-        Recipe("Fused, int8 state, bfloat16 accumulator", SMALLEST, 2, "mixed_bfloat16"),
-    ],
+    "mixed": _Race(_in_windows("mixed_bfloat16"), True, True),
+    "window": _Race(_in_windows("float32"), False, False),
+    "plain": _Race(_PLAIN, False, False),
+    "xla": _Race(_PLAIN, True, False),
+    "onednn": _Race([*_PLAIN, Recipe("Fused, no clip", {"global_clipnorm": None})], True, True),
 }
 
 
-def _rows(recipes: list[Recipe], jit_compile: bool, rounds: int) -> list[list[str]]:
+def _rows(race: _Race, rounds: int) -> list[list[str]]:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(race.has_onednn))  # For the trainers' processes.
     prepare = {
-        each.title: functools.partial(each.prepare, _WIDTH, _BLOCKS, jit_compile)
-        for each in recipes
+        each.title: functools.partial(each.prepare, _WIDTH, _BLOCKS, race.jit_compile)
+        for each in race.recipes
     }
     times = trainers.milliseconds(prepare, rounds)
+    switches = ["on" if each else "off" for each in (race.jit_compile, race.has_onednn)]
     rows = []
-    for title, _, window, policy in recipes:
+    for title, _, window, policy in race.recipes:
         peak = trainers.bytes_for_each_weight(prepare[title]).peak
         figures = times[title], times["Keras"] / times[title], peak
-        labels = title, policy, str(window or 1), "on" if jit_compile else "off"
-        rows.append([*labels, *map(three_digits, figures)])
+        rows.append([title, policy, str(window or 1), *switches, *map(three_digits, figures)])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipe", description=__doc__)
     parser.add_argument("names", nargs="*", default=list(_RACES), help=" ".join(_RACES))
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     if unknown := set(options.names) - set(_RACES):
         parser.error(f"unknown races: {', '.join(sorted(unknown))}")
-    rows = []
-    for name in options.names:
-        # Without XLA, a CPU that lacks bfloat16 products takes minutes for a step.
-        for jit_compile in (True,) if name == "mixed" else (False, True):
-            rows += _rows(_RACES[name], jit_compile, options.rounds)
+    rows = [row for name in options.names for row in _rows(_RACES[name], options.rounds)]
     header = ["Update, ms", "Speed over Keras", "Peak bytes a weight"]
-    print_table(["Optimizer", "Policy", "Window", "XLA", *header], rows, labels=4)
+    print_table(["Optimizer", "Policy", "Window", "XLA", "oneDNN", *header], rows, labels=5)
 
 
 if __name__ == "__main__":

@@ -220,7 +220,8 @@ int64_t ForEachEntryBatch(const FoStep& step, Launch launch) {
             ? kChunkElements * DivideUp(tensor.size, kChunkElements * kMaxSelectChunks)
             : DivideUp(tensor.size, DivideUp(tensor.entries, kEntriesPerScatterBlock));
     const int64_t chunks = DivideUp(tensor.size, per_chunk);
-    filler.Add({{tensor, i, per_chunk, first_chunk}, first_entry}, chunks);
+    const uint32_t index = i, first_partial = first_chunk;
+    filler.Add({{tensor, per_chunk, index, first_partial}, first_entry}, chunks);
     first_entry += tensor.entries;
     first_chunk += chunks;
   }

@@ -28,9 +28,10 @@ constexpr int kMaxArgumentBytes = CUDART_VERSION >= 12010 ? 32764 : 4096;
 // One tensor's part in a pass.
 struct Job {
   FoTensor tensor;
-  int64_t index;  // In the step.
   int64_t items_per_chunk;
-  int64_t first_partial;
+  // Of 32 bits, which fits BERT-large into two launches.
+  uint32_t index;  // In the step.
+  uint32_t first_partial;
 };
 
 // One launch of a pass, with a block for each chunk.
@@ -107,7 +108,8 @@ class Plan {
     for (int64_t i = 0; i < step_.tensor_count; ++i) {
       const int64_t chunks = first_chunk_[i + 1] - first_chunk_[i];
       if (chunks == 0 || !takes(step_.tensors[i])) continue;
-      filler.Add({step_.tensors[i], i, items_per_chunk_[i], first_chunk_[i]}, chunks);
+      const uint32_t index = i, first_partial = first_chunk_[i];
+      filler.Add({step_.tensors[i], items_per_chunk_[i], index, first_partial}, chunks);
     }
     filler.Flush();
   }

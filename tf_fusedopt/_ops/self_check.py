@@ -173,8 +173,8 @@ def _operand(
         accumulator=tf.Variable(sample()),
     )
     if source == Source.SPARSE:
-        rows = tf.constant([0, 3, 3, shape[0] - 1], tf.int64)
-        gradient = Gradient(index, source, sample((4, *shape[1:])), rows)
+        rows = tf.constant([0, *[3] * 70, shape[0] - 1], tf.int64)  # A GPU sums these in runs.
+        gradient = Gradient(index, source, sample((len(rows), *shape[1:])) / 32, rows)
     else:
         penalty = Penalty(tf.constant(0.01), tf.constant(0.02))
         gradient = Gradient(index, source, sample(dtype=dtype), penalty=penalty)
