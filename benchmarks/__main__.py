@@ -19,6 +19,7 @@ _COMMANDS = {
     "whole-step": "whole_step",
     "formats": "formats",
     "formats-training": "formats_training",
+    "recipe-training": "formats_training --recipe",
     "resnet": "step --chart docs/step.png",
     "mobilenet": "step adamw clip --model MobileNetV3Small",
     "elementwise": f"step {_ELEMENTWISE}",

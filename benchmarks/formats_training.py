@@ -18,9 +18,8 @@ from examples import language_model
 from examples.fashion_mnist import read_split
 
 _EPOCHS, _IMAGES, _WINDOWS, _TEXT_STEPS = 6, 128, 32, 100
-_WINDOW = {"gradient_accumulation_steps": 4, "accumulator_dtype": "bfloat16"}
 # The dtype policy, and the optimizer's arguments.
-_FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
+_FORMATS: dict[str, tuple[str, dict[str, str]]] = {
     "float32": ("float32", {}),
     "bfloat16 state": ("float32", {"state_dtype": "bfloat16"}),
     "int8 state": ("float32", {"state_dtype": "int8"}),
@@ -32,8 +31,13 @@ _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
         "bfloat16",
         {"state_dtype": "int8", "master_weights": "none"},
     ),
-    "A window of 4, bfloat16 accumulator": ("float32", _WINDOW),
-    "The same, int8 state, `mixed_bfloat16`": ("mixed_bfloat16", _WINDOW | {"state_dtype": "int8"}),
+}
+_WINDOW = {"gradient_accumulation_steps": 4, "accumulator_dtype": "bfloat16"}
+_RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "float32": ("float32", {}),
+    "int8 state, the table's too": ("float32", {"state_dtype": "int8"}),
+    "A window of 4 in bfloat16": ("float32", _WINDOW),
+    "Both, under `mixed_bfloat16`": ("mixed_bfloat16", _WINDOW | {"state_dtype": "int8"}),
 }
 Curve = list[float]
 
@@ -47,16 +51,10 @@ def _fit(model: keras.Model, optimizer: Any, train: Any, test: Any, batch_size: 
     return model.fit(*train, batch_size // window, _EPOCHS, **options).history
 
 
-def _micro_steps(updates: int, formats: dict[str, Any]) -> int:
-    """Which a schedule counts."""
-    return updates * formats.get("gradient_accumulation_steps", 1)
-
-
 def _accuracy(train: Any, test: Any, formats: dict[str, Any]) -> Curve:
     hidden = [keras.layers.Dense(width, "relu") for width in (256, 128)]
     layers = keras.Input((28, 28, 1)), keras.layers.Flatten(), *hidden, keras.layers.Dense(10)
-    steps = _micro_steps(_EPOCHS * len(train[0]) // _IMAGES, formats)
-    rate = keras.optimizers.schedules.CosineDecay(2e-3, steps)
+    rate = keras.optimizers.schedules.CosineDecay(2e-3, _EPOCHS * len(train[0]) // _IMAGES)
     history = _fit(keras.Sequential(layers), fo.FusedAdamW(rate, **formats), train, test, _IMAGES)
     return [100 * each for each in history["val_accuracy"]]
 
@@ -72,20 +70,29 @@ def _loss(formats: dict[str, Any]) -> Curve:
     """The example's model and optimizer, on the batch that its two ranks take together."""
     train = _windows(language_model.TEXT, _WINDOWS * _TEXT_STEPS, seed=0)
     test = _windows(language_model.TEXT, 1000, seed=1)
-    optimizer = language_model.build_optimizer(
-        _micro_steps(_EPOCHS * _TEXT_STEPS, formats), **formats
-    )
+    micro_steps = _EPOCHS * _TEXT_STEPS * formats.get("gradient_accumulation_steps", 1)
+    optimizer = language_model.build_optimizer(micro_steps, **formats)
     return _fit(language_model.build_model(), optimizer, train, test, _WINDOWS)["val_loss"]
 
 
-def _curves(task: Callable[[dict[str, str]], Curve], seeds: int) -> dict[str, np.ndarray]:
+def _curves(
+    task: Callable[[dict[str, str]], Curve], seeds: int, cases: dict[str, Any] = _FORMATS
+) -> dict[str, np.ndarray]:
     def run(policy: str, formats: dict[str, str], seed: int) -> Curve:
         keras.backend.clear_session()
         keras.config.set_dtype_policy(policy)
         keras.utils.set_random_seed(seed)
         return task(formats)
 
-    return {n: np.array([run(*own, seed) for seed in range(seeds)]) for n, own in _FORMATS.items()}
+    return {n: np.array([run(*own, seed) for seed in range(seeds)]) for n, own in cases.items()}
+
+
+def _loss_cells(losses: dict[str, np.ndarray], name: str) -> list[str]:
+    loss = losses[name][:, -1]
+    return [
+        f"{loss.mean():.3f} ({loss.min():.3f} to {loss.max():.3f})",
+        f"{loss.mean() / losses['float32'][:, -1].mean() - 1:+.1%}",
+    ]
 
 
 def _show(accuracies: dict[str, np.ndarray], losses: dict[str, np.ndarray], chart: Path) -> None:
@@ -104,13 +111,12 @@ def _show(accuracies: dict[str, np.ndarray], losses: dict[str, np.ndarray], char
     figure.savefig(chart, dpi=100)
 
     def row(name: str) -> list[str]:
-        accuracy, loss = accuracies[name][:, -1], losses[name][:, -1]
+        accuracy = accuracies[name][:, -1]
         return [
             name,
             f"{accuracy.mean():.2f} ({accuracy.min():.2f} to {accuracy.max():.2f})",
             f"{accuracy.mean() - accuracies['float32'][:, -1].mean():+.2f}",
-            f"{loss.mean():.3f} ({loss.min():.3f} to {loss.max():.3f})",
-            f"{loss.mean() / losses['float32'][:, -1].mean() - 1:+.1%}",
+            *_loss_cells(losses, name),
         ]
 
     header = ["Format", "Accuracy, %", "Beside float32", "Language model's loss", "Beside float32"]
@@ -122,7 +128,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--chart", type=Path, default=Path("docs/formats.png"))
+    parser.add_argument("--recipe", action="store_true", help="windows, on the language model")
     options = parser.parse_args()
+    if options.recipe:
+        losses = _curves(_loss, options.seeds, _RECIPES)
+        rows = ([name, *_loss_cells(losses, name)] for name in losses)
+        print_table(["Format", "Language model's loss", "Beside float32"], rows)
+        return
     if not options.data.is_dir():
         parser.error(f"{options.data} is missing. Debian's dataset-fashion-mnist has it.")
     train, test = (read_split(options.data, split, None) for split in ("train", "t10k"))

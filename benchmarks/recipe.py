@@ -71,11 +71,11 @@ def _rows(race: _Race, rounds: int) -> list[list[str]]:
         for each in race.recipes
     }
     times = trainers.milliseconds(prepare, rounds)
+    held = trainers.bytes_for_each_weight(prepare)
     switches = ["on" if each else "off" for each in (race.jit_compile, race.has_onednn)]
     rows = []
     for title, _, window, policy in race.recipes:
-        peak = trainers.bytes_for_each_weight(prepare[title]).peak
-        figures = times[title], times["Keras"] / times[title], peak
+        figures = times[title], times["Keras"] / times[title], held[title].peak
         rows.append([title, policy, str(window or 1), *switches, *map(three_digits, figures)])
     return rows
 

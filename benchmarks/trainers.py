@@ -63,13 +63,16 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def bytes_for_each_weight(prepare: Prepare) -> BytesForEachWeight:
+def bytes_for_each_weight(contenders: Mapping[str, Prepare]) -> dict[str, BytesForEachWeight]:
     # Freed tensors then go back to the system. That slows a step, so another process is timed.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with _process() as process:
-        measured = process.submit(_start, prepare)
+    with contextlib.ExitStack() as stack:
+        started = {
+            name: stack.enter_context(_process()).submit(_start, each)
+            for name, each in contenders.items()
+        }
         del os.environ["MALLOC_MMAP_THRESHOLD_"]
-        return measured.result()
+        return {name: each.result() for name, each in started.items()}
 
 
 def milliseconds(contenders: Mapping[str, Prepare], rounds: int) -> dict[str, float]:

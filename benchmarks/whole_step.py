@@ -60,9 +60,10 @@ def main() -> None:
         # Without XLA, a CPU that lacks bfloat16 products takes over a minute for a step.
         timed = [name for name in names if jit_compile or _CONTENDERS[name].dtype == "float32"]
         times = trainers.milliseconds({name: prepare[name] for name in timed}, options.rounds)
+        held = trainers.bytes_for_each_weight(prepare)
         for name in names:
             speed = times["keras"] / times[name] if name in times else None
-            figures = times.get(name), speed, *trainers.bytes_for_each_weight(prepare[name])
+            figures = times.get(name), speed, *held[name]
             xla = "on" if jit_compile else "off"
             rows.append([_CONTENDERS[name].title, xla, *map(three_digits, figures)])
     header = ["Step, ms", "Speed over Keras", "Peak bytes a weight", "Optimizer's bytes a weight"]

@@ -81,11 +81,11 @@ def test_each_real_argument_reaches_a_traced_step(cls):
     for optimizer in (changed, cls(0.01, **options | new)):
         weight = keras.Variable(np.float32(GRADIENTS[0] + 2), name="kernel")
         optimizer.build([weight])
-        step = tf.function(optimizer.apply).get_concrete_function([tf.ones([3, 2])], None)
+        step = tf.function(optimizer.apply).get_concrete_function([tf.ones([3, 2])], None, None)
         for name, value in new.items() if optimizer is changed else ():
             setattr(optimizer, name, value)
         for gradient in GRADIENTS:
-            step([tf.constant(gradient)], None)
+            step([tf.constant(gradient)], None, None)
         results.append([weight])
     assert_same_bits(*results)
 

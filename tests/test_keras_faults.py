@@ -21,6 +21,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
+from tf_fusedopt._compat import positional_state
 
 WRAPPERS = [fo.LossScaleOptimizer, keras.optimizers.LossScaleOptimizer]
 
@@ -196,7 +197,7 @@ def test_float8_scales_are_overwritten_as_in_keras(window, mode):
         step = stepper(optimizer, [weight, scale], mode)
         step([1.0], [5.0, 2.0])
         step([2.0], [3.0, 4.0])
-        results.append([weight, scale, *optimizer.variables])
+        results.append([weight, scale, *positional_state(optimizer)])
     assert_close(*results, tolerance=1e-4)
 
 

@@ -50,7 +50,7 @@ def test_narrow_state_resumes_exactly_and_loads_into_float32(cls, master_weights
 
 def test_ranks_that_would_store_a_variable_differently_are_refused():
     weight = tf.Variable(tf.ones((64, 64)))
-    inner = fo.FusedAdam(state_dtype="int8", gradient_accumulation_steps=2)
+    inner = fo.FusedAdam(state_dtype="int8", lazy=True, gradient_accumulation_steps=2)
     gradient = tf.IndexedSlices(tf.ones((1, 64)), tf.constant([0])) if RANK else tf.ones((64, 64))
     with pytest.raises(ValueError, match="8-bit slots"):
         hvd.DistributedOptimizer(inner).apply([gradient], [weight])

@@ -61,7 +61,7 @@ def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monke
             return super().train_step(data)
 
     model = Watching(small_model().layers)
-    logger = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)
+    logger = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
     callbacks = [logger] * (logs_each_step and RANK == 0)
     fit_shard(model, hvd.DistributedOptimizer(fo.FusedSGD()), "eager", callbacks=callbacks)
     assert seen == ([1, 2, 3, 4] if logs_each_step else [2, 3, 4, 5])

@@ -20,6 +20,7 @@ from tests.horovod.on_rank import (
     fit_whole,
     randomize,
 )
+from tf_fusedopt._compat import positional_state
 
 OPTIMIZERS = {
     "fused": lambda: fo.FusedLAMB(
@@ -230,7 +231,7 @@ def test_a_trained_optimizer_keeps_its_state_and_exclusions(cls):
     expected, model = trained(), trained()
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
     optimizer = hvd.DistributedOptimizer(model.optimizer, **options)
-    assert_same_bits(optimizer.variables[-8:], expected.optimizer.variables[-8:])
+    assert_same_bits(positional_state(optimizer)[-8:], expected.optimizer.variables[-8:])
     fit_whole(expected, batch=2 * BATCH)
     fit_shard(model, optimizer)
     assert_close(model.weights, expected.weights)
