@@ -14,12 +14,11 @@ _ROOT = Path(__file__).resolve().parents[1]
 _ELEMENTWISE = "--no-keras-xla adadelta adagrad adamax ftrl nadam schedulefreeadamw"
 # A page of docs/ holds each one's output between `<!-- figures: name -->` and `<!-- end -->`.
 _COMMANDS = {
-    "recipe": "recipe",
+    "recipe": "recipe plain xla window --rounds 7",
     "h100": "h100",
     "whole-step": "whole_step",
-    "formats": "formats",
+    "formats": "formats --no-torchao",
     "formats-training": "formats_training",
-    "recipe-training": "formats_training --recipe",
     "resnet": "step --chart docs/step.png",
     "mobilenet": "step adamw clip --model MobileNetV3Small",
     "elementwise": f"step {_ELEMENTWISE}",

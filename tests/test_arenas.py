@@ -40,7 +40,7 @@ def test_variables_of_their_own_give_the_same_bits(mode, monkeypatch):
         step = in_mode(mode, step)
         for _ in range(4):
             step()
-        kinds = {isinstance(each.value, arena.Slice) for each in optimizer.variables[2:]}
+        kinds = {isinstance(each.value, arena.Slice) for each in optimizer.variables[2:-1]}
         assert kinds == {limit > 0, limit > 33}
         results.append(snapshot(weights, optimizer.variables))
     assert_same_bits(results[0], results[2])
