@@ -76,7 +76,9 @@ def _loss(formats: dict[str, Any]) -> Curve:
 
 
 def _curves(
-    task: Callable[[dict[str, str]], Curve], seeds: int, cases: dict[str, Any] = _FORMATS
+    task: Callable[[dict[str, str]], Curve],
+    seeds: int,
+    cases: dict[str, tuple[str, Any]] = _FORMATS,
 ) -> dict[str, np.ndarray]:
     def run(policy: str, formats: dict[str, str], seed: int) -> Curve:
         keras.backend.clear_session()
