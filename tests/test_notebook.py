@@ -39,13 +39,15 @@ def test_the_example_with_a_pretrained_model(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run("-c", TINY_PRESET)
+    # With a letter for every byte, as it reads all of the manual.
+    every_byte = "[*range(33, 127), *range(161, 288), *range(289, 324)]"
+    run("-c", TINY_PRESET.replace("range(33, 127)", every_byte))
     options = "--preset tiny --tokens 16 --policy mixed_float16 --no-xla"
     _, *rows = run(ROOT / "examples/pretrained.py", *options.split()).splitlines()
     losses = [float(row.split()[-3]) for row in rows]
     assert len(losses) == 4
     assert max(losses) - min(losses) < 0.01 * losses[0]
-    assert losses[0] < math.log(97)  # That of a uniform guess.
+    assert losses[0] < math.log(259)  # That of a uniform guess.
 
 
 def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
