@@ -463,14 +463,17 @@ def _has_entry(store: Any, path: str) -> bool:
     return found
 
 
+def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
+    """From `graph` itself outwards."""
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
 def is_traced_for_xla(graph: tf.Graph | None) -> bool:
     """Misses a function that was traced outside XLA, and is then called inside it."""
-    while graph is not None:
-        context = graph._get_control_flow_context()
-        if context is not None and context.IsXLAContext():
-            return True
-        graph = getattr(graph, "outer_graph", None)
-    return False
+    contexts = (each._get_control_flow_context() for each in enclosing_graphs(graph))
+    return any(each is not None and each.IsXLAContext() for each in contexts)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._step import counts
 
-SUMS = ("sum", "none", None)
+_SUMS = ("sum", "none", None)
 
 
 class _Term(NamedTuple):
@@ -47,7 +47,7 @@ def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
     def step(data: Any) -> Any:
         held = _compat.optimizers_in(model.optimizer)
         takers = [each for each in held if isinstance(each, FusedOptimizer) and each._takes_count]
-        if not takers or _is_summed(model):
+        if not takers or set(which_are_summed(model)) == {True}:
             return train_step(data)
         terms: dict[int, _Term] = {}
 
@@ -76,15 +76,13 @@ def _is_in_reach(tensor: tf.Tensor | None) -> bool:
     """Not one of an inner function, a branch or a loop."""
     if tensor is None or not tf.is_symbolic_tensor(tensor):
         return tensor is not None
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and graph is not tensor.graph:
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    return tensor.graph in _compat.enclosing_graphs(tf.compat.v1.get_default_graph())
 
 
-def _is_summed(model: keras.Model) -> bool:
-    losses = [each for each in tf.nest.flatten(model.loss) if each is not None]
-    return bool(losses) and all(getattr(each, "reduction", "mean") in SUMS for each in losses)
+def which_are_summed(model: keras.Model) -> list[bool]:
+    """For each loss that `compile` was given."""
+    losses = (each for each in tf.nest.flatten(model.loss) if each is not None)
+    return [getattr(each, "reduction", "mean") in _SUMS for each in losses]
 
 
 def samples_in(data: Any) -> tf.Tensor:
@@ -103,7 +101,7 @@ def _call_loss(
     if (terms := _terms.get()) is None:
         return loss(y_true, y_pred, sample_weight)
     terms[position] = _Term()
-    if loss.reduction in SUMS or type(loss).__call__ is not keras.Loss.__call__:
+    if loss.reduction in _SUMS or type(loss).__call__ is not keras.Loss.__call__:
         return loss(y_true, y_pred, sample_weight)
 
     def call(*arguments: Any) -> tf.Tensor:

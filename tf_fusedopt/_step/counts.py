@@ -17,10 +17,10 @@ import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Step
 
-Source = Callable[[], Any]
+CountSource = Callable[[], Any]
 
 # By optimizer and replica. Not by thread: Keras's loss scaling calls `apply` on new ones.
-_sources: dict[tuple[int, int], Source] = {}
+_sources: dict[tuple[int, int], CountSource] = {}
 
 
 class Count(NamedTuple):
@@ -34,7 +34,7 @@ class Weights(NamedTuple):
 
 
 @contextlib.contextmanager
-def offered(optimizers: Sequence[Any], source: Source) -> Iterator[None]:
+def offered(optimizers: Sequence[Any], source: CountSource) -> Iterator[None]:
     """Brings the calling replica's count to `apply`, past wrappers that do not pass one on."""
     keys = [_key(each) for each in optimizers]
     before = {key: _sources.get(key) for key in keys}

@@ -78,9 +78,9 @@ def addends_of(gradient: Gradient, buffers: Buffers) -> list[Gradient]:
         entries, rows = unwidened(operation.inputs[0]), tf.cast(operation.inputs[1], tf.int64)
         entries = tf.ensure_shape(entries, [None, *buffers.weight.shape[1:]])
         # That sum drops a row that is out of range.
-        counts = (rows >= 0) & (rows < row_count(buffers))
-        entries = tf.where(per_row(counts, entries), entries, tf.zeros([], entries.dtype))
-        addends.append(sparse_gradient(gradient.index, tf.where(counts, rows, 0), entries))
+        in_range = (rows >= 0) & (rows < row_count(buffers))
+        entries = tf.where(per_row(in_range, entries), entries, tf.zeros([], entries.dtype))
+        addends.append(sparse_gradient(gradient.index, tf.where(in_range, rows, 0), entries))
     return addends
 
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
-from tf_fusedopt._fit.counting import SUMS, samples_in
+from tf_fusedopt._fit.counting import samples_in, which_are_summed
 from tf_fusedopt._step import counts
 
 
@@ -129,7 +129,7 @@ def _loss_weighted(
 
     def weighted(*arguments: Any, **options: Any) -> tf.Tensor:
         loss = compute_loss(*arguments, **options)
-        if any(getattr(each, "reduction", "mean") in SUMS for each in tf.nest.flatten(model.loss)):
+        if any(which_are_summed(model)):
             return loss
         # A window weighs the replicas itself.
         if any(
