@@ -158,7 +158,11 @@ FO_INLINE int64_t NarrowBlocks(const FoTensor& tensor, int array, int64_t begin,
   for (int lane = 0; lane < kWidth; ++lane) {
     if (worst[lane] > BitCast<uint32_t>(Format::kLargest)) return begin;
   }
+  // The bits are quadratic in the element, so two additions take them to the next block.
+  constexpr uint32_t kStride = kGoldenStep * FO_BLOCK;
   Pack random = RandomPack<Pack>(begin, seed, array);
+  Pack rise = Pack::MapBits([](Words next, Words own) FO_LAMBDA { return next - own; },
+                            RandomPack<Pack>(begin + FO_BLOCK, seed, array), random);
   for (int block = 0; block < blocks; ++block) {
     const int64_t offset = begin + block * FO_BLOCK;
     next.Fetch(block * FO_BLOCK);
@@ -169,7 +173,8 @@ FO_INLINE int64_t NarrowBlocks(const FoTensor& tensor, int array, int64_t begin,
                   Pack::Load(tile, FO_FLOAT32, block * FO_BLOCK, FO_BLOCK), random)
         .StoreBits(bytes + offset, FO_BLOCK);
     random =
-        Pack::MapBits([](Words own) FO_LAMBDA { return own + kGoldenStep * FO_BLOCK; }, random);
+        Pack::MapBits([](Words own, Words more) FO_LAMBDA { return own + more; }, random, rise);
+    rise = Pack::MapBits([](Words own) FO_LAMBDA { return own + 4 * kStride * kStride; }, rise);
   }
   return begin + blocks * FO_BLOCK;
 }

@@ -63,7 +63,7 @@ FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float
     stored = narrow(master);
     remainder = RemainderOf<uint32_t>(BitCast<uint32_t>(master), uint32_t{stored} << 16);
   } else {
-    const uint32_t random = RandomBits(element, seed, kWeightArray);
+    const uint32_t random = RandomBits(RandomCounter(element, seed, kWeightArray));
     const uint32_t bits = BitCast<uint32_t>(weight - amount);
     stored = narrow(AsFloats(RoundedAtRandom(bits, tensor.weight_type, random)));
   }

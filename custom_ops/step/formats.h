@@ -36,11 +36,17 @@ FO_INLINE uint32_t TensorSeed(int64_t update_number, uint32_t key) {
   return Mix(static_cast<uint32_t>(update_number)) + key * kArrays;
 }
 
-// Of which the upper bits are used. An element's draws are independent from update to update, as
-// the seeds are. Within one, steps of the golden ratio spread them evenly, and cost one addition.
+// An element's draws are independent from update to update, as the seeds are.
 constexpr uint32_t kGoldenStep = 0x9e3779b1;
-FO_INLINE uint32_t RandomBits(int64_t element, uint32_t tensor_seed, int array) {
+FO_INLINE uint32_t RandomCounter(int64_t element, uint32_t tensor_seed, int array) {
   return static_cast<uint32_t>(element) * kGoldenStep + Mix(tensor_seed + array);
+}
+
+// Of which the upper bits are used. Two counters always lie the same distance apart, so their
+// elements would round alike. This permutation makes the distance depend on the seed.
+template <class W>
+FO_INLINE W RandomBits(W counter) {
+  return counter * (counter + counter + 1);
 }
 
 // Moves a magnitude to where float32's upper bits are those of a small float, whose least normal

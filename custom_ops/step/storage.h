@@ -55,8 +55,8 @@ FO_INLINE int64_t ScaleOffset(const FoTensor& tensor, int64_t element) {
 
 template <class P>
 FO_INLINE P RandomPack(int64_t element, uint32_t seed, int array) {
-  const uint32_t first = RandomBits(element, seed, array);
-  return P::MapBits([&](auto lane) FO_LAMBDA { return lane * kGoldenStep + first; },
+  const uint32_t first = RandomCounter(element, seed, array);
+  return P::MapBits([&](auto lane) FO_LAMBDA { return RandomBits(lane * kGoldenStep + first); },
                     P::LaneNumbers());
 }
 

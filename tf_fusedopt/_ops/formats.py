@@ -47,7 +47,8 @@ def seed_of(update_number: tf.Tensor, key: int) -> tf.Tensor:
 
 def random_bits(elements: tf.Tensor, seed: tf.Tensor, array: int) -> tf.Tensor:
     """For the elements at these places in the flattened array."""
-    return tf.cast(elements, tf.uint32) * _word(0x9E3779B1) + _mix(seed + _word(array))
+    counter = tf.cast(elements, tf.uint32) * _word(0x9E3779B1) + _mix(seed + _word(array))
+    return counter * (counter + counter + _word(1))
 
 
 def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> tf.Tensor:
