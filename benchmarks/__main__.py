@@ -19,6 +19,8 @@ _COMMANDS = {
     "whole-step": "whole_step",
     "formats": "formats --no-torchao",
     "formats-training": "formats_training",
+    "recipe-training": "formats_training --recipe",
+    "saving": "saving",
     "resnet": "step --chart docs/step.png",
     "mobilenet": "step adamw clip --model MobileNetV3Small",
     "elementwise": f"step {_ELEMENTWISE}",

@@ -14,7 +14,7 @@ from benchmarks import trainers
 from benchmarks.output import print_table, three_digits
 from tf_fusedopt._commands import decoder
 
-_WIDTH, _BLOCKS = 768, 8
+WIDTH, BLOCKS = 768, 8
 
 
 class Recipe(NamedTuple):
@@ -67,7 +67,7 @@ _RACES = {
 def _rows(race: _Race, rounds: int) -> list[list[str]]:
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(race.has_onednn))  # For the trainers' processes.
     prepare = {
-        each.title: functools.partial(each.prepare, _WIDTH, _BLOCKS, race.jit_compile)
+        each.title: functools.partial(each.prepare, WIDTH, BLOCKS, race.jit_compile)
         for each in race.recipes
     }
     times = trainers.milliseconds(prepare, rounds)

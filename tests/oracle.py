@@ -80,6 +80,7 @@ class Oracle:
     beta: float = 0.0
     momentum_product: float = 1.0
     warmup_steps: int = 0
+    warmed_rates: list = field(default_factory=list)
     beta_2_decay: float = -0.8
     epsilon_1: float = 1e-30
     epsilon_2: float = 1e-3
@@ -120,8 +121,6 @@ class Oracle:
         shape = weight.value.shape
         if self.rule in ("adagrad", "ftrl"):
             weight.slots[0] = np.full(shape, self.initial_accumulator_value)
-        elif self.rule == "schedule_free_adamw":
-            weight.slots[0] = np.array(weight.value)
         elif self.rule == "adafactor" and len(shape) >= 2:
             weight.slots[1:] = np.zeros(shape[:-1]), np.zeros(shape[:-2] + shape[-1:])
 
@@ -174,6 +173,7 @@ class Oracle:
             for weight, gradient in zip(updated, gradients, strict=True):
                 self._update(weight, self._clipped(gradient))
             self.momentum_product *= self._nadam_momentum(self.iterations + 1)
+            self.warmed_rates.append(self._warmed(self._rate()))
             if self.use_ema:
                 self._average()
             for weight in updated:
@@ -200,9 +200,12 @@ class Oracle:
             return g * self.global_clipnorm / max(self.grad_norm, self.global_clipnorm)
         return g
 
-    def _update(self, weight, g):
+    def _rate(self):
         rate = self.learning_rate
-        rate = float(rate(self.micro_steps)) if callable(rate) else rate
+        return float(rate(self.micro_steps)) if callable(rate) else rate
+
+    def _update(self, weight, g):
+        rate = self._rate()
         left_to_adamw = self.rule == "muon" and not weight.orthogonalized
         decay = self.adam_weight_decay if left_to_adamw else self.weight_decay
         decay = (decay or 0.0) * weight.decay_scale if self._decays(weight) else 0.0
@@ -310,12 +313,24 @@ class Oracle:
 
     def _schedule_free_adamw(self, weight, g, rate, decay):
         _, v, _, correction = self._moments(weight, g)
-        t, beta = self.iterations + 1, self.beta_1
-        z = weight.value if t == 1 else weight.slots[0]
-        x = (weight.value * (1 - rate * decay) - (1 - beta) * z) / beta
-        warm_rate = rate * min(t / self.warmup_steps, 1) if self.warmup_steps else rate
-        z = z - warm_rate * g / (np.sqrt(v / correction) + self.epsilon)
-        return (1 - beta) * z + beta * (x + (z - x) / t), [z, v]
+        beta = self.beta_1
+        z = np.where((weight.slots[0] == 0) & (weight.slots[1] == 0), weight.value, weight.slots[0])
+        x = (weight.value - (1 - beta) * z) / beta
+        direction = g / (np.sqrt(v / correction) + self.epsilon) + decay * weight.value
+        z = z - self._warmed(rate) * direction
+        return (1 - beta) * z + beta * (x + (z - x) * self.share), [z, v]
+
+    def _warmed(self, rate):
+        return (
+            rate * min((self.iterations + 1) / self.warmup_steps, 1) if self.warmup_steps else rate
+        )
+
+    @property
+    def share(self):
+        """Of the next update in the schedule-free mean."""
+        rates = [*self.warmed_rates, self._warmed(self._rate())]
+        weights = np.maximum.accumulate(rates) ** 2
+        return weights[-1] / weights.sum() if weights.any() else 1.0
 
     def _adafactor(self, weight, g, rate, decay):
         t, w, squares = self.iterations + 1, weight.value * (1 - rate * decay), g * g
@@ -347,7 +362,7 @@ class Oracle:
         if not np.isfinite(x).all():
             return w * np.nan, [m]
         # Newton-Schulz is a polynomial of the singular values.
-        left, s, right = np.linalg.svd(x / (norm(x) + 1e-7), full_matrices=False)
+        left, s, right = np.linalg.svd(x / (norm(x) or 1), full_matrices=False)
         for _ in range(self.ns_steps):
             s = self.muon_a * s + self.muon_b * s**3 + self.muon_c * s**5
         size = 1 if self.rms_rate is None else self.rms_rate * np.sqrt(max(w.shape))

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt._compat import positional_state
+from tf_fusedopt._optimizers.distribution import positional_state
 
 FORMATS = ("keras", "weights.h5", "checkpoint")
 BEFORE, AFTER = range(5), range(5, 9)
@@ -73,6 +73,7 @@ def load(folder, kind, strategy=None):
             return keras.saving.load_model(folder / "saved.keras")
         model = compiled_model()
         if kind == "weights.h5":
+            model.optimizer.build(model.trainable_weights)
             model.load_weights(folder / "saved.weights.h5")
         else:
             tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(str(folder / "saved"))

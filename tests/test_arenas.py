@@ -125,17 +125,23 @@ def test_accumulators_that_are_sent_are_variables_of_their_own():
     assert not isinstance(buffers.accumulator, arena.Slice)
 
 
-def test_a_saved_model_can_hold_a_training_step(tmp_path):
-    module = tf.Module()
-    module.optimizer, module.weights, step = stepped()
-    module.step = tf.function(step, input_signature=[])
-    with pytest.warns(UserWarning, match='export a training step, use `implementation="portable"'):
+def test_a_saved_model_holds_a_training_step_only_without_arenas(tmp_path):
+    def exported(**options):
+        module = tf.Module()
+        module.optimizer, module.weights, step = stepped(**options)
+        module.step = tf.function(step, input_signature=[])
         tf.saved_model.save(module, str(tmp_path))
-    loaded = tf.saved_model.load(tmp_path)
-    assert_same_bits(loaded.optimizer._variables, module.optimizer.variables)
+        return module
+
+    with pytest.raises(ValueError, match='export a training step, use `implementation="portable"'):
+        exported()
+    module, loaded = exported(implementation="portable"), tf.saved_model.load(tmp_path)
     for each in (module, loaded):
         each.step()
     assert_same_bits(loaded.weights, module.weights)
+    path, (native, _, _) = tf.train.Checkpoint(loaded).write(str(tmp_path / "later")), stepped()
+    tf.train.Checkpoint(optimizer=native).read(path).expect_partial()
+    assert_same_bits(native.variables, module.optimizer.variables)
 
 
 def test_keras_swaps_the_averages():

@@ -1,4 +1,4 @@
-"""The private names that tf_fusedopt/_compat.py leans on still mean what it takes them to."""
+"""The private names that tf_fusedopt/_compat*.py lean on still mean what they are taken to."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import ROOT, assert_same_bits, fit, regression_data, small_model
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _compat_saving
 
 
 def test_the_optimizers_base(mirrored):
@@ -58,8 +58,9 @@ def test_the_entries_of_a_weights_file(tmp_path):
 
     class Recorder(keras.optimizers.SGD):
         def load_own_variables(self, store):
-            where = _compat.is_inner_entry(store), _compat.holds_wrapper(store)
-            seen.append((*where, float(np.asarray(_compat.open_innermost(store)["1"]))))
+            entries = _compat_saving.Entries(store)
+            rate = entries.innermost().readers(beside=False)["1"]()
+            seen.append((entries.is_of_wrapper(), float(np.asarray(rate))))
 
     model, path = small_model(), tmp_path / "model.weights.h5"
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.5)))
@@ -67,7 +68,7 @@ def test_the_entries_of_a_weights_file(tmp_path):
     for optimizer in (Recorder(), keras.optimizers.LossScaleOptimizer(Recorder())):
         model.compile(optimizer)
         model.load_weights(path)
-    assert seen == [(False, True, 0.5), (True, False, 0.5)]
+    assert seen == [(True, 0.5), (False, 0.5)]
 
 
 @pytest.mark.filterwarnings("error:Skipping")
@@ -234,15 +235,28 @@ def test_functions_trace_again(monkeypatch):
         _compat.forget_traces()
 
 
-def test_keras_wrappers_save_only_the_positional_state():
-    weight = keras.Variable(1.0, dtype="bfloat16")
-    wrapper, store = keras.optimizers.LossScaleOptimizer(fo.FusedSGD()), {}
-    wrapper.build([weight])
+def test_keras_wrappers_save_only_their_own_variables():
+    wrapper, store = keras.optimizers.LossScaleOptimizer(fo.FusedSGD(momentum=0.9)), {}
+    wrapper.build([keras.Variable(1.0)])
     wrapper.save_own_variables(store)
-    assert len(store) == len(_compat.positional_state(wrapper)) == len(wrapper.variables) - 1
+    assert sorted(store) == [*"0123", "format_version"]
+    assert store["3"] == 2**15
+
+
+def test_the_running_fit_and_the_model_in_a_file(tmp_path):
+    seen, model = [], small_model()
+
+    class Recorder(keras.optimizers.SGD):
+        def save_own_variables(self, store):
+            seen.extend([_compat_saving.model_in_file(), _compat.running_fit()[:2]])
+
+    saving = keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True)
+    fit(model, Recorder(), "eager", initial_epoch=1, callbacks=[saving])
+    assert seen == [model, (model, 1)]
+    assert _compat.running_fit() is _compat_saving.model_in_file() is None
 
 
 def test_no_other_module_imports_private_packages():
     for path in (ROOT / "tf_fusedopt").rglob("*.py"):
         private = re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text())
-        assert not private or path.name == "_compat.py", path
+        assert not private or path.name.startswith("_compat"), path

@@ -198,6 +198,7 @@ def test_an_open_window_keeps_its_count(route, tmp_path):
         second = keras.saving.load_model(tmp_path / "model.keras")
     elif route == "weights":
         first.save_weights(tmp_path / "model.weights.h5")
+        second.optimizer.build(second.trainable_weights)
         second.load_weights(tmp_path / "model.weights.h5")
     elif route == "checkpoint":
         path = tf.train.Checkpoint(optimizer=first.optimizer).write(str(tmp_path / "saved"))

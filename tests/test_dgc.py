@@ -117,8 +117,9 @@ def test_each_replicas_residuals_are_saved(mirrored, tmp_path):
     ]
     assert not np.array_equal(*residuals)
     assert_close([alone.optimizer.variables[3]], [np.mean(residuals, axis=0)])
-    with pytest.raises(ValueError, match="same number of replicas"):
-        tf.train.Checkpoint(optimizer=alone.optimizer).read(saved).expect_partial()
+    alone.optimizer.variables[3].assign(residuals[0])
+    tf.train.Checkpoint(optimizer=alone.optimizer).read(saved).expect_partial()
+    assert_close([alone.optimizer.variables[3]], [np.mean(residuals, axis=0)])
 
     expected = train(original)
     assert_same_bits(train(from_file), expected)

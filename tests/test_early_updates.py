@@ -167,6 +167,8 @@ def test_under_xla_a_clipped_step_keeps_its_gradients_out_of_temporary_memory(
 ):
     monkeypatch.setattr("tf_fusedopt._step.early.BUCKET_BYTES", 1)
 
+    monkeypatch.setattr("tf_fusedopt._ops.arena.MAX_SLICE_ELEMENTS", 0)  # So that it exports.
+
     def run():
         keras.utils.set_random_seed(0)
         held = tf.Module()
@@ -190,5 +192,5 @@ def test_under_xla_a_clipped_step_keeps_its_gradients_out_of_temporary_memory(
     tf.saved_model.save(held, str(tmp_path))
     monkeypatch.setattr("tf_fusedopt._step.resident._MIN_ELEMENTS", 2**20)
     plain, plain_results = run()
-    assert (results, plain_results) == (4, 2)
+    assert (results, plain_results) == (8, 6)  # Two weights and their four slots.
     assert_same_bits(held.weights, plain.weights)

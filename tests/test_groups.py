@@ -71,8 +71,8 @@ def test_a_scale_of_zero_holds_the_weights_while_the_slots_advance(cls, implemen
     step([[4, 3], [2, 7]])
     assert_same_bits([weight], weights)
     after = snapshot(optimizer.variables[2:])
-    assert all(np.isfinite(each).all() for each in after[:-2])
-    assert not all(map(np.array_equal, after[:-3], slots[:-3]))
+    assert all(np.isfinite(each).all() for each in after[:-1])
+    assert not all(map(np.array_equal, after[:-1], slots[:-1]))
     group.learning_rate_scale = 1
     step([[4, 3], [2, 7]])
     assert not np.array_equal(weight, weights[0])
@@ -132,6 +132,7 @@ def test_groups_and_their_present_scales_are_saved(route, tmp_path):
         target = keras.saving.load_model(tmp_path / "model.keras")
     elif route == "weights":
         source.save_weights(tmp_path / "model.weights.h5")
+        target.optimizer.build(target.weights)
         target.load_weights(tmp_path / "model.weights.h5")
     elif route == "checkpoint":
         path = tf.train.Checkpoint(source, optimizer=source.optimizer).write(str(tmp_path / "tf"))

@@ -8,6 +8,7 @@ from tests.helpers import ROOT
 PARTS = [
     "_keras_2",
     "_compat",
+    "_compat_saving",
     "_ops",
     "_state",
     "_step",

@@ -21,7 +21,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
-from tf_fusedopt._compat import positional_state
+from tf_fusedopt._optimizers.distribution import positional_state
 
 WRAPPERS = [fo.LossScaleOptimizer, keras.optimizers.LossScaleOptimizer]
 

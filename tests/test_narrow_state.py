@@ -1,5 +1,6 @@
 """`state_dtype` and `master_weights`. test_combinations.py has them beside every other feature."""
 
+import json
 import re
 
 import keras
@@ -383,16 +384,36 @@ def test_replicas_stay_alike_and_load_alike(mirrored):
     assert [state.partition(",")[0] for state, _ in states_in(optimizer)] == ["int8", "bfloat16"]
 
 
-def test_a_saved_model_can_hold_a_narrow_step(tmp_path):
+def test_a_saved_model_refuses_a_narrow_step(tmp_path):
     module = tf.Module()
-    module.weight, module.optimizer = tf.Variable(tf.ones(SIZE)), fo.FusedAdam(state_dtype="int8")
+    module.weight = tf.Variable(tf.ones(SIZE))
+    module.optimizer = fo.FusedAdam(state_dtype="int8", implementation="portable")
     module.optimizer.build([module.weight])
     step = lambda: module.optimizer.apply([tf.sin(module.weight * 9)])  # noqa: E731
     module.step = tf.function(step, input_signature=[])
-    module.step()
-    with pytest.warns(UserWarning, match="training step"):
+    with pytest.raises(ValueError, match="with float32 state"):
         tf.saved_model.save(module, str(tmp_path))
-    loaded = tf.saved_model.load(tmp_path)
-    for each in (module, loaded):
-        each.step()
-    assert_same_bits([loaded.weight], [module.weight])
+
+
+@pytest.mark.parametrize("spelling", [np.dtype("int8"), np.int8, tf.int8, np.str_("int8")])
+def test_a_format_may_be_spelt_as_a_dtype(spelling):
+    optimizer = fo.FusedAdam(state_dtype=spelling)
+    optimizer.add_group(var_names="bias", state_dtype=spelling)
+    config = json.loads(json.dumps(optimizer.get_config()))
+    assert config["state_dtype"] == config["groups"][0]["state_dtype"] == "int8"
+
+
+@pytest.mark.parametrize("rounded", ["weight", "bfloat16", "int8"])
+def test_rounding_errors_do_not_correlate_at_any_distance(rounded):
+    """All elements take the same steps, so they differ only by their rounding."""
+    size, is_weight = 1 << 15, rounded == "weight"
+    weight = tf.Variable(tf.ones(size, tf.bfloat16 if is_weight else tf.float32))
+    options = {"master_weights": "none"} if is_weight else {"state_dtype": rounded}
+    optimizer = fo.FusedSGD(1e-3, 0.0 if is_weight else 0.999, implementation="native", **options)
+    step = stepper(optimizer, [weight], "graph")
+    for _ in range(300):
+        step(tf.ones(size))
+    errors = np.float64((weight if is_weight else optimizer.variables[2]).numpy())
+    power = np.abs(np.fft.rfft(errors - errors.mean(), 2 * size)) ** 2
+    correlations = np.fft.irfft(power)[: size // 2] / (size - np.arange(size // 2))
+    assert np.abs(correlations[1:] / correlations[0]).max() < 0.15

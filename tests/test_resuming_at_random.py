@@ -1,102 +1,161 @@
-"""A random run, saved at a random step by each route, goes on as if it had never stopped."""
+"""A random run, saved at a random step by each route, goes on as if it had never stopped.
 
-import random
+A changed script decides the structure, and no variable gets another's state.
+horovod/on_ranks_elastic.py has the same for an elastic commit.
+"""
+
+import contextlib
+import warnings
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-import tf_fusedopt as fo
+from tests.drawn_runs import DATA, NAMES, STEPS, built, compiled, kind_of, stop_of, train
 from tests.helpers import assert_same_bits, snapshot
-from tests.scenario import RULES
-from tests.test_combinations import AVERAGES, CLIPS, LAZY_RULES, MASTERS, REFUSED, STATES, WINDOWS
+from tf_fusedopt._optimizers.distribution import innermost
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Gradients do not exist")
-STEPS = 8
-RUNS = [*RULES, "dgc", "sharded"]
-OTHERS = {
-    "dgc": (fo.DGCMomentum, None, {"min_size": 4, "sparsity": 0.6, "rampup_begin_step": 1}),
-    "sharded": (fo.DistributedFusedLAMB, None, {}),
-}
+SEEDS = range(len(NAMES))
 
 
-def random_model(seed):
-    keras.backend.clear_session(free_memory=False)
-    chance, rule = random.Random(seed), RUNS[seed % len(RUNS)]
-    layers = [keras.Input((2,), dtype="int32"), keras.layers.Embedding(9, 2, name="table")]
-    for _ in range(chance.randint(1, 2)):
-        dtype = chance.choice(["float32", "float16", "bfloat16"])
-        layers.append(keras.layers.Dense(chance.randint(1, 5), dtype=dtype))
-    cls, _, options = (RULES | OTHERS)[rule]
-    for table in (CLIPS, WINDOWS, AVERAGES):
-        options = options | chance.choice(list(table.values()))
-    options |= STATES[chance.choice([each for each in STATES if (rule, each) not in REFUSED])]
-    options |= chance.choice(list(MASTERS.values()))
-    if rule in LAZY_RULES:
-        options["lazy"] = chance.random() < 0.7
-    options["weight_decay"] = chance.choice([0.0, 0.1])
-    rate = chance.choice([0.05, keras.optimizers.schedules.CosineDecay(0.05, 2 * STEPS)])
-    optimizer = cls(rate, skip_nonfinite=True, **options)
-    optimizer.exclude_from_weight_decay(var_names=chance.choice(["bias", "table/"]))
-    if chance.random() < 0.5:
-        optimizer.add_group(var_names="kernel", weight_decay_scale=0.5)
-    if chance.random() < 0.5:
-        optimizer = fo.LossScaleOptimizer(optimizer, 4.0, dynamic_growth_steps=2)
-    model = keras.Sequential(layers)
-    model.compile(optimizer, "mse")
-    return model
+@pytest.fixture(autouse=True)
+def _small_variables_take_bytes(monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
 
 
-def train(model, seed, steps):
-    """Gradients are drawn, so that nothing is traced. Some are missing, and some overflow."""
-    for step in steps:
-        chance = np.random.default_rng([seed, step])
-        table, *others = (chance.normal(size=each.shape) for each in model.weights)
-        others = [
-            tf.constant(each, tf.float32) if chance.random() < 0.8 else None for each in others
-        ]
-        values = tf.constant(table[:3] * (np.inf if chance.random() < 0.1 else 1), tf.float32)
-        table = tf.IndexedSlices(values, tf.constant(chance.integers(0, 9, 3)))
-        model.optimizer.apply([table, *others], model.weights)
-        for group in model.optimizer.groups:
-            group.learning_rate_scale *= 0.75
-    return snapshot(model.weights, model.optimizer.variables)
+def checkpoint_of(model):
+    return tf.train.Checkpoint(model=model, optimizer=model.optimizer)
 
 
-def resumed_by_each_route(model, seed, folder):
+def by_files(model, seed, folder):
     model.save(folder / "model.keras")
     yield keras.saving.load_model(folder / "model.keras")
 
     model.save_weights(folder / "model.weights.h5")
-    fresh = random_model(seed)
+    fresh = built(compiled(seed))
     fresh.load_weights(folder / "model.weights.h5")
     yield fresh
 
-    saved = tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(str(folder / "tf"))
-    fresh = random_model(seed)
-    tf.train.Checkpoint(model=fresh, optimizer=fresh.optimizer).read(saved)
-    fresh.optimizer.build(fresh.weights)
+    fresh = compiled(seed)
+    fresh.load_weights(folder / "model.weights.h5")
+    fresh.save_weights(folder / "again.weights.h5")
+    fresh = compiled(seed)
+    fresh.load_weights(folder / "again.weights.h5")
+    fresh.fit(*DATA, initial_epoch=1, epochs=0, verbose=0)
     yield fresh
 
-    fresh = random_model(seed)
-    fresh.optimizer.build(fresh.weights)
-    fresh.set_state_tree(model.get_state_tree())
-    yield fresh
-
-    fresh = random_model(seed)
-    fresh.optimizer.build(fresh.weights)
-    fresh.set_weights(model.get_weights())
-    fresh.optimizer.set_weights(snapshot(model.optimizer.variables))
+    backup = keras.callbacks.BackupAndRestore(folder / "backup")
+    backup.set_model(model)
+    backup.on_epoch_end(0)
+    fresh = compiled(seed)
+    fresh.fit(*DATA, epochs=0, verbose=0, callbacks=[backup])
     yield fresh
 
 
-@pytest.mark.parametrize("seed", range(len(RUNS)))
-def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
-    model, stop = random_model(seed), random.Random(-seed).randrange(1, STEPS)
+def by_objects(model, seed, folder):
+    saved = checkpoint_of(model).write(str(folder / "tf"))
+    fresh = built(compiled(seed))
+    checkpoint_of(fresh).read(saved).assert_consumed()
+    yield fresh
+
+    fresh = compiled(seed)
+    checkpoint_of(fresh).read(saved)
+    saved = checkpoint_of(fresh).write(str(folder / "again"))
+    fresh = compiled(seed)
+    status = checkpoint_of(fresh).read(saved)
+    yield built(fresh)
+    status.assert_consumed()
+
+    if kind_of(seed) != "towers":  # A tree takes no path twice.
+        keras.backend.clear_session(free_memory=False)
+        fresh = built(compiled(seed))
+        fresh.set_state_tree(model.get_state_tree())
+        yield fresh
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path):
+    keras.utils.set_random_seed(seed)
+    model, stop = compiled(seed), stop_of(seed)
+    start = model.get_weights()
     train(model, seed, range(stop))
-    resumed = list(resumed_by_each_route(model, seed, tmp_path))
-    expected = train(model, seed, range(stop, STEPS))
-    for each in resumed:
+    resumed = list(by_objects(model, seed, tmp_path))
+    if kind_of(seed) == "lora":
+        with pytest.warns(UserWarning, match="LoRA.*`tf.train.Checkpoint` resumes it"):
+            next(by_files(model, seed, tmp_path))
+    else:
+        resumed += by_files(model, seed, tmp_path)
+    never_stopped = compiled(seed)
+    never_stopped.set_weights(start)
+    expected = train(never_stopped, seed, range(STEPS))
+    for each in (model, *resumed):
         assert_same_bits(train(each, seed, range(stop, STEPS)), expected)
+
+
+def slots_of(model):
+    """For each of the model's weights that trains, by its position."""
+    optimizer = innermost(model.optimizer)
+    (replica,), positions = optimizer._state.replicas, list(map(id, model.weights))
+    return {
+        positions.index(id(weight)): snapshot(own.slots.values())
+        for weight, own in zip(
+            model.trainable_weights, replica.pieces or replica.buffers, strict=True
+        )
+    }
+
+
+def structure_of(model):
+    """Each variable's formats, decay and groups."""
+    lines = innermost(model.optimizer).summary(None).splitlines()[2:]
+    return [line.replace("rate x0.25", "rate x1").split() for line in lines]
+
+
+CHANGES = {
+    "another frozen layer": {"frozen": (2,)},
+    "one more frozen layer": {"frozen": (0, 2)},
+    "other groups": {"grouped": (1, 2)},
+    "another format": {"state_dtype": "float32", "master_weights": "float32"},
+    "a new head": {"outputs": 5},
+}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_path):
+    model = compiled(seed)
+    train(model, seed, range(STEPS))
+    model.optimizer.groups[0].learning_rate_scale = 0.25
+    model.save_weights(tmp_path / "model.weights.h5")
+    checkpoint, saved = checkpoint_of(model).write(str(tmp_path / "tf")), slots_of(model)
+    for number, (name, change) in enumerate(CHANGES.items()):
+        changed, fits = (
+            built(compiled(seed, **change)),
+            name not in ("another frozen layer", "a new head"),
+        )
+        fresh, structure = slots_of(changed), structure_of(changed)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            if (seed + number) % 2:
+                changed.load_weights(tmp_path / "model.weights.h5", skip_mismatch=not fits)
+            else:
+                with (
+                    contextlib.nullcontext()
+                    if fits
+                    else pytest.raises(ValueError, match="has none")
+                ):
+                    checkpoint_of(changed).read(checkpoint).expect_partial()
+        if not fits and (seed + number) % 2:
+            assert any("it has none for" in str(each.message) for each in said)
+        for position, slots in slots_of(changed).items():
+            for actual, own in zip(slots, (saved if fits else fresh)[position], strict=True):
+                # A layer that joins the group takes its format, and 8 bits keep a mantissa of 3.
+                rounding = 2**-4 if name == "other groups" else 0
+                np.testing.assert_allclose(
+                    actual, own, rounding, rounding * 2**-12 * np.abs(own).max()
+                )
+        assert int(changed.optimizer.iterations) == int(model.optimizer.iterations) * fits
+        scale = 0.25 if fits and name != "other groups" else 1
+        assert changed.optimizer.groups[0].learning_rate_scale == scale
+        assert structure_of(changed) == structure
+        assert np.isfinite(np.float32(train(changed, seed, range(1))[0])).all()

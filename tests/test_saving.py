@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import json
 import pickle
@@ -81,12 +80,11 @@ def test_an_open_window_survives_another_number_of_replicas(saved_on, loaded_on,
     original.fit(x[:24], y[:24], 8, verbose=0, shuffle=False)
     original.save_weights(path)
     resumed.load_weights(path)
-    with pytest.raises(ValueError, match="same number of replicas"):
-        saved = tf.train.Checkpoint(optimizer=original.optimizer).write(str(path.parent / "tf"))
-        tf.train.Checkpoint(optimizer=resumed.optimizer).read(saved).expect_partial()
-    for model in (original, resumed):
+    saved = tf.train.Checkpoint(optimizer=original.optimizer).write(str(path.parent / "tf"))
+    tf.train.Checkpoint(optimizer=(restored := start(loaded_on)).optimizer).read(saved)
+    for model in (original, resumed, restored):
         model.fit(x[24:], y[24:], 8, verbose=0)
-    assert_close(resumed.weights, original.weights)
+    assert_close([*resumed.weights, *restored.weights], original.weights * 2)
 
 
 @pytest.mark.parametrize("built", [False, True])
@@ -109,7 +107,7 @@ def test_stock_state_loads_into_the_fused_twin(cls, options, built, path):
     from_h5.load_weights(path)
     tf.train.Checkpoint(optimizer=from_checkpoint.optimizer).read(saved).expect_partial()
     for model in (stock, from_h5, from_checkpoint):
-        model.fit(*regression_data(), 8, verbose=0, shuffle=False)
+        model.fit(*regression_data(), 8, 2, verbose=0, shuffle=False, initial_epoch=1)
     assert_close(from_h5.weights, stock.weights)
     assert_close(from_checkpoint.weights, stock.weights)
 
@@ -125,15 +123,11 @@ def test_state_moves_in_and_out_of_loss_scale_wrappers(saved_in, loaded_in, inne
         source.optimizer.dynamic_scale.assign(8.0)
     source.save_weights(path)
     target = compiled(WRAPPERS[loaded_in](loaded))
-    # Keras's wrapper reads only its own kind of entry, and says so.
-    loses_scale = loaded_in == "keras" and saved_in != "keras"
-    with pytest.warns(match="optimizer 'loss_scale") if loses_scale else contextlib.nullcontext():
-        target.load_weights(path)
+    target.load_weights(path)
     assert int(loaded.iterations) == 1
     assert_same_bits(loaded.variables, saved.variables)
     if loaded_in != "bare":
-        kept = saved_in != "bare" and not loses_scale
-        assert float(target.optimizer.dynamic_scale) == (8 if kept else 2**15)
+        assert float(target.optimizer.dynamic_scale) == (2**15 if saved_in == "bare" else 8)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -156,38 +150,148 @@ def test_another_rules_checkpoint_is_refused_before_anything_is_restored(tmp_pat
     assert_same_bits(snapshot(target.weights, target.optimizer.variables), before)
 
 
-def test_state_for_other_variables_is_reported_when_the_optimizer_is_built(path):
-    source = trained(fo.FusedAdam(0.25))
-    source.optimizer.learning_rate = 0.5
+def test_state_that_waits_for_the_build_crosses_from_one_kind_of_file_to_the_other(path):
+    source = trained(fo.FusedAdam())
+    first, second, third = (compiled(fo.FusedAdam(), built=False) for _ in range(3))
     source.save_weights(path)
-    model = compiled(fo.FusedAdam(0.25), built=False)
-    model.load_weights(path)
-    with pytest.warns(UserWarning, match="it has 10 variables, and not 6"):
-        model.optimizer.build(model.layers[1].weights)
-    assert (int(model.optimizer.iterations), float(model.optimizer.learning_rate)) == (0, 0.25)
+    first.load_weights(path)
+    tf.train.Checkpoint(second).read(tf.train.Checkpoint(first).write(str(path.parent / "tf")))
+    second.optimizer.learning_rate = source.optimizer.learning_rate = 0.5
+    second.save_weights(path)
+    third.optimizer.build(third.weights)
+    third.load_weights(path)
+    assert_same_bits(third.optimizer.variables, source.optimizer.variables)
 
 
-def test_state_that_waits_for_the_build_can_be_saved_again_and_given_a_new_rate(path):
-    source, waiting = trained(fo.FusedAdam()), compiled(fo.FusedAdam(), built=False)
+def test_a_checkpoint_may_hold_the_step_count_under_a_second_name(tmp_path):
+    def checkpoint(model):
+        return tf.train.Checkpoint(step=model.optimizer.iterations, model=model)
+
+    source, target = trained(fo.FusedAdam()), compiled(fo.FusedAdam())
+    checkpoint(target).read(checkpoint(source).write(str(tmp_path / "tf"))).assert_consumed()
+    assert_same_bits(target.optimizer.variables, source.optimizer.variables)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_checkpoint_of_other_trained_layers_changes_nothing(wrapper, tmp_path):
+    def frozen(number):
+        model = keras.Sequential([keras.Input((2,)), *(keras.layers.Dense(2) for _ in range(2))])
+        model.layers[number].trainable = False
+        model.compile(WRAPPERS[wrapper](fo.FusedAdam()))
+        model.optimizer.build(model.trainable_weights)
+        return model, tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+
+    saved, (model, checkpoint) = frozen(0)[1].write(str(tmp_path / "tf")), frozen(1)
+    before = snapshot(model.weights)
+    with pytest.raises(ValueError, match=r"it has none for '.*kernel'"):
+        checkpoint.read(saved)
+    assert_same_bits(model.weights, before)
+
+
+def replaced(file, key, value):
+    del file[key]
+    file[key] = value
+
+
+def as_array(text):
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+HEADER = "optimizer/fused_state/vars/header"
+DAMAGES = {
+    "Upgrade tf_fusedopt": lambda file: replaced(file, HEADER, as_array('{"format_version": 3}')),
+    "header cannot be read": lambda file: replaced(file, HEADER, file[HEADER][:50]),
+    "lacks its array 'header'": lambda file: file.pop(HEADER),
+    "lacks its array '4'": lambda file: file.pop("optimizer/vars/4"),
+    "'4' is not what was": lambda file: replaced(file, "optimizer/vars/4", np.ones(7, "float32")),
+    "checksums cannot be read": lambda file: file.pop("optimizer/fused_state/vars/checksums"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGES)
+def test_a_damaged_file_or_a_later_format_is_named_and_changes_nothing(message, path):
+    source, model = compiled(fo.FusedAdam()), compiled(fo.FusedAdam())
+    source.optimizer.apply([tf.ones(weight.shape) for weight in source.weights])
     source.save_weights(path)
-    waiting.load_weights(path)
-    waiting.save_weights(path)
-    waiting.load_weights(path)
-    waiting.optimizer.learning_rate = source.optimizer.learning_rate = 0.5
-    waiting.optimizer.build(waiting.weights)
-    assert_same_bits(waiting.optimizer.variables, source.optimizer.variables)
-
-
-def test_a_later_format_is_refused(path):
-    model = trained(fo.FusedAdam())
-    model.save_weights(path)
     with h5py.File(path, "r+") as file:
-        assert file["optimizer/vars/format_version"][()] == 1
-        del file["optimizer/vars/header"]
-        header = json.dumps({"format_version": 2}).encode()
-        file["optimizer/vars/header"] = np.frombuffer(header, np.uint8)
-    with pytest.raises(ValueError, match="Upgrade tf_fusedopt"):
+        DAMAGES[message](file)
+    before = snapshot(model.weights, model.optimizer.variables)
+    with pytest.raises(ValueError, match=f"{message}.*Nothing was loaded"):
         model.load_weights(path)
+    assert_same_bits(snapshot(model.weights, model.optimizer.variables), before)
+
+
+def test_a_checkpoint_of_a_later_format_changes_nothing(tmp_path, monkeypatch):
+    source, model = trained(fo.FusedAdam()), compiled(fo.FusedAdam())
+    with monkeypatch.context() as patch:
+        patch.setattr("tf_fusedopt._state.header.FORMAT_VERSION", 3)
+        saved = tf.train.Checkpoint(source).write(str(tmp_path / "tf"))
+    before = snapshot(model.weights, model.optimizer.variables)
+    with pytest.raises(ValueError, match="Upgrade tf_fusedopt"):
+        tf.train.Checkpoint(model).read(saved)
+    assert_same_bits(snapshot(model.weights, model.optimizer.variables), before)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_narrow_state_is_saved_and_loaded_as_it_is_stored(wrapper, path, monkeypatch):
+    def built():
+        model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(512, dtype="bfloat16")])
+        model.compile(
+            WRAPPERS[wrapper](fo.FusedAdam(state_dtype="int8", master_weights="remainder"))
+        )
+        model.optimizer.build(model.weights)
+        return model
+
+    source, targets = built(), [built(), built()]
+    source.optimizer.apply(
+        [tf.random.normal(each.shape) for each in source.weights], source.weights
+    )
+    with monkeypatch.context() as patch:
+        for name in ("from_bytes", "to_bytes", "with_remainder", "remainder_of"):
+            patch.delattr(f"tf_fusedopt._ops.formats.{name}")
+        source.save_weights(path)
+        targets[0].load_weights(path)
+        tf.train.Checkpoint(targets[1]).read(
+            tf.train.Checkpoint(source).write(str(path.parent / "tf"))
+        )
+    for file in (path, path.parent / "tf.data-00000-of-00001"):
+        assert 6.125 < file.stat().st_size / 512**2 < 6.3
+    for target in targets:
+        assert_same_bits(target.optimizer.variables, source.optimizer.variables)
+
+
+def test_a_stock_optimizer_skips_state_in_blocks_and_takes_the_weights(path, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
+    source, model = trained(fo.FusedAdam(state_dtype="int8")), compiled(keras.optimizers.Adam())
+    source.save_weights(path)
+    with pytest.warns(UserWarning, match="the saved optimizer has 0 variables"):
+        model.load_weights(path)
+    assert_same_bits(model.weights, source.weights)
+
+
+@pytest.mark.parametrize("wrapper", ["bare", "ours"])
+def test_an_optimizer_by_itself_can_be_pickled(wrapper):
+    optimizer = WRAPPERS[wrapper](fo.FusedAdamW(0.25))
+    assert float(pickle.loads(pickle.dumps(optimizer)).learning_rate) == 0.25
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="Keras is too old")
+def test_a_checkpoint_holds_the_optimizers_of_a_multi_optimizer(tmp_path):
+    def multi():
+        chosen = keras.optimizers.OptimizerMap(fo.FusedAdam(), {".*bias": fo.FusedLion()})
+        return keras.optimizers.MultiOptimizer(chosen)
+
+    source, target = trained(multi()), compiled(multi(), built=False)
+    tf.train.Checkpoint(target).read(tf.train.Checkpoint(source).write(str(tmp_path / "tf")))
+    target.optimizer.build(target.weights)
+    assert_same_bits(target.optimizer.variables, source.optimizer.variables)
+
+
+def test_a_dict_serves_as_a_store():
+    source, target, store = trained(fo.FusedAdam()), compiled(fo.FusedAdam()), {}
+    source.optimizer.save_own_variables(store)
+    target.optimizer.load_own_variables(store)
+    assert_same_bits(target.optimizer.variables, source.optimizer.variables)
 
 
 @pytest.mark.parametrize("epochs", [0, 1])
@@ -217,14 +321,11 @@ def test_loaded_exclusions_reach_a_step_that_is_traced_already(path):
     for model in (source, target):
         model.fit(*regression_data(), 8, verbose=0, shuffle=False)
     assert_same_bits(target.weights, source.weights)
-    trained(fo.FusedAdamW()).save_weights(path)
-    with pytest.warns(UserWarning, match="lack some that it was given"):
-        source.load_weights(path)
 
 
 def test_sharded_weights_files(tmp_path):
     source = trained(fo.LossScaleOptimizer(fo.FusedAdam()))
-    source.save_weights(tmp_path / "model.weights.json", max_shard_size=400 / 2**30)
+    source.save_weights(tmp_path / "model.weights.json", max_shard_size=700 / 2**30)
     target = compiled(fo.FusedAdam())
     target.load_weights(tmp_path / "model.weights.json")
     assert_same_bits(target.optimizer.variables, source.optimizer.inner_optimizer.variables)
@@ -236,12 +337,10 @@ def test_a_compiled_model_can_be_copied(clone):
     assert_same_bits(clone(model).optimizer.variables, model.optimizer.variables)
 
 
-@pytest.mark.filterwarnings("error:If this SavedModel")
 def test_a_trained_model_exports_for_serving(tmp_path):
     model, (x, _) = trained(fo.FusedAdam()), regression_data()
     model.export(tmp_path / "exported", verbose=False)
-    with pytest.warns(UserWarning, match="If this SavedModel holds a training step"):
-        tf.saved_model.save(model, str(tmp_path / "saved"))
+    tf.saved_model.save(model, str(tmp_path / "saved"))
     exported = tf.saved_model.load(tmp_path / "exported")
     assert_close([exported.serve(x)], [model(x)])
 

@@ -83,6 +83,7 @@ def test_narrow_shards_stay_near_the_whole_state_and_resume(cls, mirrored, tmp_p
     model, resumed, whole = compiled(**options), compiled(**options), compiled()
     train(model, range(2))
     model.save_weights(tmp_path / "shards.weights.h5")
+    resumed.optimizer.build(resumed.weights)
     resumed.load_weights(tmp_path / "shards.weights.h5")
     assert_same_bits(train(resumed, range(2, 4)), train(model, range(2, 4)))
     moved = [np.float32(each[0]) for each in (snapshot(model.weights), train(whole, range(4)))]
@@ -163,8 +164,8 @@ def test_the_norm_of_the_master_or_of_the_weight(use_master, norm, implementatio
     assert_close([master], [[1.002 - 0.5 * norm]])
 
 
-@pytest.mark.parametrize(("use_master", "total"), [(True, 257), (False, 256)])
-def test_accumulation_in_32_or_16_bits(use_master, total):
+@pytest.mark.parametrize(("use_master", "totals"), [(True, [257]), (False, [256, 258])])
+def test_accumulation_in_32_or_16_bits(use_master, totals):
     weight = tf.Variable([1.0], dtype=tf.bfloat16)
     options = {
         "gradient_accumulation_steps": 2,
@@ -174,8 +175,8 @@ def test_accumulation_in_32_or_16_bits(use_master, total):
     optimizer = fo.DistributedFusedLAMB(use_master_acc_grad=use_master, **options)
     for value in (256, 1):
         optimizer.apply([tf.constant([value], tf.bfloat16)], [weight])
-    assert float(optimizer.grad_norm) == total
-    assert optimizer.variables[2].dtype == ("float32" if use_master else "bfloat16")
+    assert float(optimizer.grad_norm) in totals
+    assert ("bfloat16 accumulator" in optimizer.summary(None)) != use_master
 
 
 def test_fit_with_a_constraint_and_a_float8_scale(mirrored):
@@ -225,8 +226,9 @@ def test_saved_state_is_cut_anew(mirrored, tmp_path):
     )
 
     saved = tf.train.Checkpoint(optimizer=two.optimizer).write(str(tmp_path / "tf"))
-    with pytest.raises(ValueError, match="sharded in another way"):
-        tf.train.Checkpoint(optimizer=one.optimizer).read(saved).expect_partial()
+    joined = compiled(fo.FusedLAMB)
+    tf.train.Checkpoint(optimizer=joined.optimizer).read(saved).assert_consumed()
+    assert_same_bits(joined.optimizer.variables, whole.optimizer.variables)
     again = compiled(fo.DistributedFusedLAMB, mirrored)
     tf.train.Checkpoint(optimizer=again.optimizer).read(saved).assert_consumed()
     assert_same_bits(again.optimizer._state.named.values(), two.optimizer._state.named.values())

@@ -20,6 +20,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
+from tf_fusedopt._optimizers.distribution import positional_state
 
 # No option is at its default, so that one that is ignored shows.
 OPTIONS = {
@@ -58,13 +59,13 @@ OPTIONS = {
         "rms_rate": 0.3,
     },
     fo.FusedNadam: {"learning_rate": 0.01, "beta_1": 0.95, "beta_2": 0.9, "epsilon": 1e-3},
-    # Keras is right only at this `beta_1`.
+    # Keras is right only at this `beta_1`, and without a warm-up or decay.
     fo.FusedScheduleFreeAdamW: {
         "learning_rate": 0.02,
         "beta_1": 1.0,
         "beta_2": 0.9,
         "epsilon": 1e-3,
-        "warmup_steps": 6,
+        "weight_decay": None,
     },
 }
 COMMON = {"weight_decay": 0.1, "global_clipnorm": 0.5}
@@ -181,15 +182,17 @@ def compiled(optimizer, mode):
 
 
 def train(model, epochs=1):
-    model.fit(*regression_data(), 8, epochs, verbose=0, shuffle=False)
+    """From epoch 1, so that state which was loaded before the build resumes."""
+    model.fit(*regression_data(), 8, 1 + epochs, verbose=0, shuffle=False, initial_epoch=1)
 
 
 def assert_ends_as(model, expected):
     weights, state = expected
     assert_close(model.weights, weights)
     # The layout too: saved state is positional.
-    assert [each.shape for each in model.optimizer.variables] == [each.shape for each in state]
-    assert_close(model.optimizer.variables, state, 1e-4)
+    ours = positional_state(model.optimizer)
+    assert [each.shape for each in ours] == [each.shape for each in state]
+    assert_close(ours, state, 1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -198,7 +201,7 @@ def stock_run(tmp_path_factory):
 
     @functools.cache
     def run(cls):
-        model = compiled(stock_of(cls)(**OPTIONS[cls], **COMMON), "graph")
+        model = compiled(stock_of(cls)(**COMMON | OPTIONS[cls]), "graph")
         path = tmp_path_factory.mktemp("stock") / "model.weights.h5"
         # Built by `fit`, Keras's schedule-free rule loses its copy of the weights, and so them.
         model.optimizer.build(model.weights)
@@ -216,7 +219,7 @@ def stock_run(tmp_path_factory):
 @pytest.mark.parametrize("cls", OPTIONS)
 def test_fit_matches_stock_keras(cls, implementation, mode, stock_run):
     _, expected = stock_run(cls)
-    model = compiled(cls(**OPTIONS[cls], **COMMON, implementation=implementation), mode)
+    model = compiled(cls(**COMMON | OPTIONS[cls], implementation=implementation), mode)
     train(model, 2)
     assert_ends_as(model, expected)
     assert model.optimizer.summary(None).count(implementation) == len(model.weights)
@@ -227,7 +230,7 @@ def test_fit_matches_stock_keras(cls, implementation, mode, stock_run):
 @pytest.mark.parametrize("cls", OPTIONS)
 def test_resumes_from_the_state_of_stock_keras(cls, built, stock_run):
     path, expected = stock_run(cls)
-    model = compiled(cls(**OPTIONS[cls], **COMMON, implementation="native"), "eager")
+    model = compiled(cls(**COMMON | OPTIONS[cls], implementation="native"), "eager")
     if built:
         model.optimizer.build(model.weights)
     model.load_weights(path)
@@ -300,3 +303,26 @@ def test_muon_takes_a_plain_tensorflow_variable(implementation):
     options = {"weight_decay": None, "ns_steps": 0, "rms_rate": None}
     stepper(fo.FusedMuon(1.0, implementation=implementation, **options), [weight])([[3, 0], [0, 4]])
     assert_close([weight], [[[0.4, 0], [0, 0.2]]])
+
+
+@pytest.mark.parametrize("size", [1e-10, 1e-25, 1e10])
+def test_muon_takes_the_same_step_for_a_gradient_of_any_size(size, implementation):
+    gradient = np.random.default_rng(0).normal(size=(5, 3))
+    steps = [
+        after(fo.FusedMuon(1.0, implementation=implementation), 0 * gradient, each * gradient)
+        for each in (size, 1)
+    ]
+    assert_close(steps[:1], steps[1:], 1e-4)
+
+
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+@pytest.mark.parametrize("cls", OPTIONS)
+def test_stock_keras_resumes_from_our_float32_state(cls, stock_run, tmp_path):
+    _, (weights, _) = stock_run(cls)
+    ours, stock = (compiled(c(**COMMON | OPTIONS[cls]), "eager") for c in (cls, stock_of(cls)))
+    train(ours)
+    ours.save_weights(tmp_path / "model.weights.h5")
+    stock.optimizer.build(stock.weights)
+    stock.load_weights(tmp_path / "model.weights.h5")
+    train(stock)
+    assert_close(stock.weights, weights)

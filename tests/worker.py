@@ -68,8 +68,9 @@ def custom_loops(strategy, folder):
     resumed.model.load_weights(folder / f"{rank}.weights.h5")
     assert_same_bits(resumed.train(range(SAVED_AT, STEPS)), final)
 
-    with pytest.raises(ValueError, match="Each worker must restore its own"):
+    with pytest.warns(UserWarning, match="lacks the other workers' gradients"):
         resumed.checkpoint.read(str(folder / f"checkpoint{1 - rank}"))
+    assert_same_bits(resumed.train(range(SAVED_AT - 1, STEPS)), final)
     with pytest.warns(UserWarning, match="lacks the other workers' gradients"):
         resumed.model.load_weights(folder / f"{1 - rank}.weights.h5")
     assert_same_bits(resumed.train(range(SAVED_AT - 1, STEPS)), final)

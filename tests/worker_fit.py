@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests import worker
+from tests import released, worker
 from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
 
 EPOCHS = 3
@@ -143,6 +143,26 @@ def resumes(strategy, folder):
         model.fit(*regression_data(), callbacks=[fo.MultiWorkerBackup(folder / "backup")])
 
 
+def resumes_what_release_0_2_saved(strategy, folder):
+    rank = strategy.cluster_resolver.task_id
+    for name, run in released.SPREAD.items():
+        run = run._replace(dtype="float32")  # This strategy cannot create a bfloat16 variable.
+        own = released.unpacked(folder / f"released{rank}") / f"workers/{name}/{rank}"
+        model = released.compiled(run, strategy)
+        model.load_weights(own / "saved.weights.h5")
+        released.assert_goes_on(model, run, own)
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(str(own / "saved"))
+        released.assert_goes_on(model, run, own)
+
+
+def sharded_averages_match_one_device(strategy):
+    models = both(strategy, lambda: fo.FusedScheduleFreeAdamW(0.05, shard_state=True))
+    for model in models:
+        model.fit(*regression_data(16), 8, 2, verbose=0, shuffle=False)
+    assert_close(models[0].weights, models[-1].weights)
+    assert_alike_on_all_workers(strategy, models[0])
+
+
 def the_example(strategy):
     """A process can have one such strategy."""
     with pytest.MonkeyPatch.context() as patch:
@@ -170,6 +190,8 @@ def first_job(strategy, folder):
 
 def second_job(strategy, folder):
     resumes(strategy, folder)
+    resumes_what_release_0_2_saved(strategy, folder)
+    sharded_averages_match_one_device(strategy)
     the_example(strategy)
     a_replica_without_statistics(strategy)
 

@@ -6,12 +6,11 @@ import contextlib
 import functools
 import inspect
 import sys
-import warnings
+import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -19,8 +18,8 @@ from keras.src.losses.loss import apply_mask
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save
 
-_WRAPPED = "/inner_optimizer"
 _VALUE = "VARIABLE_VALUE"
 
 # Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
@@ -145,20 +144,19 @@ class VariableWithoutHandle(tf.Variable):
         self.assign(restored_tensors[_VALUE], read_value=False)
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
-        """Without it, an asynchronous checkpoint would read the value of a later step."""
-        with tf.device("CPU:0"):
-            if self not in object_map:
-                with tf.init_scope():
-                    object_map[self] = tf.Variable(self.read_value(), trainable=False)
-            object_map[self].assign(self.read_value(), read_value=False)
+        copy_for_async_checkpoint(self, self.read_value, object_map)
+
+    def _handle_in_steps(self) -> tf.Tensor:
+        raise NotImplementedError
 
     def _export_to_saved_model_graph(self, object_map: Any, *_: Any, **__: Any) -> list[tf.Tensor]:
-        warnings.warn(
-            "If this SavedModel holds a training step, the loaded step will keep its slots apart "
-            "from the loaded optimizer's, which are what a checkpoint reads and writes. To export "
-            'a training step, use `implementation="portable"`.',
-            stacklevel=1,
-        )
+        view, handle = callers(save._SaveableView.map_resources)[0]["self"], self._handle_in_steps()
+        if any(handle is each for own in view.concrete_functions for each in own.captured_inputs):
+            raise ValueError(
+                "This SavedModel holds a training step whose slots are narrow or lie in arenas, so "
+                "a checkpoint of the loaded object would miss its progress. To export a training "
+                'step, use `implementation="portable"` with float32 state.'
+            )
         object_map[self] = tf.Variable(lambda: tf.zeros(self.shape, self.dtype), trainable=False)
         return []
 
@@ -168,16 +166,13 @@ class VariableWithoutHandle(tf.Variable):
         proto.variable.shape.CopyFrom(self.shape.as_proto())
 
 
-class ExportingModule(tf.Module):
-    """Hands more variables to a SavedModel, whose functions may use them, than to a checkpoint."""
-
-    def __init__(self, only_exported: Callable[[], dict[str, tf.Variable]]) -> None:
-        super().__init__()
-        self._only_exported = only_exported
-
-    def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> dict[str, Any]:
-        children = super()._trackable_children(save_type, **options)
-        return {**children, **self._only_exported()} if save_type == "savedmodel" else children
+def copy_for_async_checkpoint(owner: Any, read: Callable[[], tf.Tensor], object_map: Any) -> None:
+    """Without it, that checkpoint would read the value of a later step."""
+    with tf.device("CPU:0"):
+        if owner not in object_map:
+            with tf.init_scope():
+                object_map[owner] = tf.Variable(read(), trainable=False)
+        object_map[owner].assign(read(), read_value=False)
 
 
 def optimizers_in(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
@@ -397,33 +392,6 @@ def _announcing(apply: Callable[..., None]) -> Callable[..., None]:
 keras.optimizers.LossScaleOptimizer.apply = _announcing(keras.optimizers.LossScaleOptimizer.apply)
 
 
-# Keras's wrappers save their inner optimizers' `variables` again, and load only an equal number.
-only_positional = ContextVar("only_positional", default=False)
-
-
-def _seeing_only_positional(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        token = only_positional.set(True)
-        try:
-            return method(*arguments, **options)
-        finally:
-            only_positional.reset(token)
-
-    return wrapped
-
-
-for _name in ("save_own_variables", "load_own_variables"):
-    _method = getattr(keras.optimizers.Optimizer, _name)
-    setattr(keras.optimizers.Optimizer, _name, _seeing_only_positional(_method))
-
-
-@_seeing_only_positional
-def positional_state(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
-    """Of the optimizer, and of all that it wraps."""
-    return optimizer.variables
-
-
 def register_name(cls: type) -> None:
     """For `keras.optimizers.get`, which knows only this table."""
     vars(sys.modules[keras.optimizers.get.__module__])["ALL_OBJECTS_DICT"].setdefault(
@@ -431,36 +399,25 @@ def register_name(cls: type) -> None:
     )
 
 
-def is_inner_entry(store: Any) -> bool:
-    """Whether a weights file's `store` is open for an optimizer inside a loss-scale wrapper."""
-    return getattr(store, "_h5_entry_path", "").endswith(_WRAPPED)
+def callers(*functions: Callable[..., Any]) -> list[Mapping[str, Any]]:
+    """The locals of those calls of `functions` that are running, from the innermost outwards."""
+    codes = [inspect.unwrap(each).__code__ for each in functions]
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame.f_locals for frame in frames if frame.f_code in codes]
 
 
-def holds_wrapper(store: Any) -> bool:
-    """Whether the entry at which `store` is open was saved by a loss-scale wrapper."""
-    path = getattr(store, "_h5_entry_path", None)
-    return path is None or _has_entry(store, path + _WRAPPED)
+class RunningFit(NamedTuple):
+    model: keras.Model
+    first_epoch: int
+    callbacks: Any  # A `CallbackList`, once the model makes its `train_function`.
 
 
-def open_innermost(store: Any) -> Any:
-    """Opens the entry of the optimizer proper, whether or not it was saved inside a wrapper."""
-    path = getattr(store, "_h5_entry_path", None)
-    if path is None:
-        return store
-    if _has_entry(store, path + _WRAPPED):
-        return store.get(path + _WRAPPED)
-    if path.endswith(_WRAPPED) and not store.keys():
-        return store.get(path.removesuffix(_WRAPPED))
-    return store
-
-
-def _has_entry(store: Any, path: str) -> bool:
-    # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows each `get`.
-    store.keys()
-    here = store._h5_entry_path
-    found = bool(store.get(path).keys())
-    store.get(here).keys()
-    return found
+def running_fit() -> RunningFit | None:
+    """Keras tells neither optimizers nor callbacks where it begins, until it has begun."""
+    for own in callers(keras.Model.fit):
+        first_epoch = own["self"]._initial_epoch or own["initial_epoch"]
+        return RunningFit(own["self"], first_epoch, own["callbacks"])
+    return None
 
 
 def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:

@@ -135,6 +135,8 @@ class _Training:
             "clip_limit": limit,
             "l1": l1,
             "l2": l2,
+            "share": oracle.share,
+            "averaged": 0,
         }
         return np.array([values[name] for name in self.backend.library.setting_names(rule)], float)
 

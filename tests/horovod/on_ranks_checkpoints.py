@@ -11,6 +11,7 @@ import pytest
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests import released
 from tests.helpers import ROOT, assert_close, assert_same_bits, regression_data, rows, snapshot
 from tests.horovod.on_rank import FOLDER, RANK, SIZE, barrier, fit_shard
 from tf_fusedopt.horovod import _checkpoint_files
@@ -112,6 +113,44 @@ def test_resumes_from_two_ranks(folder):
     assert_close(dgc.optimizer.variables[-8:], expected[4:])
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", [*released.SPREAD, "int8"])
+def test_resumes_what_release_0_2_saved(name, tmp_path):
+    run, folder = (
+        (released.RUNS | released.SPREAD)[name],
+        released.unpacked(tmp_path) / "ranks" / name,
+    )
+    model = released.compiled(run, wrap=hvd.DistributedOptimizer)
+    hvd.restore_checkpoint(model, folder)
+    hvd.save_checkpoint(model, FOLDER / f"again_{name}")
+    released.assert_goes_on(model, run, folder / str(RANK), RANK)
+    hvd.restore_checkpoint(model, FOLDER / f"again_{name}")
+    released.assert_goes_on(model, run, folder / str(RANK), RANK)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_script_decides_the_format_the_shards_and_the_groups():
+    def started(pattern, **options):
+        optimizer = released.adamw(**options)(None)
+        optimizer.add_group(var_names=pattern, learning_rate_scale=0)
+        run = released.Run(lambda model: optimizer, 128, "bfloat16")
+        return released.compiled(run, wrap=hvd.DistributedOptimizer), run
+
+    narrow = {"state_dtype": "int8", "master_weights": "remainder"}
+    (source, run), (whole, _) = started("head/", shard_state=True, **narrow), started("bias")
+    released.train(source, run, range(2), RANK)
+    source.optimizer.weight_decay = 0.5
+    hvd.save_checkpoint(source, FOLDER / "narrow")
+    assert sum(each.stat().st_size for each in FOLDER.glob("narrow/*/*.npz")) < 8 * 128**2
+    hvd.restore_checkpoint(whole, FOLDER / "narrow")
+    assert whole.optimizer.weight_decay == 0.5
+    assert whole.optimizer.summary(None).splitlines()[3].endswith("rate x0, decay x1")
+    hvd.save_checkpoint(whole, FOLDER / "whole")
+    again, _ = started("head/", shard_state=True, **narrow)
+    hvd.restore_checkpoint(again, FOLDER / "whole")
+    assert_same_bits(again.optimizer.variables, source.optimizer.variables)
+
+
 @pytest.fixture
 def saved(request):
     """A model that has trained on since its checkpoint, the directory, and the folder in it."""
@@ -142,7 +181,7 @@ def flip_a_byte(path):
 
 
 def from_the_future(path):
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format_version": 3}))
 
 
 def swap_the_ranks(path):

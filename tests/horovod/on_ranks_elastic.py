@@ -1,5 +1,7 @@
 """The state of elastic training. test_elastic.py changes the ranks."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests import drawn_runs
 from tests.helpers import assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, assert_alike_on_all_ranks, randomize
 from tf_fusedopt._optimizers.distribution import entries_of
@@ -51,6 +54,44 @@ def test_training_goes_on_from_a_commit_inside_a_window(optimizer):
     train(model, 3)
     assert_same_bits([*model.weights, *model.optimizer.variables], expected)
     assert_alike_on_all_ranks(model.weights)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("seed", range(len(drawn_runs.NAMES) - 1))  # The last one is sharded.
+def test_a_random_run_goes_on_from_a_commit(seed, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
+    model = drawn_runs.compiled(seed, wrap=hvd.DistributedOptimizer)
+    state, stop = hvd.elastic.KerasState(model), drawn_runs.stop_of(seed)
+    drawn_runs.train(model, seed, range(drawn_runs.STEPS))
+    state.restore()  # To before the first step, which may have changed a table's format.
+    drawn_runs.train(model, seed, range(stop))
+    state.commit()
+    expected = drawn_runs.train(model, seed, range(stop, drawn_runs.STEPS))
+    state.restore()
+    state.sync()
+    assert_same_bits(drawn_runs.train(model, seed, range(stop, drawn_runs.STEPS)), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("route", ["sync", "eager", "traced"])
+def test_all_ranks_get_what_the_root_has_assigned(route):
+    optimizer = fo.FusedAdamW(0.1)
+    group = optimizer.add_group(var_names="bias")
+    model = compiled(optimizer)
+    state = hvd.elastic.KerasState(model)
+    state.sync()
+    train(model, 1)
+    if RANK == 0:
+        optimizer.weight_decay, group.learning_rate_scale = 0.5, 0.25
+    else:
+        optimizer.beta_1 = 0.5
+    broadcast = functools.partial(hvd.broadcast_variables, optimizer.variables, 0)
+    {"sync": state.sync, "eager": broadcast, "traced": tf.function(lambda: broadcast())}[route]()
+    train(model, 2)
+    assert_alike_on_all_ranks(model.weights)
+    assert group.learning_rate_scale == 0.25
+    assert route == "traced" or (optimizer.weight_decay, optimizer.beta_1) == (0.5, 0.9)
 
 
 def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):

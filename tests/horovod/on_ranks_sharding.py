@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.helpers import assert_close, assert_same_bits, small_model
+from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
 from tests.horovod.on_rank import (
     FOLDER,
     RANK,
@@ -83,7 +83,7 @@ def test_groups_stay_alike_when_rank_0_alone_has_state():
     if RANK == 0:
         optimizer.build(model.weights)
         optimizer.set_weights([np.ones(each.shape, each.dtype) for each in optimizer.variables])
-    with pytest.warns(UserWarning, match="shards of the moments start from zero"):
+    with pytest.warns(UserWarning, match="starts afresh on all"):
         fit_shard(model, hvd.DistributedOptimizer(optimizer))
     assert_alike_on_all_ranks(model.weights)
 
@@ -96,16 +96,49 @@ def test_fit_goes_on_from_one_processs_file():
     model.compile(hvd.DistributedOptimizer(fo.DistributedFusedLAMB(0.01, weight_decay=0.1)), "mse")
     model.load_weights(path.with_suffix(".weights.h5"))
     fit_whole(expected)
-    fit_shard(model)
+    fit_shard(model, initial_epoch=1, epochs=2)
     assert_close(model.weights, expected.weights)
 
-    model.save(path)
-    with pytest.warns(UserWarning, match="lacks the others' shards"):
-        loaded = hvd.load_model(path)
-    assert_same_bits(loaded.optimizer.variables, model.optimizer.variables)
-    with pytest.warns(UserWarning, match="lacks the others' shards"):
+    with pytest.warns(UserWarning, match="only this process's shard.*`hvd.callbacks.Checkpoint`"):
+        model.save(path)
+    assert_same_bits(hvd.load_model(path).optimizer.variables, model.optimizer.variables)
+    with pytest.warns(UserWarning, match="lacks the shards of other processes"):
         assert_same_bits(keras.saving.load_model(path).weights, model.weights)
     barrier()
+
+
+@pytest.mark.filterwarnings("ignore:This file holds only", "ignore:Skipping the saved state")
+def test_rank_0s_file_of_shards_never_resumes_without_the_others():
+    def compiled():
+        model = small_model()
+        model.compile(hvd.DistributedOptimizer(fo.FusedAdam(0.01, shard_state=True)), "mse")
+        return model
+
+    path, first, second, fresh = FOLDER / "first.weights.h5", compiled(), compiled(), compiled()
+    fit_shard(first)
+    first.save_weights(path) if RANK == 0 else None
+    barrier()
+    second.load_weights(path)
+    with pytest.warns(UserWarning, match="starts afresh on all"):
+        fit_shard(second, initial_epoch=1, epochs=2)
+    fresh.set_weights(first.get_weights())
+    fit_shard(fresh)
+    assert_same_bits(second.weights, fresh.weights)
+
+    fresh = compiled()
+    fresh.optimizer.build(fresh.weights)
+    fresh.load_weights(path)
+    with pytest.raises(ValueError, match="ranks differ in the number of steps"):
+        fresh.train_on_batch(*regression_data())
+
+
+def test_sharded_averages_match_one_process():
+    model, expected = small_model(), small_model()
+    fit_whole(expected, fo.FusedScheduleFreeAdamW(0.05), epochs=2)
+    optimizer = hvd.DistributedOptimizer(fo.FusedScheduleFreeAdamW(0.05, shard_state=True))
+    fit_shard(model, optimizer, epochs=2, validation_data=regression_data() if RANK == 0 else None)
+    assert_close(model.weights, expected.weights)
+    assert_alike_on_all_ranks(model.weights)
 
 
 def test_the_collectives_do_not_grow_with_the_variables():

@@ -20,7 +20,7 @@ from tests.horovod.on_rank import (
     fit_whole,
     randomize,
 )
-from tf_fusedopt._compat import positional_state
+from tf_fusedopt._optimizers.distribution import positional_state
 
 OPTIMIZERS = {
     "fused": lambda: fo.FusedLAMB(

@@ -9,9 +9,10 @@ from typing import Any
 import keras
 
 from tf_fusedopt import _compat
-from tf_fusedopt._fit import counting
+from tf_fusedopt._fit import counting, evaluating, resuming
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.loss_scale import LossScaleOptimizer
+from tf_fusedopt._optimizers.wrappers import fused_in
 
 _keras_compile = keras.Model.compile
 _SIGNATURE = inspect.signature(_keras_compile)
@@ -26,8 +27,10 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     if given["auto_scale_loss"] and _needs_our_loss_scale(model, optimizer):
         given["optimizer"] = LossScaleOptimizer.for_compile(optimizer)
     _keras_compile(*call.args, **call.kwargs)
-    if any(isinstance(each, FusedOptimizer) for each in _compat.optimizers_in(optimizer)):
+    if fused_in(optimizer):
         counting.attach(model)
+        resuming.attach(model)
+        evaluating.attach(model)
 
 
 def _needs_our_loss_scale(model: keras.Model, optimizer: Any) -> bool:

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._fit import hooks
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._step import counts
 
@@ -31,13 +32,13 @@ _terms: ContextVar[dict[int, _Term] | None] = ContextVar("terms", default=None)
 
 def attach(model: keras.Model) -> None:
     """After each `compile`."""
-
-    def make_train_function(*arguments: Any, **options: Any) -> Any:
-        with _compat.overridden(model, train_step=_counting(model, model.train_step)):
-            return type(model).make_train_function(model, *arguments, **options)
-
-    vars(model).setdefault("make_train_function", make_train_function)
+    hooks.around(model, "make_train_function", _make_train_function)
     _compat.hook_losses(model, _call_loss)
+
+
+def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
+    with _compat.overridden(model, train_step=_counting(model, model.train_step)):
+        return make(*arguments, **options)
 
 
 def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:

@@ -1,19 +1,26 @@
 """State that is stored in fewer bits, and stands for a float32 variable.
 
-The kernels take `stored`. All else reads and writes float32, so no way of saving knows of the
-formats. That is exact, as a value that was read is stored again without rounding.
+The kernels take `stored`, and files take it `Packed`. All else reads and writes float32. That is
+exact, as a value that was read is stored again without rounding.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_fusedopt._ops import formats
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.virtual import VirtualVariable
+
+
+class Packed(NamedTuple):
+    """A value in the format in which it is stored."""
+
+    format: Format
+    stored: Any
 
 
 class Narrow(VirtualVariable):
@@ -25,8 +32,14 @@ class Narrow(VirtualVariable):
     def stored(self) -> tf.Variable:
         return self.holder
 
+    def as_stored(self) -> Packed:
+        return Packed(self.format, self.stored)
+
+    def assign_stored(self, stored: Any) -> None:
+        self.stored.assign(stored, read_value=False)
+
     def _converting(self) -> Any:
-        """Saving and loading convert on the host, where there is room for the float32 values."""
+        """Eagerly that is on the host, where there is room for the float32 values."""
         return tf.device("CPU:0" if tf.executing_eagerly() else self.device)
 
 
@@ -44,6 +57,14 @@ class NarrowSlot(Narrow):
     @property
     def holds_bfloat16(self) -> bool:
         return self._unrounded is not None or not self.format.has_blocks
+
+    def as_stored(self) -> Packed:
+        is_aside = self._unrounded is not None
+        return Packed(Format.BFLOAT16, self._unrounded) if is_aside else super().as_stored()
+
+    def assign_stored(self, stored: Any) -> None:
+        self._unrounded = None
+        super().assign_stored(stored)
 
     def settle(self) -> None:
         self.is_open, self._unrounded = False, None
@@ -156,3 +177,21 @@ def stored_of(variable: tf.Variable) -> tf.Variable:
 
 def format_of(variable: tf.Variable | None) -> Format:
     return variable.format if isinstance(variable, Narrow) else Format.FLOAT32
+
+
+def as_stored(variable: tf.Variable) -> Packed:
+    """Nothing is read yet."""
+    first = variable.copies[0] if isinstance(variable, MirroredNarrow) else variable
+    return first.as_stored() if isinstance(first, Narrow) else Packed(Format.FLOAT32, first)
+
+
+def unpacked(value: Packed, shape: Sequence[int], weight: Any = None) -> tf.Tensor:
+    """A remainder needs its `weight`. `Format.FLOAT32` stands for any plain dtype, which stays."""
+    with tf.device("CPU:0"):
+        stored = tf.convert_to_tensor(value.stored)
+        if value.format is Format.REMAINDER:
+            return formats.with_remainder(weight, stored)
+        if value.format.has_blocks:
+            is_signed = value.format is Format.SIGNED_BYTES
+            return formats.from_bytes(stored, is_signed, tf.TensorShape(shape))
+        return tf.cast(stored, tf.float32) if value.format is Format.BFLOAT16 else stored

@@ -26,6 +26,8 @@ class Rule:
     # Those of its hyperparameters that are rows of state. Each maps to its value after an update,
     # as a function of all the hyperparameters and of the update's number.
     scalars: Mapping[str, Callable[[Any, tf.Tensor], tf.Tensor]] = field(default_factory=dict)
+    # More of them, in order, as functions of those before, the update's number and the rate.
+    derived: Mapping[str, Callable[..., tf.Tensor]] = field(default_factory=dict)
     # Gives the slots' shapes for a weight's, or None for a weight that the rule cannot take.
     shapes: Callable[[Shape], tuple[Shape, ...] | None] | None = None
     # Takes the place of the one native call, for a rule with plain ops between two.
@@ -37,7 +39,8 @@ class Rule:
     @property
     def arguments(self) -> list[str]:
         """What it reads from the optimizer's attributes."""
-        return [*(name for name in self.hyperparameters if name not in self.scalars), self.decay]
+        computed = {*self.scalars, *self.derived}
+        return [*(name for name in self.hyperparameters if name not in computed), self.decay]
 
     def slot_shapes(self, weight: Iterable[int]) -> dict[str, Shape]:
         """Empty for a weight that the rule cannot take."""

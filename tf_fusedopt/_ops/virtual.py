@@ -26,6 +26,9 @@ class VirtualVariable(_compat.VariableWithoutHandle):
     def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
         self._write(tf.tensor_scatter_nd_update(self.read_value(), rows[:, None], values))
 
+    def _handle_in_steps(self) -> tf.Tensor:
+        return holder_of(self).handle
+
     @property
     def shape(self) -> tf.TensorShape:
         return self._shape
@@ -103,6 +106,11 @@ class VirtualVariable(_compat.VariableWithoutHandle):
         self, delta: Any, use_locking: bool = False, name: Any = None, read_value: bool = True
     ) -> VirtualVariable | None:
         return self.assign(self.read_value() - delta, read_value=read_value)
+
+
+def holder_of(variable: tf.Variable) -> tf.Variable:
+    """The real variable in which its bytes lie."""
+    return holder_of(variable.holder) if isinstance(variable, VirtualVariable) else variable
 
 
 class _Itself(tf.types.experimental.TraceType):

@@ -79,8 +79,8 @@ def _describe(
     if not accumulates:
         facts |= kinds_of_gradients(communicator, grads, variables)
     facts["the gradients that are dense, and have 8-bit slots"] = sorted(shared.keys() & in_blocks)
-    # Here it decides which collectives run, and when.
-    if accumulates or "rampup_begin_step" in config:
+    # Here it decides which collectives run, and when, or tells that some shards were not loaded.
+    if accumulates or "rampup_begin_step" in config or config.get("shard_state"):
         facts["the number of steps"] = micro_step
     return FirstStep(facts, list(shared.values()))
 

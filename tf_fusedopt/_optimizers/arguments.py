@@ -114,9 +114,11 @@ def flag_in_place_of(stock: str) -> Check:
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
-    if value not in choices:
+    # Not the value itself: a dtype equals its name, but a config cannot hold it.
+    named = value.__name__ if isinstance(value, type) else getattr(value, "name", value)
+    if not isinstance(named, str) or named not in choices:
         raise _refuse(name, f"one of {', '.join(map(repr, choices))}", value)
-    return value
+    return str(named)
 
 
 def learning_rate(value: Any) -> Any:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt import _compat, _compat_saving, _keras_2
 from tf_fusedopt._exchange.allreduce import AllReduce, Local
 from tf_fusedopt._exchange.communicator import (
     Communicator,
@@ -26,22 +25,32 @@ from tf_fusedopt._ops import selection
 from tf_fusedopt._ops.interface import Settings, Source
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._ops.views import View
-from tf_fusedopt._optimizers import agreement, arguments, hyperparameters, planning, summary
+from tf_fusedopt._optimizers import (
+    agreement,
+    arguments,
+    assignments,
+    hyperparameters,
+    planning,
+    summary,
+)
+from tf_fusedopt._optimizers.assignments import Assignments
+from tf_fusedopt._optimizers.exclusions import Exclusions
 from tf_fusedopt._optimizers.groups import ONE, Group, Groups
 from tf_fusedopt._optimizers.hyperparameters import is_set, is_source
+from tf_fusedopt._optimizers.keeper import Keeper
 from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, refuse_overrides
 from tf_fusedopt._optimizers.selector import Selector
-from tf_fusedopt._state import listing, origin
+from tf_fusedopt._state import checkpoint, listing
 from tf_fusedopt._state import variables as variable_state
 from tf_fusedopt._state.allocator import allocate, settle_formats
-from tf_fusedopt._state.header import CheckpointHeader, Header
+from tf_fusedopt._state.header import Header
 from tf_fusedopt._state.layout import COUNTS, STATISTICS, Layout, Slot, rows_of
 from tf_fusedopt._state.precision import STATE_DTYPES
+from tf_fusedopt._state.saved import Held
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.state import State, build_state
-from tf_fusedopt._state.table import Row, Saved
+from tf_fusedopt._state.table import Row
 from tf_fusedopt._state.variables import copies_of, path_of
-from tf_fusedopt._state.weights_file import WeightsFile
 from tf_fusedopt._step import counts, deferral, early
 from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.intake import for_another_graph, take_gradients
@@ -70,7 +79,7 @@ class _Built:
     resident: ResidentGradients = field(default_factory=ResidentGradients)
 
 
-class FusedOptimizer(_compat.KerasOptimizer):
+class FusedOptimizer(_compat_saving.CheckpointedOptimizer):
     """A subclass names its rule, and stores its own arguments.
 
     docs/api.md describes the arguments that all fused optimizers share.
@@ -85,6 +94,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
     _CANNOT_SHARD: str | None = None
     # Replicas that no `tf.distribute` scope provides.
     _communicator: Communicator | None = None
+    _assignments: Assignments | None = None  # Once the run has begun.
     _built: _Built
 
     def __init_subclass__(cls) -> None:
@@ -121,19 +131,9 @@ class FusedOptimizer(_compat.KerasOptimizer):
         self.accumulator_dtype = accumulator_dtype
         self._strategy = tf.distribute.get_strategy()
         self.shard_state, self._first_replica = shard_state, first_replica_of(self._strategy)
-        saved = exclusions or {}
-        self._decay_exclusion = Selector("exclude_from_weight_decay", saved.get("decay"))
-        self._adaptation_exclusion = Selector(
-            "exclude_from_layer_adaptation", saved.get("adaptation")
-        )
-        self._origin = origin.Origin(self._rates, arguments.learning_rate(learning_rate))
-        self._origin.note("compiled", {"scales": self._groups.scales_by_name()})
-        self._weights_file = WeightsFile(self.name, self._header, self._origin, self._rate_at)
-        # These two names are part of the format of a `tf.train.Checkpoint`.
-        self._fused_state = _compat.ExportingModule(self._only_exported)
-        self._fused_state.header = CheckpointHeader(self._header)
+        self._exclusions, self._keeper = Exclusions(exclusions), Keeper(self)
         with tf.init_scope():
-            self._adopt(State(Layout("", (), False, 1, False), allocate(STATISTICS)))
+            self._state = State(Layout("", (), False, 1, False), allocate(STATISTICS))
 
     def __str__(self) -> str:
         return _keras_2.describe(self)
@@ -146,6 +146,8 @@ class FusedOptimizer(_compat.KerasOptimizer):
         else:
             # Untracked: Keras would take a source's variable for a part of the positional state.
             self.__dict__[name] = self._checked(name, value)
+        if self._assignments is not None:
+            self._assignments.note(name)
 
     def _check_of(self, name: str) -> arguments.Check | None:
         return (
@@ -199,12 +201,6 @@ class FusedOptimizer(_compat.KerasOptimizer):
         own = {name: getattr(self, name) for rule in self._rules() for name in rule.arguments}
         return planning.common_hyperparameters(self) | own
 
-    def _only_exported(self) -> dict[str, tf.Variable]:
-        values = self._hyperparameters().items()
-        sources = {n: v for n, v in values if isinstance(v, keras.Variable | tf.Variable)}
-        resident = self._built.resident.variables if self.built else {}
-        return self._state.unsaved() | sources | resident
-
     def _rule(self) -> Rule:
         raise NotImplementedError
 
@@ -225,7 +221,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         return STATE_DTYPES
 
     def _usable(self, state_dtype: str) -> str:
-        arguments.one_of("state_dtype", state_dtype, STATE_DTYPES)
+        state_dtype = arguments.one_of("state_dtype", state_dtype, STATE_DTYPES)
         if state_dtype not in (usable := self._state_dtypes()):
             raise ValueError(
                 f"This {type(self).__name__} cannot keep its state in {state_dtype!r}. "
@@ -293,6 +289,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
                 "traced, only a number can take a number's place. Create a new optimizer."
             )
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
+        self._keeper.note_new_rate()
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
@@ -304,7 +301,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
             var_names: Regular expressions. Each is searched in `variable.name`, or in
                 `variable.path` if it holds a `/`.
         """
-        self._decay_exclusion.add(var_list, var_names)
+        self._exclusions.decay.add(var_list, var_names)
 
     def add_group(
         self,
@@ -327,9 +324,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
         """
         scales = learning_rate_scale, weight_decay_scale
         format = None if state_dtype is None else self._usable(state_dtype)
-        group = self._groups.add(var_list, var_names, scales, format)
-        self._origin.note("compiled", {"scales": self._groups.scales_by_name()})
-        return group
+        return self._groups.add(var_list, var_names, scales, format)
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -354,51 +349,65 @@ class FusedOptimizer(_compat.KerasOptimizer):
         in_strategy = self._in_strategy()
         with tf.init_scope(), in_strategy:
             choices = [self._choose(variable) for variable in variables]
-            undecayed = self._decay_exclusion.match(variables, self._key)
-            unadapted = self._adaptation_exclusion.match(variables, self._key)
-            exclusions, layout = np.array([undecayed, unadapted], bool).T, self._layout()
+            for selector in self._selectors():
+                selector.find_places(self._keeper.model())
+            excluded, layout = self._exclusions.row(variables, self._key), self._layout()
             native = {i for i, choice in enumerate(choices) if choice is selection.NATIVE}
             sends = bool(self._communicator or layout.own_slots or layout.sharding)
             members = self._groups.members(variables, self._key)
             formats = list(map(self._usable, self._groups.state_dtypes(members, self.state_dtype)))
-            rows = [*rows_of(layout, variables, exclusions, sends, formats)]
+            rows = [*rows_of(layout, variables, sends, formats), excluded]
             rows += self._more_rows(variables)
             variable_state.require_fixed_shapes(variables, {row.index for row in rows})
             values = self._hyperparameters()
-            rows += [hyperparameters.row_for(values), *self._groups.rows(members)]
-            rows += [COUNTS] * (layout.window > 1)
+            rows += [hyperparameters.row_for(values), *self._groups.rows()]
+            rows += [COUNTS] * (layout.window > 1) + [self._begin_run().row()]
             state = build_state(
                 self.name, layout, self._state.entries, rows, variables, native, self._micro_step
             )
             index_of = {key: index for index, key in enumerate(distinct)}
             built = _Built(variables, index_of, choices, native, list(values))
             built.formats_are_open = any(row.dense_format is not None for row in rows)
-            self._origin.note("built", self._rates())
             # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
             try:
                 self._take_over(built, state)
             except KeyboardInterrupt:
                 self._take_over(built, state)
                 raise
-        planning.log_replaced_decay(self, variables, undecayed)
+        planning.log_replaced_decay(self, variables, excluded.initial[:, 0])
         if self.lazy:
             planning.warn_of_regularized(variables)
 
     def _take_over(self, built: _Built, state: State) -> None:
-        self._built = built
+        self._built, self._state = built, state
         self._groups.bind(state)
-        self._decay_exclusion.close()
-        self._adaptation_exclusion.close()
-        self._adopt(state)
+        self._exclusions.bind(state["exclusions"])
+        self._begin_run().variable = state[assignments.ROLE]
         positional = [each.positional for each in state.entries if each.positional is not None]
         averages = state.positional("average") if self.use_ema else None
         self._finish_build(built.variables, positional, averages)
-        self._weights_file.finish_loading(state, self._positional)
+        self._keeper.finish_build()
 
-    def _adopt(self, state: State) -> None:
-        self._state = state
-        for name, variable in (state.named | state.by_name(Saved.IN_CHECKPOINT)).items():
-            setattr(self._fused_state, name, variable)
+    def _selectors(self) -> list[Selector]:
+        return [*self._exclusions.selectors, *(group.selector for group in self.groups)]
+
+    def _begin_run(self) -> Assignments:
+        """At the build, a load or `fit`. From then on, assignments are part of the state."""
+        if self._assignments is None:
+            names = dict.fromkeys([*self._ARGUMENTS, *arguments.OF_KERAS])
+            numbers = [name for name in names if isinstance(self._check_of(name), arguments.Real)]
+            self._assignments, self._groups.run_has_begun = Assignments(self, numbers), True
+        return self._assignments
+
+    def _weights_were_replaced(self) -> None:
+        """By a file whose state it cannot use."""
+
+    def _keeping_assignments(self, load: Callable[[], None]) -> None:
+        values, scales = self._begin_run().values(), dict(self._groups.assigned)
+        load()
+        self._begin_run().assign(values)
+        for place, scale in scales.items():
+            self._groups.assign(*place, scale)
 
     def _choose(self, variable: Any, under_xla: bool = False) -> selection.Choice:
         if variable_state.is_overwritten(variable):
@@ -460,7 +469,10 @@ class FusedOptimizer(_compat.KerasOptimizer):
         count = counts.offered_to(self) if count is None else count
         count = None if count is None else counts.checked(count)
         communicator = self._communicator or current_communicator(self._strategy)
+        self._keeper.settle()
         indices = self._indices_for(grads, variables)
+        for selector in self._selectors():
+            selector.warn_of_lost()
         built, exchange = self._built, self._exchange(communicator.size)
         chosen = [built.variables[index] for index in indices]
         if later := deferral.current(self._communicator):
@@ -630,39 +642,44 @@ class FusedOptimizer(_compat.KerasOptimizer):
             self._communicator.size if self._communicator else self._strategy.num_replicas_in_sync
         )
 
-    def _header(self) -> Header:
+    def _held(self) -> Held:
         with tf.init_scope():
             # `tf.saved_model.save` asks from inside a graph, where there are no values.
             micro_step = int(copies_of(self._micro_step)[0]) if tf.executing_eagerly() else 0
-        return Header.describe(
+        header = Header.describe(
             self._layout(), self._strategy, self._world_size(), self.built, micro_step
         )
-
-    def _rates(self) -> origin.Rates:
-        return {"rate": origin.describe(self._rate_source), "scales": self._groups.scales_by_name()}
-
-    def _rate_at(self, micro_step: np.ndarray) -> float | None:
-        """None unless the rate is a schedule."""
-        rate = self._rate_source
-        is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-        return float(rate(tf.constant(micro_step))) if is_schedule else None
+        return Held(
+            header, self._state, self._positional, self._built.variables if self.built else ()
+        )
 
     @property
     def variables(self) -> list[keras.Variable]:
         """Stock Keras's state in its order, and then the masters, marks and groups, if any."""
-        entries = () if _compat.only_positional.get() else self._state.entries
-        return [*self._positional, *(each for entry in entries for each in entry.listed)]
+        return [*self._positional, *listing.listed_of(self._state.entries)]
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         if not self.built:
             raise ValueError("`set_weights()` needs a built optimizer. Call `build(variables)`.")
         listing.assign_list(self.name, self._state.entries, self._positional, list(weights))
+        self._keeper.forget()
 
     def save_own_variables(self, store: Any) -> None:
-        self._weights_file.save(store, self._state, self._positional)
+        self._keeper.save(store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._weights_file.load(store, self._state, self._positional)
+        self._keeper.load(store)
+
+    def _state_in_checkpoint(self, is_exported: bool) -> Mapping[str, Any]:
+        if not is_exported:
+            return self._keeper.in_checkpoint()
+        values = self._hyperparameters().items()
+        sources = {n: v for n, v in values if isinstance(v, keras.Variable | tf.Variable)}
+        resident = self._built.resident.variables if self.built else {}
+        return checkpoint.exported(self._held(), sources | resident)
+
+    def _restore(self, restoration: _compat_saving.Restoration) -> None:
+        self._keeper.restore(restoration)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -673,11 +690,7 @@ class FusedOptimizer(_compat.KerasOptimizer):
             if name != "regularizer"
         }
         config["regularizer"] = self.regularizer and keras.regularizers.serialize(self.regularizer)
-        exclusions = {
-            "decay": self._decay_exclusion.get_config(),
-            "adaptation": self._adaptation_exclusion.get_config(),
-        }
-        if any(exclusions.values()):
+        if exclusions := self._exclusions.get_config():
             config["exclusions"] = exclusions
         if self.groups:
             config["groups"] = self._groups.get_config()
@@ -700,4 +713,4 @@ class LayerwiseOptimizer(FusedOptimizer):
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
         """Fixes some variables' trust ratio at 1. Arguments as in `exclude_from_weight_decay`."""
-        self._adaptation_exclusion.add(var_list, var_names)
+        self._exclusions.adaptation.add(var_list, var_names)

@@ -12,9 +12,12 @@ from tf_fusedopt import _compat
 from tf_fusedopt._exchange.communicator import Communicator
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.hyperparameters import is_source
+from tf_fusedopt._optimizers.wrappers import fused_in
+from tf_fusedopt._state import loading
 from tf_fusedopt._state.layout import ACCUMULATOR, COUNTS, accumulator_row
+from tf_fusedopt._state.listing import listed_of
 from tf_fusedopt._state.shards import Sharding
-from tf_fusedopt._state.table import Entry, Row
+from tf_fusedopt._state.table import Entry, Row, Saved
 from tf_fusedopt._state.variables import backing
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -37,9 +40,7 @@ def connected(optimizer: Optimizer, communicator: Communicator) -> Optimizer:
     # It was built as a world of one, and keeps only this rank's shard of that.
     sharded = connected(_successor_of(optimizer), communicator)
     sharded.build(_compat.trained_variables(optimizer))
-    arrays: dict[str, Any] = {}
-    optimizer.save_own_variables(arrays)
-    sharded.load_own_variables(arrays)
+    sharded._keeper.load_now(optimizer._keeper.saved())
     return sharded
 
 
@@ -66,9 +67,44 @@ def entries_of(optimizer: Optimizer, prefix: str = "optimizer") -> dict[str, Ent
                 named[f"{prefix}{depth}_{entry.row.name_on(0)}"] = entry
     positional = {
         f"{prefix}_{position}": known.get(id(backing(each))) or entry_of(Row(each.name), each)
-        for position, each in enumerate(_compat.positional_state(optimizer))
+        for position, each in enumerate(positional_state(optimizer))
     }
     return positional | named
+
+
+def positional_state(optimizer: Optimizer) -> list[keras.Variable]:
+    """Of the optimizer, and of all that it wraps."""
+    states = (each._state for each in fused_in(optimizer))
+    named = {id(each) for state in states for each in listed_of(state.entries)}
+    return [each for each in optimizer.variables if id(each) not in named]
+
+
+def derived_state(optimizer: Optimizer) -> list[tf.Variable]:
+    """What a step reads of the assignments and the groups. `take_own_values` writes it anew."""
+    states = (each._state for each in fused_in(optimizer))
+    return [each for state in states for each in state.by_name(Saved.NEVER).values()]
+
+
+def take_own_values(optimizer: Optimizer) -> None:
+    """After its variables were overwritten one by one."""
+    for each in fused_in(optimizer):
+        each._state.take_own_values()
+
+
+def settle(optimizer: Optimizer, resumes: bool | None = None) -> None:
+    """Uses or drops the state that was loaded before the build."""
+    for each in fused_in(optimizer):
+        each._keeper.settle(resumes)
+
+
+def forget_waiting_state(optimizer: Optimizer) -> None:
+    for each in fused_in(optimizer):
+        each._keeper.forget()
+
+
+def start_afresh(optimizer: Optimizer) -> None:
+    for each in fused_in(optimizer):
+        loading.start_afresh(each._held())
 
 
 def entry_of(row: Row, variable: Any) -> Entry:
@@ -97,6 +133,7 @@ def with_window(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer:
     new.build(_compat.trained_variables(optimizer))
     for target, source in zip(_outside_windows(new), _outside_windows(optimizer), strict=True):
         target.variable.assign(source.variable)
+    take_own_values(new)
     _compat.micro_step_of(new).assign(optimizer.iterations * steps)
     return new
 
@@ -108,7 +145,8 @@ def _successor_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
     new = type(optimizer).from_config(config | sources | changes)
     _compat.copy_stock_exclusions(optimizer, new)
     if isinstance(optimizer, FusedOptimizer):
-        new._groups = optimizer._groups
+        new._groups, new._exclusions = optimizer._groups, optimizer._exclusions
+        new._keeper.model = optimizer._keeper.model
     return new
 
 

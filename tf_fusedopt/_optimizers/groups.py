@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from tf_fusedopt._state.state import State
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import assign_copies, value_of
 
+ROLE = "groups"
 OPTIONS = ("learning_rate_scale", "weight_decay_scale")
 
 
@@ -61,7 +63,11 @@ class Group:
 
 
 class Groups:
-    """An optimizer's groups. Once it is built, their scales lie in its state and nowhere else."""
+    """An optimizer's groups.
+
+    Once it is built, their scales lie in a row of its state. That has a column for each group: its
+    members, and then its scales. A column without members, such as one of zeros, says nothing.
+    """
 
     def __init__(self, config: Sequence[dict[str, Any]] | None) -> None:
         self.all = [
@@ -69,10 +75,14 @@ class Groups:
             for each in config or ()
         ]
         # [groups, options], with NaN for an option that a group does not give.
-        self._before_build = np.array(
+        self._compiled = np.array(
             [[each.get(name, math.nan) for name in OPTIONS] for each in config or ()]
         ).reshape(-1, len(OPTIONS))
+        self.assigned: dict[
+            tuple[int, int], float
+        ] = {}  # Since the run began, by group and option.
         self._state: State | None = None
+        self.run_has_begun = False
 
     def add(
         self,
@@ -91,23 +101,52 @@ class Groups:
             math.nan if scale is ONE else arguments.at_least_zero(name, scale)
             for name, scale in zip(OPTIONS, scales, strict=True)
         ]
-        self._before_build = np.vstack([self._before_build, row])
+        self._compiled = np.vstack([self._compiled, row])
         self.all.append(Group(self, selector, state_dtype))
         return self.all[-1]
 
     def table(self) -> np.ndarray:
         if self._state is None or not self.all:
-            return self._before_build
-        return value_of(self._state["group_scales"])
+            return self._compiled
+        return value_of(self._state[ROLE])[-len(OPTIONS) :].T
 
     def assign(self, number: int, column: int, scale: float) -> None:
         table = self.table().copy()
         table[number, column] = scale
+        if self.run_has_begun:
+            self.assigned[number, column] = scale
+        self._write(table)
+
+    def _write(self, table: np.ndarray) -> None:
         if self._state is None:
-            self._before_build = table
+            self._compiled = table
             return
-        assign_copies(self._state["group_scales"], table)
-        assign_copies(self._state["scales"], _scales(value_of(self._state["group_members"]), table))
+        assign_copies(self._state[ROLE], np.vstack([self._members, table.T]))
+        assign_copies(self._state["scales"], _scales(self._members, table))
+
+    def _take(self, saved: np.ndarray) -> None:
+        """Saved scales go to the group that has the same members. The others are the script's."""
+        if saved.shape == self._compiled.shape:  # Format version 1 lists the scales alone.
+            saved = np.vstack([self._members, saved.T])
+        members, scales = saved[: -len(OPTIONS)] != 0, saved[-len(OPTIONS) :].T
+        if members.shape == self._members.shape and members.any():
+            for number, group in enumerate(self.all):
+                if group.selector.needs_saved_members:
+                    self._members[:, number] = members[:, number]
+                    group.selector.adopt(self._variables, members[:, number])
+        table, free = self._compiled.copy(), dict(enumerate(self._members.T))
+        for number in np.flatnonzero(members.any(axis=0)).tolist():
+            alike = (each for each, own in free.items() if np.array_equal(own, members[:, number]))
+            if (match := next(alike, None)) is not None:
+                table[match] = np.where(np.isnan(scales[number]), table[match], scales[number])
+                del free[match]
+            elif not any(np.array_equal(scales[number], each, equal_nan=True) for each in table):
+                warnings.warn(
+                    f"No group has the members of the saved group {number}, so the scales that "
+                    "were saved for it are not used.",
+                    stacklevel=2,
+                )
+        self._write(table)
 
     def members(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> np.ndarray:
         """bool [variables, groups]"""
@@ -115,12 +154,13 @@ class Groups:
         for number, group in enumerate(self.all):
             members[:, number] = group.selector.match(variables, key)
             if not members[:, number].any() and not group.selector.was_matched:
-                self._before_build = np.delete(self._before_build, number, axis=0)
+                self._compiled = np.delete(self._compiled, number, axis=0)
                 raise ValueError(
                     f"The group of {self.all.pop(number).selector} holds none of the optimizer's "
                     "variables, and has been removed. A pattern is searched in `variable.name`, or "
                     "in `variable.path` if it holds a '/'. Frozen variables are not among them."
                 )
+        self._variables, self._members = variables, members
         return members
 
     def state_dtypes(self, members: np.ndarray, default: str) -> list[str]:
@@ -128,16 +168,16 @@ class Groups:
         given = [[g.state_dtype for g in itertools.compress(self.all, own)] for own in members]
         return [next(filter(None, reversed(own)), default) for own in given]
 
-    def rows(self, members: np.ndarray) -> list[Row]:
-        table = self.table()
-        values = {"scales": _scales(members, table)}
-        if self.all:
-            values |= {"group_scales": table, "group_members": members}
-        saved = Saved.LISTED if self.all else Saved.NEVER
+    def rows(self) -> list[Row]:
+        scales, own = (
+            _scales(self._members, self.table()),
+            np.vstack([self._members, self.table().T]),
+        )
+        options: dict[str, Any] = {"per_variable": True, "is_optional": True, "take": self._take}
         return [
-            Row(role, None, each.shape, tf.as_dtype(each.dtype), each, saved=saved, configured=True)
-            for role, each in values.items()
-        ]
+            Row("scales", None, scales.shape, tf.float64, scales, saved=Saved.NEVER),
+            Row(ROLE, None, own.shape, tf.float64, own, saved=Saved.LISTED, **options),
+        ][: 2 if self.all else 1]
 
     def bind(self, state: State) -> None:
         self._state = state
@@ -147,7 +187,7 @@ class Groups:
     def describe(self) -> list[str]:
         """For each variable: its groups, and the scales that it ends with."""
         assert self._state is not None
-        members, scales = (value_of(self._state[role]) for role in ("group_members", "scales"))
+        members, scales = self._members, value_of(self._state["scales"])
         return [
             f"{', '.join(map(str, np.flatnonzero(own)))}: rate x{rate:g}, decay x{decay:g}"
             if own.any()
@@ -155,13 +195,13 @@ class Groups:
             for own, (rate, decay) in zip(members, scales, strict=True)
         ]
 
-    def scales_by_name(self) -> list[dict[str, float]]:
+    def _scales_by_name(self) -> list[dict[str, float]]:
         """The options that each group gives."""
         rows = (zip(OPTIONS, row, strict=True) for row in self.table().tolist())
         return [{name: scale for name, scale in row if not math.isnan(scale)} for row in rows]
 
     def get_config(self) -> list[dict[str, Any]]:
-        pairs = zip(self.all, self.scales_by_name(), strict=True)
+        pairs = zip(self.all, self._scales_by_name(), strict=True)
         return [
             (group.selector.get_config() or {})
             | scales

@@ -8,21 +8,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._optimizers import agreement, arguments
+from tf_fusedopt import _compat, _compat_saving, _keras_2
+from tf_fusedopt._optimizers import agreement, arguments, wrappers
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import refuse_horovods_wrapper, serializable
-from tf_fusedopt._state.header import FORMAT_VERSION, require_known_version
-from tf_fusedopt._state.variables import assign_copies, copies_of
 from tf_fusedopt._step import counts, deferral
 from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 
 _PASSED_ON = frozenset(
     {"exclude_from_layer_adaptation", "add_group", "groups", "summary"}
-    | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var"}
+    | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
 )
-# Keras's wrapper saves its own unused iteration and rate first, then these.
-_STEP_COUNTER, _DYNAMIC_SCALE = "2", "3"
 
 
 @serializable
@@ -78,6 +74,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.dynamic_scale = self.add_variable(
             (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
         )
+        # Zeros in all variables reset an optimizer.
+        assign = self.dynamic_scale.assign
+        self.dynamic_scale.assign = lambda value: assign(
+            tf.where(tf.equal(value, 0), initial_scale, tf.cast(value, tf.float32))
+        )
+        _compat_saving.fit_to_checkpoints(self)
 
     @classmethod
     def for_compile(cls, inner: FusedOptimizer) -> LossScaleOptimizer:
@@ -122,8 +124,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             with _compat.overridden(self, use_ema=False, gradient_accumulation_steps=None):
                 keras.optimizers.Optimizer.build(self, variables)
 
+    @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         self._awaits_scaled_loss = False
+        for inner in wrappers.fused_in(self):
+            inner._keeper.settle()  # It may bring the scale.
         return keras.ops.multiply(loss, self.dynamic_scale)
 
     @tf.autograph.experimental.do_not_convert
@@ -186,22 +191,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().set_weights(weights[:own])
 
     def save_own_variables(self, store: Any) -> None:
-        # The inner optimizer has an entry of its own. Keras's wrapper stores a second copy here.
-        store["format_version"] = tf.constant(FORMAT_VERSION).numpy()
-        store[_STEP_COUNTER] = copies_of(self.step_counter)[0].numpy()
-        store[_DYNAMIC_SCALE] = copies_of(self.dynamic_scale)[0].numpy()
+        wrappers.save(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        keys = set(store.keys())
-        if not _compat.holds_wrapper(store) or _DYNAMIC_SCALE not in keys:
-            return
-        if "format_version" in keys:
-            require_known_version(int(store["format_version"]))
-        counter, scale = store[_STEP_COUNTER], store[_DYNAMIC_SCALE]
-        # An unbuilt Keras wrapper has the inner optimizer's iteration and rate in these places.
-        if "format_version" in keys or len(keys) > 4:
-            assign_copies(self.step_counter, counter)
-            assign_copies(self.dynamic_scale, min(max(float(scale), self.min_scale), MAX_SCALE))
+        wrappers.load(self, store)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "min_scale": self.min_scale}

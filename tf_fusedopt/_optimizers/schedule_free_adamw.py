@@ -1,48 +1,79 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from tf_fusedopt._ops.rule import Rule, Update, rule
-from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._optimizers import arguments, averaging, hyperparameters
 from tf_fusedopt._optimizers.base import FusedOptimizer
 from tf_fusedopt._optimizers.public import serializable
+from tf_fusedopt._state import loading
 from tf_fusedopt._state.layout import Slot, exact_slot
+from tf_fusedopt._state.table import Row, Saved
+from tf_fusedopt._state.variables import assign_copies, value_of
 
 
-@rule("schedule_free_adamw", "momentum", "velocity", sample={"warmup_steps": 5.0})
+def _warmed(rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor) -> tf.Tensor:
+    return rate * tf.cast(number / tf.maximum(number, warmup_steps), rate.dtype)
+
+
+def _next_peak(values: Any, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(values["peak_rate"], _warmed(rate, number, values["warmup_steps"]))
+
+
+def _share(values: Any, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    """`mean_count` is the sum of the mean's weights over the last one. Keras's state has none."""
+    fading = tf.square(tf.math.divide_no_nan(values["peak_rate"], values["next_peak"]))
+    return 1 / tf.where(values["mean_count"] > 0, values["mean_count"] * fading + 1, number)
+
+
+_SCALARS = {
+    "peak_rate": lambda values, _: values["next_peak"],
+    "mean_count": lambda values, _: 1 / values["share"],
+    "averaged": lambda values, _: tf.zeros([], tf.float64),
+}
+
+
+@rule(
+    *("schedule_free_adamw", "momentum", "velocity"),
+    scalars=_SCALARS,
+    derived={"next_peak": _next_peak, "share": _share},
+    sample={"warmup_steps": 5.0},
+)
 def schedule_free_adamw(
     update: Update,
     beta_1: tf.Tensor,
     beta_2: tf.Tensor,
     epsilon: tf.Tensor,
     warmup_steps: tf.Tensor,
+    share: tf.Tensor,
+    averaged: tf.Tensor,
 ) -> tf.Tensor:
-    slots, g, t, y = update.slots, update.g, update.number, update.decayed()
-    # The first update replaces the weight by z, which would undo an assignment since the build.
-    z = tf.where(tf.equal(t, 1), update.w, slots["momentum"])
+    slots, g, w = update.slots, update.g, update.w
+    z = tf.where(tf.equal(update.number, 1), w, averaging.z_of(slots, w))
+    y = w + (z - w) * update.cast(averaged * (1 - beta_1))
     slots["velocity"] += (tf.square(g) - slots["velocity"]) * update.cast(1 - beta_2)
-    rate = update.rate * update.cast(t / tf.maximum(t, warmup_steps))
     root = tf.sqrt(slots["velocity"] / update.bias_correction(beta_2))
-    step = g * rate / (root + update.cast(epsilon))
+    step = g / (root + update.cast(epsilon)) + (0 if update.decay is None else y * update.decay)
+    step *= _warmed(update.rate, update.number, warmup_steps)
     slots["momentum"] = z - step
-    return y + ((z - y) * update.cast(1 / t) - step * update.cast(1 - beta_1 + beta_1 / t))
+    return y + ((z - y) * update.cast(share) - step * update.cast(1 - beta_1 + beta_1 * share))
 
 
 @serializable
 class FusedScheduleFreeAdamW(FusedOptimizer):
-    """`keras.optimizers.ScheduleFreeAdamW`, fused (Defazio et al., arXiv 2405.15682).
+    """Schedule-free AdamW, as in its authors' `schedulefree` (Defazio et al., arXiv 2405.15682).
 
-    With v as in Adam, z starting at the weight, and r the rate after the warm-up:
+    With v as in Adam, z and x starting at the weight, and r the rate after the warm-up:
 
-        w = w - learning_rate * weight_decay * w
-        x = (w - (1 - beta_1) * z) / beta_1
-        z = z - r * g / (sqrt(v / (1 - beta_2**t)) + epsilon)
-        x = x + (z - x) / t
-        w = (1 - beta_1) * z + beta_1 * x
+        z = z - r * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
+        x = x + (z - x) * c    # Each update weighs in by the square of the largest r so far
+        y = (1 - beta_1) * z + beta_1 * x
 
-    On TensorFlow, Keras 3.16 acts as if `beta_1` were 1. Pass that to repeat its results.
+    The weights hold y while they train. Validation, saved models and the end of `fit` get x. A
+    custom loop calls `eval()` and `train()`.
 
     Example:
         model.compile(optimizer=FusedScheduleFreeAdamW(warmup_steps=500), loss="mse")
@@ -94,4 +125,64 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         return schedule_free_adamw
 
     def _slot_runs(self) -> tuple[tuple[Slot, ...], ...]:
-        return ((exact_slot("momentum", tf.convert_to_tensor), Slot("velocity")),)
+        return ((exact_slot("momentum"), Slot("velocity")),)
+
+    def _more_rows(self, variables: Sequence[Any]) -> Sequence[Row]:
+        options: dict[str, Any] = {"saved": Saved.LISTED, "is_optional": True}
+        return [Row(name, None, (), tf.float64, **options) for name in _SCALARS]
+
+    def eval(self) -> None:
+        """Puts the average x in the weights. With sharded state, call it on every rank."""
+        self._average(keeps=False)
+
+    def train(self) -> None:
+        """Puts y back in the weights. A step does so too, but its gradient is then that at x."""
+        if self._is_averaged():
+            averaging.to_training(self._state, self._present_beta(), self._gather)
+            assign_copies(self._state["averaged"], 0)
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        self.eval()
+        super().finalize_variable_values(var_list)
+
+    def _average(self, keeps: bool) -> bool:
+        """Whether the weights held y. With `keeps`, `train` brings back its exact bits."""
+        self._keeper.build_to_resume()
+        if self._keeper.resumes:
+            raise ValueError("The average needs the restored state. Call `optimizer.build` first.")
+        if (
+            not self.built
+            or self._is_averaged()
+            or value_of(self._micro_step) < self._layout().window
+        ):
+            return False
+        # At 0 the weights are z, and nothing holds x.
+        if beta_1 := self._present_beta():
+            averaging.to_average(self._state, beta_1, self._gather, keeps)
+            assign_copies(self._state["averaged"], 1)
+        return bool(beta_1)
+
+    def _weights_were_replaced(self) -> None:
+        # z belongs to the earlier ones, and would pull them back.
+        if self.built:
+            loading.start_afresh(self._held())
+
+    def _is_averaged(self) -> bool:
+        return self.built and bool(value_of(self._state["averaged"]))
+
+    def _present_beta(self) -> float:
+        return float(hyperparameters.scalar_from("beta_1", self.beta_1, self._micro_step))
+
+    def _gather(self, pieces: Sequence[tf.Tensor]) -> tf.Tensor:
+        if self._communicator:
+            return self._communicator.gather(pieces)[0]
+        if len(pieces) == self._world_size():
+            return tf.concat(pieces, 0)
+        own = list(pieces)
+        values = self._strategy.experimental_distribute_values_from_function(lambda _: own.pop(0))
+        return self._strategy.gather(values, 0)
+
+    def _apply(self, *arguments: Any) -> None:
+        if tf.executing_eagerly() and self._strategy.num_replicas_in_sync == 1:
+            self.train()
+        super()._apply(*arguments)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_fusedopt._state.places import Places
 from tf_fusedopt._state.variables import path_of
+
+# The model whose compile config is being written.
+described_model: ContextVar[keras.Model | None] = ContextVar("described_model", default=None)
 
 
 class Selector:
@@ -22,9 +28,19 @@ class Selector:
         self._variables: list[Any] = []
         self._patterns: list[str] = list(config.get("patterns", ()))
         self._saved_paths: list[str] = list(config.get("paths", ()))
-        # Once matched, the result is saved as a mask, so a path that changes on loading is no loss.
+        self._saved_places: list[str] | None = config.get("places")
         self.was_matched: bool = config.get("matched", False)
-        self._closed = False
+        self._is_restored, self._closed = self.was_matched, False
+        self._lost: list[str] = []  # What found its variables when the config was written.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._variables or self._patterns or self._saved_paths)
+
+    @property
+    def needs_saved_members(self) -> bool:
+        """Whether it comes from a config, and knows its variables only by paths, which change."""
+        return self._is_restored and bool(self._saved_paths or self._path_patterns())
 
     def add(self, var_list: Iterable[Any] | None, var_names: Iterable[str] | str | None) -> None:
         if self._closed:
@@ -47,7 +63,25 @@ class Selector:
                 ) from None
         self._variables += variables
         self._patterns += patterns
-        self.was_matched = False
+        self.was_matched = self._is_restored = False
+
+    def find_places(self, model: keras.Model | None) -> None:
+        """Where the config names places, and the model has them all, no path counts."""
+        if self._saved_places is not None and model is not None:
+            weights = Places(model).weights
+            if weights.keys() >= set(self._saved_places):
+                self._become([weights[place] for place in self._saved_places])
+
+    def adopt(self, variables: Sequence[Any], members: Iterable[bool]) -> None:
+        self._become(list(itertools.compress(variables, members)))
+
+    def _become(self, variables: list[Any]) -> None:
+        self._variables += variables
+        self._patterns = [each for each in self._patterns if "/" not in each]
+        self._saved_paths, self._saved_places, self._lost = [], None, []
+
+    def _path_patterns(self) -> list[str]:
+        return [each for each in self._patterns if "/" in each]
 
     def match(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> list[bool]:
         listed = {key(variable) for variable in self._variables}
@@ -59,11 +93,23 @@ class Selector:
             for pattern in self._patterns
         ] + [(path, _find_path(path, paths)) for path in self._saved_paths]
         for wanted, found in searches:
-            if not found and not self.was_matched:
+            if not found and self.was_matched and "/" in wanted:
+                self._lost.append(wanted)
+            elif not found and not self.was_matched:
                 warnings.warn(f"`{self._method}`: '{wanted}' matches no variable.", stacklevel=2)
             for index in found:
                 mask[index] = True
         return mask
+
+    def warn_of_lost(self) -> None:
+        """At the first step. Until then, saved state may still bring the members."""
+        if self._lost:
+            warnings.warn(
+                f"`{self._method}`: {self._lost} in the optimizer's config match no variable of "
+                "this model, whose layers have other names. Make the call again, before the build.",
+                stacklevel=2,
+            )
+        self._lost = []
 
     def close(self) -> None:
         self.was_matched = self._closed = True
@@ -75,7 +121,18 @@ class Selector:
         paths = self._saved_paths + [path_of(variable) for variable in self._variables]
         if not paths and not self._patterns:
             return None
-        return {"patterns": list(self._patterns), "paths": paths, "matched": self.was_matched}
+        config = {"patterns": list(self._patterns), "paths": paths, "matched": self.was_matched}
+        places = self._places_in(model) if (model := described_model.get()) else None
+        return config if places is None else config | {"places": places}
+
+    def _places_in(self, model: keras.Model) -> list[str | None] | None:
+        """Of all that it names by a path. None if some of that is not in the model."""
+        if self._saved_paths:
+            return self._saved_places  # type: ignore[return-value]
+        weights = model.weights
+        found = [_search(each, list(map(path_of, weights))) for each in self._path_patterns()]
+        places = Places(model).of([*self._variables, *(weights[i] for own in found for i in own)])
+        return places if places and all(found) and None not in places else None
 
 
 def _search(pattern: str, texts: Sequence[str]) -> list[int]:

@@ -8,7 +8,6 @@ from tf_fusedopt._ops.interface import Settings
 from tf_fusedopt._optimizers import arguments
 from tf_fusedopt._optimizers.lamb import FusedLAMB
 from tf_fusedopt._optimizers.public import serializable
-from tf_fusedopt._state.layout import Layout
 from tf_fusedopt._state.shards import Sharding
 
 
@@ -97,11 +96,6 @@ class DistributedFusedLAMB(FusedLAMB):
                 f"`shard_group_size` is {group_size}, which does not divide {replicas} replicas."
             )
         return Sharding(group_size, whole.first_rank, self.alignment)
-
-    def _layout(self) -> Layout:
-        # A `tf.train.Checkpoint` holds these in that dtype, and restores into no other.
-        halves = not self.use_master_acc_grad
-        return dataclasses.replace(super()._layout(), half_accumulators=halves)
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         settings = super()._settings(skip_nonfinite)

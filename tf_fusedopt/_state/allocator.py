@@ -104,26 +104,18 @@ def _narrowed(
 
 def _with_listing(entry: Entry, optimizer: str, owner: str) -> Entry:
     row = entry.row
-    if row.saved not in (Saved.BY_POSITION, Saved.LISTED):
+    if row.saved not in (Saved.BY_POSITION, Saved.LISTED, Saved.IN_TREE):
         return entry
     listed = [ListedVariable(each, optimizer, name, owner) for name, each in entry.named().items()]
-    if row.saved is Saved.LISTED:
+    if row.saved is not Saved.BY_POSITION:
+        listed[0].take = row.take
         return replace(entry, listed=listed)
     positional = ListedVariable(entry.variable, optimizer, row.role, owner)
     return replace(entry, positional=positional, listed=listed)
 
 
-def piece_of(row: Row, begin: int, end: int) -> Row:
-    """One that starts from the weight starts from that part of it."""
-    if not callable(row.initial):
-        return row
-    return replace(row, initial=lambda weight: tf.reshape(row.initial(weight), [-1])[begin:end])
-
-
 def initial_value(row: Row, weight: tf.Variable, shape: Any) -> tf.Tensor:
     dtype = compute_dtype(weight) if row.dtype is None else row.dtype
-    if callable(row.initial):
-        return tf.cast(row.initial(weight), dtype)
     return tf.broadcast_to(
         tf.cast(np.asarray(row.initial), dtype), weight.shape if shape is None else shape
     )
@@ -139,7 +131,7 @@ def _stored_value(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Tensor
 def _create_piece(row: Row, weight: tf.Variable, span: Span) -> tf.Variable:
     """Not through the strategy, which would give every worker the first one's piece."""
     with tf.device(weight.device):
-        value = _stored_value(piece_of(row, *span), weight, [span[1] - span[0]])
+        value = _stored_value(row, weight, [span[1] - span[0]])
         return _compat.UnmirroredVariable(value, trainable=False, name=row.role)
 
 

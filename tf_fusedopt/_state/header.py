@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import warnings
-from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from tf_fusedopt._state.layout import Layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +27,11 @@ class Header:
     own_slots: bool
     # With sharded slots: the group's size, this process's first rank, and the alignment.
     sharding: list[int] | None
+    # Version 1 has none of the rest.
+    positional: list[Any] | None = None  # The role and the variable's index of each numbered key.
+    formats: dict[str, str] | None = None  # Of the keys that are narrow.
+    shapes: list[list[int]] | None = None  # Of the variables.
+    places: list[str | None] | None = None  # Likewise, in the model. See places.py.
 
     @classmethod
     def describe(
@@ -49,12 +53,15 @@ class Header:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Header:
-        fields = json.loads(text)
-        require_known_version(fields["format_version"])
-        return cls(**fields)
+        try:
+            fields = json.loads(text)
+            require_known_version(fields["format_version"])
+            return cls(**fields)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise damaged(f"its header cannot be read ({error})") from None
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(vars(self))
 
     def conflict_with(self, current: Header) -> str | None:
         """Why the slots that this header describes do not mean the same under `current`."""
@@ -72,23 +79,19 @@ class Header:
         moved = (self.worker, self.replicas) != (current.worker, current.replicas)
         return self.mid_window and moved and bool(self.worker or current.worker)
 
-    def warn_if_partial(self, current: Header) -> None:
-        """For the state of one process among several, unless it is known to be this one's."""
+    @property
+    def lacks_shards(self) -> bool:
+        return bool(self.sharding and self.sharding[0] > self.local_replicas)
+
+    def lacks_other_ranks(self, current: Header) -> bool:
+        """Whether it has one process's residuals or open window, and perhaps not this one's."""
         is_own = self.worker and (self.worker, self.replicas) == (current.worker, current.replicas)
-        if self.local_replicas == self.replicas or is_own:
-            return
-        if self.sharding and self.sharding[0] > self.local_replicas:
-            lacks = "shards. Moments that it does not hold start from zero"
-        elif self.mid_window or self.own_slots:
-            lacks = "residuals and accumulated gradients. Whoever loads it takes that process's"
-        else:
-            return
-        warnings.warn(
-            f"The optimizer's state was saved by one process of a job with {self.replicas} "
-            f"replicas, and lacks the others' {lacks}. To resume exactly, each must load its own "
-            "file, or all use `tf_fusedopt.horovod.save_checkpoint`.",
-            stacklevel=2,
-        )
+        is_partial = self.local_replicas < self.replicas and (self.mid_window or self.own_slots)
+        return is_partial and not is_own and not self.lacks_other_workers(current)
+
+
+def damaged(how: str) -> ValueError:
+    return ValueError(f"The optimizer's saved state is damaged: {how}.")
 
 
 def require_known_version(version: int) -> None:
@@ -97,33 +100,3 @@ def require_known_version(version: int) -> None:
             f"The optimizer's state has format version {version}, and this release of tf_fusedopt "
             f"reads up to {FORMAT_VERSION}. Upgrade tf_fusedopt."
         )
-
-
-class CheckpointHeader(tf.train.experimental.PythonState):
-    """TensorFlow restores Python state first, so a refusal here leaves every variable as it was."""
-
-    def __init__(self, describe: Callable[[], Header]) -> None:
-        self._describe = describe
-
-    def serialize(self) -> str:
-        return self._describe().to_json()
-
-    def deserialize(self, string_value: str | bytes) -> None:
-        saved, current = Header.from_json(string_value), self._describe()
-        if conflict := saved.conflict_with(current):
-            raise ValueError(f"The checkpoint's optimizer state does not fit: {conflict}.")
-        regrouped = saved.local_replicas != current.local_replicas
-        if (regrouped and (saved.mid_window or saved.own_slots)) or saved.lacks_other_workers(
-            current
-        ):
-            raise ValueError(
-                "The checkpoint holds residuals or an open accumulation window, saved by "
-                f"{saved.worker or 'a process'} with {saved.local_replicas} of {saved.replicas} "
-                "replicas. Each worker must restore its own, with the same number of replicas."
-            )
-        if saved.sharding != current.sharding or (saved.sharding and regrouped):
-            raise ValueError(
-                "The checkpoint's optimizer state is sharded in another way than this optimizer's. "
-                "A `.weights.h5` file, or `tf_fusedopt.horovod.save_checkpoint`, can be cut anew."
-            )
-        saved.warn_if_partial(current)

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._state import precision
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.table import Merge, Placement, Row, Saved
-from tf_fusedopt._state.variables import backing, is_overwritten
+from tf_fusedopt._state.variables import is_overwritten
 
 ACCUMULATOR = "gradient_accumulator"
 # See `_step/counts.py`.
 COUNTS = Row(
-    "window_counts", None, (2,), tf.float64, 0, Placement.REPLICA, Merge.MEAN, Saved.LISTED
+    "window_counts",
+    *(None, (2,), tf.float64, 0, Placement.REPLICA, Merge.MEAN, Saved.LISTED),
+    is_optional=True,
 )
 SPANS = Row("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
 # They exist before the build.
@@ -62,7 +63,6 @@ class Layout:
     accumulator_dtype: str = "float32"
     own_slots: bool = False  # Whether they may differ between replicas.
     sharding: Sharding | None = None  # Of the slots and the masters.
-    half_accumulators: bool = False  # Whether a 16-bit variable's is saved in its own dtype.
 
 
 def accumulator_row(index: int, variable: Any) -> Row:
@@ -73,11 +73,7 @@ def accumulator_row(index: int, variable: Any) -> Row:
 
 
 def rows_of(
-    layout: Layout,
-    variables: Sequence[Any],
-    exclusions: np.ndarray,
-    sends: bool,
-    state_dtypes: Sequence[str],
+    layout: Layout, variables: Sequence[Any], sends: bool, state_dtypes: Sequence[str]
 ) -> Iterator[Row]:
     """The positional ones come in Keras's order. `sends` is whether there is an exchange."""
     trained = {i: each for i, each in enumerate(variables) if not is_overwritten(each)}
@@ -99,24 +95,19 @@ def rows_of(
                 format=format,
             )
 
-    count = len(variables)
-    yield Row("exclusions", None, (count, 2), tf.bool, exclusions, configured=True)
+    flags = functools.partial(Row, shape=(len(variables),), dtype=tf.bool, per_variable=True)
     # Read only in the middle of a window. True is right for state that Keras saved there.
-    yield Row("active", None, (count,), tf.bool, True, Placement.PROCESS, Merge.MAX)
+    yield flags("active", initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
     if layout.own_slots:
-        yield Row("compressed", None, (count,), tf.bool)
+        yield flags("compressed")
 
 
 def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Iterator[Row]:
     # An arena is no place for the plain ops that write rows, or that empty it for sending.
     in_arena = not (layout.lazy or sends)
     for index, variable in enumerate(variables):
-        row = replace(accumulator_row(index, variable), in_arena=in_arena)
-        if layout.half_accumulators and (dtype := backing(variable).dtype).size == 2:
-            yield replace(row, dtype=dtype)
-        else:
-            format = precision.accumulator_format(layout.accumulator_dtype, variable)
-            yield replace(row, format=format)
+        format = precision.accumulator_format(layout.accumulator_dtype, variable)
+        yield replace(accumulator_row(index, variable), in_arena=in_arena, format=format)
         if layout.lazy and len(variable.shape) > 0 and not is_overwritten(variable):
             held = Placement.REPLICA, Merge.MAX, Saved.LISTED
             yield Row("marks", index, variable.shape[:1], tf.bool, False, *held)

@@ -6,17 +6,22 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._state.layout import COUNTS, SPANS
-from tf_fusedopt._state.table import Entry, Placement
+from tf_fusedopt._state.layout import SPANS
+from tf_fusedopt._state.table import Entry, Placement, Saved
+from tf_fusedopt._state.variables import assign_copies
 
 # Keras's names for rows that we name otherwise.
 _STOCK_NAMES = {"square_sum": "accumulator", "momentum_product": "variable"}
+_EARLIER_NAMES = {"groups": "group_scales"}  # In trees of format version 1.
+
+is_for_tree = ContextVar("is_for_tree", default=False)
 
 
 class _Path(str):
@@ -32,7 +37,8 @@ class _Path(str):
         if not isinstance(other, str):
             return NotImplemented
         (*scopes, optimizer, name), (*others, last) = self.split("/"), other.split("/")
-        is_same = last == name or (name == "variable" and bool(re.fullmatch(r"variable_\d+", last)))
+        is_numbered = name == "variable" and bool(re.fullmatch(r"variable_\d+", last))
+        is_same = is_numbered or last in (name, _EARLIER_NAMES.get(name))
         return is_same and (others in ([], scopes) or others[-1] == optimizer)
 
     def __ne__(self, other: object) -> bool:
@@ -47,17 +53,21 @@ class ListedVariable(keras.Variable):
         super().__init__(value, trainable=False, autocast=False, name=re.sub("[/:]", "_", name))
         assert self.value is value, "Keras has made a copy, which would be saved in its place"
         self._in_tree = _Path(f"{super().path.removesuffix(self.name)}{optimizer}/{self.name}")
-        # Keeps in step what follows from this variable, but is not listed.
-        self.before_assign: Callable[[tf.Tensor], None] | None = None
+        # These keep in step what follows from this variable, but is not listed.
+        self.before_assign: Callable[[tf.Tensor], tf.Tensor] | None = None
         self.after_assign: Callable[[], None] | None = None
+        self.take: Callable[[np.ndarray], None] | None = None  # As `Row.take`.
 
     @property
     def path(self) -> str:
         return self._in_tree
 
     def assign(self, value: Any) -> Any:
+        if self.take is not None and tf.executing_eagerly():
+            self.take(np.asarray(value, np.float64))
+            return self.value
         if self.before_assign is not None and self.shape == np.shape(value):
-            self.before_assign(tf.cast(value, self.value.dtype))
+            value = self.before_assign(tf.cast(value, self.value.dtype))
         result = super().assign(value)
         if self.after_assign is not None:
             self.after_assign()
@@ -67,12 +77,32 @@ class ListedVariable(keras.Variable):
 def link_slot(entry: Entry) -> None:
     """A DGC slot that was saved alone stands for every replica that has not diverged."""
 
-    def spread(value: tf.Tensor) -> None:
+    def spread(value: tf.Tensor) -> tf.Tensor:
         for copy in entry.copies[1:]:
             copy.assign(tf.where(tf.reduce_all(copy == entry.variable), value, copy))
+        return value
 
     if entry.row.placement is Placement.DIVERGING and entry.positional is not None:
         entry.positional.before_assign = spread
+
+
+def link_initial_value(entry: Entry, micro_step: tf.Variable) -> None:
+    """Zeros in all variables reset an optimizer, also one whose slots do not start at 0."""
+    initial = entry.row.initial
+
+    def restart(value: tf.Tensor) -> tf.Tensor:
+        is_reset = tf.equal(micro_step, 0) & tf.reduce_all(tf.equal(value, 0))
+        return tf.where(is_reset, tf.cast(np.asarray(initial), value.dtype), value)
+
+    if entry.positional is not None and initial != 0:
+        entry.positional.before_assign = restart
+
+
+def listed_of(entries: Sequence[Entry]) -> list[keras.Variable]:
+    """What follows the positional state."""
+    chosen = (each for each in entries if each.row.saved is not Saved.IN_TREE or is_for_tree.get())
+    in_order = sorted(chosen, key=lambda entry: entry.row.is_optional)
+    return [each for entry in in_order for each in entry.listed]
 
 
 def link_accumulator(entry: Entry, marks: Entry | None, active: Entry) -> None:
@@ -98,10 +128,19 @@ def assign_list(
     weights: Sequence[Any],
 ) -> None:
     """`weights` may end with the positional state, as stock Keras's does."""
-    variables = [*positional, *(each for entry in entries for each in entry.listed)]
-    # Release 0.2 did not list a window's counts, which come last.
-    counts = sum(len(entry.listed) for entry in entries if entry.row is COUNTS)
-    if len(weights) not in (len(variables), len(variables) - counts):
+    variables, weights = [*positional, *listed_of(entries)], list(weights)
+    optional = {
+        e.row.role: e.listed for e in entries if e.row.is_optional and e.row.saved is Saved.LISTED
+    }
+    required = len(variables) - sum(map(len, optional.values()))
+    if (
+        "groups" in optional
+        and len(weights) == required + 3
+        and np.asarray(weights[-1]).dtype == bool
+    ):
+        # Format version 1 ends with each variable's scales, the groups' scales and their members.
+        variables[required:], weights[required:] = optional["groups"], [weights[-2]]
+    if len(weights) not in (len(variables), required):
         if len(weights) > len(positional):
             warnings.warn(
                 f"Optimizer '{name}' has {len(variables)} variables, but got {len(weights)}. It "
@@ -112,7 +151,7 @@ def assign_list(
         variables = list(positional)
     pairs = list(zip(variables, weights, strict=False))
     for variable, weight in pairs:
-        if variable.shape != np.shape(weight):
+        if variable.shape != np.shape(weight) and not getattr(variable, "take", None):
             raise ValueError(
                 f"Optimizer variable '{variable.path}' has shape {variable.shape}, which is not "
                 f"compatible with the given shape {np.shape(weight)}."
@@ -125,6 +164,8 @@ def assign_list(
 
 def _forget_unlisted(entries: Sequence[Entry]) -> None:
     for entry in entries:
+        if entry.row.is_optional and entry.row.take is None:
+            assign_copies(entry.variable, np.zeros(entry.variable.shape))
         for copy in entry.copies[entry.positional is not None :]:
             if entry.row.placement is Placement.DIVERGING:
                 copy.assign(entry.variable)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Buffers
 from tf_fusedopt._ops.narrow import format_of
-from tf_fusedopt._ops.virtual import VirtualVariable
 from tf_fusedopt._state import listing, shards
 from tf_fusedopt._state.allocator import allocate
 from tf_fusedopt._state.layout import ACCUMULATOR, SPANS, Layout
 from tf_fusedopt._state.table import Entry, Row, Saved, Span
-from tf_fusedopt._state.variables import assign_copies, backing, copies_of, is_overwritten, path_of
+from tf_fusedopt._state.variables import (
+    assign_copies,
+    backing,
+    copies_of,
+    is_overwritten,
+    path_of,
+    value_of,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +45,8 @@ class State:
     entries: Sequence[Entry]
     replicas: Sequence[ReplicaState] = ()
     buckets: Sequence[shards.Bucket] = ()
+    # By index: the exact weights that a schedule-free rule has averaged only for a moment.
+    training_weights: dict[int, np.ndarray] = field(default_factory=dict)
 
     def __getitem__(self, role: str) -> tf.Variable:
         return self._of_the_optimizer[role]
@@ -49,17 +58,18 @@ class State:
     @property
     def named(self) -> dict[str, tf.Variable]:
         """What a weights file holds beside the positional state."""
-        return self.by_name(Saved.BY_POSITION, Saved.BY_NAME, Saved.LISTED)
+        return self.by_name(Saved.BY_POSITION, Saved.BY_NAME, Saved.LISTED, Saved.IN_TREE)
 
     def by_name(self, *kinds: Saved) -> dict[str, tf.Variable]:
         chosen = (each.named() for each in self.entries if each.row.saved in kinds)
         return {name: variable for named in chosen for name, variable in named.items()}
 
-    def unsaved(self) -> dict[str, tf.Variable]:
-        """What a step uses, and so a SavedModel needs, although no checkpoint holds it."""
-        virtual = (v for e in self.entries for v in e.copies if isinstance(v, VirtualVariable))
-        arenas = {id(each): each for each in map(_holder_of, virtual)}.values()
-        return self.by_name(Saved.NEVER) | {f"arena_{i}": each for i, each in enumerate(arenas)}
+    def take_own_values(self) -> None:
+        """After its variables were overwritten one by one, as by a broadcast."""
+        self.training_weights.clear()
+        for entry in self.entries:
+            if entry.row.take and entry.listed:
+                entry.row.take(value_of(entry.variable))
 
     def in_blocks(self) -> set[int]:
         """The variables with 8-bit slots, whose rows cannot be updated one by one."""
@@ -70,10 +80,6 @@ class State:
         """One for each variable, as a stock optimizer lists them."""
         found = {each.row.index: each.positional for each in self.entries if each.row.role == role}
         return [found.get(index) for index in range(len(self.replicas[0].buffers))]
-
-
-def _holder_of(variable: tf.Variable) -> tf.Variable:
-    return _holder_of(variable.holder) if isinstance(variable, VirtualVariable) else variable
 
 
 def build_state(
@@ -98,7 +104,7 @@ def build_state(
         for copy, table in zip(entries[-1].copies, tables, strict=True):
             assign_copies(copy, tf.reshape(tf.constant(table, tf.int64), copy.shape))
     entries += allocate(rows, optimizer, variables, native, list(zip(*tables, strict=True)))
-    _link(entries)
+    _link(entries, counters[0])
     replicas = [
         _replica(
             layout, position, counter, entries, variables, tables[position] if tables else None
@@ -108,12 +114,13 @@ def build_state(
     return State(layout, entries, replicas, buckets)
 
 
-def _link(entries: Sequence[Entry]) -> None:
+def _link(entries: Sequence[Entry], micro_step: tf.Variable) -> None:
     found = {(each.row.role, each.row.index): each for each in entries}
     for (role, index), entry in found.items():
         if role == ACCUMULATOR:
             listing.link_accumulator(entry, found.get(("marks", index)), found["active", None])
         listing.link_slot(entry)
+        listing.link_initial_value(entry, micro_step)
 
 
 def _replica(

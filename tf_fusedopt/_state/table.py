@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.formats import Format
@@ -40,8 +41,9 @@ class Saved(enum.Enum):
     # All that we add, so that a later release can add more.
     BY_NAME = enum.auto()
     LISTED = enum.auto()  # By name. It also ends `optimizer.variables`, for those who copy these.
+    IN_TREE = enum.auto()  # Likewise, but only while Keras makes or takes a state tree.
     IN_CHECKPOINT = enum.auto()  # Only in a `tf.train.Checkpoint`.
-    NEVER = enum.auto()  # The configuration holds it.
+    NEVER = enum.auto()  # It follows from the arguments, and from other rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +54,15 @@ class Row:
     index: int | None = None  # Of its variable.
     shape: Any = None  # None: the variable's.
     dtype: tf.DType | None = None  # None: that of the variable's arithmetic.
-    initial: Any = 0  # A number, an array, or a function of the weight.
+    initial: Any = 0  # A number or an array.
     placement: Placement = Placement.SHARED
     merge: Merge = Merge.FIRST
     saved: Saved = Saved.BY_NAME
     is_slot: bool = False
-    configured: bool = False  # By the user, so saved state that lacks it leaves it as it is.
+    per_variable: bool = False  # Whether its first axis begins with an entry for each variable.
+    is_optional: bool = False  # Whether a list or a checkpoint of all ranks may lack it.
+    # For a row in which the script has a say: takes a saved value, in the place of an assignment.
+    take: Callable[[np.ndarray], None] | None = None
     in_arena: bool = False  # If its variable is small, and the kernels update it.
     format: Format = Format.FLOAT32  # Any other is stored so, and read and written as float32.
     # With `lazy`: the format of blocks that it takes unless the first gradient is sparse.
@@ -69,7 +74,7 @@ class Row:
 
     @property
     def is_named(self) -> bool:
-        return self.saved in (Saved.BY_NAME, Saved.LISTED)
+        return self.saved in (Saved.BY_NAME, Saved.LISTED, Saved.IN_TREE)
 
     def name_on(self, position: int) -> str | None:
         """What a local replica's copy is saved as. None for one that is saved by position."""

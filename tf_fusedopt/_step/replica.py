@@ -49,6 +49,11 @@ class Replica:
                 state["exclusions"].read_value(),
                 state["scales"].read_value(),
             )
+            for name, derive in plan.settings.rule.derived.items():
+                given = self.step.update_number(), request.learning_rate
+                value = derive(values, *(tf.cast(each, tf.float64) for each in given))
+                values = values.replace(**{name: value})
+                self.step = dataclasses.replace(self.step, hyperparameters=values)
 
     def accumulate(self, present: Collection[int], count: counts.Count | None) -> None:
         state, step = self.state, self.step

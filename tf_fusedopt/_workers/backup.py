@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt._optimizers.keeper import LACKS_SHARDS
 from tf_fusedopt._workers.strategy import of_each_worker, worker_count
 
 _SUFFIX = ".weights.h5"
@@ -51,7 +53,9 @@ class MultiWorkerBackup(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         partial = self.directory / f"{self._prefix()}partial{_SUFFIX}"
-        self.model.save_weights(partial)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", LACKS_SHARDS)  # Each worker has a file of its own.
+            self.model.save_weights(partial)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(self.directory / f"{self._prefix()}epoch-{epoch + 1}{_SUFFIX}")

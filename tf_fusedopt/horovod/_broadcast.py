@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._optimizers import distribution
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
@@ -79,6 +81,10 @@ def broadcast_state(
         raise ValueError(f"`root_rank` is {root_rank!r}, but the ranks are {process_set.ranks}.")
     if not process_set.included():
         return
+    for optimizer in optimizers:
+        distribution.settle(optimizer)
+        if tf.executing_eagerly():
+            _restart_unless_all_have_shards(optimizer, process_set)
     tables = [list(entries_of(optimizer).values()) for optimizer in optimizers]
     placed = {id(entry.variable): entry.row.placement for table in tables for entry in table}
     placed |= dict.fromkeys(_local.ids_with_state(optimizers), Placement.REPLICA)
@@ -90,12 +96,29 @@ def broadcast_state(
         _require_same_list([*shared, *diverging], process_set)
     else:
         _collectives.turn().assign(True, read_value=False)
+        shared += [each for own in optimizers for each in distribution.derived_state(own)]
 
     for variable in shared:
         variable.assign(of_root(variable, root_rank, process_set), read_value=False)
     for optimizer, table in zip(optimizers, tables, strict=True):
         _copy_uncompressed_slots(table, root_rank, process_set)
         _copy_shards_between_groups(optimizer, table, root_rank)
+        if tf.executing_eagerly():
+            distribution.take_own_values(optimizer)
+
+
+def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> None:
+    """The root's step count with moments of 0 would give steps several times too long."""
+    if (
+        sharding_of(optimizer)
+        and len(set(_collectives.share(int(optimizer.iterations), ranks))) > 1
+    ):
+        distribution.start_afresh(optimizer)
+        warnings.warn(
+            "Only some ranks have loaded their shard of the optimizer's state, so it starts afresh "
+            "on all. To resume, use `hvd.callbacks.Checkpoint`, which saves every rank's.",
+            stacklevel=2,
+        )
 
 
 def _copy_uncompressed_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.ProcessSet) -> None:

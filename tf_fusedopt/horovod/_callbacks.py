@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._optimizers.distribution import communicator_of, sharding_of
+from tf_fusedopt._optimizers.distribution import communicator_of
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives, _held, _local
 from tf_fusedopt.horovod._broadcast import broadcast_state
@@ -97,8 +97,6 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
     def _broadcast(self, optimizers: Sequence[keras.optimizers.Optimizer], weights: bool) -> None:
         variables = [backing(weight) for weight in self.model.weights] if weights else []
         process_set = self._process_set()
-        for optimizer in optimizers:
-            _warn_of_fresh_shards(optimizer, process_set)
         with _collectives.on_device(self.device):
             broadcast_state(variables, optimizers, self.root_rank, process_set)
 
@@ -121,17 +119,6 @@ def _warn_of_undistributed(model: keras.Model) -> None:
             warnings.warn(
                 f"The model's `{name}` is not from `tf_fusedopt.horovod.DistributedOptimizer`. "
                 "Unless its `train_step` reduces the gradients, the ranks will drift apart.",
-                stacklevel=2,
-            )
-
-
-def _warn_of_fresh_shards(optimizer: keras.optimizers.Optimizer, ranks: hvd.ProcessSet) -> None:
-    if sharding_of(optimizer):
-        updates = _collectives.share(int(optimizer.iterations), ranks)
-        if min(updates) == 0 < max(updates):
-            warnings.warn(
-                "Only some ranks have loaded optimizer state. The others' shards of the moments "
-                "start from zero. Load on every rank, or use `hvd.restore_checkpoint`.",
                 stacklevel=2,
             )
 

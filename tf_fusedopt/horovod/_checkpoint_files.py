@@ -19,7 +19,8 @@ from typing import IO, Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
+from tf_fusedopt._state.header import FORMAT_VERSION
+
 _MANIFEST = "manifest.json"
 _FOLDER = re.compile(r"tf_fusedopt-(\d+)")
 
@@ -138,7 +139,7 @@ class Reader(contextlib.ExitStack):
         _require_files(folder, self.manifest)
         self.ranks = len(self.manifest["sizes"])
 
-    def read(self, rank: int, name: str, dtype: np.dtype) -> np.ndarray:
+    def read(self, rank: int, name: str, dtype: Any = None) -> np.ndarray:
         """A rank's file holds only the arrays that differ from rank 0's."""
         try:
             if rank not in self._archives:
@@ -150,7 +151,7 @@ class Reader(contextlib.ExitStack):
                 member.read()  # The checksum is compared at the end.
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
             raise OSError(f"{_file_of(self._folder, rank)} is damaged: {error}") from None
-        return array.view(dtype)
+        return array.view(dtype or array.dtype)
 
     def _open(self, rank: int) -> zipfile.ZipFile:
         path, digests = _file_of(self._folder, rank), self.manifest.get("digests")

@@ -29,7 +29,7 @@ def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
     # Where JSON cannot hold a layer's record, the user has to build the model before restoring.
     build = json.loads(json.dumps(_held.build_record(model), default=lambda _: None))
     record = {"description": inventory.description, "optimizers": records, "build": build}
-    return inventory, record | {"local": inventory.local_names()}
+    return inventory, record | {"local": inventory.local_names(), "formats": inventory.formats()}
 
 
 def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._ops.narrow import as_stored
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, entry_of
 from tf_fusedopt._state.layout import COUNTS, SPANS
-from tf_fusedopt._state.merging import SavedCopy, fit
+from tf_fusedopt._state.merging import Recipient, SavedCopy, restore, sources
 from tf_fusedopt._state.table import Entry, Merge, Row
+from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _local
 from tf_fusedopt.horovod._checkpoint_files import Reader
 from tf_fusedopt.horovod._held import COMPILED, Optimizer
 
 _WEIGHT, _SEED = Row("weight"), Row("seed", merge=Merge.KEEP)
-_OPTIONAL = re.compile(rf"_(master_\d+|{COUNTS.role})(_replica_0)?$")
+# The script decides whether these exist, and earlier releases saved others.
+_OPTIONAL = re.compile(
+    r"optimizer\d+_(master_\d+|spans|window_counts|assigned|groups|scales|group_scales"
+    r"|group_members|peak_rate|mean_count|averaged)(_replica_0)?$"
+)
+_PIECE = "a piece"
 
 
 class Inventory:
@@ -47,6 +56,14 @@ class Inventory:
         self.description |= {name: _describe(entry) for name, entry in entries.items()}
         self._optimizers = list(optimizers.values())
 
+    def formats(self) -> dict[str, str]:
+        """Of the arrays that are narrow."""
+        formats = {name: as_stored(each).format for name, each in self.variables.items()}
+        return {name: format.name.lower() for name, format in formats.items() if format}
+
+    def stored(self, name: str) -> np.ndarray:
+        return np.asarray(as_stored(self.variables[name]).stored.numpy())
+
     def local_names(self) -> list[str]:
         local = _local.ids_with_state(self._optimizers)
         return [name for name, variable in self.variables.items() if id(variable) in local]
@@ -57,32 +74,41 @@ class Inventory:
         """With `only_shared`, the checkpoint may hold more. `saved` has rank 0's `local` shapes."""
         saved = saved | {name: self.description[name] for name in self.variables.keys() & local}
         for subject in self.description if only_shared else {**self.description, **saved}:
-            # `master_weights` may have changed. A missing master starts from its weight.
-            # Release 0.2 saved no counts.
-            is_optional = _OPTIONAL.search(subject) and (subject in saved) != (
-                subject in self.variables
-            )
-            if saved.get(subject) != self.description.get(subject) and not is_optional:
+            if not _fits(subject, saved.get(subject), self.description.get(subject)):
                 raise ValueError(
                     f"It is of another model or optimizer: {subject} was {saved.get(subject)}, "
                     f"and is now {self.description.get(subject)}."
                 )
 
-    def read(self, reader: Reader, rank: int, ranks: int) -> dict[str, np.ndarray]:
+    def restoring(self, reader: Reader, rank: int, ranks: int) -> list[Callable[[], None]]:
+        """Reads all once, to find any fault. The actions read it again, a variable at a time."""
         local = reader.manifest.get("local", ())
         if local and ranks != reader.ranks:
             raise ValueError(
                 f"It holds the local variables of {reader.ranks} ranks, which {ranks} ranks cannot "
                 "share out. Resume with as many as have saved it."
             )
-        values = {n: v for part in self._parts for n, v in part.read(reader, rank, ranks).items()}
-        for name in values.keys() & local:
-            if values[name].shape != (shape := tuple(self.variables[name].shape)):
+        for name in self.variables.keys() & local:
+            saved, shape = (
+                reader.read(rank, name).shape,
+                as_stored(self.variables[name]).stored.shape,
+            )
+            if saved != shape:
                 raise ValueError(
-                    f"It is of another model: the local {name} had shape {values[name].shape}, "
-                    f"and now has {shape}."
+                    f"It is of another model: the local {name} had shape {saved}, and now has "
+                    f"{tuple(shape)}."
                 )
-        return values
+        return [each for part in self._parts for each in part.restoring(reader, rank, ranks)]
+
+
+def _fits(subject: str, saved: str | None, now: str | None) -> bool:
+    if saved == now or _OPTIONAL.search(subject):
+        return True
+    if saved is None or now is None or not re.search(r"optimizer_\d+$", subject):
+        return False
+    # An optimizer's state takes any dtype, and is cut anew.
+    before, after = (each.partition(" ")[2] for each in (saved, now))
+    return before == after or _PIECE in (before, after)
 
 
 def without_optimizer(description: dict[str, str], name: str) -> dict[str, str]:
@@ -101,33 +127,62 @@ class _Part(NamedTuple):
     trained: Sequence[Any]
     sums: bool  # Whether the ranks' gradients are summed, and not averaged.
 
-    def read(self, reader: Reader, rank: int, ranks: int) -> dict[str, np.ndarray]:
-        tables = (name for name, entry in self.entries.items() if entry.row.role == SPANS.role)
-        table = next(tables, None)
-        spans = table and [reader.read(r, table, np.dtype(np.int64)) for r in range(reader.ranks)]
-        values: dict[str, np.ndarray | None] = {}
+    def restoring(self, reader: Reader, rank: int, ranks: int) -> Iterator[Callable[[], None]]:
+        to, spans = Recipient(0, rank, ranks, self.sums), self._saved_spans(reader)
         for name, entry in self.entries.items():
-            dtype, index = np.dtype(entry.variable.dtype.as_numpy_dtype), entry.row.index
-            if _OPTIONAL.search(name) and name not in reader.manifest["description"]:
-                values[name] = np.zeros(entry.variable.shape, dtype)
+            index, saved_as = entry.row.index, _saved_name(name, reader)
+            if saved_as is None:
+                yield functools.partial(_clear, entry)
                 continue
+            weight = None if index is None else backing(self.trained[index])
+            description = reader.manifest["description"][saved_as]
+            format = Format[reader.manifest.get("formats", {}).get(saved_as, "float32").upper()]
+            dtype = format.dtype if format else tf.as_dtype(description.partition(" ")[0])
             saved = [
                 SavedCopy(
-                    functools.partial(reader.read, each, name, dtype),
-                    tuple(spans[each][index]) if spans and entry.spans else None,
+                    functools.partial(reader.read, each, saved_as, dtype.as_numpy_dtype),
+                    format,
+                    tuple(spans[each][index]) if description.endswith(_PIECE) else None,
                 )
                 for each in range(reader.ranks)
             ]
-            if index is not None and entry.spans:
-                variable = self.trained[index]
-                if max(each.span[1] for each in saved if each.span) != np.prod(variable.shape):
-                    raise ValueError(f"It holds another variable's moments for '{variable.name}'.")
-            values[name] = fit(entry, saved, 0, rank, ranks, self.sums)
-        return {name: value for name, value in values.items() if value is not None}
+            if entry.row is COUNTS and ranks != reader.ranks:
+                # A rank's batch may have another size now, so the next count becomes the unit.
+                saved = [
+                    SavedCopy(functools.partial(np.multiply, each.read(), [0, 1])) for each in saved
+                ]
+            if weight is not None and (saved[0].span or entry.spans):
+                ends = [each.span[1] for each in saved if each.span]
+                is_whole = description.endswith(str(tuple(weight.shape)))
+                if not is_whole and max(ends, default=None) != np.prod(weight.shape):
+                    raise ValueError(f"It holds another variable's moments for '{weight.name}'.")
+            for copy in sources(entry, saved, to):
+                copy.read()
+            yield functools.partial(restore, entry, saved, to, weight)
+
+    def _saved_spans(self, reader: Reader) -> list[np.ndarray]:
+        prefixes = {re.sub(r"_exclusions$", "", name) for name in self.entries}
+        names = {f"{each}_{SPANS.name_on(0)}" for each in prefixes}
+        tables = names & reader.manifest["description"].keys()
+        return [reader.read(rank, name) for name in tables for rank in range(reader.ranks)]
+
+
+def _saved_name(name: str, reader: Reader) -> str | None:
+    """A master's name tells whether it is sharded. Version 1 has the groups' scales alone."""
+    whole = name.removesuffix("_replica_0")
+    names = name, whole, f"{whole}_replica_0", re.sub("_groups$", "_group_scales", name)
+    return next((each for each in names if each in reader.manifest["description"]), None)
+
+
+def _clear(entry: Entry) -> None:
+    """A master of zeros follows its weight, and an assignment of zeros is none."""
+    zeros = np.zeros(entry.variable.shape, entry.variable.dtype.as_numpy_dtype)
+    if entry.row.merge is not Merge.LAYOUT:
+        (entry.row.take or entry.variable.assign)(zeros)
 
 
 def _describe(entry: Entry) -> str:
-    shape = "a piece" if entry.spans else tuple(entry.variable.shape)
+    shape = _PIECE if entry.spans else tuple(entry.variable.shape)
     return f"{entry.variable.dtype.name} {shape}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -10,14 +11,13 @@ from typing import Any, TypeVar
 
 import horovod.tensorflow as hvd
 import keras
-import numpy as np
 
 from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt._optimizers import distribution
 from tf_fusedopt._optimizers.swap_ema import swapped_models
 from tf_fusedopt.horovod import _checkpoint_files as files
 from tf_fusedopt.horovod import _checkpoint_model, _collectives, _held
 from tf_fusedopt.horovod._callbacks import HorovodCallback
-from tf_fusedopt.horovod._checkpoint_state import Inventory
 
 Result = TypeVar("Result")
 _ERRORS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, ValueError, TypeError)}
@@ -73,12 +73,12 @@ def save_checkpoint(
     inventory, record = team.each(lambda: _checkpoint_model.describe(model))
     team.each(lambda: json.dumps(extra))
     variables = inventory.variables
-    digests = team.each(lambda: {n: files.digest_of(v.numpy()) for n, v in variables.items()})
+    digests = team.each(lambda: {n: files.digest_of(inventory.stored(n)) for n in variables})
     of_first = team.first(lambda: digests)
     own = [name for name in variables if team.rank == 0 or digests[name] != of_first.get(name)]
     folder = root / team.first(lambda: files.start_folder(root))
     try:
-        arrays = ((name, np.asarray(variables[name].numpy())) for name in own)
+        arrays = ((name, inventory.stored(name)) for name in own)
         written = team.share(team.each(lambda: files.write_arrays(folder, team.rank, arrays)))
         sizes, file_digests = zip(*written, strict=True)
         manifest = {"sizes": sizes, "digests": file_digests, **record, "extra": extra}
@@ -106,15 +106,17 @@ def restore_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) ->
     if name is None:
         raise FileNotFoundError(f"There is no complete checkpoint in {directory}.")
 
-    def read() -> tuple[Inventory, dict[str, np.ndarray], Any]:
-        with files.Reader(root / name) as reader:
-            fitted = _checkpoint_model.prepare(model, reader.manifest)
-            return fitted, fitted.read(reader, team.rank, team.size), reader.manifest["extra"]
+    with contextlib.ExitStack() as stack:
 
-    inventory, values, extra = team.each(read)
-    while values:
-        key, value = values.popitem()
-        inventory.variables[key].assign(value, read_value=False)
+        def check() -> tuple[list[Callable[[], None]], Any]:
+            reader = stack.enter_context(files.Reader(root / name))
+            fitted = _checkpoint_model.prepare(model, reader.manifest)
+            return fitted.restoring(reader, team.rank, team.size), reader.manifest["extra"]
+
+        actions, extra = team.each(check)
+        team.each(lambda: [action() for action in actions])
+    for optimizer in _held.optimizers_of(model).values():
+        distribution.forget_waiting_state(optimizer)
     return extra
 
 

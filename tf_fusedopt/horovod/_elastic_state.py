@@ -13,6 +13,10 @@ import tensorflow as tf
 from horovod.common.elastic import ObjectState
 
 from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._ops.narrow import NarrowSlot, Packed, unpacked
+from tf_fusedopt._ops.virtual import holder_of
+from tf_fusedopt._optimizers import distribution
 from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
@@ -31,6 +35,7 @@ class _State(ObjectState):
     def __init__(self, **kwargs: Any) -> None:
         for optimizer in self._optimizers():
             _require_elastic(optimizer)
+            distribution.settle(optimizer, resumes=bool(kwargs.get("epoch")))
         super().__init__(hvd.broadcast_object, hvd.rank, **kwargs)
         self._process, self._commits = uuid.uuid4().hex, 0
         self._last_team: set[str] = set()
@@ -52,8 +57,10 @@ class _State(ObjectState):
         super().save()
 
     def restore(self) -> None:
-        for variable, value in zip(self._all_variables(), self._values, strict=True):
-            variable.assign(value, read_value=False)
+        for variable, value in self._values:
+            variable.assign(unpacked(value, variable.shape) if value.format else value.stored)
+        for optimizer in self._optimizers():
+            distribution.take_own_values(optimizer)
         super().restore()
 
     def sync(self) -> None:
@@ -89,14 +96,18 @@ class _State(ObjectState):
     def _entries(self) -> list[Entry]:
         return [entry for each in self._optimizers() for entry in entries_of(each).values()]
 
-    def _all_variables(self) -> list[tf.Variable]:
+    def _copy_variables(self) -> None:
+        """Narrow state stays narrow, and an arena is read as one."""
         state = [entry.variable for entry in self._entries()]
         everything = *self._variables(), *self._own_variables(), *state
-        return list({id(each): each for each in everything}.values())
-
-    def _copy_variables(self) -> None:
+        holders = {id(each): each for each in map(holder_of, everything)}.values()
+        self._values: list[tuple[tf.Variable, Packed]] = []  # Frees the last commit first.
         # Not a copy yet: TensorFlow makes one when the variable is next written.
-        self._values = [each.read_value() for each in self._all_variables()]
+        self._values += [(each, Packed(Format.FLOAT32, each.read_value())) for each in holders]
+        # The first lazy step may move these to another holder.
+        for slot in (each for each in everything if isinstance(each, NarrowSlot) and each.is_open):
+            format, stored = slot.as_stored()
+            self._values.append((slot, Packed(format, tf.convert_to_tensor(stored))))
 
 
 class KerasState(_State):

@@ -166,7 +166,7 @@ def load_model(
     known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
     with warnings.catch_warnings():
         # A shard is read again below, once the optimizer knows its rank.
-        warnings.filterwarnings("ignore", ".*lacks the others' shards")
+        warnings.filterwarnings("ignore", ".*lacks the shards of other")
         model = keras.saving.load_model(filepath, custom_objects=known)
     is_legacy = str(filepath).endswith((".h5", ".hdf5"))
     if is_legacy and getattr(model, "optimizer", None) is not None:

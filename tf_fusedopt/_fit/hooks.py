@@ -1,0 +1,19 @@
+"""Wraps methods of one model, and never of its class."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+def around(model: keras.Model, name: str, hook: Callable[..., Any]) -> None:
+    """The method becomes `hook(model, method, *arguments)`, unless it has that hook already."""
+    method = getattr(model, name)
+    hooks = getattr(method, "hooks", ())
+    if hook not in hooks:
+        hooked: Any = functools.wraps(method)(functools.partial(hook, model, method))
+        hooked.hooks = (*hooks, hook)
+        vars(model)[name] = hooked
