@@ -26,7 +26,7 @@ _RECIPES = [
     Recipe("Fused", {}),
     Recipe("Fused, int8", {"state_dtype": "int8"}),
 ]
-_ROUTES = (".weights.h5", ".keras", "checkpoint")
+_ROUTES = (".weights.h5", "checkpoint")
 _LAYERS = (50, 500)
 
 
@@ -45,7 +45,7 @@ def _save_and_load(model: keras.Model, route: str, folder: str) -> int:
             checkpoint = tf.train.Checkpoint(model=model)
             checkpoint.read(checkpoint.write(path))
         else:
-            (model.save if route == ".keras" else model.save_weights)(path)
+            model.save_weights(path)
             model.load_weights(path)
         return sum(each.stat().st_size for each in Path(own).iterdir())
 

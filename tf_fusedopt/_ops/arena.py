@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.virtual import VirtualVariable
 
 # Reading a slice copies it, where a variable of its own shares its buffer.
@@ -38,13 +39,22 @@ class Slice(VirtualVariable):
 
     def read_value(self) -> tf.Tensor:
         with tf.device(self.device):
-            rows = self.holder.sparse_read(tf.range(*self._rows))
-            return tf.reshape(tf.reshape(rows, [-1])[: self.shape.num_elements()], self.shape)
+            rows, size = self.holder.sparse_read(tf.range(*self._rows)), self.shape.num_elements()
+            if size % _ROW:
+                rows = tf.slice(tf.reshape(rows, [-1]), [0], [size])
+            return tf.reshape(rows, self.shape)
 
     def _write(self, value: tf.Tensor) -> None:
         with tf.device(self.device):
-            padding = tf.zeros([-self.shape.num_elements() % _ROW], self.dtype)
-            rows = tf.reshape(tf.concat([tf.reshape(value, [-1]), padding], 0), [-1, _ROW])
+            if padding := -self.shape.num_elements() % _ROW:
+                value = tf.concat([tf.reshape(value, [-1]), tf.zeros([padding], self.dtype)], 0)
+            rows = tf.reshape(value, [-1, _ROW])
+            if tf.executing_eagerly() and interface.is_host(self.device):
+                # Loading comes this way, where a scatter takes a tenth of the time.
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=self.holder.handle, indices=tf.range(*self._rows), updates=rows
+                )
+                return
             # Not a scatter: in deterministic mode, a GPU would send the whole arena to the host.
             first, end, stride = ([each] for each in (*self._rows, 1))
             tf.raw_ops.ResourceStridedSliceAssign(
