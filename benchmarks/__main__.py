@@ -14,7 +14,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 _ELEMENTWISE = "--no-keras-xla adadelta adagrad adamax ftrl nadam schedulefreeadamw"
 # A page of docs/ holds each one's output between `<!-- figures: name -->` and `<!-- end -->`.
 _COMMANDS = {
-    "recipe": "recipe plain xla window --rounds 7",
+    "recipe": "recipe plain onednn xla window mixed --rounds 9",
     "h100": "h100",
     "whole-step": "whole_step",
     "formats": "formats --no-torchao",

@@ -15,6 +15,7 @@ _OPTIMIZERS = (
     "FusedSGD(momentum=0.9)",
     "FusedAdamW()",
     "FusedAdamW(global_clipnorm=1.0)",
+    "FusedAdamW(state_dtype='int8')",
     "FusedLAMB(weight_decay=0.01)",
     "FusedLARS(weight_decay=1e-4)",
     "FusedLion()",

@@ -58,9 +58,9 @@ _PLAIN = [Recipe("Keras", None), Recipe("Fused", {})]
 _RACES = {
     "mixed": _Race(_in_windows("mixed_bfloat16"), True, True),
     "window": _Race(_in_windows("float32"), False, False),
-    "plain": _Race(_PLAIN, False, False),
+    "plain": _Race(_PLAIN, False, True),
     "xla": _Race(_PLAIN, True, False),
-    "onednn": _Race([*_PLAIN, Recipe("Fused, no clip", {"global_clipnorm": None})], True, True),
+    "onednn": _Race(_PLAIN, True, True),
 }
 
 

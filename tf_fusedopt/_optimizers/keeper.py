@@ -191,6 +191,8 @@ class Keeper:
 
     def forget(self) -> None:
         """State from elsewhere has taken the place of any that waits."""
+        if self._tree and isinstance(self._tree[0], _Waiting):
+            self._tree = None  # It holds all arrays.
         self._waiting = None
         self.of_wrappers.clear()
 
@@ -219,14 +221,11 @@ class Keeper:
     def _later_head(self) -> dict[str, keras.Variable]:
         """Those of the step count and the rate that have been assigned since the load."""
         assert self._waiting
-        pairs, has_new_rate = (
-            zip(self._head(), self._waiting.head, strict=False),
-            self._waiting.has_new_rate,
-        )
+        waiting, head = self._waiting, self._head()
         return {
             str(key): each
-            for key, (each, left) in enumerate(pairs)
-            if value_of(each) != left or (key == 1 and has_new_rate)
+            for key, (each, left) in enumerate(zip(head, waiting.head, strict=False))
+            if value_of(each) != left or (key == 1 and waiting.has_new_rate)
         }
 
     def _resume(self, load: Callable[[], None]) -> None:
