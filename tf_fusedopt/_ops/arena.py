@@ -41,7 +41,7 @@ class Slice(VirtualVariable):
         with tf.device(self.device):
             rows, size = self.holder.sparse_read(tf.range(*self._rows)), self.shape.num_elements()
             if size % _ROW:
-                rows = tf.slice(tf.reshape(rows, [-1]), [0], [size])
+                rows = tf.reshape(rows, [-1])[:size]
             return tf.reshape(rows, self.shape)
 
     def _write(self, value: tf.Tensor) -> None:
