@@ -95,7 +95,7 @@ class Adversarial(keras.Model):
 
     def train_step(self, data):
         self.own.apply([tf.cos(each) for each in self.chosen()], self.chosen())
-        return {}
+        return {"loss": tf.zeros([])}
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer 'rmsprop'")
