@@ -20,7 +20,7 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save
 
-_VALUE = "VARIABLE_VALUE"
+VALUE = "VARIABLE_VALUE"
 
 # Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
 UnmirroredVariable = resource_variable_ops.ResourceVariable
@@ -138,10 +138,10 @@ class VariableWithoutHandle(tf.Variable):
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         value = self.read_value()
         with tf.device("CPU:0"):
-            return {_VALUE: tf.identity(value)}
+            return {VALUE: tf.identity(value)}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
-        self.assign(restored_tensors[_VALUE], read_value=False)
+        self.assign(restored_tensors[VALUE], read_value=False)
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         copy_for_async_checkpoint(self, self.read_value, object_map)

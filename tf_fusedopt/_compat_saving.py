@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from posixpath import join
@@ -16,7 +15,6 @@ from tensorflow.python.checkpoint import restore
 
 from tf_fusedopt import _compat
 
-VALUE = "VARIABLE_VALUE"
 POSITIONAL, TRAINED, NAMED = "_variables", "_trainable_variables", "_fused_state"
 _OURS = (POSITIONAL, TRAINED, NAMED, "_model_variables_moving_average")
 _WRAPPED, _BESIDE = "inner_optimizer", "fused_state"
@@ -36,26 +34,25 @@ def entry_to_write(store: Any) -> Any:
     return store if path is None else store.make(join(path, _BESIDE))
 
 
-def root_entry(store: Any) -> Any:
+def opened(store: Any, path: str) -> list[str]:
+    """Opens `store` at that entry, and returns its keys."""
+    # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows `get`.
     store.keys()
-    store.get("").keys()
-    return store
+    return list(store.get(path).keys())
 
 
 class Entries:
     """An optimizer's two entries in a weights file that is open for reading."""
 
     def __init__(self, store: Any, path: str | None = None) -> None:
-        self._store, self._path = (
-            store,
-            getattr(store, "_h5_entry_path", None) if path is None else path,
-        )
+        self._store = store
+        self._path = getattr(store, "_h5_entry_path", None) if path is None else path
 
     def readers(self, beside: bool) -> dict[str, Callable[[], Any]]:
         if self._path is None:
             return {key: functools.partial(self._store.__getitem__, key) for key in self._store}
         path = join(self._path, _BESIDE) if beside else self._path
-        return {key: functools.partial(self._read, path, key) for key in self._open(path)}
+        return {key: functools.partial(self._read, path, key) for key in opened(self._store, path)}
 
     def is_of_wrapper(self) -> bool:
         return self._path is None or Entries(self._store, join(self._path, _WRAPPED))._exists()
@@ -71,14 +68,9 @@ class Entries:
     def _exists(self) -> bool:
         return bool(self.readers(beside=True) or self.readers(beside=False))
 
-    def _open(self, path: str) -> list[str]:
-        # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows `get`.
-        self._store.keys()
-        return list(self._store.get(path).keys())
-
     def _read(self, path: str, key: str) -> Any:
         if self._store._h5_entry_path != path:
-            self._open(path)
+            opened(self._store, path)
         return self._store[key]
 
 
@@ -91,7 +83,7 @@ class Leaf(tf.__internal__.tracking.Trackable):
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         value = self._read()
         with tf.device("CPU:0"):
-            return {VALUE: tf.identity(value)}
+            return {_compat.VALUE: tf.identity(value)}
 
     def _restore_from_tensors(self, restored_tensors: Any) -> None:
         raise NotImplementedError("A `Restoration` reads it.")
@@ -175,8 +167,9 @@ class CheckpointedOptimizer(_compat.KerasOptimizer):
         return {**children, **self._state_in_checkpoint(save_type == "savedmodel")}
 
     def _lookup_dependency(self, name: str, *cached: Any) -> Any:
-        asking = _compat.callers(restore._queue_children_for_restoration) if cached else ()
-        if name not in _OURS or not asking:
+        is_ours = cached and name in _OURS
+        asking = _compat.callers(restore._queue_children_for_restoration) if is_ours else ()
+        if not asking:
             return super()._lookup_dependency(name, *cached)
         if name == POSITIONAL:
             self._restore(Restoration(asking[0]["checkpoint_position"]))
@@ -219,8 +212,8 @@ def replace_saving(
         return method
 
     base = keras.optimizers.Optimizer
-    base.save_own_variables = either(save, inspect.unwrap(base.save_own_variables))
-    base.load_own_variables = either(load, inspect.unwrap(base.load_own_variables))
+    base.save_own_variables = either(save, base.save_own_variables)
+    base.load_own_variables = either(load, base.load_own_variables)
 
 
 def attributes_of(layer: keras.Layer) -> Iterator[tuple[str, Any]]:

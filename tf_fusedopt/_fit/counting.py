@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._fit import hooks
-from tf_fusedopt._optimizers.base import FusedOptimizer
+from tf_fusedopt._optimizers.wrappers import fused_in
 from tf_fusedopt._step import counts
 
 _SUMS = ("sum", "none", None)
@@ -46,8 +46,7 @@ def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
 
     @functools.wraps(train_step)
     def step(data: Any) -> Any:
-        held = _compat.optimizers_in(model.optimizer)
-        takers = [each for each in held if isinstance(each, FusedOptimizer) and each._takes_count]
+        takers = [each for each in fused_in(model.optimizer) if each._takes_count]
         if not takers or set(which_are_summed(model)) == {True}:
             return train_step(data)
         terms: dict[int, _Term] = {}
@@ -56,12 +55,8 @@ def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
             # Of a custom step that computes its own loss nothing is known.
             return _count_of(model, list(terms.values()), data) if terms or is_keras_step else None
 
-        token = _terms.set(terms)
-        try:
-            with counts.offered(takers, count):
-                return train_step(data)
-        finally:
-            _terms.reset(token)
+        with hooks.setting(_terms, terms), counts.offered(takers, count):
+            return train_step(data)
 
     return step
 

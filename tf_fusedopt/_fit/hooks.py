@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -17,3 +19,13 @@ def around(model: keras.Model, name: str, hook: Callable[..., Any]) -> None:
         hooked: Any = functools.wraps(method)(functools.partial(hook, model, method))
         hooked.hooks = (*hooks, hook)
         vars(model)[name] = hooked
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Brings a value past Keras's method, to the code of ours that it calls."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

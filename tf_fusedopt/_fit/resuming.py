@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -58,7 +56,8 @@ def _load_weights(model: keras.Model, load: Any, *arguments: Any, **options: Any
             inner._keeper.check(_compat_saving.Entries(store, "optimizer"))
         except ValueError as error:
             raise _Refusal(error) from None
-        load_own(_compat_saving.root_entry(store))
+        _compat_saving.opened(store, "")  # Back to the model's own entry.
+        load_own(store)
 
     try:
         with _compat.overridden(model, load_own_variables=load_own_variables):
@@ -72,13 +71,15 @@ def _load_weights(model: keras.Model, load: Any, *arguments: Any, **options: Any
 
 
 def _get_compile_config(model: keras.Model, get: Any) -> Any:
-    return _called_with(selector.described_model, model, get)
+    with hooks.setting(selector.described_model, model):
+        return get()
 
 
 def _get_state_tree(model: keras.Model, get: Any, *arguments: Any, **options: Any) -> Any:
     for each in fused_in(model.optimizer):
         each._keeper.build_to_resume()
-    return _called_with(listing.is_for_tree, True, lambda: get(*arguments, **options))
+    with hooks.setting(listing.is_for_tree, True):
+        return get(*arguments, **options)
 
 
 def _set_state_tree(model: keras.Model, set_: Any, state_tree: Any) -> None:
@@ -90,12 +91,5 @@ def _set_state_tree(model: keras.Model, set_: Any, state_tree: Any) -> None:
             model.optimizer.variables
         ):
             model.optimizer.build(model.trainable_weights)
-    _called_with(listing.is_for_tree, True, lambda: set_(state_tree))
-
-
-def _called_with(variable: ContextVar[Any], value: Any, function: Callable[[], Any]) -> Any:
-    token = variable.set(value)
-    try:
-        return function()
-    finally:
-        variable.reset(token)
+    with hooks.setting(listing.is_for_tree, True):
+        set_(state_tree)

@@ -78,9 +78,8 @@ class Groups:
         self._compiled = np.array(
             [[each.get(name, math.nan) for name in OPTIONS] for each in config or ()]
         ).reshape(-1, len(OPTIONS))
-        self.assigned: dict[
-            tuple[int, int], float
-        ] = {}  # Since the run began, by group and option.
+        # Since the run began, by group and option.
+        self.assigned: dict[tuple[int, int], float] = {}
         self._state: State | None = None
         self.run_has_begun = False
 
@@ -121,13 +120,13 @@ class Groups:
         if self._state is None:
             self._compiled = table
             return
-        assign_copies(self._state[ROLE], np.vstack([self._members, table.T]))
+        assign_copies(self._state[ROLE], self._with_members(table))
         assign_copies(self._state["scales"], _scales(self._members, table))
 
     def _take(self, saved: np.ndarray) -> None:
         """Saved scales go to the group that has the same members. The others are the script's."""
         if saved.shape == self._compiled.shape:  # Format version 1 lists the scales alone.
-            saved = np.vstack([self._members, saved.T])
+            saved = self._with_members(saved)
         members, scales = saved[: -len(OPTIONS)] != 0, saved[-len(OPTIONS) :].T
         if members.shape == self._members.shape and members.any():
             for number, group in enumerate(self.all):
@@ -169,15 +168,16 @@ class Groups:
         return [next(filter(None, reversed(own)), default) for own in given]
 
     def rows(self) -> list[Row]:
-        scales, own = (
-            _scales(self._members, self.table()),
-            np.vstack([self._members, self.table().T]),
-        )
+        scales = _scales(self._members, self.table())
+        derived = Row("scales", None, scales.shape, tf.float64, scales, saved=Saved.NEVER)
+        if not self.all:
+            return [derived]
+        own = self._with_members(self.table())
         options: dict[str, Any] = {"per_variable": True, "is_optional": True, "take": self._take}
-        return [
-            Row("scales", None, scales.shape, tf.float64, scales, saved=Saved.NEVER),
-            Row(ROLE, None, own.shape, tf.float64, own, saved=Saved.LISTED, **options),
-        ][: 2 if self.all else 1]
+        return [derived, Row(ROLE, None, own.shape, tf.float64, own, saved=Saved.LISTED, **options)]
+
+    def _with_members(self, table: np.ndarray) -> np.ndarray:
+        return np.vstack([self._members, table.T])
 
     def bind(self, state: State) -> None:
         self._state = state

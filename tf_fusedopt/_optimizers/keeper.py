@@ -318,13 +318,12 @@ def _unfit(reason: str) -> ValueError:
 
 
 def _converts_remainders(saved: SavedState, held: Held) -> bool:
-    now = held.saved()
-    before, after = (
-        {key for key in each.arrays if each.format_of(key) is Format.REMAINDER}
-        for each in (saved, now)
-    )
-    is_recut = saved.header and saved.header.sharding != held.header.sharding
-    return bool(before) and (before != after or bool(is_recut))
+    def remainders(state: SavedState) -> set[str]:
+        return {key for key in state.arrays if state.format_of(key) is Format.REMAINDER}
+
+    if not (saved.header and (before := remainders(saved))):
+        return False
+    return before != remainders(held.saved()) or saved.header.sharding != held.header.sharding
 
 
 def _cautions(saved: SavedState, held: Held, is_checkpoint: bool) -> list[str]:

@@ -34,7 +34,7 @@ def start_afresh(held: Held) -> None:
     assign_copies(held.positional[0], 0)
     held.state.training_weights.clear()
     for entry in held.state.entries:
-        if entry.row.saved is not Saved.NEVER and entry.row.merge is not Merge.LAYOUT:
+        if _is_saved(entry.row):
             _reset(entry, held)
 
 
