@@ -3,7 +3,8 @@ DEV := .venv-dev/bin
 DEMO := .venv-demo/bin
 OLDEST := .venv-oldest/bin
 PYTEST_FLAGS := -q -n 2 --dist worksteal --durations=25
-CORE_TESTS := $(patsubst %,tests/test_%.py,accumulation bad_input compat decay precision rules saving sparse)
+CORE_TESTS := $(patsubst %,tests/%.py,test_compat graph/test_decay rules/test_rules state/test_saving \
+	$(addprefix step/test_,accumulation bad_input precision sparse))
 NATIVE_SOURCES = $(shell find custom_ops tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -48,7 +49,7 @@ library-oldest: .venv-oldest/.ready library
 
 # The wheel is cached outside the checkout.
 horovod: .venv-dev/.horovod
-.venv-dev/.horovod: .venv-dev/.ready tf_fusedopt/_horovod_installer.py tf_fusedopt/horovod.patch
+.venv-dev/.horovod: .venv-dev/.ready $(addprefix tf_fusedopt/_commands/,install_horovod.py horovod.patch)
 	PATH="$(abspath $(DEV)):$$PATH" $(DEV)/python -m tf_fusedopt install-horovod
 	touch $@
 

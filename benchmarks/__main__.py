@@ -27,6 +27,7 @@ _COMMANDS = {
     "matrices": "step adafactor muon --rounds 15",
     "twins-mobilenet": f"step {_ELEMENTWISE} adafactor muon --model MobileNetV3Small",
     "groups": "groups",
+    "own-rule": "own_rule",
     "sparse": "step sparse lazy",
     "scaling": "scaling",
     "fit": "fit --chart docs/fit.png",

@@ -24,6 +24,10 @@ gc.freeze()
 gc.set_threshold(50_000)
 
 
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.jobs.plugin")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     lines = Path(__file__).with_name("long_tests.txt").read_text().splitlines()
@@ -32,8 +36,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if long.search(item.nodeid):
             item.add_marker(pytest.mark.long)
-    # Ranks take minutes. Begun last, they would leave the other worker with nothing to do.
-    items.sort(key=lambda item: "tests/horovod/" not in item.nodeid)
 
 
 @pytest.fixture(autouse=True)
@@ -68,5 +70,5 @@ def as_on_a_gpu(monkeypatch):
 @pytest.fixture
 def small_buckets(monkeypatch):
     """Of 64 float32 elements."""
-    monkeypatch.setattr("tf_fusedopt._exchange.packing._BUCKET_BYTES", 256)
+    monkeypatch.setattr("tf_fusedopt._distribution.exchange.packing._BUCKET_BYTES", 256)
     monkeypatch.setattr("tf_fusedopt._state.shards._CPU_BUCKET_ELEMENTS", 64)

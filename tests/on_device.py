@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.gpu_placement import place
-from tf_fusedopt._optimizers.base import FusedOptimizer
+from tf_fusedopt._optimizer.base import FusedOptimizer
 
 OPTIMIZERS = [
     cls

@@ -67,6 +67,8 @@ class Oracle:
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
+    beta_3: float = 0.9999
+    alpha: float = 5.0
     amsgrad: bool = False
     decay_in_trust_ratio: bool = True
     trust_coefficient: float = 0.001
@@ -237,6 +239,15 @@ class Oracle:
         denominator = np.sqrt(peak if self.amsgrad else v) + self.epsilon
         step = rate * np.sqrt(correction_2) / correction_1 * m / denominator
         return weight.value * (1 - rate * decay) - step, [m, v, peak]
+
+    def _ademamix(self, weight, g, rate, decay):
+        fast = self.beta_1 * weight.slots[0] + (1 - self.beta_1) * g
+        slow = self.beta_3 * weight.slots[1] + (1 - self.beta_3) * g
+        second = self.beta_2 * weight.slots[2] + (1 - self.beta_2) * g * g
+        t = self.iterations + 1
+        root = np.sqrt(second / (1 - self.beta_2**t)) + self.epsilon
+        step = (fast / (1 - self.beta_1**t) + self.alpha * slow) / root + decay * weight.value
+        return weight.value - rate * step, [fast, slow, second]
 
     def _lamb(self, weight, g, rate, decay):
         m, v, correction_1, correction_2 = self._moments(weight, g)

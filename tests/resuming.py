@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt._optimizers.distribution import positional_state
+from tf_fusedopt._distribution.optimizers import positional_state
 
 FORMATS = ("keras", "weights.h5", "checkpoint")
 BEFORE, AFTER = range(5), range(5, 9)

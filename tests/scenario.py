@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from examples.ademamix import AdEMAMix
 from tests import oracle
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
 from tf_fusedopt._ops.narrow import format_of
 from tf_fusedopt._ops.views import View
-from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._optimizer import arguments
 
 # Epsilon is large, so that a gradient near zero does not magnify rounding.
 RULES = {
@@ -62,6 +63,7 @@ RULES = {
         {"epsilon": 1e-2, "warmup_steps": 2},
     ),
     "adafactor": (fo.FusedAdafactor, "adafactor", {"epsilon_1": 1e-2, "clip_threshold": 0.9}),
+    "own": (AdEMAMix, "ademamix", {"epsilon": 1e-2, "beta_3": 0.95, "alpha": 2.0}),
     "muon": (
         fo.FusedMuon,
         "muon",
@@ -98,6 +100,11 @@ def add_groups(optimizer, variables, specs):
     for variable, spec in zip(variables, specs, strict=True):
         if spec.scales:
             optimizer.add_group([variable], None, *spec.scales)
+
+
+def path_for(cls, implementation):
+    """XLA is to a rule of the user's own what the kernels are to ours."""
+    return "auto" if cls is AdEMAMix and implementation == "native" else implementation
 
 
 def scales_of(spec):
@@ -196,7 +203,7 @@ class Scenario:
             options[name] = keras.optimizers.schedules.PiecewiseConstantDecay(
                 [self._halfway - 1], [float(options[name]), later]
             )
-        optimizer = cls(implementation=self.implementation, **options)
+        optimizer = cls(implementation=path_for(cls, self.implementation), **options)
         pairs = list(zip(self.variables, self.specs, strict=True))
         add_groups(optimizer, self.variables, self.specs)
         optimizer.exclude_from_weight_decay([v for v, spec in pairs if not spec.decays])

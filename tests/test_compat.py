@@ -1,6 +1,5 @@
 """The private names that tf_fusedopt/_compat*.py lean on still mean what they are taken to."""
 
-import itertools
 import re
 
 import keras
@@ -11,6 +10,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.helpers import ROOT, assert_same_bits, fit, regression_data, small_model
 from tf_fusedopt import _compat, _compat_saving
+from tf_fusedopt._fit import hooks
 
 
 def test_the_optimizers_base(mirrored):
@@ -41,16 +41,20 @@ def test_the_swap_callbacks_hooks():
     assert calls == ["swap", "keep"]
 
 
-def test_keras_loss_scaling_announces_itself():
+def test_keras_wrappers_are_seen_at_work():
     seen = []
 
     class Recorder(keras.optimizers.SGD):
         def apply(self, grads, trainable_variables=None):
-            seen.append(_compat.called_by_keras_loss_scaling(self))
+            seen.append(_compat.wrappers_at_work("apply"))
 
     for optimizer in (Recorder(), keras.optimizers.LossScaleOptimizer(Recorder())):
         optimizer.apply([tf.constant(1.0)], [keras.Variable(1.0)])
-    assert seen == [False, True]
+    assert seen == [[], [optimizer]]
+    inner = fo.FusedSGD()
+    for wrap, expected in ((keras.optimizers.LossScaleOptimizer, 1), (fo.LossScaleOptimizer, 0)):
+        wrap(inner)
+        assert inner._is_scaled_by_keras == expected
 
 
 def test_the_entries_of_a_weights_file(tmp_path):
@@ -162,61 +166,86 @@ def test_a_models_layers_and_first_epoch():
     assert len(fit(model, "sgd", epochs=3)["loss"]) == 1
 
 
-def test_the_hooks_in_fit(monkeypatch):
+def test_the_hooks_in_fit():
     model, seen = small_model(), []
-    for name in ("_make_function", "_maybe_symbolic_build"):  # So that the hooks are taken out.
-        monkeypatch.setattr(keras.Model, name, getattr(keras.Model, name))
 
-    def without_xla(model, step, make):
+    def without_xla(model, make, step):
         def recorded(data):
             seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
             return step(data)
 
-        return make(recorded, False)
+        return _compat.with_choice_of_xla(model, make)(recorded, False)
 
-    _compat.hook_step_functions(lambda each: each is model, without_xla)
-    _compat.hook_first_batch(lambda each: each is model, lambda _, batch: seen.append(len(batch)))
+    def first_batch(model, build, iterator):
+        seen.append(len(_compat.Epochs(iterator).first_batch()))
+
+    hooks.around(model, _compat.MAKE_FUNCTION, without_xla)
+    hooks.around(model, _compat.BUILD_ON_BATCH, first_batch)
     fit(model, "sgd", "xla", epochs=1)
     assert seen[0] == 2
     assert set(seen[1:]) == {False}
     assert model.jit_compile
 
 
+class Seeing(keras.Model):
+    def train_step(self, data):
+        self.seen += data[0].numpy().tolist()
+        return {}
+
+
+def samples_seen(prepare, **options):
+    model, callback = Seeing(), keras.callbacks.Callback()
+    model.compile(run_eagerly=True)
+    model.seen, callback.on_train_begin = [], lambda _: prepare(_compat.running_fit().epochs)
+    model.fit(np.arange(8), np.arange(8), 1, 2, verbose=0, callbacks=[callback], **options)
+    return list(model.seen)
+
+
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")  # Older Keras says so.
-def test_the_hooks_in_an_epoch(monkeypatch):
-    monkeypatch.setattr(keras.Model, "_maybe_symbolic_build", keras.Model._maybe_symbolic_build)
-    callback_list = keras.callbacks.CallbackList
-    monkeypatch.setattr(callback_list, "on_train_begin", callback_list.on_train_begin)
-    seen = []
+@pytest.mark.parametrize(("steps", "expected"), [(None, [0, 1, 0, 1]), (3, [0, 1, 2, 3])])
+def test_an_epoch_that_ends_early(steps, expected):
+    left = []
 
-    def hook(callbacks, epochs):
+    def prepare(epochs):
         def first_two(executions):
-            yield from itertools.islice(executions, 2)
-            epochs.run_out()
+            for first, last, batches in executions:
+                batch = iter([next(batches)])
+                if first == 2:
+                    return epochs.end_early(batch)
+                yield first, last, batch
 
+        assert (epochs.claim(), _compat.running_fit().epochs.claim()) == (True, False)
         epochs.filter(first_two)
-        epochs.after_each(lambda: seen.append("left"))
+        epochs.after_each(lambda: left.append(epochs.steps))
 
-    _compat.hook_fit(hook)
-    recorder = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: seen.append(batch),
-        on_epoch_end=lambda *_: seen.append("end"),
-    )
-    fit(small_model(), "sgd", "eager", callbacks=[recorder])
-    assert seen == [0, 1, "left", "left", "end"] * 2
+    assert samples_seen(prepare, shuffle=False, steps_per_epoch=steps) == expected
+    assert set(left) == {steps or 8}
+
+
+def test_arrays_are_shuffled_alike_whatever_the_seed():
+    orders = []
+    for seed in range(2):
+        keras.utils.set_random_seed(seed)
+        orders.append(samples_seen(lambda epochs: epochs.shuffle_alike(lambda: 7), shuffle=True))
+    assert orders[0] == orders[1] != [*range(8)] * 2
+    assert sorted(orders[0][:8]) == sorted(orders[0][8:]) == [*range(8)]
 
 
 def test_the_statistics_of_a_batch(monkeypatch):
-    class Fixed(_compat.KerasBatchNormalization):
-        def _statistics(self, inputs, axes, mask):
-            return tf.constant([len(axes)], tf.float32), tf.constant([0.999])
+    stock = keras.layers.BatchNormalization
+    monkeypatch.setattr(stock, "_moments", stock._moments)  # So that the hook is taken out.
+    _compat.hook_batch_statistics(lambda layer, own, *given: (own(*given)[0] + 1, [0.999]))
+    assert np.allclose(stock()(tf.ones([2, 3, 1]), training=True), -1)
 
-    stock, seen = keras.layers.BatchNormalization, []
-    assert np.allclose(Fixed()(tf.ones([2, 3, 1]), training=True), -1)
-    monkeypatch.setattr(stock, "_moments", stock._moments)
-    _compat.hook_batch_statistics(seen.append)
-    (layer := stock())(tf.ones([2, 1]), training=True)
-    assert seen == [layer]
+
+def test_a_stock_optimizer_that_does_not_reduce(mirrored):
+    with mirrored.scope():
+        weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+    with _compat.in_strategy_of(optimizer):
+        assert tf.distribute.get_strategy() is mirrored
+    _compat.leave_gradients_unreduced(optimizer)
+    mirrored.run(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
+    assert float(weight) == -1
 
 
 def test_a_variable_that_no_strategy_mirrors(mirrored):

@@ -2,21 +2,13 @@
 
 import ast
 import graphlib
+import re
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_code
 
 PARTS = [
-    "_keras_2",
-    "_compat",
-    "_compat_saving",
-    "_ops",
-    "_state",
-    "_step",
-    "_exchange",
-    "_batch_norm",
-    "_optimizers",
-    "_fit",
-    "horovod",
+    *("_keras_2", "_compat", "_compat_saving", "_ops", "_state", "_graph", "_step"),
+    *("_distribution", "_optimizer", "_rules", "_fit", "horovod", "_commands"),
 ]
 
 
@@ -40,7 +32,7 @@ def import_graph():
 
 def test_imports_have_no_cycle_and_run_one_way():
     graph = import_graph()
-    assert "tf_fusedopt._step.replica" in graph["tf_fusedopt._exchange.protocol"]
+    assert "tf_fusedopt._step.replica" in graph["tf_fusedopt._distribution.exchange.protocol"]
     graphlib.TopologicalSorter(graph).prepare()
     for name, imported in graph.items():
         if (part := name.split(".")[1]) in PARTS:
@@ -60,3 +52,29 @@ def test_the_horovod_package_reads_no_private_attribute_of_ours():
             and getattr(node.value, "id", None) != "self"
         }
         assert private <= horovods_own, path
+
+
+def test_only_the_index_walks_a_graph():
+    walking = {
+        path.name
+        for path in (ROOT / "tf_fusedopt").rglob("*.py")
+        if re.search(
+            r"(?<!len\(graph)\.get_operations\(|as_graph_def\(|\.captures", path.read_text()
+        )
+    }
+    assert walking == {"index.py"}
+
+
+def test_importing_replaces_one_method_of_keras():
+    code = """
+        import inspect, sys, keras, horovod.tensorflow.keras
+
+        modules = [each for name, each in sys.modules.items() if name.startswith("keras.src")]
+        classes = {c for each in modules for c in vars(each).values() if inspect.isclass(c)}
+        before = {(c, n): v for c in classes for n, v in vars(c).items() if inspect.isfunction(v)}
+        import tf_fusedopt.horovod
+
+        now = {(c, n): v for c in classes for n, v in vars(c).items() if inspect.isfunction(v)}
+        print([name for (c, name), each in now.items() if before.get((c, name)) is not each])
+    """
+    assert run_code(code).strip() == "['compile']"

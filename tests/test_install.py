@@ -73,7 +73,7 @@ def sdist(tmp_path_factory):
     run_code(f"{BACKEND}; backend.build_sdist('..')", cwd=sources, PYTHONPATH="")
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
     (unpacked,) = (folder / "unpacked").iterdir()
-    assert (unpacked / "tf_fusedopt/horovod.patch").is_file()
+    assert (unpacked / "tf_fusedopt/_commands/horovod.patch").is_file()
     return unpacked
 
 

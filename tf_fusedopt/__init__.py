@@ -11,34 +11,37 @@ if _keras.backend.backend() != "tensorflow":
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
 
-from tf_fusedopt import _batch_norm  # noqa: F401  Models that hold it open without Horovod.
+from tf_fusedopt._distribution import batch_statistics as _layers  # noqa: F401  Models hold them.
+from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `compile`.
-from tf_fusedopt._optimizers.adadelta import FusedAdadelta
-from tf_fusedopt._optimizers.adafactor import FusedAdafactor
-from tf_fusedopt._optimizers.adagrad import FusedAdagrad
-from tf_fusedopt._optimizers.adam import FusedAdam, FusedAdamW
-from tf_fusedopt._optimizers.adamax import FusedAdamax
-from tf_fusedopt._optimizers.dgc import DGCMomentum
-from tf_fusedopt._optimizers.ftrl import FusedFtrl
-from tf_fusedopt._optimizers.lamb import FusedLAMB
-from tf_fusedopt._optimizers.lars import FusedLARS
-from tf_fusedopt._optimizers.lion import FusedLion
-from tf_fusedopt._optimizers.loss_scale import LossScaleOptimizer
-from tf_fusedopt._optimizers.muon import FusedMuon
-from tf_fusedopt._optimizers.nadam import FusedNadam
-from tf_fusedopt._optimizers.rmsprop import FusedRMSprop
-from tf_fusedopt._optimizers.schedule_free_adamw import FusedScheduleFreeAdamW
-from tf_fusedopt._optimizers.sgd import FusedSGD
-from tf_fusedopt._optimizers.sharded_lamb import DistributedFusedLAMB
-from tf_fusedopt._optimizers.swap_ema import SwapEMAWeights
-from tf_fusedopt._workers.backup import MultiWorkerBackup
-from tf_fusedopt._workers.strategy import MultiWorkerMirroredStrategy
+from tf_fusedopt._fit.backup import MultiWorkerBackup
+from tf_fusedopt._fit.swap_ema import SwapEMAWeights
+from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer
+from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
+from tf_fusedopt._rules.adadelta import FusedAdadelta
+from tf_fusedopt._rules.adafactor import FusedAdafactor
+from tf_fusedopt._rules.adagrad import FusedAdagrad
+from tf_fusedopt._rules.adam import FusedAdam, FusedAdamW
+from tf_fusedopt._rules.adamax import FusedAdamax
+from tf_fusedopt._rules.dgc import DGCMomentum
+from tf_fusedopt._rules.ftrl import FusedFtrl
+from tf_fusedopt._rules.lamb import FusedLAMB
+from tf_fusedopt._rules.lars import FusedLARS
+from tf_fusedopt._rules.lion import FusedLion
+from tf_fusedopt._rules.muon import FusedMuon
+from tf_fusedopt._rules.nadam import FusedNadam
+from tf_fusedopt._rules.rmsprop import FusedRMSprop
+from tf_fusedopt._rules.schedule_free_adamw import FusedScheduleFreeAdamW
+from tf_fusedopt._rules.sgd import FusedSGD
+from tf_fusedopt._rules.sharded_lamb import DistributedFusedLAMB
+from tf_fusedopt._state.layout import Slot
 
 __version__ = "0.2.0"
 
 __all__ = [
     "DGCMomentum",
     "DistributedFusedLAMB",
+    "ElementwiseOptimizer",
     "FusedAdadelta",
     "FusedAdafactor",
     "FusedAdagrad",
@@ -57,5 +60,6 @@ __all__ = [
     "LossScaleOptimizer",
     "MultiWorkerBackup",
     "MultiWorkerMirroredStrategy",
+    "Slot",
     "SwapEMAWeights",
 ]

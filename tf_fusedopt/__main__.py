@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from tf_fusedopt import _horovod_installer
-from tf_fusedopt._commands import check, compare
+from tf_fusedopt._commands import check, compare, install_horovod
 from tf_fusedopt._commands.workloads import WorkloadError
 
 
@@ -19,7 +18,7 @@ def main(arguments: list[str] | None = None) -> int | str:
     horovod = commands.add_parser("install-horovod", help="build Horovod for this TensorFlow")
     horovod.add_argument(
         "--backend",
-        choices=list(_horovod_installer.BACKENDS),
+        choices=list(install_horovod.BACKENDS),
         help="by default nccl on a machine with GPUs, if it can be built, and otherwise gloo",
     )
     options = parser.parse_args(arguments)
@@ -28,8 +27,8 @@ def main(arguments: list[str] | None = None) -> int | str:
             return 0 if check.check() else 1
         if options.command == "compare":
             return 0 if compare.compare(options) else 1
-        _horovod_installer.install(options.backend)
-    except (WorkloadError, _horovod_installer.InstallError) as error:
+        install_horovod.install(options.backend)
+    except (WorkloadError, install_horovod.InstallError) as error:
         return str(error)
     return 0
 

@@ -7,20 +7,21 @@ import functools
 import inspect
 import sys
 import traceback
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 from keras.src.losses.loss import apply_mask
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save
 
 VALUE = "VARIABLE_VALUE"
+# A model's methods. The first makes a function of a step, and the second builds under a strategy.
+MAKE_FUNCTION, BUILD_ON_BATCH = "_make_function", "_maybe_symbolic_build"
 
 # Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
 UnmirroredVariable = resource_variable_ops.ResourceVariable
@@ -87,33 +88,55 @@ class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
         self._keep_swapped()
 
 
-class KerasBatchNormalization(keras.layers.BatchNormalization):
-    """Keras normalizes. Subclasses may say by which mean and variance."""
-
-    def _statistics(
-        self, inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None
-    ) -> tuple[tf.Tensor, tf.Tensor] | None:
-        raise NotImplementedError
-
-    def _moments(self, inputs: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        axes = [axis for axis in range(inputs.shape.rank) if axis != self.axis % inputs.shape.rank]
-        return self._statistics(inputs, axes, mask) or super()._moments(inputs, mask)
-
-
 class Epochs:
     """What hands one call of `fit` its batches."""
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator
 
+    def claim(self) -> bool:
+        """True only the first time."""
+        return vars(self._iterator).setdefault("claimed_by", self) is self
+
+    @property
+    def steps(self) -> int | None:
+        return self._iterator.num_batches
+
+    def first_batch(self) -> Any:
+        _, _, batches = next(iter(self._iterator))
+        return next(batches)
+
+    def shuffle_alike(self, seed_of: Callable[[], int]) -> None:
+        """Before Keras 3.16, each process draws its own order for arrays."""
+        iterator, adapter = self._iterator, self._iterator.data_adapter
+        is_drawn = isinstance(adapter, ArrayDataAdapter) and not hasattr(adapter, "_tf_shuffle")
+        if not (is_drawn and adapter._shuffle):
+            return
+        with tf.device("CPU:0"):
+            seed = UnmirroredVariable([seed_of(), 0], trainable=False, dtype=tf.int64)
+
+        def shuffle(values: tf.Tensor) -> tf.Tensor:
+            return tf.random.experimental.stateless_shuffle(values, seed)
+
+        with overridden(tf.random, shuffle=shuffle):
+            dataset = adapter.get_tf_dataset()
+        distributed = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
+        iterator._get_iterator = lambda: (seed.assign_add([0, 1]), distributed)[1]
+
     def filter(self, change: Callable[[Iterator[Execution]], Iterator[Execution]]) -> None:
         """Passes each epoch through `change`, which runs before any `on_train_batch_begin`."""
         original = self._iterator._enumerate_iterator
         self._iterator._enumerate_iterator = lambda: change(original())
 
-    def run_out(self) -> None:
-        """Does what Keras does when the data ends early. The next epoch begins it anew."""
-        with self._iterator.catch_stop_iteration():
+    def end_early(self, unused: Iterable[Any]) -> None:
+        """With `steps_per_epoch` the next epoch goes on with `unused`, or else begins anew."""
+        iterator = self._iterator
+        if iterator.steps_per_epoch:
+            iterator._steps_seen -= iterator.steps_per_execution
+            iterator._current_iterator = _Resumed(unused, iterator._current_iterator)
+            iterator.data_adapter.on_epoch_end()
+            return
+        with iterator.catch_stop_iteration():
             raise StopIteration
 
     def after_each(self, action: Callable[[], None]) -> None:
@@ -127,6 +150,17 @@ class Epochs:
             action()
 
         self._iterator.catch_stop_iteration = catching
+
+
+class _Resumed(Iterator[Any]):
+    """Unlike `itertools.chain`, it does not nest deeper with each epoch."""
+
+    def __init__(self, unused: Iterable[Any], rest: Iterator[Any]) -> None:
+        self.unused: list[Any] = [*unused, *getattr(rest, "unused", ())]
+        self.rest: Iterator[Any] = getattr(rest, "rest", rest)
+
+    def __next__(self) -> Any:
+        return self.unused.pop(0) if self.unused else next(self.rest)
 
 
 class VariableWithoutHandle(tf.Variable):
@@ -191,6 +225,12 @@ def averaged_variables(optimizer: keras.optimizers.Optimizer) -> list[tuple[Any,
 
 def trained_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
+
+
+def in_strategy_of(optimizer: keras.optimizers.Optimizer) -> contextlib.AbstractContextManager[Any]:
+    """The scope in which it was created, unless one is open."""
+    is_open = tf.distribute.has_strategy()
+    return contextlib.nullcontext() if is_open else optimizer._distribution_strategy.scope()
 
 
 def micro_step_of(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
@@ -267,6 +307,22 @@ def has_added_losses(model: keras.Model) -> bool:
     return any(layer._get_own_losses() for layer in all_layers(model))
 
 
+def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """For one replica's step. At each collective the others run, and use the same lists."""
+    context = tf.distribute.get_replica_context()
+    original = context.merge_call
+
+    def merge_call(*arguments: Any, **options: Any) -> Any:
+        own = [(layer._losses, list(layer._losses)) for layer in all_layers(model)]
+        result = original(*arguments, **options)
+        for listed, losses in own:
+            if listed or losses:
+                listed[:] = losses
+        return result
+
+    return overridden(context, merge_call=merge_call)
+
+
 def mask_of(tensor: Any) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
@@ -281,76 +337,28 @@ def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def hook_step_functions(
-    applies: Callable[[keras.Model], bool],
-    hook: Callable[[keras.Model, Step, MakeFunction], Callable[[Any], Any]],
-) -> None:
-    """Lets `hook` make a model's `train_function` and `test_function`, from its step."""
-    original = keras.Model._make_function
+def with_choice_of_xla(model: keras.Model, make_function: Callable[[Step], Any]) -> MakeFunction:
+    def make(step: Step, jit_compile: bool) -> Callable[[Any], Any]:
+        with overridden(model, _jit_compile=jit_compile):
+            return make_function(step)
 
-    @functools.wraps(original)
-    def make_function(model: keras.Model, step_function: Step) -> Callable[[Any], Any]:
-        def make(step: Step, jit_compile: bool) -> Callable[[Any], Any]:
-            asked, model._jit_compile = model.jit_compile, jit_compile
-            try:
-                return original(model, step)
-            finally:
-                model._jit_compile = asked
-
-        return (
-            hook(model, step_function, make) if applies(model) else original(model, step_function)
-        )
-
-    keras.Model._make_function = make_function
+    return make
 
 
-def hook_first_batch(
-    applies: Callable[[keras.Model], bool], hook: Callable[[keras.Model, Any], Any]
-) -> None:
-    """Lets `hook` turn a distributed batch into the one that `fit` and `evaluate` build on."""
-    original = keras.Model._maybe_symbolic_build
-
-    @functools.wraps(original)
-    def build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is not None and applies(model):
-            _, _, batches = next(iter(iterator))
-            iterator, data_batch = None, hook(model, next(batches))
-        original(model, iterator, data_batch)
-
-    keras.Model._maybe_symbolic_build = build
-
-
-def hook_fit(hook: Callable[[keras.callbacks.CallbackList, Epochs], None]) -> None:
-    """Calls `hook` at the start of each `fit`, before the callbacks, whose list it may change."""
-    build, begin = keras.Model._maybe_symbolic_build, keras.callbacks.CallbackList.on_train_begin
-    latest: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    @functools.wraps(build)
-    def noting_build(model: keras.Model, iterator: Any = None, data_batch: Any = None) -> None:
-        build(model, iterator, data_batch)
-        if iterator is not None:
-            latest[id(model)] = iterator
-
-    @functools.wraps(begin)
-    def on_train_begin(callbacks: keras.callbacks.CallbackList, logs: Any = None) -> None:
-        if (iterator := latest.pop(id(callbacks.model), None)) is not None:
-            hook(callbacks, Epochs(iterator))
-        begin(callbacks, logs)
-
-    keras.Model._maybe_symbolic_build = noting_build
-    keras.callbacks.CallbackList.on_train_begin = on_train_begin
-
-
-def hook_batch_statistics(notice: Callable[[keras.layers.BatchNormalization], None]) -> None:
-    """Calls `notice` whenever Keras's own layer takes the statistics of a batch."""
+def hook_batch_statistics(hook: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
+    """Keras's layer gets its mean and variance from `hook(layer, own way, inputs, mask)`."""
     original = keras.layers.BatchNormalization._moments
 
     @functools.wraps(original)
-    def moments(layer: keras.layers.BatchNormalization, *arguments: Any) -> Any:
-        notice(layer)
-        return original(layer, *arguments)
+    def moments(layer: Any, inputs: tf.Tensor, mask: tf.Tensor | None) -> Any:
+        return hook(layer, functools.partial(original, layer), inputs, mask)
 
     keras.layers.BatchNormalization._moments = moments
+
+
+def leave_gradients_unreduced(optimizer: keras.optimizers.Optimizer) -> None:
+    """A stock optimizer would sum them over a strategy's replicas after its clip."""
+    vars(optimizer)["_all_reduce_sum_gradients"] = list
 
 
 def forget_traces() -> None:
@@ -366,30 +374,13 @@ def forget_traces() -> None:
     function_context.make_function_context = make_context
 
 
-_under_keras_loss_scaling: Counter[int] = Counter()
-
-
-def called_by_keras_loss_scaling(optimizer: keras.optimizers.Optimizer) -> bool:
-    """That wrapper leaves no trace on what it wraps, and hands it 0/0 once its scale is zero."""
-    return _under_keras_loss_scaling[id(optimizer)] > 0
-
-
-def _announcing(apply: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(apply)
-    @tf.autograph.experimental.do_not_convert
-    def announcing(self: Any, *arguments: Any, **options: Any) -> None:
-        # Our subclass comes through here too, with a stock optimizer. It has a floor.
-        inside = Counter(() if hasattr(self, "min_scale") else map(id, optimizers_in(self)))
-        _under_keras_loss_scaling.update(inside)
-        try:
-            return apply(self, *arguments, **options)
-        finally:
-            _under_keras_loss_scaling.subtract(inside)
-
-    return announcing
-
-
-keras.optimizers.LossScaleOptimizer.apply = _announcing(keras.optimizers.LossScaleOptimizer.apply)
+def wrappers_at_work(*methods: str) -> list[keras.optimizers.Optimizer]:
+    """Keras's wrappers leave no trace on what they wrap. These are inside one of the methods."""
+    kinds = (
+        getattr(keras.optimizers, each, None) for each in ("LossScaleOptimizer", "MultiOptimizer")
+    )
+    functions = [getattr(kind, name) for kind in kinds if kind for name in methods]
+    return [each["self"] for each in callers(*functions)]
 
 
 def register_name(cls: type) -> None:
@@ -410,13 +401,18 @@ class RunningFit(NamedTuple):
     model: keras.Model
     first_epoch: int
     callbacks: Any  # A `CallbackList`, once the model makes its `train_function`.
+    epochs: Epochs
+    validation: Any  # How often it validates, and how many steps. None if it does not.
 
 
 def running_fit() -> RunningFit | None:
     """Keras tells neither optimizers nor callbacks where it begins, until it has begun."""
     for own in callers(keras.Model.fit):
         first_epoch = own["self"]._initial_epoch or own["initial_epoch"]
-        return RunningFit(own["self"], first_epoch, own["callbacks"])
+        epochs, validation = Epochs(own.get("epoch_iterator")), None
+        if own["validation_data"] is not None:
+            validation = own["validation_freq"], own["validation_steps"]
+        return RunningFit(own["self"], first_epoch, own["callbacks"], epochs, validation)
     return None
 
 

@@ -199,23 +199,6 @@ def own_variables(wrapper: keras.optimizers.Optimizer) -> list[keras.Variable]:
     return list(wrapper._variables)
 
 
-def replace_saving(
-    applies: Callable[[Any], bool], save: Callable[..., None], load: Callable[..., None]
-) -> None:
-    """For those of Keras's own optimizers to which it `applies`."""
-
-    def either(ours: Callable[..., None], original: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(original)
-        def method(optimizer: Any, store: Any) -> None:
-            (ours if applies(optimizer) else original)(optimizer, store)
-
-        return method
-
-    base = keras.optimizers.Optimizer
-    base.save_own_variables = either(save, base.save_own_variables)
-    base.load_own_variables = either(load, base.load_own_variables)
-
-
 def attributes_of(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     """In the order in which a weights file takes them. Its private list of layers comes last."""
     found = {name: each for name, each in vars(layer).items() if not name.startswith("_self_")}

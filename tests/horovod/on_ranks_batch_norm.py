@@ -74,7 +74,9 @@ def test_fit_and_then_inference_on_one_rank(mode, cls, caplog):
         assert_close([loaded(np.ones((1, 6)))], [expected(np.ones((1, 6)))])
 
 
-def test_keras_synchronized_layer_gets_one_notice(caplog):
-    for _ in range(2):
-        keras.layers.BatchNormalization(synchronized=True)(tf.ones([2, 2]), training=True)
-    assert caplog.text.count("Use `hvd.SyncBatchNormalization`") == 1
+def test_keras_synchronized_layer_in_a_custom_loop():
+    layer = keras.layers.BatchNormalization(momentum=0.0, synchronized=True)
+    layer(tf.fill([2, 1], float(RANK)), training=True)
+    assert_close(
+        [layer.moving_mean, layer.moving_variance], [[np.mean(range(SIZE))], [np.var(range(SIZE))]]
+    )

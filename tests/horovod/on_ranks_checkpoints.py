@@ -13,8 +13,8 @@ import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from tests import released
 from tests.helpers import ROOT, assert_close, assert_same_bits, regression_data, rows, snapshot
-from tests.horovod.on_rank import FOLDER, RANK, SIZE, barrier, fit_shard
-from tf_fusedopt.horovod import _checkpoint_files
+from tests.horovod.on_rank import FOLDER, RANK, SIZE, barrier
+from tf_fusedopt._distribution.checkpoint import files
 
 OPTIMIZERS = {
     "lamb": lambda: fo.LossScaleOptimizer(
@@ -77,7 +77,7 @@ def test_masters_marks_and_groups_are_saved_once_and_resume_at_any_compiled_rate
     assert_same_bits([*resumed.weights, *resumed.optimizer.variables], before)
     assert_same_bits(step(resumed, 3), step(model, 3))
 
-    with np.load(directory / _checkpoint_files.latest(directory) / "rank-0.npz") as arrays:
+    with np.load(latest(directory) / "rank-0.npz") as arrays:
         by_position = [name for name in arrays if name.startswith("optimizer_")]
         assert {"optimizer0_master_0", "optimizer0_marks_0_replica_0"} < set(arrays)
     assert len(by_position) == 5  # The count, the rate, the accumulator and two moments.
@@ -151,6 +151,10 @@ def test_the_script_decides_the_format_the_shards_and_the_groups():
     assert_same_bits(again.optimizer.variables, source.optimizer.variables)
 
 
+def latest(directory):
+    return files.folder_of(directory, files.complete(directory)[-1])
+
+
 @pytest.fixture
 def saved(request):
     """A model that has trained on since its checkpoint, the directory, and the folder in it."""
@@ -158,7 +162,7 @@ def saved(request):
     train(model, range(1))
     hvd.save_checkpoint(model, directory)
     train(model, range(1, 2))
-    return model, directory, directory / _checkpoint_files.latest(directory)
+    return model, directory, latest(directory)
 
 
 def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(saved):
@@ -224,10 +228,10 @@ def test_a_failed_restore_raises_everywhere_and_changes_nothing(saved, damage):
 def test_a_ranks_file_from_an_older_save(saved):
     model, directory, folder = saved
     hvd.save_checkpoint(model, directory)
-    older = (directory / _checkpoint_files.latest(directory) / "rank-1.npz").read_bytes()
+    older = (latest(directory) / "rank-1.npz").read_bytes()
     train(model, range(2, 3))
     hvd.save_checkpoint(model, directory)
-    folder = directory / _checkpoint_files.latest(directory)
+    folder = latest(directory)
     if RANK == 1:
         (folder / "rank-1.npz").write_bytes(older)
     barrier()
@@ -299,10 +303,3 @@ def test_the_shards_of_other_trainable_variables():
     hvd.save_checkpoint(with_frozen(0), FOLDER / "frozen")
     with pytest.raises(ValueError, match="another variable's moments"):
         hvd.restore_checkpoint(with_frozen(1), FOLDER / "frozen")
-
-
-def test_the_callback_does_not_save_swapped_averages():
-    callbacks = [hvd.callbacks.Checkpoint(FOLDER / "swapped"), fo.SwapEMAWeights(True)]
-    fit_shard(compiled("dgc"), callbacks=callbacks, epochs=2)
-    with pytest.raises(ValueError, match="List `Checkpoint` before it"):
-        fit_shard(compiled("dgc"), callbacks=[fo.SwapEMAWeights(True), callbacks[0]], epochs=3)

@@ -111,9 +111,28 @@ def test_ranks_that_have_run_out_of_data_join(reducer, mode):
         optimizer.apply(tape.gradient(loss, [weight]), [weight])
 
     step = in_mode(mode, step)
-    for _ in range(2 + RANK):
-        step()
-    last = int(in_mode(mode, lambda: hvd.join())())
-    assert last == SIZE - 1
-    hvd.broadcast_variables([weight], last)
-    assert_close([weight], [[sum(range(2, 2 + SIZE))]])
+    join = in_mode(mode, lambda: hvd.join())
+    for epoch in (1, 2, 3):
+        for _ in range(2 + RANK):
+            step()
+        last = int(join())
+        assert last == SIZE - 1
+        hvd.broadcast_variables([weight], last)
+        assert_close([weight], [[epoch * sum(range(2, 2 + SIZE))]])
+
+
+def test_a_collective_in_a_graph_of_its_own():
+    tf.function(lambda: hvd.allreduce(tf.ones([])))()
+    for _ in range(2):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            assert session.run(hvd.allreduce(tf.constant(1.0), op=hvd.Sum)) == SIZE
+
+
+def test_a_reducescatter_is_scaled_before_horovod_gets_it():
+    def scattered():
+        return hvd.reducescatter(tf.ones([SIZE * 300_000]), op=hvd.Sum, prescale_factor=0.5)
+
+    function = tf.function(scattered).get_concrete_function()
+    (op,) = (each for each in function.graph.get_operations() if "Horovod" in each.type)
+    assert op.get_attr("prescale_factor") == 1
+    assert_close([function()], [tf.fill([300_000], SIZE / 2)])

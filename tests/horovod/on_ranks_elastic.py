@@ -12,7 +12,8 @@ import tf_fusedopt.horovod as hvd
 from tests import drawn_runs
 from tests.helpers import assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, assert_alike_on_all_ranks, randomize
-from tf_fusedopt._optimizers.distribution import entries_of
+from tf_fusedopt._distribution.optimizers import entries_of
+from tf_fusedopt.horovod import _elastic_run
 
 pytestmark = pytest.mark.ranks(2, 3)
 WINDOW = {"gradient_accumulation_steps": 2}
@@ -135,9 +136,17 @@ def test_what_is_refused_at_the_start():
         hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(compiled(fo.FusedSGD())))
 
 
-def test_a_step_before_the_state_gets_a_warning(monkeypatch):
+def test_a_step_before_the_run_is_refused(monkeypatch):
     model = compiled(fo.FusedSGD())
     train(model, 1)
     monkeypatch.setenv("HOROVOD_ELASTIC", "1")
-    with pytest.warns(UserWarning, match="taken a step outside"):
-        hvd.elastic.KerasState(model)
+    _elastic_run._refuse_earlier_steps.cache_clear()
+    with pytest.raises(ValueError, match=r"taken a step before `hvd\.elastic\.run`"):
+        hvd.elastic.run(lambda state: None)(hvd.elastic.KerasState(model))
+
+
+def test_nccls_reports_of_a_dead_peer_are_recognized():
+    """They are those of Horovod's nccl_operations.cc."""
+    texts = "NCCL async error: remote process exited", "ncclAllReduce failed: system error", "other"
+    errors = [tf.errors.UnknownError(None, None, text) for text in texts]
+    assert list(map(_elastic_run._is_horovods, errors)) == [True, True, False]

@@ -110,3 +110,12 @@ def test_what_cannot_have_local_variables(optimizer, message):
         hvd.PartialDistributedOptimizer(optimizer(), local_layers=keras.layers.Dense(1))
     with pytest.raises(ValueError, match=message):
         hvd.DistributedOptimizer(optimizer()).register_local_var(keras.Variable(1.0))
+
+
+def test_a_tape_reduces_twice_before_the_first_broadcast():
+    shared, own = tf.Variable([[float(RANK)] * 7]), tf.Variable(1.0)
+    for _ in range(2):
+        with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+            tape.register_local_source(own)
+            loss = tf.reduce_sum(shared) * own * RANK
+        assert_close(tape.gradient(loss, [shared, own])[:1], [[[(SIZE - 1) / 2] * 7]])

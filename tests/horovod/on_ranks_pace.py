@@ -17,7 +17,7 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
 )
-from tf_fusedopt.horovod import _pace
+from tf_fusedopt._distribution import pace
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -48,10 +48,8 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
 
 @pytest.mark.parametrize("logs_each_step", [False, True])
 def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monkeypatch):
-    votes, cast, seen = [], _pace._Pace._cast, []
-    monkeypatch.setattr(
-        _pace._Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1]
-    )
+    votes, cast, seen = [], pace.Pace._cast, []
+    monkeypatch.setattr(pace.Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1])
 
     class Watching(keras.Sequential):
         def train_step(self, data):
@@ -83,10 +81,18 @@ def test_a_rank_that_is_stopped_from_outside_takes_the_step_that_it_voted_for(st
     assert_alike_on_all_ranks(model.weights)
 
 
-def test_early_stopping_on_rank_0_alone():
-    model, optimizer = small_model(), hvd.DistributedOptimizer(keras.optimizers.SGD())
-    stopping = keras.callbacks.EarlyStopping("loss", min_delta=99)
-    assert len(fit_shard(model, optimizer, callbacks=[stopping][RANK:], epochs=5)["loss"]) == 2
+@pytest.mark.filterwarnings("ignore:Some ranks have fewer batches")
+def test_the_rank_with_more_steps_goes_on_through_its_data():
+    class Watching(keras.Sequential):
+        def train_step(self, data):
+            seen.append(int(data[0][0, 0]))
+            return super().train_step(data)
+
+    seen, model = [], Watching(small_model().layers)
+    model.compile(hvd.DistributedOptimizer(fo.FusedSGD(0.0)), "mse", run_eagerly=True)
+    endless = tf.data.Dataset.counter().map(lambda i: (tf.fill([1, 6], i), tf.zeros([1, 2])))
+    model.fit(endless, epochs=3, steps_per_epoch=4 + RANK, verbose=0)
+    assert seen == list(range(12))
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")

@@ -6,9 +6,9 @@ import pytest
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests.fit.test_counts import CROSSENTROPY, LABELS, TOKENS, tagger
 from tests.helpers import assert_close, assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks, fit_shard
-from tests.test_counts import CROSSENTROPY, LABELS, TOKENS, tagger
 from tf_fusedopt._ops import widening
 
 OPTIMIZERS = {

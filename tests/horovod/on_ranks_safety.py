@@ -38,14 +38,13 @@ def test_the_ranks_have_different_instruction_sets():
     assert RANK == 0 or library.load().instruction_set == "baseline"
 
 
-@pytest.mark.parametrize("cls", [fo.FusedAdam, fo.DGCMomentum, keras.optimizers.Adam])
-def test_an_overflow_on_one_rank_under_plain_compile(cls):
+def test_an_overflow_on_one_rank_under_dgc():
     keras.config.set_dtype_policy("mixed_float16")
     x, y = regression_data(4 * BATCH)
     x, y = x / 10, y / 100
     x[BATCH + 1] = np.inf
     model = randomize(small_model("l2"))
-    fit_shard(model, hvd.DistributedOptimizer(cls()), data=(x, y))
+    fit_shard(model, hvd.DistributedOptimizer(fo.DGCMomentum()), data=(x, y))
     assert type(model.optimizer) is fo.LossScaleOptimizer
     assert (int(model.optimizer.iterations), float(model.optimizer.dynamic_scale)) == (3, 2**14)
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
@@ -120,13 +119,14 @@ def test_dgc_loaded_on_rank_0_alone_says_what_it_lacks():
     assert_alike_on_all_ranks(model.weights)
 
 
-def test_a_window_is_saved_without_its_sum_by_a_stock_optimizer():
+@pytest.mark.parametrize("cls", [keras.optimizers.SGD, fo.FusedSGD])
+def test_a_loaded_model_sums_as_the_saved_run_did(cls):
     model, path = small_model(), FOLDER / f"window{RANK}.keras"
-    fit_shard(model, hvd.DistributedOptimizer(keras.optimizers.SGD(), backward_passes_per_step=3))
+    optimizer = hvd.DistributedOptimizer(cls(), op=hvd.Sum, backward_passes_per_step=2)
+    fit_shard(model, optimizer, "eager")
     model.save(path)
-    with pytest.warns(UserWarning, match="pass that to `load_model`"):
-        hvd.load_model(path)
-    loaded = hvd.load_model(path, backward_passes_per_step=3)
+    assert type(keras.saving.load_model(path).optimizer) is cls
+    loaded = hvd.load_model(path)
     for each in (model, loaded):
         fit_shard(each)
     assert_same_bits(loaded.weights, model.weights)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests.distribution.sharding_scenario import OPTIONS, check_sharded
 from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
 from tests.horovod.on_rank import (
     FOLDER,
@@ -21,7 +22,6 @@ from tests.horovod.on_rank import (
     randomize,
 )
 from tests.scenario import Spec
-from tests.sharding_scenario import OPTIONS, check_sharded
 from tf_fusedopt._state import shards
 
 

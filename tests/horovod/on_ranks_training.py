@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.dgc_scenario import OPTIONS, check_dgc
+from tests.distribution.dgc_scenario import OPTIONS, check_dgc
 from tests.helpers import assert_close, assert_same_bits, in_mode, rows, small_model
 from tests.horovod.on_rank import (
     BATCH,
@@ -20,7 +20,7 @@ from tests.horovod.on_rank import (
     fit_whole,
     randomize,
 )
-from tf_fusedopt._optimizers.distribution import positional_state
+from tf_fusedopt._distribution.optimizers import positional_state
 
 OPTIMIZERS = {
     "fused": lambda: fo.FusedLAMB(

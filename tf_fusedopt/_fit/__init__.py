@@ -1,1 +1,1 @@
-"""What a model gets from `compile` when its optimizer is fused."""
+"""What a model gets from `compile`, and our callbacks."""

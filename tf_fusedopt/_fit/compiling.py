@@ -1,4 +1,4 @@
-"""Takes the place of Keras's `compile`, and fits a model to its fused optimizer."""
+"""Takes the place of Keras's `compile`, the one method that importing this package replaces."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 import keras
 
 from tf_fusedopt import _compat
-from tf_fusedopt._fit import counting, evaluating, resuming
-from tf_fusedopt._optimizers.base import FusedOptimizer
-from tf_fusedopt._optimizers.loss_scale import LossScaleOptimizer
-from tf_fusedopt._optimizers.wrappers import fused_in
+from tf_fusedopt._distribution import world
+from tf_fusedopt._distribution.optimizers import fused_in
+from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
+from tf_fusedopt._fit import counting, evaluating, replicated, resuming
+from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
 
 _keras_compile = keras.Model.compile
 _SIGNATURE = inspect.signature(_keras_compile)
@@ -22,22 +24,33 @@ _SIGNATURE = inspect.signature(_keras_compile)
 def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     call = _SIGNATURE.bind(model, *arguments, **options)
     call.apply_defaults()
-    given = call.arguments
-    given["optimizer"] = optimizer = keras.optimizers.get(given["optimizer"])
-    if given["auto_scale_loss"] and _needs_our_loss_scale(model, optimizer):
-        given["optimizer"] = LossScaleOptimizer.for_compile(optimizer)
+    given, strategy = call.arguments, model.distribute_strategy
+    is_replicated = strategy.num_replicas_in_sync > 1
+    on_our_workers = is_replicated and isinstance(strategy, MultiWorkerMirroredStrategy)
+    optimizer = keras.optimizers.get(given["optimizer"])
+    if optimizer is not None:
+        optimizer = _scaled(model, optimizer, given["auto_scale_loss"], on_our_workers)
+    given["optimizer"] = optimizer
     _keras_compile(*call.args, **call.kwargs)
-    if fused_in(optimizer):
+    is_ours = on_our_workers or fused_in(optimizer) or isinstance(optimizer, LossScaleOptimizer)
+    if is_ours:
         counting.attach(model)
+    if fused_in(optimizer):
         resuming.attach(model)
         evaluating.attach(model)
+    if (is_ours and is_replicated) or (world.launchers and not is_replicated):
+        replicated.attach(model)
 
 
-def _needs_our_loss_scale(model: keras.Model, optimizer: Any) -> bool:
-    # Ours works by skipping. Keras's wrapper does that itself.
-    can_skip = isinstance(optimizer, FusedOptimizer) and optimizer.skip_nonfinite is not False
+def _scaled(model: keras.Model, optimizer: Any, is_automatic: bool, on_our_workers: bool) -> Any:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return LossScaleOptimizer.in_place_of(optimizer) if on_our_workers else optimizer
+    # Ours works by skipping. Keras's wrapper does that itself, but by one replica's gradients.
+    is_fused = isinstance(optimizer, FusedOptimizer)
+    takes_ours = optimizer.skip_nonfinite is not False if is_fused else on_our_workers
     # Exactly where Keras adds its own: a `tf.train.Checkpoint` cannot cross into a wrapper.
-    return can_skip and model.dtype_policy.name == "mixed_float16"
+    is_needed = is_automatic and model.dtype_policy.name == "mixed_float16"
+    return LossScaleOptimizer.unasked(optimizer) if takes_ours and is_needed else optimizer
 
 
 _compat.replace_compile(_compile)

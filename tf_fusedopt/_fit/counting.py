@@ -1,21 +1,26 @@
-"""Finds what a training step's loss was averaged over, for the optimizer's window."""
+"""Finds what each loss of a step was averaged over, for a window and replicas to weigh it by."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._distribution import weighting, world
+from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.optimizers import fused_in
 from tf_fusedopt._fit import hooks
-from tf_fusedopt._optimizers.wrappers import fused_in
+from tf_fusedopt._graph import growth
 from tf_fusedopt._step import counts
 
-_SUMS = ("sum", "none", None)
+_UNREDUCED = ("none", None)
+_SUMS = ("sum", *_UNREDUCED)
 
 
 class _Term(NamedTuple):
@@ -24,16 +29,47 @@ class _Term(NamedTuple):
     elements: tf.Tensor | None = None  # What it was averaged over, unless that is the samples.
     # The tensors that it was counted from. Terms with the same ones agree in every batch.
     sources: tuple[Any, ...] = ()
+    is_masked: bool = False  # Or divided by the samples' weights.
+    is_scalar: bool = False  # Whether its function did the reducing.
 
 
-# By their position among the model's losses.
-_terms: ContextVar[dict[int, _Term] | None] = ContextVar("terms", default=None)
+@dataclass
+class _Batch:
+    """What one replica's step has seen so far."""
+
+    model: keras.Model
+    data: Any
+    communicator: Communicator
+    summing: dict[keras.Loss, bool]  # Of the functions that give a scalar. It outlasts the step.
+    terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
+    weighting: weighting.Weighting | None = None  # Once `compute_loss` has weighed the replicas.
+
+    def count(self, given: tf.Tensor | None) -> tf.Tensor | None:
+        own = self._own_count() if given is None else given
+        return self.weighting.evened(own) if self.weighting and own is not None else own
+
+    def _own_count(self) -> tf.Tensor | None:
+        model, terms = self.model, list(self.terms.values())
+        # Of a custom step that computes its own loss nothing is known.
+        is_known = terms or type(model).train_step is keras.Model.train_step
+        if not is_known or (_reductions_of(model) and _reductions_of(model) <= {*_SUMS}):
+            return None
+        is_one_count = len({tuple(map(id, each.sources)) for each in terms}) == 1
+        if is_one_count and _is_in_reach(terms[0].elements) and not _compat.has_added_losses(model):
+            return counts.checked(terms[0].elements)
+        return counts.checked(weighting.samples_in(self.data))
+
+
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 
 def attach(model: keras.Model) -> None:
     """After each `compile`."""
     hooks.around(model, "make_train_function", _make_train_function)
     _compat.hook_losses(model, _call_loss)
+    if model.distribute_strategy.num_replicas_in_sync > 1:
+        hooks.around(model, "make_test_function", _make_test_function)
+        hooks.around(model, "compute_loss", _compute_loss)
 
 
 def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
@@ -41,31 +77,38 @@ def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **optio
         return make(*arguments, **options)
 
 
-def _counting(model: keras.Model, train_step: _compat.Step) -> _compat.Step:
-    is_keras_step = getattr(train_step, "__func__", None) is keras.Model.train_step
+def _make_test_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
+    with _compat.overridden(model, test_step=_counting(model, model.test_step)):
+        return make(*arguments, **options)
 
-    @functools.wraps(train_step)
+
+def _counting(model: keras.Model, plain_step: _compat.Step) -> _compat.Step:
+    summing: dict[keras.Loss, bool] = {}
+
+    @functools.wraps(plain_step)
     def step(data: Any) -> Any:
         takers = [each for each in fused_in(model.optimizer) if each._takes_count]
-        if not takers or set(which_are_summed(model)) == {True}:
-            return train_step(data)
-        terms: dict[int, _Term] = {}
-
-        def count() -> tf.Tensor | None:
-            # Of a custom step that computes its own loss nothing is known.
-            return _count_of(model, list(terms.values()), data) if terms or is_keras_step else None
-
-        with hooks.setting(_terms, terms), counts.offered(takers, count):
-            return train_step(data)
+        communicator = world.communicator_under(model.distribute_strategy)
+        if communicator.shares_batches:
+            data = weighting.without_a_static_zero(data)
+        elif not takers:
+            return plain_step(data)
+        batch = _Batch(model, data, communicator, summing)
+        with hooks.setting(_batch, batch), counts.offered(takers, batch.count):
+            return plain_step(data)
 
     return step
 
 
-def _count_of(model: keras.Model, terms: list[_Term], data: Any) -> tf.Tensor:
-    is_one_count = len({tuple(map(id, each.sources)) for each in terms}) == 1
-    if is_one_count and _is_in_reach(terms[0].elements) and not _compat.has_added_losses(model):
-        return terms[0].elements
-    return samples_in(data)
+def _compute_loss(model: keras.Model, compute: Any, *arguments: Any, **options: Any) -> Any:
+    batch = _batch.get()
+    # Whoever reduces such a loss has the weighing to do.
+    if batch is None or batch.model is not model or _reductions_of(model) & {*_UNREDUCED}:
+        return compute(*arguments, **options)
+    samples = weighting.samples_in(batch.data)
+    own = batch.weighting = batch.weighting or weighting.Weighting(batch.communicator, samples)
+    loss = compute(*arguments, **options)
+    return None if loss is None else own.whole(loss)
 
 
 def _is_in_reach(tensor: tf.Tensor | None) -> bool:
@@ -75,37 +118,37 @@ def _is_in_reach(tensor: tf.Tensor | None) -> bool:
     return tensor.graph in _compat.enclosing_graphs(tf.compat.v1.get_default_graph())
 
 
-def which_are_summed(model: keras.Model) -> list[bool]:
-    """For each loss that `compile` was given."""
+def _reductions_of(model: keras.Model) -> set[str | None]:
     losses = (each for each in tf.nest.flatten(model.loss) if each is not None)
-    return [getattr(each, "reduction", "mean") in _SUMS for each in losses]
-
-
-def samples_in(data: Any) -> tf.Tensor:
-    batched = (each for each in tf.nest.flatten(data) if each is not None and _rank_of(each) != 0)
-    return tf.shape(next(batched))[0]
-
-
-def _rank_of(value: Any) -> int | None:
-    """An eager `train_on_batch` hands its step the user's arrays."""
-    return tf.TensorShape(getattr(value, "shape", None)).rank
+    return {getattr(each, "reduction", "mean") for each in losses}
 
 
 def _call_loss(
     position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> tf.Tensor:
-    if (terms := _terms.get()) is None:
+    if (batch := _batch.get()) is None:
         return loss(y_true, y_pred, sample_weight)
-    terms[position] = _Term()
-    if loss.reduction in _SUMS or type(loss).__call__ is not keras.Loss.__call__:
-        return loss(y_true, y_pred, sample_weight)
+    batch.terms[position] = _Term()
 
     def call(*arguments: Any) -> tf.Tensor:
         values = loss.call(*arguments)
-        terms[position] = _term_of(loss.reduction, values, y_pred, sample_weight)
+        batch.terms[position] = term = _term_of(loss.reduction, values, y_pred, sample_weight)
+        if term.is_scalar and batch.weighting and loss not in batch.summing:
+            batch.summing[loss] = growth.is_summed(loss.call, *arguments)
         return values
 
-    return _with_call(loss, call)(y_true, y_pred, sample_weight)
+    is_plain = loss.reduction not in _SUMS and type(loss).__call__ is keras.Loss.__call__
+    value = (_with_call(loss, call) if is_plain else loss)(y_true, y_pred, sample_weight)
+    if batch.weighting is None:
+        return value
+    term, value = batch.terms[position], tf.reduce_sum(value)  # Keras leaves an empty one a vector.
+    if loss.reduction == "sum" or batch.summing.get(loss):
+        return batch.weighting.summed(value)
+    if term.is_masked:
+        return batch.weighting.mean_over(value, term.elements)
+    # With weights Keras has spread a scalar over the samples again, and so taken a mean itself.
+    is_undivided = term.is_scalar and sample_weight is None and _compat.mask_of(y_pred) is None
+    return batch.weighting.scalar_mean(value) if is_undivided else value
 
 
 def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
@@ -119,10 +162,10 @@ def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Te
     """Keras divides by the weights' sum, the unmasked elements or all elements."""
     values = tf.convert_to_tensor(given) if not isinstance(given, tf.RaggedTensor) else given
     if values.shape.rank == 0:
-        return _Term()
+        return _Term(is_scalar=True)
     masks = [each for each in map(_compat.mask_of, (y_pred, given)) if each is not None]
     weights = sample_weight if reduction == "mean_with_sample_weight" else None
     if not masks and weights is None:
         return _Term(tf.size(values), (values,))
     mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
-    return _Term(tf.reduce_sum(_compat.masked_weights(weights, mask)), (*masks, weights))
+    return _Term(tf.reduce_sum(_compat.masked_weights(weights, mask)), (*masks, weights), True)

@@ -9,7 +9,7 @@ import keras
 
 from tf_fusedopt import _compat
 from tf_fusedopt._fit import hooks
-from tf_fusedopt._optimizers.schedule_free_adamw import FusedScheduleFreeAdamW
+from tf_fusedopt._rules.schedule_free_adamw import FusedScheduleFreeAdamW
 
 _READING = (
     *("evaluate", "predict", "test_on_batch", "predict_on_batch"),

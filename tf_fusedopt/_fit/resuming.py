@@ -9,10 +9,10 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat, _compat_saving
+from tf_fusedopt._distribution.optimizers import fused_in
 from tf_fusedopt._fit import hooks
-from tf_fusedopt._optimizers import selector
-from tf_fusedopt._optimizers.base import FusedOptimizer
-from tf_fusedopt._optimizers.wrappers import fused_in
+from tf_fusedopt._optimizer import selector
+from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._state import listing
 
 

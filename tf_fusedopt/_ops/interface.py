@@ -95,9 +95,6 @@ class Hyperparameters:
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
 
-    def of(self, rule: Rule) -> dict[str, Any]:
-        return {name: self[name] for name in rule.hyperparameters}
-
     def in_order(self, names: Iterable[str]) -> tf.Tensor:
         return tf.gather(self.vector, tf.constant(list(map(self.names.index, names)), tf.int64))
 

@@ -10,6 +10,7 @@ from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
 from tf_fusedopt._ops.narrow import stored_of
 from tf_fusedopt._ops.rule import Update, square_sum_of
+from tf_fusedopt._ops.scalar import Scalar
 from tf_fusedopt._ops.views import GivenRows, View, view_of
 
 
@@ -161,23 +162,23 @@ def read_update(
     g, index = unclipped_gradient(step, operand, view), operand.gradient.index
     rule = step.settings.rule
     return Update(
-        w=view.read_weight(),
-        g=_clipped(step, view, g, square_sum, own_sum),
+        undecayed=view.read_weight(),
+        gradient=_clipped(step, view, g, square_sum, own_sum),
         slots={name: view.read(operand.buffers.slots[name]) for name in rule.slots},
         rate=tf.cast(step.rate_of(index), view.dtype),
         decay=_decay_of(step, operand, rule.decay, view.dtype) if operand.decayed else None,
         adapts=~step.exclusions[index, 1],
-        number=tf.cast(step.update_number(), tf.float64),
+        number=Scalar(tf.cast(step.update_number(), tf.float64), view.dtype),
     )
 
 
 def write_update(step: Step, operand: Operand, view: View, update: Update) -> None:
     """Runs the rule, and stores what it gives."""
     rule = step.settings.rule
-    weight = rule.formula(update, **step.hyperparameters.of(rule))
+    weight = rule.run(update, step.hyperparameters)
     seed = step.seed_of(operand)
     view.write_weight(weight, tf.not_equal(step.scales[operand.gradient.index, 0], 0), seed)
-    view.write_slots(update.slots, seed)
+    view.write_slots({name: update.slots[name] for name in rule.slots}, seed)
 
 
 def _average(step: Step, operand: Operand, view: View) -> None:

@@ -39,9 +39,8 @@ def _probe(step: Step, operand: Operand, square_sum: tf.Tensor, own_sum: tf.Tens
         probed.append(square_sums_of(weight, direction))
         return probed[0]
 
-    rule = step.settings.rule
     update = portable.read_update(step, operand, Span(operand.buffers), square_sum, own_sum)
-    rule.formula(replace(update, square_sums=record), **step.hyperparameters.of(rule))
+    step.settings.rule.run(replace(update, square_sums=record), step.hyperparameters)
     return probed[0]
 
 

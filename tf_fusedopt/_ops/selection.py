@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import gpu_support, library, native, overwrite, portable, self_check
+from tf_fusedopt._ops import compiled, gpu_support, library, native, overwrite, portable, self_check
 from tf_fusedopt._ops.interface import Implementation
 
 IMPLEMENTATIONS = ("auto", "native", "portable")
@@ -21,6 +21,7 @@ class Choice(NamedTuple):
 
 
 NATIVE = Choice(native, "native")
+COMPILED = Choice(compiled, "XLA (no kernel for this rule)")
 OVERWRITE = Choice(overwrite, "portable (overwritten with its gradient)")
 
 
@@ -55,6 +56,13 @@ def without_shape(requested: str, name: str) -> Choice:
             f"implementation='native' cannot update variable '{name}'. It has no fixed shape."
         )
     return Choice(portable, "portable (no fixed shape)")
+
+
+def without_kernel(requested: str, rule: str, device: str) -> Choice:
+    if requested == "native":
+        raise RuntimeError(f"implementation='native' cannot run {rule}, which has no kernel.")
+    has_xla = tf.DeviceSpec.from_string(device).device_type in (None, "CPU", "GPU")
+    return COMPILED if requested == "auto" and has_xla else Choice(portable, "portable (no XLA)")
 
 
 @functools.cache

@@ -46,7 +46,9 @@ def allocate(
         if row.index is not None and row.placement is Placement.SHARDED:
             own_spans = spans[row.index]
             pieces = zip(copies_of(weight), own_spans, strict=True)
-            copies = [_create_piece(row, own, span) for own, span in pieces]
+            copies = [_create_copy(row, own, [end - begin]) for own, (begin, end) in pieces]
+        elif row not in slices and row.format is not Format.FLOAT32:
+            copies = [_create_copy(row, own, row.shape) for own in copies_of(weight)]
         else:
             variable = slices[row] if row in slices else _create(row, weight, row.shape)
             copies = list(copies_of(variable))
@@ -78,9 +80,8 @@ def settle_formats(
         has_rows = row.index in tables if row.index in seen else slots[0].holds_bfloat16
         format = Format.BFLOAT16 if has_rows else row.dense_format
         if format is not slots[0].format:
-            stored = _create(replace(row, format=format), backing(variables[row.index]), row.shape)
-            for slot, own in zip(slots, copies_of(stored), strict=True):
-                slot.move_to(own, format)
+            for slot, weight in zip(slots, copies_of(variables[row.index]), strict=True):
+                slot.move_to(_create_copy(replace(row, format=format), weight, row.shape), format)
         for slot in slots:
             slot.settle()
 
@@ -128,10 +129,10 @@ def _stored_value(row: Row, weight: tf.Variable | None, shape: Any) -> tf.Tensor
     return tf.zeros(row.format.stored_shape(whole), row.format.dtype)
 
 
-def _create_piece(row: Row, weight: tf.Variable, span: Span) -> tf.Variable:
-    """Not through the strategy, which would give every worker the first one's piece."""
+def _create_copy(row: Row, weight: tf.Variable, shape: Any) -> tf.Variable:
+    """Not through the strategy, which broadcasts the first worker's, and only in some dtypes."""
     with tf.device(weight.device):
-        value = _stored_value(row, weight, [span[1] - span[0]])
+        value = _stored_value(row, weight, shape)
         return _compat.UnmirroredVariable(value, trainable=False, name=row.role)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -34,19 +34,40 @@ STATISTICS = (
 
 @dataclass(frozen=True)
 class Slot:
-    name: str
-    initial: Any = 0  # As `Row.initial`.
-    # Gives a variable's slot another shape than its own, or None for no slot.
-    shape: Callable[[Any], Any] | None = field(default=None, compare=False)
-    # Whether Keras saves an unused scalar in the place of a variable's slot.
-    placeholder: Callable[[Any], bool] | None = field(default=None, compare=False)
-    # Whether a variable's slot follows `state_dtype`.
-    narrows: Callable[[Any], bool] = field(default=lambda variable: True, compare=False)
+    """State that a rule keeps for each element of a variable.
+
+    Args:
+        signed: False promises that it is never negative, which gives 8 bits a wider range.
+        initial: Where it starts: a number, or the name of the hyperparameter that gives it.
+        narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
+        holds_rate: Whether it is a sum of steps with the rate in them, which Horovod's
+            `momentum_correction` then scales along with the rate.
+    """
+
+    __module__ = "tf_fusedopt"
+    signed: bool = True
+    initial: float | str = 0.0
+    narrow: bool = True
+    holds_rate: bool = False
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
+        if not (is_number or isinstance(self.initial, str)):
+            raise ValueError(f"A slot starts at a finite number, and not at {self.initial!r}.")
+        if is_number and not self.signed and float(self.initial) < 0:
+            raise ValueError(f"A slot with `signed=False` cannot start at {self.initial}.")
+
+    def for_variable(self, variable: Any) -> SlotForm:
+        return SlotForm(None, self.narrow)
 
 
-def exact_slot(name: str, initial: Any = 0) -> Slot:
-    """One that sums steps as a weight does, and so stays float32."""
-    return Slot(name, initial, narrows=lambda variable: False)
+class SlotForm(NamedTuple):
+    """A slot of one variable, for rules that treat their variables differently."""
+
+    shape: Any = None  # None: the variable's.
+    narrow: bool = True
+    exists: bool = True
+    has_placeholder: bool = False  # Whether Keras saves an unused scalar where it does not exist.
 
 
 @dataclass(frozen=True)
@@ -54,14 +75,15 @@ class Layout:
     """What decides which state exists."""
 
     rule: str
-    slot_runs: tuple[tuple[Slot, ...], ...]  # As in Keras, the slots of one run are interleaved.
+    slot_runs: Sequence[Mapping[str, Slot]]  # As in Keras, those of one run are interleaved.
     use_ema: bool
     window: int
     lazy: bool
     state_dtype: str = "float32"  # Of the variables for which no group gives another.
     master_weights: str = "float32"
     accumulator_dtype: str = "float32"
-    own_slots: bool = False  # Whether they may differ between replicas.
+    own_slots: bool = False  # Whether the exchange lets them differ between replicas.
+    slot_prefix: str = ""  # Keeps the roles of a user's slots apart from ours.
     sharding: Sharding | None = None  # Of the slots and the masters.
 
 
@@ -95,11 +117,14 @@ def rows_of(
                 format=format,
             )
 
-    flags = functools.partial(Row, shape=(len(variables),), dtype=tf.bool, per_variable=True)
     # Read only in the middle of a window. True is right for state that Keras saved there.
-    yield flags("active", initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
-    if layout.own_slots:
-        yield flags("compressed")
+    yield flags(
+        "active", len(variables), initial=True, placement=Placement.PROCESS, merge=Merge.MAX
+    )
+
+
+def flags(role: str, variables: int, **options: Any) -> Row:
+    return Row(role, None, (variables,), tf.bool, per_variable=True, **options)
 
 
 def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Iterator[Row]:
@@ -116,24 +141,30 @@ def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Itera
 def _slot_rows(
     layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str]
 ) -> Iterator[Row]:
-    row = functools.partial(Row, saved=Saved.BY_POSITION, is_slot=True)
-    if layout.own_slots:
-        row = functools.partial(row, placement=Placement.DIVERGING, merge=Merge.MEAN)
-    elif layout.sharding:
-        row = functools.partial(row, placement=Placement.SHARDED)
+    placement = Placement.SHARDED if layout.sharding else Placement.SHARED
     for run in layout.slot_runs:
         for index, variable in enumerate(variables):
-            for slot in run:
-                shape = None if slot.shape is None else slot.shape(variable)
-                if slot.placeholder and slot.placeholder(variable):
-                    yield Row(
-                        f"no_{slot.name}_{index}", None, (), tf.int32, saved=Saved.BY_POSITION
+            for name, slot in run.items():
+                form = slot.for_variable(variable)
+                if form.has_placeholder:
+                    yield Row(f"no_{name}_{index}", None, (), tf.int32, saved=Saved.BY_POSITION)
+                elif form.exists and not is_overwritten(variable):
+                    state_dtype = state_dtypes[index] if form.narrow else "float32"
+                    row = Row(
+                        *(
+                            layout.slot_prefix + name,
+                            index,
+                            form.shape,
+                            None,
+                            slot.initial,
+                            placement,
+                        ),
+                        saved=Saved.BY_POSITION,
+                        slot=name,
+                        in_arena=True,
                     )
-                elif not is_overwritten(variable) and (slot.shape is None or shape is not None):
-                    state_dtype = state_dtypes[index] if slot.narrows(variable) else "float32"
-                    format = precision.slot_format(state_dtype, slot.name, variable)
-                    own = row(slot.name, index, shape, initial=slot.initial, in_arena=True)
-                    yield _with_format(own, format, layout.lazy, variable)
+                    format = precision.slot_format(state_dtype, slot.signed, variable)
+                    yield _with_format(row, format, layout.lazy, variable)
 
 
 def _with_format(row: Row, format: Format, lazy: bool, variable: Any) -> Row:

@@ -75,7 +75,7 @@ class ListedVariable(keras.Variable):
 
 
 def link_slot(entry: Entry) -> None:
-    """A DGC slot that was saved alone stands for every replica that has not diverged."""
+    """A slot that was saved alone stands for every replica that has not diverged."""
 
     def spread(value: tf.Tensor) -> tf.Tensor:
         for copy in entry.copies[1:]:

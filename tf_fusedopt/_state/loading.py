@@ -112,7 +112,7 @@ class Loading:
         row, header, arrays = entry.row, self._saved.header, self._saved.arrays
         index = None if row.index is None else self.indices[row.index]
         name = row.role if index is None else f"{row.role}_{index}"
-        is_piece = header and header.sharding and (row.is_slot or row.role == "master")
+        is_piece = header and header.sharding and (row.slot or row.role == "master")
         for position in range(header.local_replicas if header else 1):
             keys = [f"{name}_replica_{position}"]
             keys += [self._numbered.get((row.role, index), name)] * (position == 0)

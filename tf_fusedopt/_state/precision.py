@@ -15,20 +15,16 @@ STATE_DTYPES = ("float32", "bfloat16", "int8")
 ACCUMULATOR_DTYPES = ("float32", "bfloat16")
 MASTER_WEIGHTS = ("float32", "remainder", "none")
 MIN_ELEMENTS_IN_BYTES = 4096
-# The slots that are never negative, and need a wide range more than a sign.
-_MAGNITUDES = frozenset(
-    {"velocity", "velocity_hat", "square_sum", "norm", "accumulated_grad", "accumulated_delta_var"}
-)
 
 
-def slot_format(state_dtype: str, slot: str, variable: Any) -> Format:
+def slot_format(state_dtype: str, is_signed: bool, variable: Any) -> Format:
     if state_dtype == "float32" or compute_dtype(backing(variable)) != tf.float32:
         return Format.FLOAT32
     if state_dtype == "bfloat16":
         return Format.BFLOAT16
     if math.prod(variable.shape) < MIN_ELEMENTS_IN_BYTES:
         return Format.FLOAT32
-    return Format.UNSIGNED_BYTES if slot in _MAGNITUDES else Format.SIGNED_BYTES
+    return Format.SIGNED_BYTES if is_signed else Format.UNSIGNED_BYTES
 
 
 def accumulator_format(accumulator_dtype: str, variable: Any) -> Format:

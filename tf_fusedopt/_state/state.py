@@ -140,8 +140,8 @@ def _replica(
             by_role[row.role] = own
             continue
         fields = (whole if entry.spans is None else cut)[row.index]
-        name = "accumulator" if row.role == ACCUMULATOR else row.role
-        (fields["slots"] if row.is_slot else fields)[name] = own
+        name = "accumulator" if row.role == ACCUMULATOR else row.slot or row.role
+        (fields["slots"] if row.slot else fields)[name] = own
 
     def buffers(variable: Any, fields: dict[str, Any]) -> Buffers:
         weight = copies_of(variable)[position]

@@ -20,7 +20,7 @@ class Placement(enum.Enum):
     SHARED = "the same everywhere"
     PROCESS = "each process's own"
     REPLICA = "each replica's own"
-    DIVERGING = "the same everywhere, until DGC compresses its variable"
+    DIVERGING = "the same everywhere, until the exchange lets it differ"
     SHARDED = "a piece on each replica"
 
 
@@ -58,7 +58,10 @@ class Row:
     placement: Placement = Placement.SHARED
     merge: Merge = Merge.FIRST
     saved: Saved = Saved.BY_NAME
-    is_slot: bool = False
+    slot: str | None = None  # Its name in the rule's formula.
+    # If it is `DIVERGING`: the role of the flags that tell for which variables it has diverged.
+    diverged: str | None = None
+    is_held_back: bool = False  # Whether it holds steps that its replica has yet to send.
     per_variable: bool = False  # Whether its first axis begins with an entry for each variable.
     is_optional: bool = False  # Whether a list or a checkpoint of all ranks may lack it.
     # For a row in which the script has a say: takes a saved value, in the place of an assignment.

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_fusedopt._graph import early
 from tf_fusedopt._ops import interface, native
 from tf_fusedopt._ops.interface import Buffers, Gradient, Implementation, Operand, Source, Step
 from tf_fusedopt._ops.rule import Rule
-from tf_fusedopt._step import early
 from tf_fusedopt._step.gradients import addends_of, range_check
 from tf_fusedopt._step.plan import Plan
 

@@ -17,7 +17,8 @@ import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Step
 
-CountSource = Callable[[], Any]
+# Takes the count that `apply` was given, if any.
+CountSource = Callable[[tf.Tensor | None], tf.Tensor | None]
 
 # By optimizer and replica. Not by thread: Keras's loss scaling calls `apply` on new ones.
 _sources: dict[tuple[int, int], CountSource] = {}
@@ -48,9 +49,10 @@ def offered(optimizers: Sequence[Any], source: CountSource) -> Iterator[None]:
                 _sources[key] = outer
 
 
-def offered_to(optimizer: Any) -> Any:
+def offered_to(optimizer: Any, given: Any) -> tf.Tensor | None:
     source = _sources.get(_key(optimizer)) if _sources else None
-    return source() if source else None
+    count = None if given is None else checked(given)
+    return source(count) if source else count
 
 
 def _key(optimizer: Any) -> tuple[int, int]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fusedopt._graph import regularizers
 from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source
 from tf_fusedopt._ops.widening import unwidened
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
-from tf_fusedopt._step import regularizers
 from tf_fusedopt._step.gradients import as_dense, checked_gradient
 
 

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._graph import early
+from tf_fusedopt._graph.index import made_here
 from tf_fusedopt._ops import interface
 from tf_fusedopt._ops.interface import Buffers, Gradient, Source
-from tf_fusedopt._step import early
 
 # A variable costs about as much to pass as a few pages do to fault.
 _MIN_ELEMENTS = 1 << 16
@@ -25,17 +26,11 @@ class ResidentGradients:
         self.variables: dict[str, tf.Variable] = {}
 
     def keep(self, buffers: Sequence[Buffers], gradients: Sequence[Gradient]) -> None:
-        graph = tf.compat.v1.get_default_graph()
         for gradient in gradients if early.is_large(buffers, gradients) else ():
             own, values = buffers[gradient.index], gradient.values
             if gradient.source != Source.DENSE or not interface.is_host(own.device):
                 continue
-            is_made_here = (
-                values is not None
-                and tf.is_symbolic_tensor(values)
-                and values.graph is graph
-                and values.op.inputs
-            )
+            is_made_here = any(op.inputs for op in made_here([values]))
             if is_made_here and (own.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
                 self._variable_for(gradient, own).assign(values, read_value=False)
 

@@ -62,15 +62,16 @@ from horovod.tensorflow import (
     stop_timeline,
 )
 
-from tf_fusedopt.horovod import _pace, callbacks, elastic  # noqa: F401  `_pace` hooks into `fit`.
-from tf_fusedopt.horovod._batch_statistics import SyncBatchNormalization
+from tf_fusedopt._distribution.batch_statistics import SyncBatchNormalization
+from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
+from tf_fusedopt.horovod import callbacks, elastic
 from tf_fusedopt.horovod._broadcast import (
     broadcast_,
     broadcast_global_variables,
     broadcast_variables,
 )
-from tf_fusedopt.horovod._checkpoints import restore_checkpoint, save_checkpoint
 from tf_fusedopt.horovod._collectives import init
+from tf_fusedopt.horovod._loading import load_model
 from tf_fusedopt.horovod._operations import (
     allgather,
     allgather_object,
@@ -87,7 +88,6 @@ from tf_fusedopt.horovod._operations import (
 from tf_fusedopt.horovod._optimizer import (
     DistributedOptimizer,
     PartialDistributedOptimizer,
-    load_model,
 )
 from tf_fusedopt.horovod._tape import DistributedGradientTape, PartialDistributedGradientTape
 from tf_fusedopt.horovod._xla import jit_compile

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._optimizer import arguments
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):

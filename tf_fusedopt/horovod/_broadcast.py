@@ -12,11 +12,20 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
-from tf_fusedopt._optimizers import distribution
-from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
+from tf_fusedopt._distribution import agreement, local_variables
+from tf_fusedopt._distribution.optimizers import (
+    communicator_of,
+    derived_state,
+    entries_of,
+    settle,
+    sharding_of,
+    start_afresh,
+    take_own_values,
+)
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _collectives, _local
+from tf_fusedopt.horovod import _collectives
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
 
 # So that `broadcast_variables` can tell whose variables it has been given.
 distributed_optimizers: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
@@ -82,12 +91,12 @@ def broadcast_state(
     if not process_set.included():
         return
     for optimizer in optimizers:
-        distribution.settle(optimizer)
+        settle(optimizer)
         if tf.executing_eagerly():
             _restart_unless_all_have_shards(optimizer, process_set)
     tables = [list(entries_of(optimizer).values()) for optimizer in optimizers]
     placed = {id(entry.variable): entry.row.placement for table in tables for entry in table}
-    placed |= dict.fromkeys(_local.ids_with_state(optimizers), Placement.REPLICA)
+    placed |= dict.fromkeys(local_variables.ids_with_state(optimizers), Placement.REPLICA)
     held = {id(each): each for each in (*variables, *(e.variable for t in tables for e in t))}
     shared = [each for key, each in held.items() if placed.get(key) in (None, Placement.SHARED)]
     # Not while tracing, which one rank may do more often than another.
@@ -96,15 +105,15 @@ def broadcast_state(
         _require_same_list([*shared, *diverging], process_set)
     else:
         _collectives.turn().assign(True, read_value=False)
-        shared += [each for own in optimizers for each in distribution.derived_state(own)]
+        shared += [each for own in optimizers for each in derived_state(own)]
 
     for variable in shared:
         variable.assign(of_root(variable, root_rank, process_set), read_value=False)
     for optimizer, table in zip(optimizers, tables, strict=True):
-        _copy_uncompressed_slots(table, root_rank, process_set)
+        _copy_undiverged_slots(table, root_rank, process_set)
         _copy_shards_between_groups(optimizer, table, root_rank)
         if tf.executing_eagerly():
-            distribution.take_own_values(optimizer)
+            take_own_values(optimizer)
 
 
 def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> None:
@@ -113,7 +122,7 @@ def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> No
         sharding_of(optimizer)
         and len(set(_collectives.share(int(optimizer.iterations), ranks))) > 1
     ):
-        distribution.start_afresh(optimizer)
+        start_afresh(optimizer)
         warnings.warn(
             "Only some ranks have loaded their shard of the optimizer's state, so it starts afresh "
             "on all. To resume, use `hvd.callbacks.Checkpoint`, which saves every rank's.",
@@ -121,11 +130,11 @@ def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> No
         )
 
 
-def _copy_uncompressed_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.ProcessSet) -> None:
-    masks = [entry.variable for entry in table if entry.row.role == "compressed"]
+def _copy_undiverged_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.ProcessSet) -> None:
+    flags = {entry.row.role: entry.variable for entry in table if entry.row.index is None}
     for entry in table:
-        if entry.row.placement is Placement.DIVERGING:
-            slot, is_own = entry.variable, masks[0][entry.row.index]
+        if entry.row.diverged:
+            slot, is_own = entry.variable, flags[entry.row.diverged][entry.row.index]
             slot.assign(tf.where(is_own, slot, of_root(slot, root_rank, ranks)), read_value=False)
 
 
@@ -156,5 +165,4 @@ def _require_same_list(variables: Sequence[tf.Variable], process_set: hvd.Proces
         "the number of variables to broadcast": len(variables),
         **{f"variable {i}": f"{each.dtype.name} {each.shape}" for i, each in enumerate(variables)},
     }
-    advice = "Create and build the model and the optimizer with the same arguments on every rank."
-    _collectives.require_alike(facts, lambda _: advice, process_set)
+    agreement.require_alike(HorovodCommunicator(Options(process_set)), facts)

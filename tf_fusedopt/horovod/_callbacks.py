@@ -13,30 +13,27 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._optimizers.distribution import communicator_of
+from tf_fusedopt._distribution import agreement, held
+from tf_fusedopt._distribution.local_variables import LocalVariables
+from tf_fusedopt._distribution.optimizers import communicator_of
+from tf_fusedopt._fit.replicated import TeamCallback, attach
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _collectives, _held, _local
+from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state
 from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
 
-class HorovodCallback(keras.callbacks.Callback):
-    # Whether `fit` calls it after the others, wherever it is in the list.
-    runs_last = False
-
-    def attach(self, epochs: _compat.Epochs) -> None:
-        """Called at the start of `fit`, before any `on_train_begin`."""
-
+class HorovodCallback(TeamCallback):
     def set_model(self, model: keras.Model) -> None:
-        _keras_2.refuse(model)
         super().set_model(model)
-        communicators = filter(None, map(communicator_of, _held.stepped_by_fit(model).values()))
-        if any(each.size > 1 and not each.has_compared_ranks for each in communicators):
+        attach(model)  # It may have been compiled before this package was imported.
+        communicators = filter(None, map(communicator_of, held.stepped_by_fit(model).values()))
+        if any(map(agreement.is_first_step, communicators)):
             model.train_function = None  # It may have been traced before the optimizer was wrapped.
 
     def _process_set(self) -> hvd.ProcessSet:
-        return _held.process_set_of(self.model)
+        own = held.communicator_in(self.model)
+        return own.options.process_set if hasattr(own, "options") else hvd.global_process_set
 
 
 class BroadcastGlobalVariablesCallback(HorovodCallback):
@@ -53,7 +50,7 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
         super().__init__()
-        self.root_rank, self.device, self._local = root_rank, device, _local.LocalVariables()
+        self.root_rank, self.device, self._local = root_rank, device, LocalVariables()
         is_one = isinstance(local_variables, keras.Variable | tf.Variable)
         for variable in [local_variables] if is_one else local_variables or ():
             self.register_local_var(variable)
@@ -67,20 +64,20 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
         if not process_set.included():
             return
         _warn_of_undistributed(model)
-        for optimizer in filter(communicator_of, _held.stepped_by_fit(model).values()):
+        for optimizer in filter(communicator_of, held.stepped_by_fit(model).values()):
             for variable in self._local.variables:
                 optimizer.register_local_var(variable)
-        is_complete = all(_collectives.share(_held.has_all_weights(model), process_set))
-        if not is_complete and not any(map(communicator_of, _held.stepped_by_fit(model).values())):
+        is_complete = all(_collectives.share(held.has_all_weights(model), process_set))
+        if not is_complete and not any(map(communicator_of, held.stepped_by_fit(model).values())):
             raise ValueError("Build the model before `fit`, or use `hvd.DistributedOptimizer`.")
-        if is_complete and _held.trains_alone(model) and not model.optimizer.built:
+        if is_complete and held.trains_alone(model) and not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
 
         ready = []
         for optimizer, trained in _common_optimizers(model, process_set):
             known = next((each for each in trained if each is not None), None)
             if is_complete and known is not None:
-                _held.build_at(optimizer, known, model)
+                held.build_at(optimizer, known, model)
             communicator = communicator_of(optimizer)
             built = _collectives.share(optimizer.built, process_set)
             if communicator:
@@ -105,16 +102,16 @@ def _common_optimizers(
     model: keras.Model, ranks: hvd.ProcessSet
 ) -> list[tuple[keras.optimizers.Optimizer, list[Any]]]:
     """Those that all ranks hold, each with the weights that it trains on each rank."""
-    held = _held.optimizers_of(model)
-    own = {name: _held.trained_positions(each, model) for name, each in held.items()}
+    present = held.optimizers_of(model)
+    own = {name: held.trained_positions(each, model) for name, each in present.items()}
     by_rank = _collectives.share(own, ranks)
     # A pretrained layer that one rank has loaded brings an optimizer that the others lack.
     common = [name for name in by_rank[0] if all(name in each for each in by_rank)]
-    return [(held[name], [each[name] for each in by_rank]) for name in common]
+    return [(present[name], [each[name] for each in by_rank]) for name in common]
 
 
 def _warn_of_undistributed(model: keras.Model) -> None:
-    for name, optimizer in _held.stepped_by_fit(model).items():
+    for name, optimizer in held.stepped_by_fit(model).items():
         if communicator_of(optimizer) is None and hvd.size() > 1:
             warnings.warn(
                 f"The model's `{name}` is not from `tf_fusedopt.horovod.DistributedOptimizer`. "

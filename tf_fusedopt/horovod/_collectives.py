@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -12,13 +11,16 @@ from typing import Any, TypeVar
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from tf_fusedopt._exchange.packing import UNFUSED_BYTES
+from tf_fusedopt import _compat
+from tf_fusedopt._distribution.batch_statistics import synchronize_keras_layers
+from tf_fusedopt._distribution.exchange.packing import UNFUSED_BYTES
 
 # Where XLA was not noticed while tracing, its error names the op that it cannot compile.
 _HINT = "horovod_needs_jit_compile_False"
 _OPAQUE = "tf_fusedopt_opaque"
 
 Result = TypeVar("Result")
+_eager_turn: list[tf.Variable] = []
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -31,6 +33,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     # of a sum, so two runs would round apart.
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(UNFUSED_BYTES))
     hvd.init(comm, process_sets)
+    synchronize_keras_layers()
 
 
 def is_elastic() -> bool:
@@ -84,11 +87,13 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     return result
 
 
-@functools.cache
 def turn() -> tf.Variable:
-    """TensorFlow keeps in order all that writes it."""
+    """TensorFlow keeps in order all that writes it. Each `tf.Graph` needs one of its own."""
     with tf.init_scope(), tf.device("CPU:0"):
-        return tf.Variable(False, trainable=False, experimental_enable_variable_lifting=False)
+        held = _eager_turn if tf.executing_eagerly() else tf.compat.v1.get_collection_ref(_HINT)
+        if not held:
+            held.append(_compat.UnmirroredVariable(False, trainable=False, collections=[]))
+        return held[0]
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:
@@ -129,18 +134,3 @@ def share(value: Any, process_set: hvd.ProcessSet = hvd.global_process_set) -> l
         line = (json.dumps(value, default=repr) + "\n").encode()
         lines = hvd.allgather(tf.io.decode_raw(line, tf.uint8), process_set=process_set)
         return [json.loads(each) for each in lines.numpy().tobytes().splitlines()]
-
-
-def require_alike(
-    facts: dict[str, Any], advice: Callable[[str], str], process_set: hvd.ProcessSet
-) -> None:
-    """Raises on every rank unless all have the same `facts`."""
-    first, *others = share(facts, process_set)
-    for rank, other in zip(process_set.ranks[1:], others, strict=True):
-        for subject in {**first, **other}:
-            ours, theirs = first.get(subject), other.get(subject)
-            if ours != theirs:
-                raise ValueError(
-                    f"The ranks differ in {subject}: rank {process_set.ranks[0]} has {ours}, and "
-                    f"rank {rank} has {theirs}. {advice(subject)}"
-                )

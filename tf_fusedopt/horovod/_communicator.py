@@ -1,4 +1,4 @@
-"""The step's collectives, over Horovod."""
+"""The adapter for Horovod's ranks."""
 
 from __future__ import annotations
 
@@ -9,48 +9,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import horovod.tensorflow as hvd
+import keras
 import tensorflow as tf
 
-import tf_fusedopt
 from tf_fusedopt import _compat
-from tf_fusedopt._exchange.communicator import Communicator, FirstStep
-from tf_fusedopt._exchange.lockstep import Lockstep, sample_of
-from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._distribution import world
+from tf_fusedopt._distribution.batch_statistics import synchronize_keras_layers
+from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.local_variables import LocalVariables
+from tf_fusedopt._distribution.lockstep import Grace, Lockstep
+from tf_fusedopt._optimizer import arguments
 from tf_fusedopt._step import deferral
-from tf_fusedopt.horovod import _collectives, _reduced
-from tf_fusedopt.horovod._local import LocalVariables
+from tf_fusedopt.horovod import _collectives, _operations, _reduced, _xla
 
 # For each process set. Its ranks count together, so a count can name an optimizer's ops.
 _optimizers_begun: Counter[int] = Counter()
 _communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
 _NOT_RUNNING = "Call `hvd.init()` first, and add the `process_set` if there is one."
-_ADVICE = {
-    "the arithmetic": (
-        "They would round apart. Give every rank the same build, `implementation` and kind of "
-        "device, and for plain TensorFlow ops on a CPU the same "
-        "`tf.config.threading.set_intra_op_parallelism_threads`."
-    ),
-    "the gradient": "Give all of them the same kinds, with zeros in place of None.",
-    "the local variables": "Register the same ones on every rank. Their shapes may differ.",
-    "the number of steps": (
-        "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or call "
-        "`hvd.broadcast_variables(optimizer.variables, 0)` before the first step."
-    ),
-    "the version": "Install the same versions everywhere.",
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    process_set: hvd.ProcessSet
-    averages: bool
-    compression: Any
-    predivide_factor: float
-    sparse_as_dense: bool
-    device_dense: str
-    device_sparse: str
-    scales_local_gradients: bool
+    process_set: hvd.ProcessSet = hvd.global_process_set
+    averages: bool = True
+    compression: Any = hvd.Compression.none
+    predivide_factor: float = 1.0
+    sparse_as_dense: bool = False
+    device_dense: str = ""
+    device_sparse: str = ""
+    scales_local_gradients: bool = True
 
 
 def checked_options(
@@ -75,22 +63,23 @@ def checked_options(
 
 
 class HorovodCommunicator(Communicator):
-    lockstep: Lockstep
+    is_alone, grace, noun = False, Grace.FIRST_UPDATE, "rank"
+    remedy = (
+        "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or `hvd.broadcast_variables` on "
+        "the model's and the optimizer's variables. Whatever changes these must run on every rank, "
+        "and after `MetricAverageCallback` if it reads metrics."
+    )
 
-    def __init__(self, options: Options, samples_weights: bool = True) -> None:
+    def __init__(self, options: Options) -> None:
         self.options, self.averages = options, options.averages
-        self.sparse_as_dense, self._samples_weights = options.sparse_as_dense, samples_weights
+        self.sparse_as_dense = options.sparse_as_dense
         self.local, self._created = LocalVariables(), _reduced.now()
         # A broadcast that has to wait for the model or the optimizer to be built.
         self.before_first_step: Callable[[], None] | None = None
         self._world: tuple[int, int] | None = None
         self._look_at_the_world()
-        self.start_afresh()
         _communicators.add(self)
-
-    def start_afresh(self) -> None:
-        self._name: str | None = None
-        self.lockstep = Lockstep(self._samples_weights)
+        synchronize_keras_layers()
 
     def _look_at_the_world(self) -> bool:
         """Whether Horovod runs. The size and the rank outlast it, as saving a model needs them."""
@@ -115,48 +104,74 @@ class HorovodCommunicator(Communicator):
     def rank(self) -> int:
         return self._size_and_rank()[1]
 
-    @property
-    def has_compared_ranks(self) -> bool:
-        return self._name is not None
+    def share(self, value: Any) -> list[Any]:
+        self._require_running()
+        if not self.options.process_set.included():
+            raise ValueError(f"Rank {hvd.rank()} is not in the optimizer's process set.")
+        return _collectives.share(value, self.options.process_set)
+
+    def maximum(self, numbers: Sequence[int]) -> list[int]:
+        with tf.device("CPU:0"):
+            return _vote(tf.constant(numbers), self.options.process_set).numpy().tolist()
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "`op`": "Average" if self.averages else "Sum",
+            "`compression`": getattr(self.options.compression, "__name__", "a custom one"),
+            "`sparse_as_dense`": self.sparse_as_dense,
+            "`gradient_predivide_factor`": self.options.predivide_factor,
+        }
+
+    def begin(self, lockstep: Lockstep) -> None:
+        super().begin(lockstep)
+        _optimizers_begun[number := self.options.process_set.process_set_id] += 1
+        self._name = f"tf_fusedopt_{_optimizers_begun[number]}"
+
+    def step_function(
+        self, model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
+    ) -> Callable[[Any], Any]:
+        return make(_xla.split_step_of(model, step) if model.jit_compile else step, False)
+
+    def require_context(self) -> None:
+        self._require_running()
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
+
+    def _require_running(self) -> None:
+        if not self._look_at_the_world():
+            raise ValueError(_NOT_RUNNING)
 
     @property
-    def local_factor(self) -> float:  # type: ignore[override]
+    def local_factor(self) -> float:
         size = self.size
         return (size if self.averages else 1) / (size if self.options.scales_local_gradients else 1)
 
     def is_local(self, weight: tf.Variable) -> bool:
         return weight in self.local
 
-    def refuse_reduced(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
         _reduced.refuse(grads, variables, self._created)
-
-    def begin_step(self, describe: Callable[[], FirstStep], keras_scales_loss: bool) -> None:
-        if not self._look_at_the_world():
-            raise ValueError(_NOT_RUNNING)
-        _refuse_surroundings(self.size, keras_scales_loss)
+        # `hvd.jit_compile` finds a tape's collectives in its trace, and then traces in another way.
+        is_final = self.size > 1 and not deferral.is_active()
+        if is_final and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+            raise ValueError(
+                "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place "
+                "of `tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
+            )
         _refuse_stale_trace(self.options.process_set)
         if waiting := self.before_first_step:
             with tf.init_scope():
                 waiting()
             self.before_first_step = None  # Only now: an interrupted step may be run again.
-        # Once, and not at each trace: one rank may trace again on its own.
-        if not self.has_compared_ranks and self.size > 1:
-            self._compare_ranks(describe())
 
-    def _compare_ranks(self, first_step: FirstStep) -> None:
-        options, process_set = self.options, self.options.process_set
-        facts = {
-            "`op`": "Average" if options.averages else "Sum",
-            "`compression`": getattr(options.compression, "__name__", "a custom one"),
-            "`sparse_as_dense`": options.sparse_as_dense,
-            "`gradient_predivide_factor`": options.predivide_factor,
-            "the version of tf_fusedopt": tf_fusedopt.__version__,
-            **first_step.facts,
-        }
-        _collectives.require_alike(facts, _advice, process_set)
-        self.lockstep.suspect = _differing_weight(first_step.weights, process_set)
-        _optimizers_begun[process_set.process_set_id] += 1
-        self._name = f"tf_fusedopt_{_optimizers_begun[process_set.process_set_id]}"
+    def total(self, tensor: tf.Tensor) -> tf.Tensor:
+        # Horovod would name the gradient's op after the layers, whose names may differ by rank.
+        @tf.custom_gradient
+        def total(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            summed = _operations.allreduce(own, op=hvd.Sum, process_set=self.options.process_set)
+            return summed, lambda upstream: total(upstream)
+
+        return total(tensor) if self.size > 1 else tensor
 
     def encode(self, gradient: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         compression, factor = self.options.compression, self.options.predivide_factor
@@ -231,11 +246,29 @@ class HorovodCommunicator(Communicator):
         return _collectives.call(collective, tensor, name, process_set=process_set, **options)
 
 
+@tf.function(autograph=False)
+def _vote(own: tf.Tensor, ranks: hvd.ProcessSet) -> tf.Tensor:
+    """Traced, for a name of its own: eager collectives all have one, and may run beside it."""
+    with tf.device("CPU:0"):
+        return _collectives.call(
+            hvd.allreduce, own, "tf_fusedopt_vote", op=hvd.Max, process_set=ranks
+        )
+
+
+def _all_ranks() -> HorovodCommunicator | None:
+    return HorovodCommunicator(Options()) if hvd.is_initialized() else None
+
+
+def has_stepped() -> bool:
+    """Whether any optimizer or tape has, since Horovod started."""
+    return bool(_optimizers_begun)
+
+
 def forget_the_ranks() -> None:
     """After Horovod has started again. Old ranks and new ones must then begin alike."""
     _optimizers_begun.clear()
     for each in _communicators:
-        each.start_afresh()
+        each.lockstep = None
     _compat.forget_traces()
 
 
@@ -255,26 +288,6 @@ def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
             tf.debugging.Assert(tf.equal(size, process_set.size()), [message])
 
 
-def _advice(subject: str) -> str:
-    known = (text for start, text in _ADVICE.items() if subject.startswith(start))
-    return next(known, "Create the model and the optimizer with the same arguments on every rank.")
-
-
-def _differing_weight(weights: Sequence[tf.Variable], ranks: hvd.ProcessSet) -> tf.Variable | None:
-    """The smallest whose first element differs between ranks. A broadcast may still follow."""
-    with tf.init_scope():
-        by_rank = _collectives.share(list(map(_sample, weights)), ranks)
-    differing = [w for w, *samples in zip(weights, *by_rank, strict=True) if len(set(samples)) > 1]
-    return min(differing, key=lambda weight: weight.shape.num_elements(), default=None)
-
-
-def _sample(weight: tf.Variable) -> str:
-    if weight.is_initialized():
-        return repr(float(sample_of(weight)))
-    # It was created in this trace, and gets its value afterwards. A matrix will be random.
-    return f"new on rank {hvd.rank()}" if weight.shape.rank > 1 else "new"
-
-
 def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
     """Horovod refuses to add a second set of the same ranks."""
     process_set = hvd.ProcessSet(ranks)
@@ -285,19 +298,4 @@ def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
     return hvd.add_process_set(process_set)
 
 
-def _refuse_surroundings(ranks: int, keras_scales_loss: bool) -> None:
-    if keras_scales_loss:
-        raise ValueError(
-            "Keras's LossScaleOptimizer decides on one rank's gradients alone, so the ranks would "
-            "fall out of step. Set the `mixed_float16` policy before calling "
-            "`hvd.DistributedOptimizer`, or hand it a `tf_fusedopt.LossScaleOptimizer`."
-        )
-    if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-        raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
-    # `hvd.jit_compile` finds a tape's collectives in its trace, and then traces in another way.
-    is_final = not deferral.is_active()
-    if ranks > 1 and is_final and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
-        raise ValueError(
-            "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place of "
-            "`tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
-        )
+world.launchers.append(_all_ranks)

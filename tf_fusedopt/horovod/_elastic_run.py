@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import horovod.tensorflow as hvd
+import keras
 import tensorflow as tf
 from horovod.common.elastic import State, notification_manager
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 
 from tf_fusedopt import _compat
-from tf_fusedopt._optimizers import arguments
+from tf_fusedopt._optimizer import arguments
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._callbacks import HorovodCallback
-from tf_fusedopt.horovod._communicator import forget_the_ranks
+from tf_fusedopt.horovod._communicator import forget_the_ranks, has_stepped
 
 
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +31,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
     # Horovod's own loop swallows other errors of this type, and misses one during `sync`.
     @functools.wraps(func)
     def elastic(state: State, *given: Any, **options: Any) -> Any:
+        _refuse_earlier_steps()
         with _listening(state):
             while True:
                 try:
@@ -49,6 +51,15 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
     return elastic
 
 
+@functools.cache  # Only the first run that begins has no other before it.
+def _refuse_earlier_steps() -> None:
+    if _collectives.is_elastic() and has_stepped():
+        raise ValueError(
+            "A distributed optimizer or tape has taken a step before `hvd.elastic.run`, where a "
+            "rank that joins later would wait forever. Leave it out: the state builds optimizers."
+        )
+
+
 @contextlib.contextmanager
 def _listening(state: State) -> Iterator[None]:
     if _collectives.is_elastic():
@@ -61,7 +72,7 @@ def _listening(state: State) -> Iterator[None]:
 
 
 def _is_horovods(error: Exception) -> bool:
-    marks = "Horovod has been shut down", "/gloo/", "ncclComm", "[Op:Horovod", "_Horovod"
+    marks = "Horovod has been shut down", "/gloo/", "nccl", "NCCL", "[Op:Horovod", "_Horovod"
     return isinstance(error, HorovodInternalError) or any(each in str(error) for each in marks)
 
 
@@ -79,13 +90,14 @@ class CommitStateCallback(_StateCallback):
     It runs after the other callbacks, wherever it is in the list, and so saves what they changed.
     """
 
-    runs_last = True
-
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__(state)
         self.batches_per_commit = arguments.whole_number(
             "batches_per_commit", batches_per_commit, 1
         )
+
+    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
+        callbacks.sort(key=lambda each: each is self)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._uncommitted = 0
@@ -109,7 +121,7 @@ class UpdateBatchStateCallback(_StateCallback):
     def __init__(self, state: State) -> None:
         super().__init__(state, "batch")
 
-    def attach(self, epochs: _compat.Epochs) -> None:
+    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
         epochs.filter(self._remaining)
 
     def _remaining(self, executions: Iterator[_compat.Execution]) -> Iterator[_compat.Execution]:

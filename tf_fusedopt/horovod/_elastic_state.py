@@ -13,19 +13,24 @@ import tensorflow as tf
 from horovod.common.elastic import ObjectState
 
 from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt._distribution import held, local_variables
+from tf_fusedopt._distribution.optimizers import (
+    communicator_of,
+    entries_of,
+    settle,
+    sharding_of,
+    take_own_values,
+)
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.narrow import NarrowSlot, Packed, unpacked
 from tf_fusedopt._ops.virtual import holder_of
-from tf_fusedopt._optimizers import distribution
-from tf_fusedopt._optimizers.distribution import communicator_of, entries_of, sharding_of
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _collectives, _held, _local
+from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state, of_root, optimizers_among
 
 # Horovod gives rank 0 to a process that was there before.
 _ROOT = 0
-_RESIDUAL = "residual"
 _OWN_STATE = (Placement.REPLICA, Placement.PROCESS, Placement.DIVERGING)
 
 
@@ -35,7 +40,7 @@ class _State(ObjectState):
     def __init__(self, **kwargs: Any) -> None:
         for optimizer in self._optimizers():
             _require_elastic(optimizer)
-            distribution.settle(optimizer, resumes=bool(kwargs.get("epoch")))
+            settle(optimizer, resumes=bool(kwargs.get("epoch")))
         super().__init__(hvd.broadcast_object, hvd.rank, **kwargs)
         self._process, self._commits = uuid.uuid4().hex, 0
         self._last_team: set[str] = set()
@@ -45,7 +50,7 @@ class _State(ObjectState):
         """Those that all ranks share, unless they are local."""
         raise NotImplementedError
 
-    def _optimizers(self) -> list[_held.Optimizer]:
+    def _optimizers(self) -> list[held.Optimizer]:
         raise NotImplementedError
 
     def _own_variables(self) -> list[tf.Variable]:
@@ -60,7 +65,7 @@ class _State(ObjectState):
         for variable, value in self._values:
             variable.assign(unpacked(value, variable.shape) if value.format else value.stored)
         for optimizer in self._optimizers():
-            distribution.take_own_values(optimizer)
+            take_own_values(optimizer)
         super().restore()
 
     def sync(self) -> None:
@@ -70,9 +75,9 @@ class _State(ObjectState):
         broadcast_state(self._variables(), self._optimizers(), _ROOT, hvd.global_process_set)
         if len(current) < len(team):
             self._equip_newcomers(self._process not in current)
-        if self._last_team - current and any(e.row.role == _RESIDUAL for e in self._entries()):
+        if self._last_team - current and any(e.row.is_held_back for e in self._entries()):
             warnings.warn(
-                f"The DGC residuals of {len(self._last_team - current)} lost rank(s) are dropped, "
+                f"The residuals of {len(self._last_team - current)} lost rank(s) are dropped, "
                 "so the steps that they held back will never be applied.",
                 stacklevel=1,
             )
@@ -82,11 +87,11 @@ class _State(ObjectState):
 
     def _equip_newcomers(self, is_new: bool) -> None:
         """The root's momentum and open window are the best guess at what theirs would be."""
-        local = _local.ids_with_state(self._optimizers())
+        local = local_variables.ids_with_state(self._optimizers())
         for entry in self._entries():
             variable = entry.variable
             if entry.row.placement in _OWN_STATE and id(variable) not in local:
-                if entry.row.role == _RESIDUAL:
+                if entry.row.is_held_back:
                     value = tf.zeros(variable.shape, variable.dtype)
                 else:
                     value = of_root(variable, _ROOT, hvd.global_process_set)
@@ -123,16 +128,16 @@ class KerasState(_State):
     def __init__(
         self,
         model: keras.Model,
-        optimizer: _held.Optimizer | None = None,
+        optimizer: held.Optimizer | None = None,
         backend: Any = None,
         **kwargs: Any,
     ) -> None:
         _keras_2.refuse(model)
         _keras_2.refuse(optimizer)
-        if not _held.has_all_weights(model):
+        if not held.has_all_weights(model):
             raise ValueError("The model must be built first. Call `model.build(input_shape)`.")
         self.model, self._given = model, optimizer
-        trainers = [optimizer] if optimizer else list(_held.stepped_by_fit(model).values())
+        trainers = [optimizer] if optimizer else list(held.stepped_by_fit(model).values())
         if len(trainers) == 1 and not trainers[0].built:
             _require_elastic(trainers[0])
             trainers[0].build(model.trainable_weights)
@@ -142,7 +147,7 @@ class KerasState(_State):
         self._first_optimizers = self._optimizers()
 
     @property
-    def optimizer(self) -> _held.Optimizer | None:
+    def optimizer(self) -> held.Optimizer | None:
         return self._given or getattr(self.model, "optimizer", None)
 
     def restore(self) -> None:
@@ -156,9 +161,9 @@ class KerasState(_State):
     def _own_variables(self) -> list[tf.Variable]:
         return list(map(backing, self.model.variables))  # With the random seeds.
 
-    def _optimizers(self) -> list[_held.Optimizer]:
-        held = *_held.stepped_by_fit(self.model).values(), self._given
-        return list({id(each): each for each in held if each and each.built}.values())
+    def _optimizers(self) -> list[held.Optimizer]:
+        found = *held.stepped_by_fit(self.model).values(), self._given
+        return list({id(each): each for each in found if each and each.built}.values())
 
 
 class TensorFlowState(_State):
@@ -181,11 +186,11 @@ class TensorFlowState(_State):
     def _variables(self) -> list[tf.Variable]:
         return list(map(backing, self.variables))
 
-    def _optimizers(self) -> list[_held.Optimizer]:
+    def _optimizers(self) -> list[held.Optimizer]:
         return optimizers_among(self._variables())
 
 
-def _require_elastic(optimizer: _held.Optimizer) -> None:
+def _require_elastic(optimizer: held.Optimizer) -> None:
     if any(map(sharding_of, _compat.optimizers_in(optimizer))):
         raise ValueError(
             "Elastic training cannot use sharded state, as a lost rank takes its shard along. "
@@ -195,9 +200,3 @@ def _require_elastic(optimizer: _held.Optimizer) -> None:
         return
     if communicator.options.process_set is not hvd.global_process_set:
         raise ValueError("Elastic training cannot use a `process_set`, as the ranks change.")
-    if communicator.has_compared_ranks and _collectives.is_elastic():
-        warnings.warn(
-            "The optimizer has taken a step outside `hvd.elastic.run`. A rank that joins later "
-            "would wait there forever. Leave that step out: the state builds the optimizer.",
-            stacklevel=4,
-        )

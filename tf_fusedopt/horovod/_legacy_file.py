@@ -9,8 +9,7 @@ import h5py  # type: ignore[import-untyped]
 import keras
 import numpy as np
 
-from tf_fusedopt._optimizers.dgc import DGCMomentum
-from tf_fusedopt._optimizers.distribution import innermost
+from tf_fusedopt._distribution.optimizers import has_own_slots
 
 _ADVICE = "To resume exactly, save with `hvd.save_checkpoint`."
 
@@ -30,7 +29,7 @@ def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
     if is_of_keras_3 and len(values) in (0, len(optimizer.variables)):
         return optimizer  # It was saved before its first step.
     if is_of_keras_3 and _takes(optimizer, model, values):
-        if isinstance(innermost(optimizer), DGCMomentum):
+        if has_own_slots(optimizer):
             warnings.warn(f"{path} holds the residuals of one rank only. {_ADVICE}", stacklevel=3)
         return optimizer
     warnings.warn(

@@ -29,6 +29,12 @@ def _safe(collective: Collective) -> Collective:
         is_group, inputs = first == "tensors", given.pop(first)
         tensors = [_as_tensor(each) for each in (inputs if is_group else [inputs])]
         process_set = given.get("process_set", hvd.global_process_set)
+        # On NCCL, Horovod scales these in its fusion buffer, which they may not fit into.
+        if (
+            "reducescatter" in collective.__name__
+            and (factor := given.pop("prescale_factor", 1)) != 1
+        ):
+            tensors = [_scaled(each, factor) for each in tensors]
         label = f"{collective.__name__}_{process_set.process_set_id}"
 
         def communicate(ready: list[Any]) -> Any:
@@ -55,6 +61,11 @@ def _safe(collective: Collective) -> Collective:
 
 def _as_tensor(value: Any) -> Any:
     return value if isinstance(value, tf.IndexedSlices) else tf.convert_to_tensor(value)
+
+
+def _scaled(tensor: tf.Tensor, factor: float) -> tf.Tensor:
+    wide = tf.float32 if tensor.dtype.is_floating and tensor.dtype.size <= 4 else tf.float64
+    return tf.cast(tf.cast(tensor, wide) * factor, tensor.dtype)
 
 
 def _on_values(change: Callable[[tf.Tensor], tf.Tensor], tensor: Any) -> Any:
@@ -136,10 +147,15 @@ broadcast_object = _at_once(hvd.broadcast_object)
 def join() -> tf.Tensor:
     """Adds zeros to the others' all-reduces until all have joined. Returns the last to do so."""
     if tf.executing_eagerly():
-        return hvd.join()
+        return _join_now()
     # Horovod's op has no input, so a graph would run it first, or fold it.
     with tf.control_dependencies([_collectives.turn().assign(True)]):
-        last = tf.ensure_shape(tf.py_function(hvd.join, [], tf.int32), [])
+        last = tf.ensure_shape(tf.py_function(_join_now, [], tf.int32), [])
     with tf.control_dependencies([last]):
         _collectives.turn().assign(True, read_value=False)
     return last
+
+
+def _join_now() -> tf.Tensor:
+    """TensorFlow takes the op for a constant, and runs it only once for each function."""
+    return tf.function(lambda: hvd.join(), autograph=False)()

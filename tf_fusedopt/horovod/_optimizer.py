@@ -11,15 +11,18 @@ import horovod.tensorflow as hvd
 import keras
 
 from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._optimizers import arguments, distribution
-from tf_fusedopt._optimizers.base import FusedOptimizer
-from tf_fusedopt._optimizers.dgc import DGCMomentum
-from tf_fusedopt._optimizers.loss_scale import LossScaleOptimizer
+from tf_fusedopt._distribution import local_variables, stock
+from tf_fusedopt._distribution.optimizers import (
+    communicator_of,
+    has_own_slots,
+    innermost,
+)
+from tf_fusedopt._optimizer import arguments, successor
+from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod import _held, _legacy_file, _local
 from tf_fusedopt.horovod._broadcast import distributed_optimizers
 from tf_fusedopt.horovod._communicator import HorovodCommunicator, checked_options
-from tf_fusedopt.horovod._stock import ReducingApply
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
@@ -41,6 +44,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
     *,
     use_locking: bool = False,
+    auto_scale_loss: bool = True,
 ) -> Optimizer:
     """Returns `optimizer`, now reducing its gradients over the ranks. Use only the result.
 
@@ -64,6 +68,7 @@ def DistributedOptimizer(
         scale_local_gradients: Whether local variables' gradients are divided by the number of
             ranks. The result's `register_local_var(var)` makes a variable local.
         use_locking: Has no effect, as with any Keras optimizer in Horovod.
+        auto_scale_loss: Whether the `mixed_float16` policy brings a loss scale.
     """
     inner = _inner_of(optimizer)
     if op not in (hvd.Average, hvd.Sum):
@@ -78,8 +83,10 @@ def DistributedOptimizer(
         scale_local_gradients,
     )
     is_encoded = compression is not hvd.Compression.none or options.predivide_factor != 1
-    if isinstance(inner, DGCMomentum) and is_encoded:
-        raise ValueError("DGCMomentum takes neither `compression` nor `gradient_predivide_factor`.")
+    if has_own_slots(inner) and is_encoded:
+        raise ValueError(
+            f"{type(inner).__name__} takes neither `compression` nor `gradient_predivide_factor`."
+        )
     passes = arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
     sums = not arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
     if inner.built and not _compat.trained_variables(inner):
@@ -92,12 +99,19 @@ def DistributedOptimizer(
     if passes > 1:
         inner = _with_window(inner, passes, sums)
     communicator = HorovodCommunicator(options)
-    inner = distribution.connected(inner, communicator)
-    outer = _with_loss_scale(inner, optimizer)
+    communicator.saved_arguments = {
+        "op": int(op),
+        "backward_passes_per_step": passes,
+        "average_aggregated_gradients": not sums,
+        "sparse_as_dense": options.sparse_as_dense,
+        "gradient_predivide_factor": options.predivide_factor,
+    }
+    inner = successor.connected(inner, communicator)
+    outer = _with_loss_scale(inner, optimizer, arguments.flag("auto_scale_loss", auto_scale_loss))
     if name is not None:
         outer.name = name
     if not isinstance(inner, FusedOptimizer):
-        inner.apply = ReducingApply(inner, communicator, sums and passes > 1)
+        stock.connect(inner, communicator, sums and passes > 1)
         if outer is not inner and compression is not hvd.Compression.none:
             warnings.warn(
                 "A stock optimizer's gradients are unscaled before `compression` rounds them, so "
@@ -129,7 +143,7 @@ def PartialDistributedOptimizer(
 
     Their weights are neither reduced nor broadcast. They need not be built yet.
     """
-    if layers := _local.checked_layers(local_layers):
+    if layers := local_variables.checked_layers(local_layers):
         _refuse_local_variables(_inner_of(optimizer))
     distributed = DistributedOptimizer(
         optimizer,
@@ -139,82 +153,21 @@ def PartialDistributedOptimizer(
         scale_local_gradients=scale_local_gradients,
         **options,
     )
-    distribution.communicator_of(distributed).local.add_layers(layers)
+    communicator_of(distributed).local.add_layers(layers)
     return distributed
-
-
-def load_model(
-    filepath: Any,
-    custom_optimizers: Iterable[type] | None = None,
-    custom_objects: dict[str, Any] | None = None,
-    compression: Any = hvd.Compression.none,
-    legacy_opts: bool = False,
-    **options: Any,
-) -> keras.Model:
-    """Loads a `.keras` or legacy `.h5` file, and distributes its optimizers, with their state.
-
-    Args:
-        filepath: The file.
-        custom_optimizers: Optimizer classes that are not registered with Keras.
-        custom_objects: As in `keras.saving.load_model`.
-        compression: As in `DistributedOptimizer`.
-        legacy_opts: Must be False.
-        **options: Other arguments of `DistributedOptimizer`. The file does not hold them.
-    """
-    if legacy_opts:
-        raise ValueError("Keras 3 has no legacy optimizers, so `legacy_opts` must be False.")
-    known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
-    with warnings.catch_warnings():
-        # A shard is read again below, once the optimizer knows its rank.
-        warnings.filterwarnings("ignore", ".*lacks the shards of other")
-        model = keras.saving.load_model(filepath, custom_objects=known)
-    is_legacy = str(filepath).endswith((".h5", ".hdf5"))
-    if is_legacy and getattr(model, "optimizer", None) is not None:
-        _compile_with(model, _legacy_file.optimizer_in(filepath, model, known), known)
-    places, has_shards = list(_held.places_in(model)), False
-    for optimizer in _held.optimizers_of(model).values():
-        _take_back_window(_inner_of(optimizer), options.get("backward_passes_per_step"))
-        distributed = DistributedOptimizer(optimizer, compression=compression, **options)
-        has_shards |= distribution.sharding_of(distributed) is not None
-        for place in places:
-            if place.optimizer is optimizer and distributed is not optimizer:
-                if place.name == _held.COMPILED and _held.trains_alone(model):
-                    _compile_with(model, distributed, known)
-                else:
-                    place.replace(distributed)
-    if has_shards and not is_legacy:
-        model.load_weights(filepath)
-    return model
-
-
-def _compile_with(model: keras.Model, optimizer: Optimizer, known: dict[str, Any]) -> None:
-    config = keras.saving.deserialize_keras_object(model.get_compile_config(), known)
-    model.compile(**{**config, "optimizer": optimizer})
-
-
-def _take_back_window(loaded: Optimizer, passes: int | None) -> None:
-    window = loaded.gradient_accumulation_steps
-    if window and passes == window:
-        loaded.gradient_accumulation_steps = None  # The saved window is that argument's.
-    elif window and not isinstance(loaded, FusedOptimizer):
-        warnings.warn(
-            f"The loaded optimizer averages {window} micro-steps. If it was made with "
-            "`backward_passes_per_step`, pass that to `load_model` too.",
-            stacklevel=3,
-        )
 
 
 def _register_local_var(optimizer: Optimizer, var: Any) -> None:
     _refuse_local_variables(optimizer)
-    communicator = distribution.communicator_of(optimizer)
-    if communicator.has_compared_ranks and not communicator.is_local(backing(var)):
+    communicator = communicator_of(optimizer)
+    if communicator.lockstep and not communicator.is_local(backing(var)):
         raise ValueError("Register local variables before the optimizer's first step.")
     communicator.local.add_variable(var)
 
 
 def _refuse_local_variables(optimizer: Optimizer) -> None:
     for each in _compat.optimizers_in(optimizer):
-        if isinstance(each, DGCMomentum) or getattr(each, "shard_state", False):
+        if has_own_slots(each) or getattr(each, "shard_state", False):
             raise ValueError(
                 "DGC and sharded state cannot have local variables. Train those with a second "
                 "optimizer, which is not distributed."
@@ -231,26 +184,19 @@ def _inner_of(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"`optimizer` must be a Keras optimizer, not {optimizer!r}.")
     for each in _compat.optimizers_in(optimizer):
-        if distribution.communicator_of(each) or hasattr(each, "_allreduce"):
+        if (own := communicator_of(each)) and own.shares_batches:
+            raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
+        if own or hasattr(each, "_allreduce"):
             raise ValueError(f"Optimizer '{each.name}' is distributed already.")
-    return distribution.innermost(optimizer)
+    return innermost(optimizer)
 
 
-def _with_loss_scale(inner: Optimizer, given: Optimizer) -> Optimizer:
+def _with_loss_scale(inner: Optimizer, given: Optimizer, is_automatic: bool) -> Optimizer:
     """`compile()` would otherwise add Keras's wrapper, which decides on one rank's gradients."""
-    if not isinstance(given, keras.optimizers.LossScaleOptimizer):
-        mixed = keras.config.dtype_policy().name == "mixed_float16"
-        return LossScaleOptimizer(inner) if mixed else inner
-    if isinstance(given, LossScaleOptimizer) and given.inner_optimizer is inner:
-        return given
-    floor = getattr(given, "min_scale", min(1.0, given.initial_scale))
-    ours = LossScaleOptimizer(inner, given.initial_scale, given.dynamic_growth_steps, floor)
-    if hasattr(given, "dynamic_scale"):
-        ours.dynamic_scale.assign(max(float(given.dynamic_scale), floor))
-        ours.step_counter.assign(given.step_counter)
-    if inner.built:
-        ours.build(_compat.trained_variables(inner))
-    return ours
+    if isinstance(given, keras.optimizers.LossScaleOptimizer):
+        return LossScaleOptimizer.in_place_of(given, inner)
+    is_mixed = keras.config.dtype_policy().name == "mixed_float16"
+    return LossScaleOptimizer.unasked(inner) if is_mixed and is_automatic else inner
 
 
 def _with_window(optimizer: Optimizer, passes: int, sums: bool) -> Optimizer:
@@ -260,4 +206,4 @@ def _with_window(optimizer: Optimizer, passes: int, sums: bool) -> Optimizer:
         )
     if hasattr(optimizer, "optimizers"):
         raise ValueError("A MultiOptimizer cannot have `backward_passes_per_step`.")
-    return distribution.with_window(optimizer, passes, sums)
+    return successor.with_window(optimizer, passes, sums)

@@ -10,9 +10,9 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from tf_fusedopt._optimizers import arguments
-from tf_fusedopt._optimizers.distribution import slots_that_hold_the_rate
-from tf_fusedopt.horovod import _held
+from tf_fusedopt._distribution import held
+from tf_fusedopt._distribution.optimizers import slots_that_hold_the_rate
+from tf_fusedopt._optimizer import arguments
 from tf_fusedopt.horovod._callbacks import HorovodCallback
 
 
@@ -29,6 +29,8 @@ class LearningRateScheduleCallback(HorovodCallback):
             rate (Goyal et al., arXiv 1706.02677). The other optimizers' slots do not hold the rate.
         steps_per_epoch: Needed without `staircase`, if Keras cannot tell.
     """
+
+    communicates = False
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class LearningRateScheduleCallback(HorovodCallback):
             raise ValueError(f"{type(self).__name__} needs `steps_per_epoch` with this data.")
         if not isinstance(self.model.optimizer.learning_rate, keras.Variable):
             raise ValueError(f"{type(self).__name__} needs an optimizer whose rate is a number.")
-        stepped = _held.stepped_by_fit(self.model)
+        stepped = held.stepped_by_fit(self.model)
         if stepped and not any(each is self.model.optimizer for each in stepped.values()):
             warnings.warn(
                 f"{type(self).__name__} sets the rate of `model.optimizer` alone, and not of "

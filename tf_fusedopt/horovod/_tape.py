@@ -10,15 +10,15 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from tf_fusedopt._exchange.communicator import FirstStep
-from tf_fusedopt._exchange.reduction import Sender
+from tf_fusedopt._distribution import agreement, local_variables
+from tf_fusedopt._distribution.exchange.reduction import Sender
+from tf_fusedopt._distribution.lockstep import Grace
+from tf_fusedopt._distribution.stock import reduced_tensors
 from tf_fusedopt._ops.interface import Buffers
-from tf_fusedopt._optimizers.agreement import kinds_of_gradients
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step.gradients import checked_gradient, densified
-from tf_fusedopt.horovod import _collectives, _local, _operations, _reduced
+from tf_fusedopt.horovod import _collectives, _operations, _reduced
 from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, checked_options
-from tf_fusedopt.horovod._stock import reduced_tensors
 
 
 def DistributedGradientTape(
@@ -77,7 +77,7 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Tape:
     """`DistributedGradientTape`, except that each rank keeps its gradients of `local_layers`."""
-    layers = _local.checked_layers(local_layers)
+    layers = local_variables.checked_layers(local_layers)
     tape = DistributedGradientTape(
         gradtape,
         *(device_dense, device_sparse, compression, sparse_as_dense, op, gradient_predivide_factor),
@@ -93,7 +93,7 @@ class Tape:
 
     def __init__(self, tape: tf.GradientTape, options: Options, op: int) -> None:
         self._wrapped, self._options, self._op = tape, options, op
-        self.local = _local.LocalVariables()
+        self.local = local_variables.LocalVariables()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._wrapped, name)
@@ -181,13 +181,14 @@ def _reduce_in_buckets(
     weights = list(map(backing, variables))
     forms = tuple(f"{weight.dtype.name} {weight.shape}" for weight in weights)
     communicator = _communicator_for(options, forms, has_local)
-
-    def describe() -> FirstStep:
+    communicator.require_context()
+    communicator.begin_step((), ())
+    if agreement.is_first_step(communicator):
         facts = {f"source {position}": form for position, form in enumerate(forms)}
-        facts["`run_eagerly`"] = str(tf.executing_eagerly())
-        return FirstStep(facts | kinds_of_gradients(communicator, grads, variables), ())
-
-    communicator.begin_step(describe, keras_scales_loss=False)
+        facts |= agreement.kinds_of_gradients(communicator, grads, variables)
+        agreement.agree(communicator, facts, ())
+        # Through a global clip or a skip, local gradients can make the shared weights drift apart.
+        communicator.lockstep.samples_weights = has_local  # type: ignore[union-attr]
     buffers = [Buffers(path_of(v), w.device, w) for v, w in zip(variables, weights, strict=True)]
     checks: list[tf.Tensor] = []
     given = [
@@ -207,8 +208,9 @@ def _reduce_in_buckets(
 @functools.cache
 def _communicator_for(options: Options, forms: Hashable, has_local: bool) -> HorovodCommunicator:
     """A loop makes a tape for each step, but the ranks need compare their sources only once."""
-    # Through a global clip or a skip, local gradients can make the shared weights drift apart.
-    return HorovodCommunicator(options, samples_weights=has_local)
+    communicator = HorovodCommunicator(options)
+    communicator.grace = Grace.UNTIL_ALIKE
+    return communicator
 
 
 def _is_variable(source: Any) -> bool:

@@ -7,13 +7,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._graph import splitting
 from tf_fusedopt._step.deferral import Deferral, Deferred
-from tf_fusedopt.horovod import _splitting
+from tf_fusedopt.horovod._collectives import is_own
 from tf_fusedopt.horovod._new_variables import initialized_at_once
 
 _logger = logging.getLogger("tf_fusedopt")
@@ -50,13 +50,10 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
     return tf.function(functools.wraps(step)(split), autograph=False, **options)
 
 
-def _function_of_model(
-    model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
-) -> Callable[[Any], Any]:
-    def switch_off() -> None:
-        model.jit_compile = False
-
-    return make(_split(step, f"model '{model.name}'", False, switch_off), False)
+def split_step_of(model: keras.Model, step: _compat.Step) -> _compat.Step:
+    return _split(
+        step, f"model '{model.name}'", False, lambda: setattr(model, "jit_compile", False)
+    )
 
 
 class _CannotSplit(Exception):
@@ -97,7 +94,7 @@ def _run_in_two_parts(step: Callable[[], Any], autograph: bool) -> Any:
     """Adds nothing to the caller's graph if it raises."""
     deferral = Deferral()
     compiled = _trace_compiled_part(step, deferral, autograph)
-    op_types = _splitting.uncompilable_ops(compiled.graph)
+    op_types = splitting.uncompilable_ops(compiled.graph)
     if op_types and all(each.startswith("Horovod") for each in op_types):
         raise _Communicates
     if op_type := next((each for each in op_types if not each.startswith("Horovod")), None):
@@ -106,7 +103,7 @@ def _run_in_two_parts(step: Callable[[], Any], autograph: bool) -> Any:
         return compiled()[0]
     updates, spans = _trace_updates(deferral.calls)
     starts = [call.position for call in deferral.calls]
-    if variable := _splitting.shared_variable(compiled, updates, starts, spans):
+    if variable := splitting.shared_variable(compiled, updates, starts, spans):
         raise _CannotSplit(f"uses '{variable}' after `apply`, which would have to run last")
     result, gradients = compiled()
     updates(*gradients)
@@ -118,7 +115,7 @@ def _run_in_clusters(step: Callable[[], Any], autograph: bool) -> Any:
 
     def clustered() -> Any:
         result = step()
-        _splitting.cluster_passes(tf.compat.v1.get_default_graph())
+        splitting.cluster_passes(communicates=is_own)
         return result
 
     with initialized_at_once():
@@ -171,8 +168,3 @@ def _trace_updates(calls: Sequence[Deferred]) -> tuple[Any, list[slice]]:
 def _tensors_in(calls: Sequence[Deferred]) -> list[tf.Tensor]:
     flat = tf.nest.flatten([call.grads for call in calls], expand_composites=True)
     return list(filter(tf.is_symbolic_tensor, flat))
-
-
-_compat.hook_step_functions(
-    lambda model: model.jit_compile and hvd.is_initialized(), _function_of_model
-)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tf_fusedopt._fit.backup import Checkpoint
 from tf_fusedopt.horovod._best_model import BestModelCheckpoint
 from tf_fusedopt.horovod._callbacks import BroadcastGlobalVariablesCallback, MetricAverageCallback
-from tf_fusedopt.horovod._checkpoints import Checkpoint
 from tf_fusedopt.horovod._rate_callbacks import (
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,

@@ -1,0 +1,11 @@
+"""The scenarios under Horovod."""
+
+import pytest
+
+from tests.distribution.scenarios import BETWEEN_PROCESSES, EVERYWHERE
+from tests.distribution.worlds import Ranks
+
+
+@pytest.mark.parametrize("scenario", EVERYWHERE + BETWEEN_PROCESSES)
+def test_horovod(scenario):
+    scenario(Ranks())

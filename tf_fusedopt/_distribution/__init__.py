@@ -1,0 +1,1 @@
+"""All that replicas do together, over a `Communicator`."""

@@ -1,0 +1,1 @@
+"""Checkpoints that all replicas write and read together."""

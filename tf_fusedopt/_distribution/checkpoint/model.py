@@ -1,0 +1,103 @@
+"""Records how a model and its optimizers were built, and builds another one likewise."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._distribution import held
+from tf_fusedopt._distribution.checkpoint.inventory import Inventory, without_optimizer
+
+_INCOMPLETE = "The model must be built and compiled."
+
+
+def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
+    """What is to be saved, and the manifest's entries for it."""
+    optimizers = _optimizers_of(model)
+    if not held.has_all_weights(model):
+        raise ValueError(_INCOMPLETE)
+    if held.trains_alone(model):
+        held.build(model.optimizer, model.trainable_weights)
+    inventory, records = Inventory(model, optimizers), {}
+    trainable = held.positions_of(model.trainable_weights, model)
+    for name, optimizer in optimizers.items():
+        trained = held.trained_positions(optimizer, model)
+        records[name] = {"trains": trained, "trains_all": trained == trainable}
+    # Where JSON cannot hold a layer's record, the user has to build the model before restoring.
+    build = json.loads(json.dumps(held.build_record(model), default=lambda _: None))
+    record = {"description": inventory.description, "optimizers": records, "build": build}
+    return inventory, record | {"local": inventory.local_names(), "formats": inventory.formats()}
+
+
+def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
+    """Builds what is unbuilt, and returns what is to be restored. Raises unless it fits."""
+    present, description = _optimizers_of(model), manifest["description"]
+    if not held.has_all_weights(model):
+        held.build_from_record(model, manifest.get("build", []))
+    if not held.has_all_weights(model) and len(model.weights) != _weights_in(description):
+        raise ValueError(_INCOMPLETE)
+    local = manifest.get("local", ())
+    Inventory(model, {}).require_fit(description, local, only_shared=True)
+
+    # The first release saved one optimizer, and built it for all trainable weights.
+    records = manifest.get("optimizers", {held.COMPILED: {"trains_all": True}})
+    restored = {}
+    for name, optimizer in present.items():
+        if name not in records:
+            _warn(f"lacks the model's `{name}`, which keeps its present state")
+        elif _build_like(records[name], name, optimizer, model):
+            restored[name] = optimizer
+    for name in records.keys() - restored.keys():
+        description = without_optimizer(description, name)
+        if name not in present:
+            _warn(f"holds the state of `{name}`, which the model lacks")
+
+    inventory = Inventory(model, restored)
+    inventory.require_fit(description, local)
+    for name, optimizer in restored.items():
+        now = held.trained_positions(optimizer, model)
+        if (saved := records[name].get("trains", now)) != now:
+            raise ValueError(
+                f"It holds another variable's moments: the {name} trained the model's weights "
+                f"{saved}, and now trains {now}. Freeze the same layers as when it was saved."
+            )
+    return inventory
+
+
+def _build_like(
+    record: dict[str, Any], name: str, optimizer: held.Optimizer, model: keras.Model
+) -> bool:
+    """Whether there is anything to restore."""
+    if record["trains_all"]:
+        # Not the saved ones: if other layers are frozen now, that must show.
+        held.build(optimizer, model.trainable_weights)
+    elif record["trains"] is not None:
+        held.build_at(optimizer, record["trains"], model)
+        if not optimizer.built:
+            raise ValueError(f"The {name} trains variables outside the model. Build it first.")
+    elif optimizer.built:
+        if int(tf.convert_to_tensor(optimizer.iterations)) > 0:
+            raise ValueError(
+                f"It was saved before the first step of the {name}, which has trained since. "
+                "Compile the model with a new one."
+            )
+        return False
+    return True
+
+
+def _optimizers_of(model: keras.Model) -> dict[str, held.Optimizer]:
+    if not (optimizers := held.optimizers_of(model)):
+        raise ValueError(_INCOMPLETE)
+    return optimizers
+
+
+def _weights_in(description: dict[str, str]) -> int:
+    return int(description["the number of weights"])
+
+
+def _warn(fault: str) -> None:
+    warnings.warn(f"The checkpoint {fault}.", stacklevel=2)

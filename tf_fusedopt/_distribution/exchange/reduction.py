@@ -1,0 +1,249 @@
+"""Sums the replicas' gradients."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.exchange import local, packing
+from tf_fusedopt._distribution.lockstep import Check, Lockstep, digest_of
+from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source, Step, after
+from tf_fusedopt._ops.views import compute_dtype
+from tf_fusedopt._step.gradients import as_dense, sparse_gradient, with_distinct_rows
+from tf_fusedopt._step.replica import Replica
+
+_FINGERPRINT, _LENGTHS = "fingerprint", "lengths"
+
+
+class Sender(NamedTuple):
+    """What one replica brings."""
+
+    device: str
+    buffers: Sequence[Buffers]
+    gradients: Sequence[Gradient]
+    extras: dict[str, tf.Tensor]  # float32. They are summed too.
+    facts: dict[str, tf.Tensor]  # Scalars that must be alike on all replicas.
+    pattern: object = None  # The same, but known when the step is traced.
+    checks: Sequence[Check] = ()
+    # Whether the replicas compare the kinds of their gradients before their first step.
+    is_compared: bool = False
+    is_native: bool = False  # Whether the kernels may fill its buckets.
+
+
+class Reduced(NamedTuple):
+    gradients: Sequence[Gradient]
+    extras: dict[str, tf.Tensor]
+    bytes_sent: tf.Tensor
+    checks: Sequence[tf.Operation] = ()  # Nothing may be written before these have run.
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One gradient on every local replica, and how all of them send it."""
+
+    index: int
+    turn: int  # A variable may be listed twice.
+    copies: list[Gradient]
+    route: Source | None  # None: a maximum, of variables that are overwritten.
+    penalized: bool
+
+
+def sender_of(replica: Replica, gradients: Sequence[Gradient], **extras: tf.Tensor) -> Sender:
+    state, step = replica.state, replica.step
+    with tf.device(state.device):
+        if step.active is not None:
+            extras["active"] = tf.cast(step.active, tf.float32)
+        digest = digest_of(step.learning_rate, step.hyperparameters.vector, step.scales)
+    facts = {
+        "number of steps": step.micro_step,
+        "learning rate or other hyperparameters": digest,
+        "loss scale": step.divisor,
+    }
+    sender = Sender(state.device, state.buffers, gradients, extras, facts)
+    return sender._replace(is_compared=step.settings.window == 1, is_native=replica.plan.is_native)
+
+
+def step_after(replica: Replica, reduced: Reduced) -> Step:
+    """A variable is active if it had a gradient on any replica."""
+    if replica.step.active is None:
+        return replica.step
+    with tf.device(replica.state.device):
+        return replace(replica.step, active=reduced.extras["active"] > 0)
+
+
+def reduce_gradients(
+    communicator: Communicator,
+    senders: Sequence[Sender],
+    overwritten: Collection[int],
+    at_once: bool = False,
+) -> list[Reduced]:
+    """One result for each local replica. With `at_once` it takes one sum and at most one gather."""
+    if communicator.size == 1:
+        return [Reduced(own.gradients, own.extras, tf.constant(0, tf.int64)) for own in senders]
+    parts = [local.split(communicator, each.gradients, each.buffers) for each in senders]
+    items = _line_up([shared for shared, _ in parts], overwritten)
+    devices, natively = [each.device for each in senders], senders[0].is_native
+    # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
+    with tf.control_dependencies(None):
+        messages = [_Message(communicator, items, *pair, at_once) for pair in enumerate(senders)]
+        early = [list(each.early.values()) for each in messages]
+        sums = packing.packed_sum(communicator, devices, early, at_once, natively)
+    lengths = [message.read_early(own) for message, own in zip(messages, sums, strict=True)]
+    with tf.control_dependencies([check for each in messages for check in each.checks]):
+        late = [list(each.late.values()) for each in messages]
+        for message, own in zip(
+            messages,
+            packing.packed_sum(communicator, devices, late, natively=natively),
+            strict=True,
+        ):
+            message.sums.update(zip(message.late, own.tensors, strict=True))
+        to_gather = [each.to_gather for each in messages]
+        if at_once and to_gather[0]:
+            gathered = packing.gather_at_once(communicator, devices, to_gather, lengths)
+        else:
+            gathered = packing.gather_each(communicator, to_gather)
+    return [
+        message.unpack(iter(own), kept)
+        for message, own, (_, kept) in zip(messages, gathered, parts, strict=True)
+    ]
+
+
+def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
+    """Where one replica has a gradient and another has None, the other sends zeros."""
+    rows: dict[tuple[int, int], list[Gradient]] = {}
+    for position, own in enumerate(gradients):
+        seen: Counter[int] = Counter()
+        for gradient in own:
+            key = seen[gradient.index], gradient.index
+            seen[gradient.index] += 1
+            if key not in rows:
+                rows[key] = [Gradient(gradient.index, Source.ZERO)] * len(gradients)
+            rows[key][position] = gradient
+
+    items = []
+    for (turn, index), copies in sorted(rows.items()):
+        sources = {copy.source for copy in copies}
+        route = Source.DENSE if Source.DENSE in sources else max(sources)
+        penalized = any(copy.penalty is not None for copy in copies)
+        items.append(_Item(index, turn, copies, None if index in overwritten else route, penalized))
+    return items
+
+
+class _Message:
+    """One replica's tensors.
+
+    Processes that send different collectives wait for each other forever. So only those go `early`,
+    beside the backward pass, that are alike everywhere whatever a process has traced. The rest are
+    `late`: they wait for the checks.
+    """
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        items: Sequence[_Item],
+        position: int,
+        sender: Sender,
+        at_once: bool,
+    ) -> None:
+        self._communicator, self._items, self._sender = communicator, items, sender
+        self._decoders: list[Callable[[tf.Tensor], tf.Tensor]] = []
+        self.early: dict[Hashable, tf.Tensor] = dict(sender.extras.items())
+        self.late: dict[Hashable, tf.Tensor] = {}
+        self.to_gather: list[tf.Tensor] = []
+        lockstep = communicator.lockstep
+        with tf.device(sender.device):
+            if lockstep:
+                pattern = sender.pattern, [(i.index, i.route, i.penalized) for i in items]
+                shared = [own for own in sender.buffers if not communicator.is_local(own.weight)]
+                self._fingerprint = lockstep.fingerprint(pattern, shared, sender.facts)
+                self.early[_FINGERPRINT] = self._fingerprint.digits
+            for item in items:
+                self._pack(item, item.copies[position], sender.buffers[item.index])
+            if lockstep is None or at_once:  # A single collective of the wrong size is an error.
+                self.early, self.late = self.early | self.late, {}
+            elif sender.is_compared:
+                self._send_early_as_agreed(lockstep)
+            sent = [*self.early.values(), *self.late.values()]
+            self._bytes = tf.constant(sum(map(packing.byte_size, sent)), tf.int64)
+            if at_once and self.to_gather:
+                rank = communicator.rank + position
+                self.early[_LENGTHS] = packing.own_lengths(self.to_gather, rank, communicator.size)
+
+    def _pack(self, item: _Item, gradient: Gradient, buffers: Buffers) -> None:
+        dtype = compute_dtype(buffers.weight)
+        if item.route is None:
+            self.to_gather.append(as_dense(gradient, buffers)[tf.newaxis])
+        elif item.route == Source.DENSE:
+            encoded, decode = self._communicator.encode(as_dense(gradient, buffers))
+            self.late[item.index, item.turn] = encoded
+            self._decoders.append(decode)
+        elif item.route == Source.SPARSE:
+            self.to_gather += with_distinct_rows(gradient, buffers)
+        if item.penalized:
+            # The weights are the same everywhere, so a regularizer need only send its scalars.
+            for name, scalar in zip(Penalty._fields, gradient.penalty or (None, None), strict=True):
+                self.late[item.index, item.turn, name] = (
+                    tf.zeros([], dtype) if scalar is None else tf.cast(scalar, dtype)
+                )
+
+    def _send_early_as_agreed(self, lockstep: Lockstep) -> None:
+        """With zeros in place of a gradient that the first step had, and this one has not."""
+        if lockstep.agreed is None:
+            lockstep.agreed = {k: tf.TensorSpec(v.shape, v.dtype) for k, v in self.late.items()}
+        for key, spec in lockstep.agreed.items():
+            is_given = key in self.late
+            self.early[key] = self.late.pop(key) if is_given else tf.zeros(spec.shape, spec.dtype)
+
+    def read_early(self, sums: packing.Sums) -> tf.Tensor:
+        """Starts the checks. Returns the gathered tensors' lengths, if they were sent."""
+        with tf.device(self._sender.device):
+            self.sums = dict(zip(self.early, sums.tensors, strict=True))
+            checks = list(self._sender.checks)
+            if lockstep := self._communicator.lockstep:
+                total = self.sums[_FINGERPRINT]
+                checks.append(lockstep.compare(self._fingerprint, total))
+            messages = [message for check in checks for message in check.messages]
+            holds = tf.concat([*(check.holds for check in checks), [False]], axis=0)
+            numbers = tf.constant(list(range(len(messages) + 1)), tf.float32)
+            first_fault = tf.reduce_min(tf.where(holds, float(len(messages)), numbers))
+            if lockstep and len(sums.buckets) > 1:
+                # A failed check must not cancel a bucket for which another process is waiting. And
+                # TensorFlow would drop a collective whose result is not read.
+                samples = [tf.cast(bucket[0], tf.float32) for bucket in sums.buckets]
+                first_fault = after(tf.abs(tf.add_n(samples)), first_fault)
+            lengths = [packing.all_lengths(self.sums[_LENGTHS])] if _LENGTHS in self.sums else []
+            # A GPU's int32 ops run on the host, so this is the one tensor that is copied there.
+            on_host = tf.cast(tf.concat([[tf.cast(first_fault, tf.int64)], *lengths], 0), tf.int32)
+            asserts = (
+                tf.debugging.Assert(tf.not_equal(on_host[0], number), [message])
+                for number, message in enumerate(messages)
+            )
+            self.checks = [each for each in asserts if each is not None]
+            return on_host[1:]
+
+    def unpack(self, gathered: Iterator[tf.Tensor], kept: Sequence[Gradient]) -> Reduced:
+        with tf.device(self._sender.device):
+            gradients = [*(self._unpack(item, gathered) for item in self._items), *kept]
+            sizes = [tf.size(each, tf.int64) * each.dtype.size for each in self.to_gather]
+            extras = {name: self.sums[name] for name in self._sender.extras}
+            return Reduced(gradients, extras, tf.add_n([self._bytes, *sizes]), self.checks)
+
+    def _unpack(self, item: _Item, gathered: Iterator[tf.Tensor]) -> Gradient:
+        values = rows = penalty = None
+        if item.route is None:
+            values = tf.reduce_max(next(gathered), axis=0)
+        elif item.route == Source.DENSE:
+            values = self._decoders.pop(0)(self.sums[item.index, item.turn])
+        elif item.route == Source.SPARSE:
+            merged = sparse_gradient(item.index, next(gathered), next(gathered))
+            # A later sum of three entries could round differently on each replica's GPU.
+            rows, values = with_distinct_rows(merged, self._sender.buffers[item.index])
+        if item.penalized:
+            penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
+        source = Source.DENSE if item.route is None else item.route
+        return Gradient(item.index, source, values, rows, penalty)

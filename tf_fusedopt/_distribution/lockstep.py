@@ -1,0 +1,97 @@
+"""Notices at each update whether replicas in different processes have come apart.
+
+A few values that must be alike everywhere ride in the gradients' sum, byte by byte, so that their
+sum is exact in float32. It must then be this replica's bytes, times the number of replicas. One
+byte is a 1 that counts those, as a rank that has called Horovod's `join` sends only zeros.
+"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._ops.interface import Buffers
+
+# Reading a table that sparse ops have touched copies it.
+_LARGEST_SAMPLED = 1 << 20
+_BYTES = 4
+_PRIME = 2**24 - 3
+
+_PATTERN = (
+    "The {}s disagree on which variables have a gradient, or a sparse one. Give all of them the "
+    "same, with zeros in place of None."
+)
+
+
+class Grace(enum.Enum):
+    """For how long the replicas may differ in their state, as a broadcast may still follow."""
+
+    NONE = enum.auto()
+    FIRST_UPDATE = enum.auto()
+    UNTIL_ALIKE = enum.auto()  # A tape cannot tell where an update ends.
+
+
+class Check(NamedTuple):
+    holds: tf.Tensor  # bool [messages]
+    messages: Sequence[str]
+
+
+class Fingerprint(NamedTuple):
+    digits: tf.Tensor
+    subjects: Sequence[str]
+
+
+class Lockstep:
+    def __init__(self, noun: str, remedy: str, grace: Grace, suspect: tf.Variable | None) -> None:
+        """`suspect` is the weight to sample, if one is known to have differed at the start."""
+        self._noun, self._remedy, self._grace, self._suspect = noun, remedy, grace, suspect
+        self.samples_weights = True
+        with tf.init_scope():
+            self._is_due = None if grace is Grace.NONE else tf.Variable(False, trainable=False)
+        # What the first step summed. The replicas have compared that step, and no later one.
+        self.agreed: dict[Hashable, tf.TensorSpec] | None = None
+
+    def fingerprint(
+        self, pattern: object, buffers: Sequence[Buffers], facts: dict[str, tf.Tensor]
+    ) -> Fingerprint:
+        weight = _small_matrix(buffers) if self._suspect is None else self._suspect
+        facts = {**facts, "weights": sample_of(weight if self.samples_weights else None)}
+        checksum = b"\1" + zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")[1:]
+        values = tf.stack([tf.cast(fact, tf.float32) for fact in facts.values()])
+        own = tf.cast(tf.reshape(tf.bitcast(values, tf.uint8), [-1]), tf.float32)
+        return Fingerprint(tf.concat([list(map(float, checksum)), own], 0), list(facts))
+
+    def compare(self, own: Fingerprint, total: tf.Tensor) -> Check:
+        agrees = tf.reduce_all(tf.reshape(total == own.digits * total[0], [-1, _BYTES]), axis=1)
+        if self._is_due is not None:
+            is_due = self._is_due.read_value()
+            is_over = self._grace is Grace.FIRST_UPDATE or is_due | tf.reduce_all(agrees)
+            self._is_due.assign(is_over, read_value=False)
+            agrees |= tf.constant([False] + [True] * len(own.subjects)) & ~is_due
+        drifts = (
+            f"The {self._noun}s differ in their {each}, so they would drift apart. {self._remedy}"
+            for each in own.subjects
+        )
+        return Check(agrees, [_PATTERN.format(self._noun), *drifts])
+
+
+def digest_of(*tensors: tf.Tensor) -> tf.Tensor:
+    """One number for many, small enough for float32 to hold exactly."""
+    values = tf.concat([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in tensors], 0)
+    places = tf.cast(tf.range(1, values.shape[0] + 1), tf.int64)
+    return tf.reduce_sum(tf.bitcast(values, tf.int64) % _PRIME * places % _PRIME) % _PRIME
+
+
+def sample_of(weight: tf.Variable | None) -> tf.Tensor:
+    is_empty = weight is None or weight.shape.num_elements() == 0
+    return tf.zeros([]) if is_empty else tf.cast(tf.reshape(weight, [-1])[0], tf.float32)
+
+
+def _small_matrix(buffers: Sequence[Buffers]) -> tf.Variable | None:
+    weights = (own.weight for own in buffers)
+    small = [each for each in weights if 0 < each.shape.num_elements() <= _LARGEST_SAMPLED]
+    return min(small, key=lambda w: (w.shape.rank < 2, w.shape.num_elements()), default=None)

@@ -1,0 +1,123 @@
+"""Treats the state of fused optimizers, of stock ones and of their wrappers alike."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _compat
+from tf_fusedopt._state import loading
+from tf_fusedopt._state.layout import accumulator_row
+from tf_fusedopt._state.listing import listed_of
+from tf_fusedopt._state.shards import Sharding
+from tf_fusedopt._state.table import Entry, Row, Saved
+from tf_fusedopt._state.variables import backing, copies_of
+
+Optimizer: TypeAlias = keras.optimizers.Optimizer
+
+
+def is_fused(optimizer: Any) -> bool:
+    return isinstance(optimizer, _compat.KerasOptimizer)
+
+
+def fused_in(optimizer: Any) -> list[Any]:
+    return list(filter(is_fused, _compat.optimizers_in(optimizer)))
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def communicator_of(optimizer: Optimizer | None) -> Any:
+    held = _compat.optimizers_in(optimizer) if optimizer else ()
+    found = (getattr(each, "_communicator", None) for each in held)
+    return next((each for each in found if each and not each.is_alone), None)
+
+
+def has_own_slots(optimizer: Optimizer) -> bool:
+    """Whether its exchange lets them differ between replicas."""
+    return any(each._exchange().own_slots for each in fused_in(optimizer))
+
+
+def sharding_of(optimizer: Optimizer) -> Sharding | None:
+    inner = innermost(optimizer)
+    return inner._layout().sharding if is_fused(inner) else None
+
+
+def entries_of(optimizer: Optimizer, prefix: str = "optimizer") -> dict[str, Entry]:
+    """The state of an optimizer and of all that it wraps, by its names in a checkpoint."""
+    known: dict[int, Entry] = {}
+    named = {}
+    for depth, each in enumerate(_compat.optimizers_in(optimizer)):
+        if is_fused(each):
+            entries = each._state.entries if each.built else ()
+        else:
+            pairs = zip(
+                _compat.trained_variables(each), _compat.stock_accumulators(each), strict=False
+            )
+            entries = [entry_of(accumulator_row(i, v), own) for i, (v, own) in enumerate(pairs)]
+        known |= {id(entry.variable): entry for entry in entries}
+        for entry in entries:
+            if entry.row.is_named:
+                named[f"{prefix}{depth}_{entry.row.name_on(0)}"] = entry
+    positional = {
+        f"{prefix}_{position}": known.get(id(backing(each))) or entry_of(Row(each.name), each)
+        for position, each in enumerate(positional_state(optimizer))
+    }
+    return positional | named
+
+
+def positional_state(optimizer: Optimizer) -> list[keras.Variable]:
+    """Of the optimizer, and of all that it wraps."""
+    states = (each._state for each in fused_in(optimizer))
+    named = {id(each) for state in states for each in listed_of(state.entries)}
+    return [each for each in optimizer.variables if id(each) not in named]
+
+
+def derived_state(optimizer: Optimizer) -> list[tf.Variable]:
+    """What a step reads of the assignments and the groups. `take_own_values` writes it anew."""
+    states = (each._state for each in fused_in(optimizer))
+    return [each for state in states for each in state.by_name(Saved.NEVER).values()]
+
+
+def take_own_values(optimizer: Optimizer) -> None:
+    """After its variables were overwritten one by one."""
+    for each in fused_in(optimizer):
+        each._state.take_own_values()
+
+
+def settle(optimizer: Optimizer, resumes: bool | None = None) -> None:
+    """Uses or drops the state that was loaded before the build."""
+    for each in fused_in(optimizer):
+        each._keeper.settle(resumes)
+
+
+def forget_waiting_state(optimizer: Optimizer) -> None:
+    for each in fused_in(optimizer):
+        each._keeper.forget()
+
+
+def start_afresh(optimizer: Optimizer) -> None:
+    for each in fused_in(optimizer):
+        loading.start_afresh(each._held())
+
+
+def entry_of(row: Row, variable: Any) -> Entry:
+    return Entry(row, backing(variable), copies_of(variable))
+
+
+def slots_that_hold_the_rate(optimizer: Optimizer) -> list[tf.Variable]:
+    inner = innermost(optimizer)
+    if is_fused(inner):
+        names = {
+            name
+            for run in inner._layout().slot_runs
+            for name, slot in run.items()
+            if slot.holds_rate
+        }
+        return [each.variable for each in inner._state.entries if each.row.slot in names]
+    if not isinstance(inner, keras.optimizers.SGD | keras.optimizers.RMSprop):
+        return []
+    return [backing(slot) for slot in inner.variables if slot.name.endswith("_momentum")]

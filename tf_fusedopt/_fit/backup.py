@@ -1,0 +1,91 @@
+"""The callbacks that let `fit` go on after a process was killed."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tf_fusedopt import _compat
+from tf_fusedopt._distribution import held
+from tf_fusedopt._distribution.checkpoint import team
+from tf_fusedopt._fit.replicated import TeamCallback
+
+
+class Checkpoint(TeamCallback):
+    """Saves every replica after each epoch. If there is a checkpoint, `fit` goes on from its epoch.
+
+    Give it to every process. Other callbacks' state is not saved. The files stay when `fit` ends.
+
+    Args:
+        directory: It may be shared by the processes, or be each one's own.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.directory = Path(directory)
+
+    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
+        """It must save before the averages take the weights' place."""
+        for position, each in enumerate(callbacks[: callbacks.index(self)]):
+            if isinstance(each, keras.callbacks.SwapEMAWeights) and each.swap_on_epoch:
+                callbacks.remove(self)
+                callbacks.insert(position, self)
+                return
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        _compat.set_first_epoch(self.model, self._restore())
+
+    def _restore(self) -> int | None:
+        if not team.has_checkpoint(self.model, self.directory):
+            return None
+        extra = team.restore_checkpoint(self.model, self.directory)
+        return extra.get("epochs") if isinstance(extra, dict) else None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # It has been read by now, and would stay for the next `fit`.
+        _compat.set_first_epoch(self.model, None)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        team.save_checkpoint(self.model, self.directory, {"epochs": epoch + 1})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        _compat.set_first_epoch(self.model, None)
+
+
+class MultiWorkerBackup(Checkpoint):
+    """Saves every worker after each epoch, and resumes from the last epoch that all have saved.
+
+    With Keras's `BackupAndRestore`, a kill during a save leaves the workers at different epochs.
+
+    Args:
+        directory: It may be shared by the workers, or be each one's own.
+    """
+
+    def _restore(self) -> int | None:
+        return super()._restore() or self._restore_weights_files()
+
+    def _restore_weights_files(self) -> int | None:
+        """Release 0.2 wrote one for each worker and epoch."""
+        workers = held.team_of(self.model)
+        prefix = f"worker-{workers.process}-of-{workers.processes}-epoch-"
+        found = {
+            each.name.partition(".")[0]: each for each in self.directory.glob("worker-*-epoch-*")
+        }
+        own = [int(name.removeprefix(prefix)) for name in found if name.startswith(prefix)]
+        is_foreign = any(f"-of-{workers.processes}-" not in name for name in found)
+        saved, foreign = zip(*workers.share([own, is_foreign]), strict=True)
+        epoch, latest = (
+            max(set(own).intersection(*saved), default=0),
+            [max(e, default=0) for e in saved],
+        )
+        if any(foreign) or (max(latest) > 1 and not epoch):
+            raise ValueError(
+                f"'{self.directory}' has no epoch that all {len(saved)} workers have saved. Their "
+                f"last ones are {latest}. Resume with the same workers, each with its files."
+            )
+        if epoch:
+            self.model.load_weights(found[f"{prefix}{epoch}"])
+        return epoch or None

@@ -1,0 +1,112 @@
+"""Connects a model's `fit` and `evaluate` to the replicas that train it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt._distribution import batch_statistics, held, pace, stock, weighting, world
+from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.optimizers import communicator_of
+from tf_fusedopt._fit import hooks
+
+# Beside the optimizer's config, where Keras ignores it. A stock class would refuse it inside.
+SAVED_ARGUMENTS = "distribution"
+
+
+class TeamCallback(keras.callbacks.Callback):
+    """One of ours, for a model that several processes may train."""
+
+    communicates = True  # Then every process must have it.
+
+    def set_model(self, model: keras.Model) -> None:
+        _keras_2.refuse(model)
+        super().set_model(model)
+        hooks.around(model, "make_train_function", _make_train_function)
+
+    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
+        """At the start of `fit`, before any `on_train_begin`. It may reorder `callbacks`."""
+
+
+def attach(model: keras.Model) -> None:
+    """After each `compile`."""
+    hooks.around(model, "make_train_function", _make_train_function)
+    hooks.around(model, _compat.MAKE_FUNCTION, _make_function)
+    hooks.around(model, "get_compile_config", _get_compile_config)
+    if model.distribute_strategy.num_replicas_in_sync > 1:
+        hooks.around(model, _compat.BUILD_ON_BATCH, _build_on_batch)
+        _connect_stock_optimizers(model)
+
+
+def _get_compile_config(model: keras.Model, get: Any) -> Any:
+    config = get()
+    communicators = {
+        name: communicator_of(each) for name, each in held.optimizers_of(model).items()
+    }
+    saved = {name: each.saved_arguments for name, each in communicators.items() if each}
+    if (
+        any(saved.values())
+        and isinstance(config, dict)
+        and isinstance(config.get("optimizer"), dict)
+    ):
+        config["optimizer"][SAVED_ARGUMENTS] = saved
+    return config
+
+
+def _connect_stock_optimizers(model: keras.Model) -> None:
+    for optimizer in held.stepped_by_fit(model).values():
+        stock.connect_under(model.distribute_strategy, optimizer)
+
+
+def _build_on_batch(model: keras.Model, build: Any, iterator: Any = None, **given: Any) -> None:
+    """Keras would try to average the first batch over the replicas."""
+    if iterator is None:
+        return build(**given)
+    epochs, communicator = _compat.Epochs(iterator), held.team_of(model)
+    if communicator.processes > 1:
+        epochs.shuffle_alike(lambda: communicator.share(random.getrandbits(31))[0])
+    own = model.distribute_strategy.experimental_local_results(epochs.first_batch())[0]
+    return build(data_batch=weighting.with_one_sample_at_least(own))
+
+
+def _make_function(model: keras.Model, make: Any, plain_step: _compat.Step) -> Callable[[Any], Any]:
+    communicator = held.team_of(model)
+    if communicator.shares_batches:
+        _connect_stock_optimizers(model)  # A custom `compile` may have added some.
+        batch_statistics.synchronize_keras_layers()
+
+    def step(data: Any) -> Any:
+        with hooks.setting(batch_statistics.training, _trainers_of(model) or Communicator()):
+            if communicator.local_replicas == 1:
+                return plain_step(data)
+            with _compat.keeping_added_losses(model):
+                return plain_step(data)
+
+    return communicator.step_function(model, step, _compat.with_choice_of_xla(model, make))
+
+
+def _trainers_of(model: keras.Model, is_meant: bool = True) -> Communicator | None:
+    """A step of the user's own may communicate in any way, if it `is_meant` to."""
+    is_custom = type(model).train_step is not keras.Model.train_step
+    everyone = world.around(model.distribute_strategy) if is_custom and is_meant else None
+    return held.communicator_in(model) or everyone
+
+
+def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
+    function, fit = make(*arguments, **options), _compat.running_fit()
+    if fit is None or fit.model is not model or not fit.epochs.claim():
+        return function
+    listed = fit.callbacks.callbacks
+    listed[:] = (each for each in listed if not isinstance(each, pace.Pace))  # It may be reused.
+    ours = [each for each in listed if isinstance(each, TeamCallback)]
+    for each in ours:
+        each.prepare(listed, fit.epochs)
+    communicator = _trainers_of(model, is_meant=bool(ours))
+    if communicator and communicator.processes > 1:
+        communicating = [type(each).__name__ for each in ours if each.communicates]
+        listed.append(pace.Pace(fit, communicator, communicating))
+    return function

@@ -1,0 +1,1 @@
+"""What is read from a traced graph, or changed in it."""

@@ -1,0 +1,161 @@
+"""The one walk over a traced graph. Everything else asks it what reads a variable, and when."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import tensorflow as tf
+
+from tf_fusedopt import _compat
+
+Value = TypeVar("Value")
+
+_READS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
+    | {"Identity"}
+)
+# What they return is the variable's own memory, or XLA computes it where it is used.
+_VIEWS = frozenset(
+    {"ReadVariableOp", "Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims"}
+    | {"Cast", "Transpose"}
+)
+_LOOPS = ("While", "StatelessWhile")  # They return each handle where they take it.
+_BACKWARD_SCOPES = frozenset({"gradient_tape", "gradients"})
+
+
+class Use(NamedTuple):
+    operation: tf.Operation
+    may_write: bool
+    # Whether it hands the variable on under another name, whose uses TensorFlow does not order.
+    renames: bool
+
+
+class Index:
+    """Of the ops that a graph has by now. A variable's key is the `id` of its own handle."""
+
+    def __init__(self, graph: tf.Graph | None = None) -> None:
+        self.graph = graph or tf.compat.v1.get_default_graph()
+        self.operations: list[tf.Operation] = self.graph.get_operations()
+
+    @functools.cached_property
+    def uses(self) -> Mapping[int, list[Use]]:
+        keys = {id(inner): {_key_of(outer)} for outer, inner in self.graph.captures}
+        uses: dict[int, list[Use]] = {}
+        for op in self.operations:
+            taken = {
+                position: keys.get(id(each), {id(each)})
+                for position, each in enumerate(op.inputs)
+                if each.dtype == tf.resource
+            }
+            if not taken:
+                continue
+            given = [each for each in op.outputs if each.dtype == tf.resource]
+            is_loop, everything = op.type in _LOOPS, set().union(*taken.values())
+            keys |= {id(each): taken[each.value_index] if is_loop else everything for each in given}
+            renames = not is_loop and any(each.consumers() for each in given)
+            read_only = taken if op.type in _READS else _compat.read_only_inputs(op)
+            for position, own in taken.items():
+                for key in own:
+                    uses.setdefault(key, []).append(Use(op, position not in read_only, renames))
+        return uses
+
+    def uses_of(self, variable: tf.Variable) -> Sequence[Use]:
+        return self.uses.get(_key_of(variable.handle), ())
+
+    def readers_of(self, variable: tf.Variable) -> Iterator[tf.Operation]:
+        """The ops that compute with it, past those that only view it."""
+        pending = [use.operation for use in self.uses_of(variable)]
+        while pending:
+            if (op := pending.pop()).type in _VIEWS:
+                pending += (reader for each in op.outputs for reader in each.consumers())
+            else:
+                yield op
+
+    @functools.cached_property
+    def python_calls(self) -> list[tf.Operation]:
+        """These can use any variable, with no handle in the graph."""
+        return [op for op in self.operations if "PyFunc" in op.type]
+
+    def hides_uses(self) -> bool:
+        renames = any(use.renames for uses in self.uses.values() for use in uses)
+        return renames or bool(self.python_calls)
+
+    def stateful(self) -> list[tf.Operation]:
+        return [op for op in self.operations if op.op_def.is_stateful]
+
+    def live(self) -> set[tf.Operation]:
+        """All but the ops that lead to no result and no write."""
+        writes = (use.operation for uses in self.uses.values() for use in uses if use.may_write)
+        return set(ancestors([*(each.op for each in self.graph.outputs), *writes], control=False))
+
+    def passes(self) -> list[tf.Operation]:
+        """The ops of the backward passes, and all that these need."""
+        return ancestors(filter(is_backward, self.operations))
+
+    def types(self) -> set[str]:
+        """Of its ops, and of those in the functions that it calls."""
+        definition = self.graph.as_graph_def()
+        functions = definition.library.function
+        nodes = [*definition.node, *(node for each in functions for node in each.node_def)]
+        return {node.op for node in nodes} - {each.signature.name for each in functions}
+
+    def first_after(self, targets: Sequence[tf.Operation]) -> dict[tf.Operation, int]:
+        """For each op, the position of the first of `targets` that is computed from its values."""
+        first = {op: position for position, op in reversed(list(enumerate(targets)))}
+        for op in reversed(self.operations):
+            # XLA knows a shape without its input.
+            if op in first and op.type not in ("Shape", "ShapeN", "Size", "Rank"):
+                for source in inputs_of(op, control=False):
+                    first[source] = min(first.get(source, first[op]), first[op])
+        return first
+
+
+def ancestors(last: Iterable[tf.Operation], control: bool = True) -> list[tf.Operation]:
+    """With `last` themselves, each after its inputs."""
+    done: dict[tf.Operation, None] = {}
+    pending, seen = [(each, False) for each in last], set()
+    while pending:
+        op, is_complete = pending.pop()
+        if is_complete:
+            done[op] = None
+        elif op not in seen:
+            seen.add(op)
+            pending += [(op, True), *((each, False) for each in inputs_of(op, control))]
+    return list(done)
+
+
+def folded(
+    last: Iterable[tf.Operation],
+    value_of: Callable[[tf.Operation, list[Value]], Value],
+    control: bool = True,
+) -> dict[tf.Operation, Value]:
+    """A value for each of the `ancestors`, from the values of its inputs."""
+    values: dict[tf.Operation, Value] = {}
+    for op in ancestors(last, control):
+        values[op] = value_of(op, [values[each] for each in inputs_of(op, control)])
+    return values
+
+
+def inputs_of(op: tf.Operation, control: bool = True) -> list[tf.Operation]:
+    return [*(each.op for each in op.inputs), *(op.control_inputs if control else ())]
+
+
+def made_here(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
+    """The ops of those that the graph which is being traced computes."""
+    graph = tf.compat.v1.get_default_graph()
+    return [each.op for each in tensors if tf.is_symbolic_tensor(each) and each.graph is graph]  # type: ignore[union-attr]
+
+
+def is_backward(op: tf.Operation) -> bool:
+    return not _BACKWARD_SCOPES.isdisjoint(op.name.split("/")[:-1])
+
+
+def _key_of(handle: tf.Tensor) -> int:
+    while tf.is_symbolic_tensor(handle):
+        captures = getattr(handle.graph, "captures", ())
+        if not (outer := [each for each, inner in captures if inner is handle]):
+            break
+        (handle,) = outer
+    return id(handle)

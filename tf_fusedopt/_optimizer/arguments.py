@@ -1,0 +1,169 @@
+"""Checks of the optimizers' arguments. Each returns the value as a plain Python type."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._graph import regularizers
+from tf_fusedopt._ops.selection import IMPLEMENTATIONS
+from tf_fusedopt._state.precision import ACCUMULATOR_DTYPES, MASTER_WEIGHTS, STATE_DTYPES
+
+Check = Callable[[str, Any], Any]
+Checks = Mapping[str, Check]
+
+
+def _refuse(name: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
+
+
+@dataclass(frozen=True)
+class Real:
+    """The check of a real number. An optimizer's attribute with it may also be given a source."""
+
+    wanted: str
+    holds: Callable[[float], bool]
+    may_be_none: bool = False
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if value is None and self.may_be_none:
+            return None
+        is_array = isinstance(value, np.ndarray | tf.Tensor) and not tf.is_symbolic_tensor(value)
+        number = np.asarray(value).item() if is_array and value.shape == () else value
+        if isinstance(number, bool) or not isinstance(number, numbers.Real):
+            raise _refuse(name, self.wanted, value)
+        if not self.holds(float(number)):
+            raise _refuse(name, self.wanted, value)
+        return float(number)
+
+
+finite = Real("a finite number", math.isfinite)
+at_least_zero = Real("a finite number that is not negative", lambda x: 0 <= x < math.inf)
+at_most_zero = Real("a finite number that is not above 0", lambda x: -math.inf < x <= 0)
+positive = Real("a finite number above 0", lambda x: 0 < x < math.inf)
+fraction = Real("a number in [0, 1]", lambda x: 0 <= x <= 1)
+below_one = Real("a number in [0, 1)", lambda x: 0 <= x < 1)
+# Infinity is a common way to get the norm without clipping.
+limit = Real("a number that is not negative", lambda x: x >= 0)
+
+
+def fractions(name: str, value: Any) -> tuple[float, ...]:
+    values = list(value) if isinstance(value, Sequence) or np.ndim(value) else [value]
+    if not values:
+        raise _refuse(name, "one or more numbers in [0, 1)", value)
+    return tuple(below_one(name, each) for each in values)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise _refuse(name, f"an integer of at least {least}", value)
+    return int(value)
+
+
+def at_least(least: int) -> Check:
+    return functools.partial(whole_number, least=least)
+
+
+def fixed(check: Real) -> Check:
+    """For a number that a traced step holds as a constant."""
+    return check.__call__
+
+
+def optional(check: Check) -> Check:
+    if isinstance(check, Real):
+        return replace(check, may_be_none=True)
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _unless_zero(check: Check) -> Check:
+    return lambda name, value: check(name, value) if value else value
+
+
+def power_of_two(name: str, value: Any) -> int:
+    if whole_number(name, value, 1).bit_count() != 1:
+        raise _refuse(name, "a power of two", value)
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise _refuse(name, "True or False", value)
+    return bool(value)
+
+
+def like(default: Any) -> Check:
+    """For an argument of which only the default is known."""
+    return flag if isinstance(default, bool) else finite
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    # Not the value itself: a dtype equals its name, but a config cannot hold it.
+    named = value.__name__ if isinstance(value, type) else getattr(value, "name", value)
+    if not isinstance(named, str) or named not in choices:
+        raise _refuse(name, f"one of {', '.join(map(repr, choices))}", value)
+    return str(named)
+
+
+def learning_rate(value: Any) -> Any:
+    return value if callable(value) else at_least_zero("learning_rate", value)
+
+
+def regularizer(name: str, value: Any) -> keras.Regularizer | None:
+    wanted = "a Keras L1, L2 or L1L2 regularizer"
+    try:
+        resolved = keras.regularizers.get(value)
+    except (TypeError, ValueError):
+        raise _refuse(name, wanted, value) from None
+    if resolved is not None and not regularizers.is_fusable(resolved):
+        raise _refuse(name, wanted, value)
+    return resolved
+
+
+# Keras's base class checks its own less closely.
+OF_KERAS: Checks = {
+    "weight_decay": optional(at_least_zero),
+    "clipnorm": optional(limit),
+    "clipvalue": optional(limit),
+    "global_clipnorm": optional(limit),
+    "loss_scale_factor": optional(fixed(positive)),
+    "gradient_accumulation_steps": _unless_zero(at_least(1)),
+    "use_ema": flag,
+    "ema_momentum": fraction,
+    "ema_overwrite_frequency": _unless_zero(at_least(1)),
+}
+COMMON: Checks = {
+    "regularizer": regularizer,
+    "decay_regularized": flag,
+    "accumulation_reduction": functools.partial(one_of, choices=("mean", "sum")),
+    "skip_nonfinite": optional(flag),
+    "implementation": functools.partial(one_of, choices=IMPLEMENTATIONS),
+    "state_dtype": functools.partial(one_of, choices=STATE_DTYPES),
+    "master_weights": functools.partial(one_of, choices=MASTER_WEIGHTS),
+    "accumulator_dtype": functools.partial(one_of, choices=ACCUMULATOR_DTYPES),
+    "shard_state": flag,
+}
+# In Keras's order.
+KERAS_DEFAULTS = {
+    **dict.fromkeys(("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")),
+    "use_ema": False,
+    "ema_momentum": 0.99,
+    **dict.fromkeys(
+        ("ema_overwrite_frequency", "loss_scale_factor", "gradient_accumulation_steps")
+    ),
+    "name": None,
+}
+COMMON_DEFAULTS = {
+    **dict.fromkeys(("regularizer", "skip_nonfinite", "exclusions", "groups")),
+    **dict.fromkeys(("decay_regularized", "shard_state"), False),
+    **dict.fromkeys(("state_dtype", "master_weights", "accumulator_dtype"), "float32"),
+    "accumulation_reduction": "mean",
+    "implementation": "auto",
+}

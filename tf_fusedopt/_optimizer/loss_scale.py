@@ -1,0 +1,252 @@
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _compat, _compat_saving, _keras_2
+from tf_fusedopt._distribution import agreement, world
+from tf_fusedopt._distribution.loss_scaling import finite_everywhere
+from tf_fusedopt._distribution.optimizers import communicator_of, fused_in
+from tf_fusedopt._optimizer import arguments, wrappers
+from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._optimizer.public import refuse_horovods_wrapper, serializable
+from tf_fusedopt._state.variables import value_of
+from tf_fusedopt._step import counts, deferral
+from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
+
+_PASSED_ON = frozenset(
+    {"exclude_from_layer_adaptation", "add_group", "groups", "summary"}
+    | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
+)
+
+
+@serializable
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Dynamic loss scaling for `mixed_float16`, inside the fused step.
+
+    Unscaling and the check for inf and NaN take no pass of their own, and layer regularizers stay
+    fused. On an overflow all replicas skip the update together, and the scale halves. It changes
+    only between accumulation windows.
+
+    Under `mixed_float16`, `compile` puts it around a fused optimizer by itself. Around a stock
+    optimizer it follows Keras's rule, with a floor under the scale, and with all replicas deciding
+    together. The inner optimizer's arguments can be read and assigned on it.
+
+    Example:
+        model.compile(optimizer=LossScaleOptimizer(FusedAdamW(), initial_scale=1024), loss="mse")
+
+    Args:
+        inner_optimizer: The optimizer that updates. Its `loss_scale_factor` is switched off.
+        initial_scale: The scale at the start.
+        dynamic_growth_steps: The scale doubles after this many updates in a row.
+        min_scale: The scale never falls below this.
+        name: The optimizer's name.
+        **legacy: What Keras's class takes from older configs, such as `dynamic=True`.
+    """
+
+    _awaits_scaled_loss = False
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        min_scale: float = 1.0,
+        name: str | None = None,
+        **legacy: Any,
+    ) -> None:
+        initial_scale = arguments.positive("initial_scale", initial_scale)
+        min_scale = arguments.positive("min_scale", min_scale)
+        growth = arguments.whole_number("dynamic_growth_steps", dynamic_growth_steps, 1)
+        if not 1 / MAX_SCALE <= min_scale <= initial_scale <= MAX_SCALE:
+            raise ValueError(
+                "`min_scale` must not exceed `initial_scale`, and both must lie in "
+                f"[2**-100, 2**100]. Received: {min_scale=}, {initial_scale=}"
+            )
+        _check_inner(inner_optimizer)
+        super().__init__(inner_optimizer, initial_scale, growth, name=name, **legacy)
+        self.min_scale = min_scale
+        for name in [name for name in vars(self) if self._is_the_inners(name)]:
+            delattr(self, name)  # The base class's own, which nothing reads.
+        # Not in `build`, so that a scale loaded before the first step is kept.
+        self.step_counter = self.add_variable((), "zeros", "int", name="step_counter")
+        self.dynamic_scale = self.add_variable(
+            (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
+        )
+        # Zeros in all variables reset an optimizer.
+        assign = self.dynamic_scale.assign
+        self.dynamic_scale.assign = lambda value: assign(
+            tf.where(tf.equal(value, 0), initial_scale, tf.cast(value, tf.float32))
+        )
+        _compat_saving.fit_to_checkpoints(self)
+
+    @classmethod
+    def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
+        """One that the user did not ask for, and whose custom step may not know of it."""
+        with _compat.in_strategy_of(inner):
+            wrapper = cls(inner, name="loss_scale_optimizer")
+        wrapper._awaits_scaled_loss = True
+        return wrapper
+
+    @classmethod
+    def in_place_of(cls, given: Any, inner: Any = None) -> LossScaleOptimizer:
+        """One with the settings and the scale of `given`, which may be Keras's, around `inner`."""
+        inner = inner or given.inner_optimizer
+        if isinstance(given, cls) and given.inner_optimizer is inner:
+            return given
+        floor = getattr(given, "min_scale", min(1.0, given.initial_scale))
+        with _compat.in_strategy_of(inner):
+            ours = cls(inner, given.initial_scale, given.dynamic_growth_steps, floor)
+            if hasattr(given, "dynamic_scale"):
+                ours.dynamic_scale.assign(max(float(value_of(given.dynamic_scale)), floor))
+                ours.step_counter.assign(given.step_counter)
+            if inner.built:
+                ours.build(_compat.trained_variables(inner))
+        return ours
+
+    def __str__(self) -> str:
+        return _keras_2.describe(self)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        refuse_horovods_wrapper(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PASSED_ON or self._is_the_inners(name):
+            return getattr(self.inner_optimizer, name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_inners(name):
+            _refuse_beside_a_scale(name, value)
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_inners(self, name: str) -> bool:
+        inner = vars(self).get("inner_optimizer")
+        return inner is not None and name in _arguments_of(inner.__class__)
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def build(self, var_list: Iterable[Any]) -> None:
+        if not self.built:
+            variables = list(var_list)
+            self.inner_optimizer.build(variables)
+            with _compat.overridden(self, use_ema=False, gradient_accumulation_steps=None):
+                keras.optimizers.Optimizer.build(self, variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        self._awaits_scaled_loss = False
+        for inner in fused_in(self):
+            inner._keeper.settle()  # It may bring the scale.
+        return keras.ops.multiply(loss, self.dynamic_scale)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Iterable[Any] | None = None,
+        count: Any = None,
+    ) -> None:
+        inner = self.inner_optimizer
+        if self._awaits_scaled_loss:
+            raise ValueError(
+                "The `mixed_float16` policy has brought a loss scale, but this step never called "
+                "`optimizer.scale_loss(loss)`, so its gradients would be divided by that scale. "
+                "Call it inside the tape, or pass `auto_scale_loss=False` to `compile`, or to "
+                "`hvd.DistributedOptimizer`."
+            )
+        if count is not None and not isinstance(inner, FusedOptimizer):
+            raise ValueError(f"Only a fused optimizer takes a `count`, not {type(inner).__name__}.")
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables is not None and len(grads) > 0:
+            self.build(variables)
+        # A subclass's own `apply` expects gradients that are unscaled, as Keras's wrapper gives.
+        if type(inner).apply is FusedOptimizer.apply:
+            loss_scale = DynamicLossScale(
+                self.dynamic_scale, self.step_counter, self.dynamic_growth_steps, self.min_scale
+            )
+            inner._apply(grads, variables, loss_scale, count)
+            return
+        count, communicator = counts.offered_to(inner, count), communicator_of(inner)
+        if later := deferral.current(communicator):
+            later.add(
+                lambda got: LossScaleOptimizer.apply(self, got[:-1], variables, count=got[-1]),
+                [*grads, count],
+                variables or _compat.trained_variables(inner),
+            )
+        else:
+            if communicator and not communicator.shares_batches:
+                chosen = variables or _compat.trained_variables(inner)
+                agreement.begin_step(communicator, inner, grads, chosen)
+            with counts.offered([inner], lambda _: count):
+                super().apply(grads, variables)
+            floored = tf.clip_by_value(self.dynamic_scale, self.min_scale, MAX_SCALE)
+            self.dynamic_scale.assign(floored)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        super().apply_gradients(grads_and_vars)
+        return self.iterations
+
+    def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
+        # Keras asks the first replica only, and takes it that the others agree.
+        communicator = communicator_of(self) or world.communicator_under(
+            tf.distribute.get_strategy()
+        )
+        return finite_everywhere(communicator, super().check_finite(grads))
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        # Keras's leaves out the inner optimizer's, which `variables` lists.
+        own = len(self.variables) - len(self.inner_optimizer.variables)
+        if self.built and len(weights) > own:
+            self.inner_optimizer.set_weights(weights[own:])
+        super().set_weights(weights[:own])
+
+    def save_own_variables(self, store: Any) -> None:
+        wrappers.save(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        wrappers.load(self, store)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "min_scale": self.min_scale}
+
+
+@functools.cache
+def _arguments_of(cls: type) -> frozenset[str]:
+    """Of an optimizer's constructor and its bases', less those that the wrapper has itself."""
+    constructors = (vars(each)["__init__"] for each in cls.__mro__ if "__init__" in vars(each))
+    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    return frozenset(names - {"self", "name", "learning_rate"})
+
+
+def _check_inner(inner: Any) -> None:
+    _keras_2.refuse(inner)
+    if not isinstance(inner, keras.optimizers.Optimizer) or isinstance(
+        inner, keras.optimizers.LossScaleOptimizer
+    ):
+        raise ValueError(
+            "`inner_optimizer` must be a Keras optimizer, and not a loss-scale wrapper. "
+            f"Received: inner_optimizer={inner!r}"
+        )
+    _refuse_beside_a_scale("skip_nonfinite", getattr(inner, "skip_nonfinite", None))
+
+
+def _refuse_beside_a_scale(name: str, value: Any) -> None:
+    if name == "loss_scale_factor" and value is not None:
+        raise ValueError("A dynamic loss scale takes the place of `loss_scale_factor`.")
+    if name == "skip_nonfinite" and value is not None and not value:
+        raise ValueError(
+            "A dynamic loss scale works by skipping overflows, so `inner_optimizer` cannot have "
+            "`skip_nonfinite=False`."
+        )

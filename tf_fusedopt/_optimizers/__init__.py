@@ -1,1 +1,0 @@
-"""The public optimizers and their base."""

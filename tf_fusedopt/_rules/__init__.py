@@ -1,0 +1,1 @@
+"""The public optimizers: each one's slots, arguments and formula."""

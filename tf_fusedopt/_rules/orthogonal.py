@@ -1,0 +1,104 @@
+"""Muon's step for a matrix: TensorFlow's matrix products, between two halves that fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._ops import interface, native
+from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
+from tf_fusedopt._ops.rule import Update, rule
+from tf_fusedopt._ops.scalar import Scalar
+
+
+def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps: int) -> tf.Tensor:
+    # In float64, where no square overflows.
+    norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
+    # Keras adds 1e-7, which shortens the step of a small gradient.
+    least = np.finfo(x.dtype.real_dtype.as_numpy_dtype).tiny if x.dtype.size > 2 else 2.0**-14
+    x *= tf.cast(1 / tf.maximum(norm, float(least)), x.dtype)
+    a, b, c = (tf.cast(each, x.dtype) for each in (a, b, c))
+    is_tall = x.shape[-2] > x.shape[-1]
+    for _ in range(steps):
+        gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
+        polynomial = b * gram + c * tf.matmul(gram, gram)
+        x = a * x + (tf.matmul(x, polynomial) if is_tall else tf.matmul(polynomial, x))
+    return x
+
+
+def resized(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
+    """An `rms_rate` of 0 stands for None."""
+    return x * tf.cast(tf.where(rms_rate > 0, rms_rate * math.sqrt(max(x.shape[:2])), 1), x.dtype)
+
+
+def _update_natively(
+    step: Step, operands: Sequence[Operand], square_sum: tf.Tensor | None
+) -> tf.Tensor:
+    """The first call advances the momenta and moves no weight. The second is a step of SGD."""
+    moving = [each for each in operands if each.gradient.source != Source.ABSENT]
+    earlier = [each.buffers.slots["momentum"].read_value() for each in moving]
+    if moving:
+        frozen = replace(_with_kernel(step, "heavy_ball"), scales=step.scales * [0.0, 1.0])
+        square_sum = native.update(frozen, [replace(e, averaged=False) for e in moving], square_sum)
+    later = [each.buffers.slots["momentum"].read_value() for each in moving]
+
+    def orthogonalize() -> list[tf.Tensor]:
+        return [_direction(step, *pair) for pair in zip(earlier, later, strict=True)]
+
+    closes = step.closes_window()
+    if moving and closes is not None and interface.is_host(moving[0].buffers.device):
+        # Inside a window the second call reads no direction, so anything of its shape will do.
+        directions = tf.nest.flatten(tf.cond(closes, orthogonalize, lambda: later))
+    else:
+        directions = orthogonalize()
+    directed = [
+        replace(each, gradient=Gradient(each.gradient.index, Source.DENSE, x), regularized=False)
+        for each, x in zip(moving, directions, strict=True)
+    ]
+    idle = [each for each in operands if each.gradient.source == Source.ABSENT]
+    plain = _with_kernel(step, "sgd")
+    plain = replace(plain, settings=replace(plain.settings, clip=Clip.NONE), divisor=tf.ones([]))
+    return native.update(plain, [*directed, *idle], square_sum)
+
+
+def _with_kernel(step: Step, kernel: str) -> Step:
+    own = replace(step.settings.rule, kernel=kernel, native_update=None)
+    return replace(step, settings=replace(step.settings, rule=own))
+
+
+def _direction(step: Step, earlier: tf.Tensor, later: tf.Tensor) -> tf.Tensor:
+    values, x = step.hyperparameters, later
+    if values["nesterov"]:
+        # The kernel keeps its clipped gradient to itself, but the momentum's change gives it away.
+        momentum = tf.cast(values["momentum"], tf.float32)
+        x = (later - earlier * momentum) + later * momentum
+    x = newton_schulz(x, values["muon_a"], values["muon_b"], values["muon_c"], values["ns_steps"])
+    return resized(x, values["rms_rate"])
+
+
+@rule(
+    "muon",
+    "momentum",
+    kernel="heavy_ball",
+    native_update=_update_natively,
+    shapes=lambda shape: (shape,) if len(shape) == 2 else None,
+    sample={"nesterov": True, "ns_steps": 2},
+)
+def muon(
+    step: Update,
+    momentum: Scalar,
+    nesterov: bool,
+    muon_a: Scalar,
+    muon_b: Scalar,
+    muon_c: Scalar,
+    ns_steps: int,
+    rms_rate: Scalar,
+) -> tf.Tensor:
+    m = step.slots["momentum"] = step.slots["momentum"] * momentum + step.gradient
+    x = step.gradient + m * momentum if nesterov else m
+    x = resized(newton_schulz(x, muon_a, muon_b, muon_c, ns_steps), rms_rate.exact)
+    return step.weight - x * step.rate

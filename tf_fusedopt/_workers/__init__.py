@@ -1,1 +1,0 @@
-"""Keras's `fit` on several `tf.distribute` workers."""

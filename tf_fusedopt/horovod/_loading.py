@@ -1,0 +1,93 @@
+"""Loads a model, and distributes its optimizers as they were."""
+
+from __future__ import annotations
+
+import json
+import warnings
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+
+from tf_fusedopt._distribution import held
+from tf_fusedopt._distribution.optimizers import Optimizer, innermost, sharding_of
+from tf_fusedopt._fit.replicated import SAVED_ARGUMENTS
+from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt.horovod import _legacy_file
+from tf_fusedopt.horovod._optimizer import DistributedOptimizer
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    compression: Any = hvd.Compression.none,
+    legacy_opts: bool = False,
+    **options: Any,
+) -> keras.Model:
+    """Loads a `.keras` or legacy `.h5` file, and distributes its optimizers, with their state.
+
+    Args:
+        filepath: The file.
+        custom_optimizers: Optimizer classes that are not registered with Keras.
+        custom_objects: As in `keras.saving.load_model`.
+        compression: As in `DistributedOptimizer`.
+        legacy_opts: Must be False.
+        **options: Other arguments of `DistributedOptimizer`, in the place of the saved ones.
+    """
+    if legacy_opts:
+        raise ValueError("Keras 3 has no legacy optimizers, so `legacy_opts` must be False.")
+    known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
+    with warnings.catch_warnings():
+        # A shard is read again below, once the optimizer knows its rank.
+        warnings.filterwarnings("ignore", ".*lacks the shards of other")
+        model = keras.saving.load_model(filepath, custom_objects=known)
+    is_legacy = str(filepath).endswith((".h5", ".hdf5"))
+    if is_legacy and getattr(model, "optimizer", None) is not None:
+        _compile_with(model, _legacy_file.optimizer_in(filepath, model, known), known)
+    places, has_shards = list(held.places_in(model)), False
+    saved = {} if is_legacy else _saved_arguments(Path(filepath))
+    for name, optimizer in held.optimizers_of(model).items():
+        own = saved.get(name, {}) | options
+        _take_back_window(innermost(optimizer), own.get("backward_passes_per_step"))
+        distributed = DistributedOptimizer(optimizer, compression=compression, **own)
+        has_shards |= sharding_of(distributed) is not None
+        for place in places:
+            if place.optimizer is optimizer and distributed is not optimizer:
+                if place.name == held.COMPILED and held.trains_alone(model):
+                    _compile_with(model, distributed, known)
+                else:
+                    place.replace(distributed)
+    if has_shards and not is_legacy:
+        model.load_weights(filepath)
+    return model
+
+
+def _saved_arguments(path: Path) -> dict[str, Any]:
+    """A model that is not on this machine, or that has a compile config of its own, has none."""
+    if not path.exists():
+        return {}
+    config = json.loads(
+        ((path if path.is_dir() else zipfile.Path(path)) / "config.json").read_text()
+    )
+    return ((config.get("compile_config") or {}).get("optimizer") or {}).get(SAVED_ARGUMENTS, {})
+
+
+def _compile_with(model: keras.Model, optimizer: Optimizer, known: dict[str, Any]) -> None:
+    config = keras.saving.deserialize_keras_object(model.get_compile_config(), known)
+    model.compile(**{**config, "optimizer": optimizer})
+
+
+def _take_back_window(loaded: Optimizer, passes: int | None) -> None:
+    window = loaded.gradient_accumulation_steps
+    if window and passes == window:
+        loaded.gradient_accumulation_steps = None  # The saved window is that argument's.
+    elif window and passes is None and not isinstance(loaded, FusedOptimizer):
+        warnings.warn(
+            f"The loaded optimizer averages {window} micro-steps. If it was made with "
+            "`backward_passes_per_step`, pass that to `load_model` too.",
+            stacklevel=3,
+        )
