@@ -11,7 +11,9 @@ from tf_fusedopt._optimizer.base import FusedOptimizer
 OPTIMIZERS = [
     cls
     for cls in map(vars(fo).get, fo.__all__)
-    if isinstance(cls, type) and issubclass(cls, FusedOptimizer)
+    if isinstance(cls, type)
+    and issubclass(cls, FusedOptimizer)
+    and cls is not fo.ElementwiseOptimizer
 ]
 _SCHEDULE = keras.optimizers.schedules.CosineDecay(0.1, 9)
 FEATURES = {

@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 from keras.src.losses.loss import apply_mask
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
@@ -86,6 +87,18 @@ class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
 
     def _finalize_ema_values(self) -> None:
         self._keep_swapped()
+
+
+@contextlib.contextmanager
+def unswapped(swap: keras.callbacks.SwapEMAWeights, finalizes: bool) -> Iterator[None]:
+    """Takes back its swap for a moment. Then it `finalizes`, as it does after a last epoch."""
+    swap._swap_variables()
+    try:
+        yield
+    finally:
+        swap._swap_variables()
+        if finalizes:
+            swap._finalize_ema_values()
 
 
 class Epochs:
@@ -305,6 +318,16 @@ def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
 def has_added_losses(model: keras.Model) -> bool:
     """Whether the last call has brought any, by `add_loss` or an activity regularizer."""
     return any(layer._get_own_losses() for layer in all_layers(model))
+
+
+@contextlib.contextmanager
+def as_on_one_device() -> Iterator[None]:
+    """Hides the strategy from the calling replica."""
+    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
 
 
 def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:

@@ -47,10 +47,10 @@ def test_an_unbuilt_model_sees_each_shuffled_sample_once():
 def test_what_cannot_work_is_refused():
     world, data = workers(), regression_data()
     model = compiled(world, fo.FusedSGD)
-    with pytest.raises(
-        ValueError, match="`fit`'s steps in an epoch: worker 0 has 4, and worker 1 has 3"
-    ):
+    with pytest.raises(ValueError, match="number of batches: worker 0 has 4, and worker 1 has 3"):
         world.fit(model, regression_data(32 - 8 * world.process), 8)
+    with pytest.raises(ValueError, match="number of batches: worker 0 has 1, and worker 1 has 2"):
+        model.evaluate(*regression_data(8 + world.process), 8, verbose=0)
     with pytest.raises(ValueError, match="differ in `fit`'s validation"):
         world.fit(model, data, 8, validation_data=data if world.process else None)
     model.optimizer.iterations.assign(world.process)

@@ -80,7 +80,8 @@ def case_of_loss(case):
     tokens = np.array([[1, 2, 3], [4, 0, 0], [2, 2, 2]]), np.ones((3, 3, 2), "float32")
     return {
         "mean": ("mse", small_model, (x, y)),
-        "scalar_mean": (lambda a, b: tf.reduce_mean((a - b) ** 2), small_model, (x, y)),
+        "scalar_root": (lambda a, b: tf.sqrt(mse()(a, b)), small_model, (x, y)),
+        "scalar_mean": (lambda a, b: tf.reduce_mean(abs(a - b)) + mse()(a, b), small_model, (x, y)),
         "scalar_sum": (lambda a, b: tf.reduce_sum((a - b) ** 2) / 3, small_model, (x, y)),
         "mean_and_sum": ([mse(), mse("sum")], two_heads, (x, [y, y])),
         "mask": ("mse", with_a_mask, tokens),
@@ -89,7 +90,16 @@ def case_of_loss(case):
     }[case]
 
 
-@scenario(EVERYWHERE, "mean", "scalar_mean", "scalar_sum", "mean_and_sum", "mask", "weights")
+@scenario(
+    EVERYWHERE,
+    "mean",
+    "scalar_mean",
+    "scalar_sum",
+    "scalar_root",
+    "mean_and_sum",
+    "mask",
+    "weights",
+)
 def a_batch_is_split_2_and_1(world, case):
     (loss, build, data), sgd = case_of_loss(case), functools.partial(fo.FusedSGD, 0.5)
     model = compiled(world, sgd, loss, build)
@@ -105,7 +115,7 @@ def a_batch_is_split_2_and_1(world, case):
     )
 
 
-@scenario(WITH_SHARED_BATCHES, "added", "scalar_mean", "mean_and_sum")
+@scenario(WITH_SHARED_BATCHES, "added", "scalar_root", "mean_and_sum")
 def a_replica_gets_no_sample(world, case):
     (loss, build, data), sgd = case_of_loss(case), functools.partial(fo.FusedSGD, 0.1)
     model = compiled(world, sgd, loss, build, run_eagerly=case == "mean_and_sum")
@@ -122,6 +132,25 @@ def a_window_with_uneven_parts_matches_the_large_batch(world):
     model = compiled(world, lambda: lamb(gradient_accumulation_steps=2))
     world.fit(model, data, 8)
     assert_close(model.weights, on_one_device(lamb, data, 13)[0].weights)
+
+
+@scenario(WITH_SHARED_BATCHES)
+def a_loss_may_be_computed_in_an_inner_function(world):
+    class Compiling(keras.Sequential):
+        def train_step(self, data):
+            @tf.function(jit_compile=True)
+            def gradients(x, y):
+                with tf.GradientTape() as tape:
+                    loss = self.compute_loss(x, y, self(x))
+                return tape.gradient(loss, self.weights)
+
+            self.optimizer.apply(gradients(*data), self.weights)
+            return {}
+
+    loss, data = case_of_loss("scalar_mean")[0], regression_data(8)
+    model = compiled(world, fo.FusedSGD, loss, lambda: Compiling(small_model().layers))
+    world.fit(model, data, 8)
+    assert_close(model.weights, on_one_device(fo.FusedSGD, data, 8, loss)[0].weights)
 
 
 def normalized(synchronized=True):
@@ -191,10 +220,13 @@ def a_backup_resumes_exactly(world, case):
         if name not in models:
             models[name] = compiled(world, lambda: fo.FusedAdam(**options), build=build)
         folder = world.folder / f"{case}{world.process * (case == 'separate')}"
-        callbacks = [fo.SwapEMAWeights(swap_on_epoch=True), world.backup(folder)]
+        callbacks = [fo.SwapEMAWeights(swap_on_epoch=True), slower, world.backup(folder)]
         return world.fit(models[name], regression_data(24), 8, epochs, callbacks).epoch
 
-    models = {}
+    def halve(epoch, logs):
+        slower.model.optimizer.learning_rate = slower.model.optimizer.learning_rate / 2
+
+    models, slower = {}, keras.callbacks.LambdaCallback(on_epoch_end=halve)
     run("first", 1)
     assert run("resumed", 2) == [1]
     resumed = snapshot(models["resumed"].weights, models["resumed"].optimizer.variables)

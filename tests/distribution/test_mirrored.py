@@ -209,11 +209,14 @@ def test_another_strategy_is_refused():
         strategy.run(lambda: optimizer.apply([1.0], [weight]))
 
 
-@pytest.mark.parametrize("virtual", [1, 2])
-def test_workers_with_gpus_take_nccl_or_say_why_not(virtual, monkeypatch, caplog):
-    assert workers.default_options() is None
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+@pytest.mark.parametrize(("host", "virtual", "has_nccl"), [("b", 1, 1), ("b", 2, 0), ("a", 1, 0)])
+def test_workers_with_gpus_take_nccl_or_say_why_not(host, virtual, has_nccl, monkeypatch, caplog):
+    cluster = tf.train.ClusterSpec({"worker": ["a:1", f"{host}:2"]})
+    assert workers.default_options(cluster) is None
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("get_visible_devices", "list_physical_devices"):
+        monkeypatch.setattr(tf.config, name, lambda kind: ["a GPU"])
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: [None] * virtual)
-    options = workers.default_options()
-    assert (options and options.implementation.name) == ("NCCL" if virtual == 1 else None)
-    assert ("through the host" in caplog.text) == (virtual == 2)
+    options = workers.default_options(cluster)
+    assert (options and options.implementation.name) == ("NCCL" if has_nccl else None)
+    assert ("through the host" in caplog.text) != has_nccl

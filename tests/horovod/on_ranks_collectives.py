@@ -117,7 +117,7 @@ def test_ranks_that_have_run_out_of_data_join(reducer, mode):
             step()
         last = int(join())
         assert last == SIZE - 1
-        hvd.broadcast_variables([weight], last)
+        hvd.broadcast_variables([weight, *optimizer.variables], last)
         assert_close([weight], [[epoch * sum(range(2, 2 + SIZE))]])
 
 

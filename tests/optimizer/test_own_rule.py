@@ -156,6 +156,33 @@ def test_a_subclass_with_another_formula_does_not_get_the_kernel():
     assert_close([weight], [[1]])
 
 
+def test_a_mixin_changes_the_formula_and_a_subclass_some_defaults():
+    class Resting:
+        @staticmethod
+        def formula(step):
+            step.slots["momentum"] = step.gradient
+            return tf.nn.silu(step.weight)
+
+    weight = tf.Variable([0.0])
+    type("Mixed", (Resting, fo.FusedLion), {})(1.0).apply([tf.ones(1)], [weight])
+    assert_close([weight], [[0]])
+    optimizer = type("Slower", (AdEMAMix,), {"defaults": {"alpha": 2.0}})(0.1, 0.8)
+    assert (optimizer.alpha, optimizer.beta_1, optimizer.beta_2) == (2, 0.8, 0.999)
+    with pytest.raises(TypeError, match="Mixed has a `formula`, but is no `ElementwiseOptimizer`"):
+        type("Mixed", (Resting, fo.FusedLAMB), {})()
+
+
+def test_a_flag_that_changes_is_checked_again():
+    def formula(step, normalizes):
+        return momentum(step) / (tf.norm(step.gradient) if normalizes else 1)
+
+    weight, optimizer = tf.Variable([0.0]), rule_with(formula, None, {"normalizes": False})()
+    optimizer.apply([tf.ones(1)], [weight])
+    optimizer.normalizes = True
+    with pytest.raises(ValueError, match="mixes elements"):
+        optimizer.apply([tf.ones(1)], [weight])
+
+
 def storing(value):
     return lambda step: (step.slots.update(m=value(step)), step.weight)[1]
 
@@ -185,6 +212,16 @@ FAULTS = {
         "variable's shape",
     ),
     "rank": (lambda step: momentum(step) * step.weight.shape.rank, "variable's shape"),
+    "static": (
+        lambda step: momentum(step) * (0.5 if step.weight.shape.num_elements() else 2),
+        "variable's shape",
+    ),
+    "cond": (
+        lambda step: (
+            tf.cond(step.number > 1, lambda: step.weight, lambda: step.gradient) + momentum(step)
+        ),
+        "Use `tf.where`",
+    ),
     "noise": (lambda step: momentum(step) + tf.random.normal([]), "random numbers"),
     "branch": (lambda step: momentum(step) if step.number > 1 else step.weight, "Use `tf.where`"),
 }

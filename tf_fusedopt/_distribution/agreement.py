@@ -31,6 +31,7 @@ _ADVICE = {
     "the gradient": "Give all of them the same kinds, with zeros in place of None.",
     "the local variables": "Register the same ones on all. Their shapes may differ.",
     "the version": "Install the same versions everywhere.",
+    "the data": "Give all the same data and batch size. Each takes its part of every batch.",
     "`fit`": "Give `fit` the same arguments on all.",
 }
 

@@ -116,6 +116,10 @@ class Communicator:
         """The sum over all replicas, with a gradient."""
         return tensor
 
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The whole of a batch that the replicas share, with a gradient."""
+        return tensor
+
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
         """Runs `action` once in each process, on all its replicas' parts."""
         action([part])

@@ -43,6 +43,9 @@ class MirroredCommunicator(Communicator):
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
 
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tf.distribute.get_replica_context().all_gather(tensor, axis=0)
+
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
         tf.distribute.get_replica_context().merge_call(
             lambda strategy, parts: action(strategy.experimental_local_results(parts)), (part,)

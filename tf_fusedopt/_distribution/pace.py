@@ -53,12 +53,8 @@ class Pace(keras.callbacks.Callback):
         facts: dict[str, Any] = {"`fit`'s callbacks that communicate": sorted(communicating)}
         layers = _compat.all_layers(fit.model)
         facts["the synchronized layers"] = sum(map(is_synchronized, layers))
-        if communicator.shares_batches:  # Its data and its validation have collectives too.
-            facts |= {
-                "`fit`'s steps in an epoch": fit.epochs.steps,
-                "`fit`'s validation": fit.validation,
-            }
-            facts["`run_eagerly`"] = fit.model.run_eagerly
+        if communicator.shares_batches:  # Its losses and its validation have collectives too.
+            facts |= {"`fit`'s validation": fit.validation, "`run_eagerly`": fit.model.run_eagerly}
         agreement.require_alike(communicator, facts)
         self._may_stop = any(map(_may_stop_after_a_step, fit.callbacks.callbacks))
         self._voter = ThreadPoolExecutor(1)

@@ -6,59 +6,64 @@ a sum or a scalar as it is. Its logs multiply all of those by that number again.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._graph.reductions import Kind
 
 
 class Weighting:
-    """Of one replica's part. `whole` weighs the total loss by samples, and the rest amend that."""
+    """Of one replica's part. `whole` weighs the total loss by samples, and the rest amend that.
 
-    def __init__(self, communicator: Communicator, samples: tf.Tensor) -> None:
-        self._communicator, self._has_samples = communicator, samples > 0
-        own = tf.cast(samples, tf.float32)
-        self._share = tf.math.divide_no_nan(own * communicator.size, communicator.total(own))
+    Without `samples` it is for a function or a loop inside a step, which can have no collective.
+    The replicas then count alike.
+    """
+
+    def __init__(self, communicator: Communicator, samples: tf.Tensor | None) -> None:
+        self._communicator, self._samples = communicator, samples
+        self._share = tf.constant(1.0) if samples is None else self._share_of(samples)
 
     def whole(self, loss: tf.Tensor) -> tf.Tensor:
         """Only its gradient changes, as the logs go by samples already."""
-        return _reweighed(loss, self._unless_empty(loss), self._share)
 
-    def scalar_mean(self, loss: tf.Tensor) -> tf.Tensor:
-        return self._unless_empty(loss) / self._communicator.size
+        @tf.custom_gradient
+        def weighed(loss: tf.Tensor, share: tf.Tensor) -> Any:
+            # The mean of no samples is NaN.
+            return tf.where(share > 0, loss, 0), lambda upstream: (upstream * share, None)
+
+        return weighed(loss, tf.cast(self._share, loss.dtype))
 
     def summed(self, loss: tf.Tensor) -> tf.Tensor:
-        total = self._communicator.total(tf.stop_gradient(tf.cast(loss, tf.float32)))
-        return _reweighed(loss, total / self._communicator.size, self._undoing_samples(1.0))
+        return tf.math.divide_no_nan(loss, tf.cast(self._share, loss.dtype))
 
     def mean_over(self, loss: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
         """For a mean over the unmasked elements, or by the samples' weights."""
-        own = tf.stack([elements, elements * tf.cast(loss, tf.float32)])
-        count, total = tf.unstack(self._communicator.total(tf.stop_gradient(own)))
-        share = tf.math.divide_no_nan(elements * self._communicator.size, count)
-        return _reweighed(loss, tf.math.divide_no_nan(total, count), self._undoing_samples(share))
+        if self._samples is None:
+            return loss
+        return self.summed(loss) * tf.cast(self._share_of(elements), loss.dtype)
+
+    def scalar(self, loss: Callable[..., tf.Tensor], kind: Kind, arguments: Any) -> tf.Tensor:
+        """What stands for the whole batch's value, in a mean over the replicas by their samples."""
+        if kind not in (Kind.SUM, Kind.MEAN) and self._samples is not None:
+            arguments = tf.nest.map_structure(self._communicator.joined, arguments)
+        with _compat.as_on_one_device():  # Keras's losses inside it would divide by the replicas.
+            value = tf.convert_to_tensor(loss(*arguments))
+        if kind is Kind.SUM:
+            return self.summed(value) * self._communicator.size
+        return tf.where(self._share > 0, value, 0)
 
     def evened(self, count: tf.Tensor) -> tf.Tensor:
         """A window's count, for gradients that have their replica's weight already."""
         return self._communicator.total(count) / self._communicator.size
 
-    def _undoing_samples(self, share: Any) -> tf.Tensor:
-        return tf.math.divide_no_nan(share, self._share)
-
-    def _unless_empty(self, loss: tf.Tensor) -> tf.Tensor:
-        """The mean of no samples is NaN."""
-        return tf.where(self._has_samples, loss, tf.zeros_like(loss))
-
-
-def _reweighed(loss: tf.Tensor, value: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    @tf.custom_gradient
-    def reweighed(_: tf.Tensor, value: tf.Tensor, weight: tf.Tensor) -> Any:
-        return tf.identity(value), lambda upstream: (upstream * weight, None, None)
-
-    return reweighed(
-        loss, *(tf.stop_gradient(tf.cast(each, loss.dtype)) for each in (value, weight))
-    )
+    def _share_of(self, count: tf.Tensor) -> tf.Tensor:
+        """Over an even share."""
+        own = tf.stop_gradient(tf.cast(count, tf.float32))
+        return tf.math.divide_no_nan(own * self._communicator.size, self._communicator.total(own))
 
 
 def samples_in(data: Any) -> tf.Tensor:

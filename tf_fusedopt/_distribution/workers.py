@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -38,16 +39,27 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     """
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
-        super().__init__(cluster_resolver, communication_options or default_options())
+        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        super().__init__(
+            resolver, communication_options or default_options(resolver.cluster_spec())
+        )
 
 
-def default_options() -> tf.distribute.experimental.CommunicationOptions | None:
+def default_options(
+    cluster: tf.train.ClusterSpec,
+) -> tf.distribute.experimental.CommunicationOptions | None:
     """TensorFlow's own send every gradient through the host."""
     if not (gpus := tf.config.get_visible_devices("GPU")):
         return None
-    if any(len(tf.config.get_logical_device_configuration(each) or ()) > 1 for each in gpus):
+    jobs = [each for each in cluster.jobs if each in ("chief", "worker")]
+    hosts = [task.rpartition(":")[0] for job in jobs for task in cluster.job_tasks(job)]
+    are_dealt_out = "CUDA_VISIBLE_DEVICES" in os.environ or gpus != tf.config.list_physical_devices(
+        "GPU"
+    )
+    is_split = any(len(tf.config.get_logical_device_configuration(each) or ()) > 1 for each in gpus)
+    if is_split or (len(set(hosts)) < len(hosts) and not are_dealt_out):
         logging.getLogger("tf_fusedopt").warning(
-            "NCCL cannot use virtual GPUs, so the workers' gradients will go through the host."
+            "NCCL needs a whole GPU for each replica, so the gradients will go through the host."
         )
         return None
     nccl = tf.distribute.experimental.CommunicationImplementation.NCCL
@@ -110,8 +122,7 @@ class WorkersCommunicator(MirroredCommunicator):
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # Not `strategy.gather`, which goes through the host.
         whole = self._strategy.extended.call_for_each_replica(
-            lambda own: tf.distribute.get_replica_context().all_gather(own, axis=0),
-            (self._distributed(tensors),),
+            self.joined, (self._distributed(tensors),)
         )
         return list(self._strategy.experimental_local_results(whole))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,14 @@ class Checkpoint(TeamCallback):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
         self.directory = Path(directory)
+        self._swap: keras.callbacks.SwapEMAWeights | None = None  # One that runs before it.
 
     def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
-        """It must save before the averages take the weights' place."""
-        for position, each in enumerate(callbacks[: callbacks.index(self)]):
-            if isinstance(each, keras.callbacks.SwapEMAWeights) and each.swap_on_epoch:
-                callbacks.remove(self)
-                callbacks.insert(position, self)
-                return
+        earlier = callbacks[: callbacks.index(self)]
+        swaps = (each for each in earlier if isinstance(each, keras.callbacks.SwapEMAWeights))
+        self._swap = next((each for each in swaps if each.swap_on_epoch), None)
+        if self._swap:  # After what it takes for the last epoch, it drops the weights that train.
+            self._swap.set_params({**self._swap.params, "epochs": 0})
 
     def on_train_begin(self, logs: Any = None) -> None:
         _compat.set_first_epoch(self.model, self._restore())
@@ -49,7 +50,12 @@ class Checkpoint(TeamCallback):
         _compat.set_first_epoch(self.model, None)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        team.save_checkpoint(self.model, self.directory, {"epochs": epoch + 1})
+        with contextlib.ExitStack() as stack:
+            if self._swap:
+                stack.enter_context(
+                    _compat.unswapped(self._swap, epoch + 1 == self.params["epochs"])
+                )
+            team.save_checkpoint(self.model, self.directory, {"epochs": epoch + 1})
 
     def on_train_end(self, logs: Any = None) -> None:
         _compat.set_first_epoch(self.model, None)

@@ -15,8 +15,9 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import weighting, world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import fused_in
+from tf_fusedopt._distribution.weighting import Weighting
 from tf_fusedopt._fit import hooks
-from tf_fusedopt._graph import growth
+from tf_fusedopt._graph import reductions
 from tf_fusedopt._step import counts
 
 _UNREDUCED = ("none", None)
@@ -40,9 +41,13 @@ class _Batch:
     model: keras.Model
     data: Any
     communicator: Communicator
-    summing: dict[keras.Loss, bool]  # Of the functions that give a scalar. It outlasts the step.
+    kinds: dict[
+        keras.Loss, reductions.Kind
+    ]  # Of the functions that give a scalar. It outlasts the step.
     terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
-    weighting: weighting.Weighting | None = None  # Once `compute_loss` has weighed the replicas.
+    graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
+    weighting: Weighting | None = None  # Once `compute_loss` has weighed the replicas.
+    in_use: Weighting | None = None  # While it runs.
 
     def count(self, given: tf.Tensor | None) -> tf.Tensor | None:
         own = self._own_count() if given is None else given
@@ -83,7 +88,7 @@ def _make_test_function(model: keras.Model, make: Any, *arguments: Any, **option
 
 
 def _counting(model: keras.Model, plain_step: _compat.Step) -> _compat.Step:
-    summing: dict[keras.Loss, bool] = {}
+    kinds: dict[keras.Loss, reductions.Kind] = {}
 
     @functools.wraps(plain_step)
     def step(data: Any) -> Any:
@@ -93,7 +98,7 @@ def _counting(model: keras.Model, plain_step: _compat.Step) -> _compat.Step:
             data = weighting.without_a_static_zero(data)
         elif not takers:
             return plain_step(data)
-        batch = _Batch(model, data, communicator, summing)
+        batch = _Batch(model, data, communicator, kinds)
         with hooks.setting(_batch, batch), counts.offered(takers, batch.count):
             return plain_step(data)
 
@@ -105,9 +110,13 @@ def _compute_loss(model: keras.Model, compute: Any, *arguments: Any, **options: 
     # Whoever reduces such a loss has the weighing to do.
     if batch is None or batch.model is not model or _reductions_of(model) & {*_UNREDUCED}:
         return compute(*arguments, **options)
-    samples = weighting.samples_in(batch.data)
-    own = batch.weighting = batch.weighting or weighting.Weighting(batch.communicator, samples)
-    loss = compute(*arguments, **options)
+    if tf.compat.v1.get_default_graph() is not batch.graph:
+        own = Weighting(batch.communicator, None)
+    else:
+        samples = weighting.samples_in(batch.data)
+        own = batch.weighting = batch.weighting or Weighting(batch.communicator, samples)
+    with _compat.overridden(batch, in_use=own):
+        loss = compute(*arguments, **options)
     return None if loss is None else own.whole(loss)
 
 
@@ -133,22 +142,25 @@ def _call_loss(
     def call(*arguments: Any) -> tf.Tensor:
         values = loss.call(*arguments)
         batch.terms[position] = term = _term_of(loss.reduction, values, y_pred, sample_weight)
-        if term.is_scalar and batch.weighting and loss not in batch.summing:
-            batch.summing[loss] = growth.is_summed(loss.call, *arguments)
-        return values
+        if not (term.is_scalar and batch.in_use):
+            return values
+        if loss not in batch.kinds:
+            with _compat.as_on_one_device():
+                batch.kinds[loss] = reductions.kind_of(loss.call, *arguments)
+        return batch.in_use.scalar(loss.call, batch.kinds[loss], arguments)
 
     is_plain = loss.reduction not in _SUMS and type(loss).__call__ is keras.Loss.__call__
     value = (_with_call(loss, call) if is_plain else loss)(y_true, y_pred, sample_weight)
-    if batch.weighting is None:
+    if batch.in_use is None:
         return value
     term, value = batch.terms[position], tf.reduce_sum(value)  # Keras leaves an empty one a vector.
-    if loss.reduction == "sum" or batch.summing.get(loss):
-        return batch.weighting.summed(value)
+    if loss.reduction == "sum":
+        return batch.in_use.summed(value)
     if term.is_masked:
-        return batch.weighting.mean_over(value, term.elements)
+        return batch.in_use.mean_over(value, term.elements)
     # With weights Keras has spread a scalar over the samples again, and so taken a mean itself.
     is_undivided = term.is_scalar and sample_weight is None and _compat.mask_of(y_pred) is None
-    return batch.weighting.scalar_mean(value) if is_undivided else value
+    return value / batch.communicator.size if is_undivided else value
 
 
 def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:

@@ -9,7 +9,15 @@ from typing import Any
 import keras
 
 from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._distribution import batch_statistics, held, pace, stock, weighting, world
+from tf_fusedopt._distribution import (
+    agreement,
+    batch_statistics,
+    held,
+    pace,
+    stock,
+    weighting,
+    world,
+)
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import communicator_of
 from tf_fusedopt._fit import hooks
@@ -68,6 +76,7 @@ def _build_on_batch(model: keras.Model, build: Any, iterator: Any = None, **give
         return build(**given)
     epochs, communicator = _compat.Epochs(iterator), held.team_of(model)
     if communicator.processes > 1:
+        agreement.require_alike(communicator, {"the data's number of batches": epochs.steps})
         epochs.shuffle_alike(lambda: communicator.share(random.getrandbits(31))[0])
     own = model.distribute_strategy.experimental_local_results(epochs.first_batch())[0]
     return build(data_batch=weighting.with_one_sample_at_least(own))

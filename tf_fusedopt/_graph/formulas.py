@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._graph.index import Index, ancestors
@@ -18,7 +20,8 @@ _ELEMENTWISE = """
     IsFinite IsInf IsNan LeakyRelu Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr
     Maximum Minimum Mod Mul MulNoNan Neg NextAfter NotEqual OnesLike Pow Real RealDiv Reciprocal
     Relu Relu6 Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
-    Square SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike"""
+    Square SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike
+    IdentityN"""
 _SPREADING = ("Fill", "BroadcastTo")  # As in `ones_like`. Only these may take a shape.
 _WHY = "which would be wrong on a shard, and on the rows of a sparse gradient"
 
@@ -40,11 +43,14 @@ class _Slots(dict[str, Any]):
             self[name] = value
 
 
-def require_elementwise(rule: Rule, flags: Mapping[str, int], ranks: Iterable[int]) -> None:
-    """Traces it for variables of each rank, and for a shard, with sizes that are unknown."""
+def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[Any]) -> None:
+    """Traces it for a shard of unknown size, and for the extremes of each rank among `shapes`."""
+    by_size = sorted(filter(all, map(tuple, shapes)), key=math.prod)
+    extremes = [{len(each): each for each in order if each} for order in (by_size, by_size[::-1])]
+    tried = dict.fromkeys([(None,), *extremes[0].values(), *extremes[1].values()])
     try:
-        if len({_traced(rule, flags, rank) for rank in {1, *filter(None, ranks)}}) > 1:
-            raise ValueError(f"it depends on the variable's shape, {_WHY}")
+        if len({_traced(rule, flags, list(shape)) for shape in tried}) > 1:
+            raise ValueError(f"it depends on the variable's shape or on Python's state, {_WHY}")
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise ValueError(
             f"The formula of {rule.name} branches on a tensor in Python. Use `tf.where`."
@@ -53,20 +59,21 @@ def require_elementwise(rule: Rule, flags: Mapping[str, int], ranks: Iterable[in
         raise ValueError(f"The formula of {rule.name} cannot be used: {error}.") from error
 
 
-def _traced(rule: Rule, flags: Mapping[str, int], rank: int) -> tuple[Any, ...]:
-    """Its ops and their constants."""
-    shape = [None] * rank
+def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
+    """Its arithmetic and its numbers, less what only makes a tensor of that shape."""
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
         given = _Slots(zip(rule.slots, slots, strict=True))
         rate, counted = tf.cast(number, tf.float32), Scalar(number, tf.float32)
-        step = Update(weight, gradient, given, rate, None, None, counted)
+        step = Update(weight, gradient, given, rate, rate, None, counted)
+        step.weight  # noqa: B018  It is computed at its first use, which may be in a branch.
         result = rule.run(step, dict.fromkeys(rule.hyperparameters, number) | dict(flags))
         if unknown := [name for name in step.slots if name not in rule.slots]:
             raise ValueError(f"it assigns slot {unknown[0]!r}, but `slots` declares {rule.slots}")
         missed = given.unassigned if step.slots is given else set(rule.slots) - set(step.slots)
         if missed:
-            raise ValueError(f"it never assigns `step.slots[{min(missed)!r}]`")
+            slot = f"`step.slots[{min(missed)!r}]`"
+            raise ValueError(f"it never assigns {slot}. To keep its value, assign it to itself")
         results = {"the new weight": result} | {f"slot {n!r}": v for n, v in step.slots.items()}
         for name, value in results.items():
             is_tensor = tf.is_tensor(value) and value.shape.rank is not None
@@ -86,7 +93,17 @@ def _traced(rule: Rule, flags: Mapping[str, int], rank: int) -> tuple[Any, ...]:
         )
     operations = ancestors([each.op for each in graph.outputs])
     _require_no_mixing(operations, {each.op for each in graph.inputs if each.shape.rank})
-    return tuple((each.type, str(each.node_def.attr.get("value"))) for each in operations)
+    constants = (tf.get_static_value(op.outputs[0]) for op in operations if op.type == "Const")
+    numbers = {
+        x
+        for each in constants
+        if each.dtype.kind == "f" or not np.ndim(each)
+        for x in np.unique(each)
+    }
+    shaping = ("Const", "Shape", "OnesLike", "ZerosLike", *_SPREADING)
+    return frozenset(numbers - {0, 1}), *sorted(
+        op.type for op in operations if op.type not in shaping
+    )
 
 
 def _require_no_mixing(operations: Iterable[tf.Operation], of_elements: set[tf.Operation]) -> None:
@@ -95,6 +112,10 @@ def _require_no_mixing(operations: Iterable[tf.Operation], of_elements: set[tf.O
         if sources := [each.op for each in operation.inputs if each.op in of_elements]:
             if operation.type not in _SPREADING and any(each.type == "Shape" for each in sources):
                 raise ValueError(f"it depends on the variable's shape, {_WHY}")
+            if operation.type.endswith(("If", "Case", "While")):
+                raise ValueError(
+                    "it has a `cond` or a loop, which cannot be checked. Use `tf.where`"
+                )
             if operation.type not in allowed:
                 raise ValueError(f"its op {operation.type} mixes elements, {_WHY}")
             of_elements.add(operation)

@@ -114,9 +114,12 @@ def _with_signature(cls: Any) -> Any:
     """The class's constructor, for `help` and `inspect`."""
     own = vars(cls).get("__init__")
 
-    def __init__(self: Any, /, *given: Any, **named: Any) -> None:
+    def __init__(self: Any, *given: Any, **named: Any) -> None:
         (own.__get__(self) if own else super(cls, self).__init__)(*given, **named)
 
-    parameters = [Parameter("self", Parameter.POSITIONAL_ONLY), *cls._SIGNATURE.parameters.values()]
+    parameters = [
+        Parameter("self", Parameter.POSITIONAL_OR_KEYWORD),
+        *cls._SIGNATURE.parameters.values(),
+    ]
     vars(__init__)["__signature__"] = inspect.Signature(parameters)
     return __init__

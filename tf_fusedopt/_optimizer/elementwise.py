@@ -14,6 +14,7 @@ from tf_fusedopt._ops.rule import Rule, rule
 from tf_fusedopt._optimizer import hyperparameters
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._state.layout import Slot
+from tf_fusedopt._step.plan import Plan
 
 # The step's own hyperparameters, and the optimizer's attributes that its class lacks.
 _TAKEN = ("clip_limit", "l1", "l2", "built", "legacy", "formula", "min_scale", "inner_optimizer")
@@ -52,6 +53,10 @@ class ElementwiseOptimizer(FusedOptimizer):
     _RULE_OPTIONS: ClassVar[Mapping[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
+        if "defaults" in vars(cls) and "formula" not in vars(cls):
+            inherited = super(cls, cls).defaults  # type: ignore[misc]
+            is_reordered = inherited.keys() <= cls.defaults.keys()
+            cls.defaults = cls.defaults if is_reordered else {**inherited, **cls.defaults}
         super().__init_subclass__()
         if "_KERNELS" in vars(cls):
             _rules_of(_author_of(cls))  # The self-check finds them by their names.
@@ -69,17 +74,26 @@ class ElementwiseOptimizer(FusedOptimizer):
         return rules[None] if None in rules else rules[self._kernel()]
 
     def _build(self, given: Sequence[Any]) -> None:
+        self._check_formula(given)
+        super()._build(given)
+
+    def _plan(self, *arguments: Any, **options: Any) -> Plan:
+        self._check_formula(self._built.variables)  # A flag may have changed.
+        return super()._plan(*arguments, **options)
+
+    def _check_formula(self, variables: Sequence[Any]) -> None:
         if (own := self._rule()).kernel is None:
             flags = hyperparameters.flags_in(self._hyperparameters())
-            with tf.init_scope():
-                require_elementwise(own, flags, (len(each.shape) for each in given))
-        super()._build(given)
+            if not self.built or flags != vars(self).get("_checked_flags"):
+                with tf.init_scope():
+                    require_elementwise(own, flags, (each.shape for each in variables))
+                self.__dict__["_checked_flags"] = flags
 
 
 def _author_of(cls: type) -> type:
     """The last class to change the rule. A kernel does not compute a subclass's formula."""
-    changes = (each for each in cls.__mro__ if vars(each).keys() & {"formula", "slots"})
-    return next((each for each in changes if issubclass(each, ElementwiseOptimizer)), cls)
+    last = next(each for each in cls.__mro__ if vars(each).keys() & {"formula", "slots"})
+    return last if issubclass(last, ElementwiseOptimizer) else cls
 
 
 @functools.cache

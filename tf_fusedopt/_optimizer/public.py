@@ -27,6 +27,8 @@ def serializable(cls: Class) -> Class:
 
 
 def refuse_overrides(cls: type) -> None:
+    if hasattr(cls, "formula") and not hasattr(cls, "_KERNELS"):
+        raise TypeError(f"{cls.__name__} has a `formula`, but is no `ElementwiseOptimizer`.")
     for name in _NEVER_CALLED:
         owner = next((each for each in cls.__mro__ if name in vars(each)), None)
         if owner and owner.__module__.partition(".")[0] not in ("tf_fusedopt", "keras"):
