@@ -30,6 +30,7 @@ class Weight:
     decay_scale: float = 1.0
     orthogonalized: bool = False  # By Muon, which leaves the others to AdamW.
     slots: list = field(init=False)
+    last_step: float = 0.0  # The largest change by the rule, in its last update.
 
     def __post_init__(self):
         self.value = np.array(self.value, np.float64)
@@ -212,6 +213,7 @@ class Oracle:
         decay = self.adam_weight_decay if left_to_adamw else self.weight_decay
         decay = (decay or 0.0) * weight.decay_scale if self._decays(weight) else 0.0
         value, slots = getattr(self, f"_{self.rule}")(weight, g, rate * weight.rate_scale, decay)
+        weight.last_step = np.max(np.abs(value - weight.value), initial=0)
         if weight.rate_scale != 0:
             weight.value = np.where(weight.present, value, weight.value)
         for i, slot in enumerate(slots):

@@ -323,7 +323,9 @@ def follow_rounding(all_buffers, expected, before):
                 coarsest = unit
         # These rules read their slots back once they are rounded.
         reads_back = expected.rule in ("lamb", "adafactor", "muon")
-        bound = 2 * coarsest * reads_back * np.max(np.abs(weight.value - start))
+        # The error is a share of the rule's step, which an overwrite by the average may cancel.
+        moved = np.max(np.abs(weight.value - start))
+        bound = 2 * coarsest * reads_back * (moved and max(moved, weight.last_step))
         if buffers.rounds_weight:
             unit = 2**-10 if buffers.weight.dtype == tf.float16 else 2**-7
             bound += unit * (np.abs(weight.value) + np.abs(start))

@@ -214,7 +214,8 @@ def test_an_epoch_that_ends_early(steps, expected):
                     return epochs.end_early(batch)
                 yield first, last, batch
 
-        assert (epochs.claim(), _compat.running_fit().epochs.claim()) == (True, False)
+        epochs.claim()  # Where Horovod has been imported, our own hook has come first.
+        assert not _compat.running_fit().epochs.claim()
         epochs.filter(first_two)
         epochs.after_each(lambda: left.append(epochs.steps))
 
@@ -234,7 +235,9 @@ def test_arrays_are_shuffled_alike_whatever_the_seed():
 def test_the_statistics_of_a_batch(monkeypatch):
     stock = keras.layers.BatchNormalization
     monkeypatch.setattr(stock, "_moments", stock._moments)  # So that the hook is taken out.
-    _compat.hook_batch_statistics(lambda layer, own, *given: (own(*given)[0] + 1, [0.999]))
+    _compat.hook_batch_statistics(
+        lambda layer, own, *given: (own(*given)[0] + 1, tf.constant([0.999]))
+    )
     assert np.allclose(stock()(tf.ones([2, 3, 1]), training=True), -1)
 
 
@@ -245,7 +248,22 @@ def test_a_stock_optimizer_that_does_not_reduce(mirrored):
         assert tf.distribute.get_strategy() is mirrored
     _compat.leave_gradients_unreduced(optimizer)
     mirrored.run(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
-    assert float(weight) == -1
+    assert weight.numpy() == -1
+
+
+def test_a_replica_keeps_its_added_losses_and_can_hide_its_strategy(mirrored):
+    model = keras.Sequential()
+
+    def on_replica():
+        context = tf.distribute.get_replica_context()
+        with _compat.keeping_added_losses(model):
+            model._clear_losses()
+            model.add_loss(tf.cast(context.replica_id_in_sync_group, tf.float32))
+            context.all_reduce("SUM", tf.ones([]))
+            with _compat.as_on_one_device():
+                return sum(model.losses) + keras.losses.MeanSquaredError()([0.0], [2.0])
+
+    assert mirrored.experimental_local_results(mirrored.run(on_replica)) == (4, 5)
 
 
 def test_a_variable_that_no_strategy_mirrors(mirrored):

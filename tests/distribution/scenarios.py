@@ -44,7 +44,7 @@ def on_one_device(optimizer, data, batch, loss="mse", build=small_model, epochs=
 OPTIMIZERS = {
     "clip": lambda **more: fo.FusedLAMB(0.01, weight_decay=0.1, global_clipnorm=0.5, **more),
     "stock_clip": lambda: keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.1),
-    "own_rule": lambda: AdEMAMix(0.01, epsilon=0.01, shard_state=True, clipnorm=0.5),
+    "own_rule": lambda shards=True: AdEMAMix(0.01, epsilon=0.01, shard_state=shards, clipnorm=0.5),
 }
 
 
@@ -53,7 +53,8 @@ def fit_matches_one_device(world, case):
     build, data = functools.partial(small_model, "l2"), regression_data(24)
     model = compiled(world, OPTIMIZERS[case], build=build)
     history = world.fit(model, data, 8, 2).history
-    expected, losses = on_one_device(OPTIMIZERS[case], data, 8, build=build, epochs=2)
+    whole = functools.partial(OPTIMIZERS[case], *[False] * (case == "own_rule"))
+    expected, losses = on_one_device(whole, data, 8, build=build, epochs=2)
     assert_close([*model.weights, history["loss"]], [*expected.weights, losses])
     world.assert_alike(model.weights)
 

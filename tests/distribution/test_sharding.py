@@ -23,7 +23,7 @@ from tests.helpers import (
 )
 from tests.oracle import Oracle, Weight
 from tests.resuming import scope_of
-from tests.scenario import RULES, Spec
+from tests.scenario import RULES, Spec, path_for
 from tf_fusedopt._state import shards
 
 
@@ -59,7 +59,7 @@ WHOLE_MATRICES = ("adafactor", "muon")
 def test_every_rule_matches_its_whole_self(rule, implementation, mirrored):
     # Each set of options meets several rules. LARS needs both of its sums with `clipnorm`.
     name = "window" if rule == "lars" else list(OPTIONS)[list(RULES).index(rule) % 2]
-    options = OPTIONS[name] | {"implementation": implementation}
+    options = OPTIONS[name] | {"implementation": path_for(RULES[rule][0], implementation)}
     check_sharded(options, "eager", mirrored, rule=rule)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from examples.ademamix import AdEMAMix
 from tests.helpers import assert_close, in_mode, regression_data
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks
 from tests.horovod.on_ranks_xla import NOTICE
@@ -17,6 +18,7 @@ OPTIMIZERS = {
     "stock": lambda **options: keras.optimizers.SGD(0.1, 0.9, **options),
     "fused": lambda **options: fo.FusedSGD(0.1, 0.9, **options),
     "clipped": lambda **options: fo.FusedSGD(0.1, 0.9, global_clipnorm=0.5, **options),
+    "own": lambda **options: AdEMAMix(0.02, epsilon=0.1, **options),
     "sharded": lambda **options: fo.FusedSGD(0.1, 0.9, shard_state=True, **options),
 }
 FACTORS = {

@@ -44,7 +44,8 @@ class MirroredCommunicator(Communicator):
         return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
 
     def joined(self, tensor: tf.Tensor) -> tf.Tensor:
-        return tf.distribute.get_replica_context().all_gather(tensor, axis=0)
+        # An argument of the step has no device yet, which the collective needs.
+        return tf.distribute.get_replica_context().all_gather(tf.identity(tensor), axis=0)
 
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
         tf.distribute.get_replica_context().merge_call(
