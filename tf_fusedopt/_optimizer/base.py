@@ -23,7 +23,7 @@ from tf_fusedopt._optimizer.groups import ONE, Group, Groups
 from tf_fusedopt._optimizer.hyperparameters import is_set
 from tf_fusedopt._optimizer.keeper import Keeper
 from tf_fusedopt._optimizer.public import refuse_horovods_wrapper, refuse_overrides
-from tf_fusedopt._optimizer.tuning import Tunable
+from tf_fusedopt._optimizer.reassigning import Reassignable
 from tf_fusedopt._state import checkpoint, listing
 from tf_fusedopt._state.allocator import allocate
 from tf_fusedopt._state.header import Header
@@ -33,7 +33,7 @@ from tf_fusedopt._state.state import State
 from tf_fusedopt._state.variables import copies_of
 
 
-class FusedOptimizer(Tunable):
+class FusedOptimizer(Reassignable):
     """docs/api.md describes the arguments that all fused optimizers share."""
 
     def __init_subclass__(cls) -> None:

@@ -1,4 +1,4 @@
-"""Hyperparameters that can change after a step has been traced.
+"""How a step reads its hyperparameters. reassigning.py changes them.
 
 Plain numbers lie in one variable, which each assignment rewrites. A variable, a callable or a
 schedule is a source, which the step asks itself.

@@ -14,7 +14,7 @@ from tf_fusedopt._optimizer.stepping import Stepping
 from tf_fusedopt._state import variables as variable_state
 
 
-class Tunable(Stepping):
+class Reassignable(Stepping):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._check_of(name) is None:
             super().__setattr__(name, value)
