@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -111,8 +112,9 @@ class HorovodCommunicator(Communicator):
         return _collectives.share(value, self.options.process_set)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
+        vote = _vote_of(self.options.process_set, self.options.process_set.process_set_id)
         with tf.device("CPU:0"):
-            return _vote(tf.constant(numbers), self.options.process_set).numpy().tolist()
+            return vote(tf.constant(numbers)).numpy().tolist()
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -246,13 +248,16 @@ class HorovodCommunicator(Communicator):
         return _collectives.call(collective, tensor, name, process_set=process_set, **options)
 
 
-@tf.function(autograph=False)
-def _vote(own: tf.Tensor, ranks: hvd.ProcessSet) -> tf.Tensor:
+@functools.cache
+def _vote_of(ranks: hvd.ProcessSet, present_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
     """Traced, for a name of its own: eager collectives all have one, and may run beside it."""
-    with tf.device("CPU:0"):
-        return _collectives.call(
-            hvd.allreduce, own, "tf_fusedopt_vote", op=hvd.Max, process_set=ranks
-        )
+
+    def maximum(own: tf.Tensor) -> tf.Tensor:
+        options = {"op": hvd.Max, "process_set": ranks}
+        with tf.device("CPU:0"):
+            return _collectives.call(hvd.allreduce, own, "tf_fusedopt_vote", **options)
+
+    return tf.function(maximum, autograph=False).get_concrete_function(tf.TensorSpec([4], tf.int32))
 
 
 def _all_ranks() -> HorovodCommunicator | None:
