@@ -54,7 +54,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def __init_subclass__(cls) -> None:
         if "defaults" in vars(cls) and "formula" not in vars(cls):
-            inherited = super(cls, cls).defaults  # type: ignore[misc]
+            inherited = super(cls, cls).defaults
             is_reordered = inherited.keys() <= cls.defaults.keys()
             cls.defaults = cls.defaults if is_reordered else {**inherited, **cls.defaults}
         super().__init_subclass__()
