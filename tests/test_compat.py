@@ -190,7 +190,7 @@ def test_the_hooks_in_fit():
 class Seeing(keras.Model):
     def train_step(self, data):
         self.seen += data[0].numpy().tolist()
-        return {}
+        return {"loss": 0.0}  # Keras 3.12 needs a log.
 
 
 def samples_seen(prepare, **options):

@@ -48,6 +48,7 @@ class _Team:
 
     def latest(self, root: Path) -> int | None:
         """The last checkpoint that is complete for every process."""
+        self.share(None)  # One of them may still be putting it in place.
         complete = self.gather(lambda: files.complete(root))
         common = set(complete[0]).intersection(*complete)
         if any(complete) and not common:
