@@ -348,13 +348,13 @@ def test_a_trained_model_exports_for_serving(tmp_path):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        fo.FusedSGD(0.5, 0.8, True, True, regularizer="l1", accumulation_reduction="sum"),
+        fo.FusedSGD(0.5, 0.8, True, lazy=True, regularizer="l1", accumulation_reduction="sum"),
         fo.FusedAdam(0.5, 0.8, 0.7, 0.1, True, skip_nonfinite=True, implementation="portable"),
         fo.FusedAdamW(0.5, 0.3, decay_regularized=True),
-        fo.FusedLAMB(0.5, 0.8, 0.7, 0.1, False),
+        fo.FusedLAMB(0.5, 0.8, 0.7, 0.1, decay_in_trust_ratio=False),
         fo.FusedLARS(0.5, 0.8, 0.7, 0.1, True),
-        fo.FusedLion(0.5, 0.8, 0.7, True),
-        fo.FusedRMSprop(0.5, 0.8, 0.7, 0.1, True, True),
+        fo.FusedLion(0.5, 0.8, 0.7, lazy=True),
+        fo.FusedRMSprop(0.5, 0.8, 0.7, 0.1, True, lazy=True),
         fo.DGCMomentum(0.5, 0.8, True, (0.5, 0.7), 2, 3, 4, False),
         fo.DistributedFusedLAMB(0.5, 0.8, 0.7, 0.1, False, False, 2, True, 16, False, False),
         fo.LossScaleOptimizer(fo.FusedSGD(), 8.0, 3, 2.0),
