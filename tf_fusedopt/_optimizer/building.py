@@ -35,7 +35,6 @@ class _Built:
     variables: list[Any]
     index_of: dict[Hashable, int]
     choices: list[selection.Choice]
-    native: set[int]
     hyperparameters: list[str]  # Their order in the state.
     traced: bool = False
     sparse: set[int] = field(default_factory=set)
@@ -90,7 +89,7 @@ class Buildable(Declared):
                 self.name, layout, self._state.entries, rows, variables, native, self._micro_step
             )
             index_of = {key: index for index, key in enumerate(distinct)}
-            built = _Built(variables, index_of, choices, native, list(values))
+            built = _Built(variables, index_of, choices, list(values))
             built.formats_are_open = any(row.dense_format is not None for row in rows)
             # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
             try:

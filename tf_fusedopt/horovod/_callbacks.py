@@ -68,10 +68,10 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
             for variable in self._local.variables:
                 optimizer.register_local_var(variable)
         is_complete = all(_collectives.share(held.has_all_weights(model), process_set))
-        if not is_complete and not any(map(communicator_of, held.stepped_by_fit(model).values())):
+        if not is_complete and not held.communicator_in(model):
             raise ValueError("Build the model before `fit`, or use `hvd.DistributedOptimizer`.")
-        if is_complete and held.trains_alone(model) and not model.optimizer.built:
-            model.optimizer.build(model.trainable_weights)
+        if is_complete and held.trains_alone(model):
+            held.build(model.optimizer, model.trainable_weights)
 
         ready = []
         for optimizer, trained in _common_optimizers(model, process_set):
