@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +13,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from benchmarks import cases
-from benchmarks.network import limited_link
+from benchmarks.network import enter_own_network, limited_links
 from benchmarks.output import print_table, three_digits
 from benchmarks.ranks import init_with_horovods_fusion, report, reports_of, run_ranks
 from benchmarks.timing import Step, race
@@ -30,7 +28,7 @@ def _optimizers() -> dict[str, Any]:
     return {
         "FusedSGD": fo.FusedSGD(1e-3, 0.9, implementation="native"),
         "DGC": fo.DGCMomentum(1e-3, implementation="native"),
-        "DGC, min_size=1024": fo.DGCMomentum(1e-3, min_size=1024, implementation="native"),
+        "DGC, min_size=512": fo.DGCMomentum(1e-3, min_size=512, implementation="native"),
     }
 
 
@@ -71,13 +69,12 @@ def _on_rank(rounds: int) -> None:
         report([name, f"{sent:,}", *map(three_digits, figures)])
 
 
-def _two_ranks(rounds: int, rate: str | None) -> None:
-    if rate and not os.environ.get("IN_OWN_NETWORK"):
-        command = ["unshare", "--net", sys.executable, "-m", "benchmarks.dgc", *sys.argv[1:]]
-        os.execvpe(command[0], command, os.environ | {"IN_OWN_NETWORK": "1"})
-    with limited_link(rate) if rate else contextlib.nullcontext() as network:
+def _two_ranks(rounds: int, megabits: int | None) -> None:
+    if megabits:
+        enter_own_network()
+    with limited_links(2, megabits) if megabits else contextlib.nullcontext() as network:
         outcomes = run_ranks(2, ["-m", "benchmarks.dgc", "rank", "--rounds", rounds], 1800, network)
-    title = f"Two ranks on {f'a {rate} link' if rate else 'loopback'}"
+    title = f"Two ranks on {f'a link of {megabits} Mbit/s' if megabits else 'loopback'}"
     columns = "Bytes sent", "Times fewer", "Exchange and update, ms", "Speed-up over the best dense"
     print_table([title, *columns], reports_of(outcomes))
 
@@ -85,7 +82,7 @@ def _two_ranks(rounds: int, rate: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dgc", description=__doc__)
     parser.add_argument("part", choices=["cost", "exchange", "rank"], help="exchange starts ranks")
-    parser.add_argument("--rate", help="such as 1gbit; needs root. The default is loopback.")
+    parser.add_argument("--rate", type=int, help="in Mbit/s; needs root. The default is loopback.")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")

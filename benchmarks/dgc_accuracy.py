@@ -19,7 +19,11 @@ from examples.fashion_mnist import read_split
 
 _RANKS, _BATCH_SIZE, _EPOCHS = 2, 64, 6
 _WARM_UP = (0.75, 0.9375, 0.984375, 0.996, 0.999)
-_MASKING = {"Dense": None, "DGC": True, "DGC, no momentum masking": False}
+_OPTIONS: dict[str, dict[str, Any] | None] = {
+    "Dense": None,
+    "DGC": {},
+    "DGC, min_size=512": {"min_size": 512},
+}
 
 
 class _Recorder(keras.callbacks.Callback):
@@ -36,7 +40,7 @@ class _Recorder(keras.callbacks.Callback):
         self.curve.append((self.sent, float(np.mean(np.argmax(self.model(images), 1) == labels))))
 
 
-def _train(folder: Path, masking: bool | None, seed: int) -> list[tuple[int, float]]:
+def _train(folder: Path, options: dict[str, Any] | None, seed: int) -> list[tuple[int, float]]:
     x, y = (each[hvd.rank() :: _RANKS] for each in read_split(folder, "train", None))
     keras.utils.set_random_seed(seed)
     hidden = [keras.layers.Dense(width, "relu") for width in (256, 128)]
@@ -46,8 +50,8 @@ def _train(folder: Path, masking: bool | None, seed: int) -> list[tuple[int, flo
     rate = keras.optimizers.schedules.CosineDecay(0.05, _EPOCHS * steps)
     optimizer = (
         fo.FusedSGD(rate, 0.9)
-        if masking is None
-        else fo.DGCMomentum(rate, sparsity=_WARM_UP, rampup_steps=steps, momentum_masking=masking)
+        if options is None
+        else fo.DGCMomentum(rate, sparsity=_WARM_UP, rampup_steps=steps, **options)
     )
     model.compile(hvd.DistributedOptimizer(optimizer), "sparse_categorical_crossentropy")
     recorder = _Recorder(read_split(folder, "t10k", None))
@@ -82,8 +86,8 @@ def main() -> None:
     if options.on_rank:
         hvd.init()
         curves = {
-            name: [_train(options.data, masking, seed) for seed in range(options.seeds)]
-            for name, masking in _MASKING.items()
+            name: [_train(options.data, own, seed) for seed in range(options.seeds)]
+            for name, own in _OPTIONS.items()
         }
         report(curves)
         return

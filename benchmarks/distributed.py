@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +17,14 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from benchmarks.network import limited_link
+from benchmarks.network import enter_own_network, limited_links, start_torch_group
 from benchmarks.output import print_table, three_digits
 from benchmarks.ranks import init_with_horovods_fusion, report, reports_of, run_ranks
 from benchmarks.timing import Step, race
 
 _LAYERS, _WIDTH, _BATCH = 12, 1024, 512
 _SHAPES = [(_WIDTH, _WIDTH), (_WIDTH,)] * _LAYERS
-_RATES = {"overlap": "2gbit", "dgc": "1gbit"}
+_RATES = {"overlap": 2000, "dgc": 1000}  # Mbit/s
 
 
 def _batch() -> np.ndarray:
@@ -67,13 +66,7 @@ def _horovods_allreduce() -> Step:
 def _torch_steps() -> dict[str, Step]:
     import torch
 
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["HOROVOD_GLOO_IFACE"]
-    address = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
-    # The namespace is this benchmark's own, so the port is free.
-    torch.distributed.init_process_group(
-        "gloo", f"tcp://{address}:29500", world_size=hvd.size(), rank=hvd.rank()
-    )
+    start_torch_group()
     x = torch.from_numpy(_batch())
 
     def step_of(wrap: Callable[[Any], Any]) -> Step:
@@ -133,7 +126,7 @@ def _on_rank(part: str, rounds: int) -> None:
 
 def _times(part: str, rounds: int) -> dict[str, float]:
     arguments = "-m", "benchmarks.distributed", "--on-rank", part, "--rounds", rounds
-    with limited_link(_RATES[part]) as network:
+    with limited_links(2, _RATES[part]) as network:
         return reports_of(run_ranks(2, arguments, 1800, network))[0]
 
 
@@ -177,9 +170,7 @@ def main() -> None:
         tf.config.set_visible_devices([], "GPU")
         _on_rank(options.on_rank, options.rounds)
         return
-    if not os.environ.get("IN_OWN_NETWORK"):
-        command = ["unshare", "--net", sys.executable, "-m", "benchmarks.distributed"]
-        os.execvpe(command[0], [*command, *sys.argv[1:]], os.environ | {"IN_OWN_NETWORK": "1"})
+    enter_own_network()
     fast, slow = (_times(part, options.rounds) for part in _RATES)
     _print_overlap(fast)
     _print_pairs(fast, slow)

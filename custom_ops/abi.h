@@ -53,6 +53,9 @@ enum FoStage {
   FO_MEASURE_PIECES,  // sums = {gradient, 0}
   FO_PROBE_PIECES,  // For a trust ratio. Takes those as given_sums, and sums = {weight, direction}.
   FO_APPLY_PIECES,  // Takes both tables as given_sums, one after the other, and updates.
+  // A tensor's `weight` is its float32 residual. step/quantization.h has the codes' format.
+  FO_QUANTIZE,    // residual += gradient / divisor, and then its rounded value moves into `packed`.
+  FO_DEQUANTIZE,  // values = divisor * the sum of `packed`'s replicas, in their order
 };
 
 enum FoClip { FO_CLIP_NONE, FO_CLIP_VALUE, FO_CLIP_NORM, FO_CLIP_GLOBAL_NORM };
@@ -85,7 +88,7 @@ enum FoSetting {
   FO_HYPERPARAMETERS,  // The rule's own, from here on.
 };
 
-enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16 };
+enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16, FO_CODE_GROUP = 256, FO_SEGMENT = 1 << 16 };
 
 // An entry of `rows` with this value is padding.
 #define FO_NO_ROW INT64_MAX
@@ -104,7 +107,7 @@ typedef struct FoTensor {
   int64_t row_size;
   // The last two axes, or 0. A factored rule's second slot lacks the last, and its third the other.
   int64_t matrix_rows, columns;
-  int64_t entries;                     // The length of `rows`, or its share of `packed`.
+  int64_t entries;                     // The length of `rows`, or how many it sends.
   uint8_t weight_type;                 // FoType
   uint8_t gradient_type;               // FoType
   uint8_t source;                      // FoSource
@@ -112,6 +115,7 @@ typedef struct FoTensor {
   uint8_t slot_formats[FO_MAX_SLOTS];  // FoSlotFormat. Bytes are not for FO_LAZY.
   uint8_t master_format;               // FoMasterFormat
   uint8_t accumulator_type;            // FoType
+  uint8_t bits;                        // Of a code: 2, 4 or 8.
   uint32_t key;                        // Tells its random bits from other tensors'.
 } FoTensor;
 
@@ -137,15 +141,16 @@ typedef struct FoStep {
   const double* scales;
 
   // Output: the squared norm of the gradient before clipping, or 0 where nothing needs it. It is
-  // finite exactly when every element is. Null where the result is `packed` or `sums`,
+  // finite exactly when every element is. Null where the result is another array,
   // and may be for FO_ACCUMULATE.
   double* square_sum;
 
-  // [replicas][packed_entries]: tensor after tensor, by ascending index. An entry holds an index in
-  // its upper half, and a float's bits in its lower. A tensor that is skipped sends zeros.
-  uint64_t* packed;
+  // [replicas][packed_words]: tensor after tensor, its entries or its codes. step/compression.h has
+  // the entries' format. A tensor that is skipped sends zeros.
+  uint32_t* packed;
   int64_t replicas;
-  int64_t packed_entries;
+  int64_t packed_words;
+  float* values;  // Tensor after tensor, each padded to a multiple of FO_CODE_GROUP.
 
   // Squared norms, [tensor_count][2].
   const double* given_sums;

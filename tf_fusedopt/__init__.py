@@ -17,6 +17,7 @@ from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `co
 from tf_fusedopt._fit.backup import MultiWorkerBackup
 from tf_fusedopt._fit.swap_ema import SwapEMAWeights
 from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer
+from tf_fusedopt._optimizer.exchanges import LocalUpdates, Quantized
 from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
 from tf_fusedopt._rules.adadelta import FusedAdadelta
 from tf_fusedopt._rules.adafactor import FusedAdafactor
@@ -36,7 +37,7 @@ from tf_fusedopt._rules.sgd import FusedSGD
 from tf_fusedopt._rules.sharded_lamb import DistributedFusedLAMB
 from tf_fusedopt._state.layout import Slot
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DGCMomentum",
@@ -57,9 +58,11 @@ __all__ = [
     "FusedRMSprop",
     "FusedSGD",
     "FusedScheduleFreeAdamW",
+    "LocalUpdates",
     "LossScaleOptimizer",
     "MultiWorkerBackup",
     "MultiWorkerMirroredStrategy",
+    "Quantized",
     "Slot",
     "SwapEMAWeights",
 ]

@@ -200,7 +200,7 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
     }
     if (!problem.empty()) return signature.Describe(variable.tensor, problem);
   }
-  if (Compresses(step_.stage)) return BindPacked(signature, inputs.back(), result);
+  if (Packs(step_.stage)) return BindPacked(signature, inputs.back(), result);
   return TakesPieces(step_.stage) ? BindSums(inputs.back(), result) : "";
 }
 
@@ -216,18 +216,23 @@ std::string Call::BindSums(const Buffer& last_input, void* result) {
 std::string Call::BindPacked(const Signature& signature, const Buffer& last_input, void* result) {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     FoTensor& tensor = tensors_[i];
-    tensor.entries = signature.attributes().keep[i];
-    if (tensor.entries > tensor.size) return signature.Describe(i, "its keep exceeds its size");
-    if (tensor.size > UINT32_MAX) {
-      return signature.Describe(i, "only tensors of fewer than 2^32 elements can be compressed");
+    const Attributes& given = signature.attributes();
+    if (given.spans[2 * i + 1] - given.spans[2 * i] != tensor.size) {
+      return signature.Describe(i, "its span must be all of it");
+    }
+    if (HasCodes(step_.stage)) {
+      tensor.bits = given.keep[i];
+    } else {
+      tensor.entries = given.keep[i];
     }
   }
-  const bool selects = step_.stage == FO_SELECT;
-  step_.packed = static_cast<uint64_t*>(selects ? result : last_input.data);
-  step_.packed_entries = signature.packed_entries();
-  step_.replicas = selects || last_input.shape.empty() ? 1 : last_input.shape[0];
-  if (selects) return "";
-  return Expect("packed", last_input, FO_INT64, {step_.replicas, step_.packed_entries});
+  const bool sends = ReturnsWords(step_.stage);
+  step_.packed = static_cast<uint32_t*>(sends ? result : last_input.data);
+  step_.packed_words = signature.packed_words();
+  step_.replicas = sends || last_input.shape.empty() ? 1 : last_input.shape[0];
+  if (step_.stage == FO_DEQUANTIZE) step_.values = static_cast<float*>(result);
+  if (sends) return "";
+  return Expect("packed", last_input, FO_FLOAT32, {step_.replicas, step_.packed_words});
 }
 
 }  // namespace fusedopt

@@ -35,8 +35,14 @@ inline int SlotFormatIn(int64_t word, int slot) {
 inline int MasterFormatIn(int64_t word) { return word >> kMasterFormatShift & 3; }
 
 inline bool Compresses(int64_t stage) { return stage == FO_SELECT || stage == FO_SCATTER; }
+inline bool HasCodes(int64_t stage) { return stage >= FO_QUANTIZE; }
+inline bool Packs(int64_t stage) { return Compresses(stage) || HasCodes(stage); }
 inline bool TakesPieces(int64_t stage) { return stage >= FO_MEASURE_PIECES; }
-inline bool ReturnsSums(int64_t stage) { return TakesPieces(stage) && stage != FO_APPLY_PIECES; }
+inline bool ReturnsWords(int64_t stage) { return stage == FO_SELECT || stage == FO_QUANTIZE; }
+inline bool ReturnsFloats(int64_t stage) { return ReturnsWords(stage) || stage == FO_DEQUANTIZE; }
+inline bool ReturnsSums(int64_t stage) {
+  return stage == FO_MEASURE_PIECES || stage == FO_PROBE_PIECES;
+}
 
 struct Attributes {
   int64_t stage;
@@ -46,8 +52,9 @@ struct Attributes {
   int64_t window;
   int64_t ema_overwrite_frequency;
   std::vector<int64_t> layout;
-  std::vector<int64_t> keep;   // For FO_SELECT and FO_SCATTER: each tensor's entries.
-  std::vector<int64_t> spans;  // For FO_*_PIECES: where each begins and ends in its flat weight.
+  std::vector<int64_t> keep;  // Each tensor's entries, or the bits of its codes.
+  // Where each piece begins and ends in its flat weight. A tensor with entries is one whole piece.
+  std::vector<int64_t> spans;
   // For each variable: its first element in an arena, or -1. May be empty. See Signature::Handle.
   std::vector<int64_t> offsets;
   int64_t waits;                   // The number of inputs that only say what must have run before.
@@ -56,8 +63,8 @@ struct Attributes {
 
 // The inputs begin with these, named as in FoStep; an empty one stands for null. Then come the
 // `waits`, and for each tensor its gradient if it is FO_DENSE, or its gradient and rows if it is
-// FO_SPARSE. FO_SCATTER ends with `packed`, as int64, and FO_PROBE_PIECES and FO_APPLY_PIECES with
-// `given_sums`.
+// FO_SPARSE. FO_SCATTER and FO_DEQUANTIZE end with `packed`, and FO_PROBE_PIECES and
+// FO_APPLY_PIECES with `given_sums`. `packed` passes as float32, as a GPU keeps int32 on the host.
 enum FixedInput {
   kMicroStep,
   kLearningRate,
@@ -101,8 +108,8 @@ class Signature {
   std::string CheckCounts(size_t inputs, size_t handles) const;
 
   const Attributes& attributes() const { return attributes_; }
-  int64_t packed_entries() const { return packed_entries_; }
-  // The op's one result, with no data: `packed`, `sums` or `square_sum`.
+  int64_t packed_words() const { return packed_words_; }
+  // The op's one result, with no data: `packed`, `values`, `sums` or `square_sum`.
   Buffer Result() const;
   const FoRule& rule() const { return rule_; }
   // See FoTensor::matrix_rows.
@@ -120,6 +127,8 @@ class Signature {
   std::string CheckOffsets() const;
   std::string ParseKeep();
   std::string ParseSpans();
+  std::string ParseEntries(int64_t tensor, int64_t size);
+  std::string ParseCodes(int64_t tensor, int64_t size);
 
   Attributes attributes_;
   FoRule rule_;
@@ -128,7 +137,7 @@ class Signature {
   std::optional<int64_t> arenas_[kMarks + 1][FO_MAX_SLOTS]
                                 [FO_UNSIGNED_BYTES + 1];  // Their handles.
   size_t input_count_ = kFixedInputs;
-  int64_t packed_entries_ = 0;
+  int64_t packed_words_ = 0, values_ = 0;
 };
 
 class Call {

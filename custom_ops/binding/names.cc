@@ -45,8 +45,8 @@ const char* fo_variables_of(int64_t stage, const char* rule, int64_t layout_word
   attributes.rule = rule;
   attributes.window = 1;
   attributes.layout = {layout_word};
-  if (Compresses(stage)) attributes.keep = {0};
-  if (TakesPieces(stage)) attributes.spans = {0, 0};
+  if (Packs(stage)) attributes.keep = {2};
+  if (Packs(stage) || TakesPieces(stage)) attributes.spans = {0, 2};
   Signature signature;
   if (!signature.Parse(attributes).empty()) return nullptr;
 

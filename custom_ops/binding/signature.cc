@@ -1,13 +1,15 @@
 #include <utility>
 
 #include "binding/call.h"
+#include "step/compression.h"
+#include "step/quantization.h"
 
 namespace fusedopt {
 
 std::string Signature::Parse(Attributes attributes) {
   attributes_ = std::move(attributes);
   const Attributes& given = attributes_;
-  if (given.stage < FO_ACCUMULATE || given.stage > FO_APPLY_PIECES) return "unknown stage";
+  if (given.stage < FO_ACCUMULATE || given.stage > FO_DEQUANTIZE) return "unknown stage";
   if (fo_find_rule(given.rule.c_str(), &rule_) != 0) return "unknown rule '" + given.rule + "'";
   if (given.clip < FO_CLIP_NONE || given.clip > FO_CLIP_GLOBAL_NORM) return "unknown clip";
   if (given.window < 1) return "window must be at least 1";
@@ -22,8 +24,8 @@ std::string Signature::Parse(Attributes attributes) {
     if (!problem.empty()) return Describe(tensor, problem);
   }
   std::string problem = CheckOffsets();
-  if (problem.empty()) problem = ParseKeep();
-  return problem.empty() ? ParseSpans() : problem;
+  if (problem.empty()) problem = ParseSpans();
+  return problem.empty() ? ParseKeep() : problem;
 }
 
 std::string Signature::CheckOffsets() const {
@@ -41,9 +43,12 @@ std::string Signature::CheckOffsets() const {
 
 std::string Signature::ParseSpans() {
   const Attributes& given = attributes_;
-  if (!TakesPieces(given.stage)) return given.spans.empty() ? "" : "this op takes no spans";
+  if (!TakesPieces(given.stage) && !Packs(given.stage)) {
+    return given.spans.empty() ? "" : "this op takes no spans";
+  }
   if (is_factored()) return "a factored rule takes no pieces";
   if (given.spans.size() != 2 * given.layout.size()) return "spans must be twice as long as layout";
+  if (Packs(given.stage)) return "";
   for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
     if ((given.layout[tensor] & (kSourceMask | kHasAverage | kHasMarks)) != FO_DENSE) {
       return Describe(tensor, "its layout must have a dense gradient, and no average or marks");
@@ -55,24 +60,47 @@ std::string Signature::ParseSpans() {
 
 std::string Signature::ParseKeep() {
   const Attributes& given = attributes_;
-  if (!Compresses(given.stage)) return given.keep.empty() ? "" : "this op takes no keep";
-  if (given.rule != "dgc") return "this op needs the rule 'dgc'";
+  if (!Packs(given.stage)) return given.keep.empty() ? "" : "this op takes no keep";
+  if (Compresses(given.stage) && given.rule != "dgc") return "this op needs the rule 'dgc'";
   if (given.keep.size() != given.layout.size()) return "keep must be as long as layout";
   for (size_t tensor = 0; tensor < given.keep.size(); ++tensor) {
-    if ((given.layout[tensor] & kSourceMask) != FO_ZERO) {
-      return Describe(tensor, "its layout must have no gradient");
+    const int64_t begin = given.spans[2 * tensor], end = given.spans[2 * tensor + 1];
+    if (begin < 0 || end < begin || end > int64_t{1} << 40) {
+      return Describe(tensor, "its span does not lie within it");
     }
-    if (given.keep[tensor] < 0 || given.keep[tensor] > UINT32_MAX) {
-      return Describe(tensor, "its keep must be in [0, 2^32)");
-    }
-    packed_entries_ += given.keep[tensor];
+    const std::string problem =
+        HasCodes(given.stage) ? ParseCodes(tensor, end - begin) : ParseEntries(tensor, end - begin);
+    if (!problem.empty()) return Describe(tensor, problem);
   }
-  input_count_ += given.stage == FO_SCATTER;
+  input_count_ += !ReturnsWords(given.stage);
+  return "";
+}
+
+std::string Signature::ParseEntries(int64_t tensor, int64_t size) {
+  const int64_t keep = attributes_.keep[tensor];
+  if ((attributes_.layout[tensor] & kSourceMask) != FO_ZERO) {
+    return "its layout must have no gradient";
+  }
+  if (size > UINT32_MAX) return "only tensors of fewer than 2^32 elements can be compressed";
+  if (keep < 0 || keep > size) return "its keep must be between 0 and its size";
+  packed_words_ += WordsOfEntries(size, keep);
+  return "";
+}
+
+std::string Signature::ParseCodes(int64_t tensor, int64_t size) {
+  const int64_t bits = attributes_.keep[tensor], word = attributes_.layout[tensor] & UINT32_MAX;
+  if (word != FO_ZERO && (word != FO_DENSE || attributes_.stage != FO_QUANTIZE)) {
+    return "its layout must have only a residual, and to quantize perhaps a dense gradient";
+  }
+  if (bits != 2 && bits != 4 && bits != 8) return "its codes must have 2, 4 or 8 bits";
+  packed_words_ += WordsOfCodes(size, bits);
+  values_ += GroupsOf(size) * FO_CODE_GROUP;
   return "";
 }
 
 Buffer Signature::Result() const {
-  if (attributes_.stage == FO_SELECT) return {nullptr, FO_INT64, {packed_entries_}};
+  if (ReturnsWords(attributes_.stage)) return {nullptr, FO_FLOAT32, {packed_words_}};
+  if (attributes_.stage == FO_DEQUANTIZE) return {nullptr, FO_FLOAT32, {values_}};
   const int64_t tensors = attributes_.layout.size();
   if (ReturnsSums(attributes_.stage)) return {nullptr, FO_FLOAT64, {tensors, 2}};
   return {nullptr, FO_FLOAT64, {}};
@@ -101,8 +129,10 @@ std::string Signature::AddTensor(int64_t tensor) {
     AddVariable(tensor, role, slot, written);
   };
   const int64_t stage = attributes_.stage;
-  const bool moves_weight = updates || stage == FO_SCATTER || stage == FO_APPLY_PIECES;
-  const bool moves_slots = updates || stage == FO_SELECT || stage >= FO_PROBE_PIECES;
+  const bool moves_weight =
+      updates || stage == FO_SCATTER || stage == FO_APPLY_PIECES || stage == FO_QUANTIZE;
+  const bool moves_slots =
+      updates || stage == FO_SELECT || stage == FO_PROBE_PIECES || stage == FO_APPLY_PIECES;
   const bool has_slots = moves_slots && source != FO_ABSENT;
   add(kWeight, moves_weight);
   if (word & kHasMaster) add(kMaster, moves_weight);

@@ -32,5 +32,9 @@ _SOURCES = (
 def cpu_units(extra_flags: Sequence[str] = (), machine: str | None = None) -> list[Unit]:
     command = (*host_compiler(), *FLAGS, *_KERNEL_FLAGS, *extra_flags)
     variants = _X86_INSTRUCTION_SETS if (machine or platform.machine()) == "x86_64" else ()
-    kernels = [Unit("cpu/kernels.cc", command + flags) for flags in ((), *variants)]
+    kernels = [
+        Unit(source, command + own + flags)
+        for source, own in (("cpu/kernels.cc", ()), ("cpu/codes.cc", ("-ftree-vectorize",)))
+        for flags in ((), *variants)
+    ]
     return kernels + [Unit(source, command) for source in _SOURCES]

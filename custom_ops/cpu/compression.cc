@@ -13,7 +13,12 @@
 namespace fusedopt::cpu {
 namespace {
 
-using Entries = std::vector<uint64_t>;  // By ascending index.
+// A candidate is an index, and below it a magnitude. Lists of them ascend.
+using Candidates = std::vector<uint64_t>;
+
+uint64_t Candidate(int64_t index, float value) {
+  return static_cast<uint64_t>(index) << 32 | Magnitude(value);
+}
 
 constexpr int64_t kScanChunkElements = 1 << 18;
 constexpr int64_t kEntriesPerShare = 4096;
@@ -55,14 +60,14 @@ bool AnyAbove(const float* line, int32_t threshold) {
   return (halves[0] | halves[1]) != 0;
 }
 
-Entries CollectAbove(const float* values, int64_t begin, int64_t end, uint32_t threshold) {
-  Entries found;
+Candidates CollectAbove(const float* values, int64_t begin, int64_t end, uint32_t threshold) {
+  Candidates found;
   for (int64_t line = begin; line < end; line += kLine) {
     if (line + kLine <= end && !AnyAbove(values + line, threshold)) continue;
     uint64_t kept[kLine];
     int count = 0;
     for (int64_t i = line; i < std::min(line + kLine, end); ++i) {
-      kept[count] = MakeEntry(i, values[i]);
+      kept[count] = Candidate(i, values[i]);
       count += Magnitude(values[i]) > threshold;
     }
     found.insert(found.end(), kept, kept + count);
@@ -70,38 +75,45 @@ Entries CollectAbove(const float* values, int64_t begin, int64_t end, uint32_t t
   return found;
 }
 
-void KeepLargest(const Entries& above, int64_t k, uint64_t* chosen) {
-  std::vector<uint32_t> magnitudes(above.size());
-  for (size_t i = 0; i < above.size(); ++i) magnitudes[i] = Magnitude(ValueOf(above[i]));
+void KeepLargest(const Candidates& above, int64_t k, uint64_t* chosen) {
+  std::vector<uint32_t> magnitudes(above.begin(), above.end());
   const uint32_t least = KthLargest(magnitudes, k);
   int64_t ties = std::count(magnitudes.begin(), magnitudes.begin() + k, least);
-  for (const uint64_t entry : above) {
-    const uint32_t magnitude = Magnitude(ValueOf(entry));
-    if (magnitude > least || (magnitude == least && ties-- > 0)) *chosen++ = entry;
+  for (const uint64_t candidate : above) {
+    const uint32_t magnitude = candidate;
+    if (magnitude > least || (magnitude == least && ties-- > 0)) *chosen++ = candidate;
   }
 }
 
 // Fails if fewer than k elements reach the threshold, which cannot happen at 0.
-bool Choose(const FoTensor& tensor, const Entries& above, uint32_t threshold, uint64_t* chosen) {
+bool Choose(const FoTensor& tensor, const Candidates& above, uint32_t threshold, uint64_t* chosen) {
   const size_t k = tensor.entries;
   if (above.size() >= k) {
     KeepLargest(above, k, chosen);
     return true;
   }
   const float* values = Residual(tensor);
-  Entries ties;
+  Candidates ties;
   for (int64_t i = 0; i < tensor.size && above.size() + ties.size() < k; ++i) {
-    if (Magnitude(values[i]) == threshold) ties.push_back(MakeEntry(i, values[i]));
+    if (Magnitude(values[i]) == threshold) ties.push_back(Candidate(i, values[i]));
   }
   std::merge(above.begin(), above.end(), ties.begin(), ties.end(), chosen);
   return above.size() + ties.size() == k;
+}
+
+void WriteEntries(const FoStep& step, const FoTensor& tensor, const Candidates& chosen,
+                  uint32_t* words) {
+  for (const uint64_t candidate : chosen) *words++ = TakeEntry(step, tensor, candidate >> 32);
+  for (int64_t base = FO_SEGMENT; base < tensor.size; base += FO_SEGMENT) {
+    *words++ = std::lower_bound(chosen.begin(), chosen.end(), Candidate(base, 0)) - chosen.begin();
+  }
 }
 
 struct Part {
   int64_t tensor, begin, end;
 };
 
-// Each tensor's place among a replica's entries, and the parts that it is cut into.
+// Each tensor's place among a replica's words, and the parts that it is cut into.
 struct Cut {
   Cut(const FoStep& step, int64_t (*part_size)(const FoTensor&)) {
     for (int64_t index = 0; index < step.tensor_count; ++index) {
@@ -113,12 +125,12 @@ struct Cut {
         elements += tensor.size;
       }
       first_part.push_back(parts.size());
-      first_entry.push_back(first_entry.back() + tensor.entries);
+      first_word.push_back(first_word.back() + WordsOfEntries(tensor.size, tensor.entries));
     }
   }
 
   std::vector<Part> parts;
-  std::vector<int64_t> first_part{0}, first_entry{0};
+  std::vector<int64_t> first_part{0}, first_word{0};
   int64_t elements = 0;
 };
 
@@ -133,26 +145,26 @@ void Select(const FoStep& step, const FoThreads* threads) {
   ParallelFor(threads, helpers, step.tensor_count, [&](int64_t i) {
     if (has_parts(i)) thresholds[i] = GuessThreshold(step.tensors[i]);
   });
-  std::vector<Entries> found(cut.parts.size());
+  std::vector<Candidates> found(cut.parts.size());
   ParallelFor(threads, helpers, found.size(), [&](int64_t i) {
     const auto [index, begin, end] = cut.parts[i];
     found[i] = CollectAbove(Residual(step.tensors[index]), begin, end, thresholds[index]);
   });
   ParallelFor(threads, helpers, step.tensor_count, [&](int64_t index) {
     const FoTensor& tensor = step.tensors[index];
-    uint64_t* chosen = step.packed + cut.first_entry[index];
+    uint32_t* words = step.packed + cut.first_word[index];
     if (!has_parts(index)) {
-      for (int64_t i = 0; i < tensor.entries; ++i) chosen[i] = MakeEntry(i, 0);
+      std::fill(words, step.packed + cut.first_word[index + 1], 0);
       return;
     }
-    Entries above;
+    Candidates above, chosen(tensor.entries);
     for (int64_t i = cut.first_part[index]; i < cut.first_part[index + 1]; ++i) {
       above.insert(above.end(), found[i].begin(), found[i].end());
     }
-    if (!Choose(tensor, above, thresholds[index], chosen)) {
-      Choose(tensor, CollectAbove(Residual(tensor), 0, tensor.size, 0), 0, chosen);
+    if (!Choose(tensor, above, thresholds[index], chosen.data())) {
+      Choose(tensor, CollectAbove(Residual(tensor), 0, tensor.size, 0), 0, chosen.data());
     }
-    for (int64_t i = 0; i < tensor.entries; ++i) MarkAsSent(step, tensor, IndexOf(chosen[i]));
+    WriteEntries(step, tensor, chosen, words);
   });
 }
 
@@ -160,11 +172,11 @@ void Scatter(const FoStep& step, const FoThreads* threads) {
   const Cut cut(step, [](const FoTensor& tensor) {
     return tensor.size / (tensor.entries / kEntriesPerShare + 1) + 1;
   });
-  const int64_t helpers = step.replicas * step.packed_entries / kEntriesPerShare;
+  const int64_t helpers = step.replicas * step.packed_words / kEntriesPerShare;
   ParallelFor(threads, helpers, cut.parts.size(), [&](int64_t i) {
     const auto [index, begin, end] = cut.parts[i];
     for (int64_t replica = 0; replica < step.replicas; ++replica) {
-      ScatterReplica(step, step.tensors[index], index, cut.first_entry[index], replica,
+      ScatterReplica(step, step.tensors[index], index, cut.first_word[index], replica,
                      {begin, end, 0, 1});
     }
   });

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "cpu/codes.h"
 #include "cpu/kernels.h"
 
 namespace fusedopt::cpu {
@@ -11,18 +12,20 @@ struct InstructionSet {
   const char* name;
   bool available;
   Kernels (*kernels)(int rule);
+  Codec* codec;
 };
 
 InstructionSet Choose() {
   const InstructionSet ascending[] = {
-      {"baseline", true, BaselineKernels},
+      {"baseline", true, BaselineKernels, BaselineCodec},
 #if defined(__x86_64__)
       // Every CPU with AVX2 and FMA has F16C too, which older compilers cannot ask about.
-      {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), Avx2Kernels},
-      {"avx512", __builtin_cpu_supports("avx512f") != 0, Avx512Kernels},
+      {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), Avx2Kernels,
+       Avx2Codec},
+      {"avx512", __builtin_cpu_supports("avx512f") != 0, Avx512Kernels, Avx512Codec},
 #else
-      {"avx2", false, nullptr},
-      {"avx512", false, nullptr},
+      {"avx2", false, nullptr, nullptr},
+      {"avx512", false, nullptr, nullptr},
 #endif
   };
   const char* cap = std::getenv("TF_FUSEDOPT_MAX_ISA");
@@ -43,6 +46,7 @@ const InstructionSet& Chosen() {
 }  // namespace
 
 Kernels BestKernels(int rule) { return Chosen().kernels(rule); }
+Codec* BestCodec() { return Chosen().codec; }
 
 }  // namespace fusedopt::cpu
 

@@ -7,6 +7,7 @@
 #include "cpu/compression.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/quantization.h"
 #include "cpu/staging.h"
 
 namespace fusedopt::cpu {
@@ -192,6 +193,8 @@ int fo_cpu_run(const FoStep* step, const FoThreads* threads, FoError* error) {
   }
   if (step->stage == FO_SELECT) {
     fusedopt::cpu::Select(*step, threads);
+  } else if (step->stage >= FO_QUANTIZE) {
+    fusedopt::cpu::RunCodec(*step, threads);
   } else if (step->stage >= FO_MEASURE_PIECES) {
     fusedopt::cpu::Runner(*step, threads).RunOnPieces();
   } else {

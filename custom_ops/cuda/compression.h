@@ -35,7 +35,7 @@ struct Search {
 constexpr uint64_t kOneAbove = uint64_t{1} << 32, kOneEqual = 1;
 
 struct EntryJob : Job {
-  int64_t first_entry;
+  int64_t first_word;
 };
 using EntryBatch = BatchOf<EntryJob>;
 static_assert(sizeof(FoStep) + 4 * sizeof(void*) + sizeof(EntryBatch) <= kMaxArgumentBytes);
@@ -162,11 +162,12 @@ static __global__ void __launch_bounds__(kThreads, 1)
   const Assignment own = AssignmentOf(batch);
   const FoTensor& tensor = own.job.tensor;
   const int64_t begin = own.share.begin, end = own.share.end;
-  uint64_t* entries = step.packed + own.job.first_entry;
+  uint32_t* entries = step.packed + own.job.first_word;
   if (!TakesPart(step, own.job.index)) {
-    for (int64_t i = begin + threadIdx.x; i < end && i < tensor.entries; i += kThreads) {
-      entries[i] = MakeEntry(i, 0);
-    }
+    const int64_t words = WordsOfEntries(tensor.size, tensor.entries);
+    // There may be a few more words than elements.
+    const int64_t last = end < tensor.size && end < words ? end : words;
+    for (int64_t i = begin + threadIdx.x; i < last; i += kThreads) entries[i] = 0;
     return;
   }
   const uint32_t least = searches[own.job.index].prefix, ties = searches[own.job.index].wanted;
@@ -175,7 +176,15 @@ static __global__ void __launch_bounds__(kThreads, 1)
   for (int64_t i = threadIdx.x; i < own.chunk; i += kThreads) earlier += counts[i];
   earlier = BlockScan(earlier).total;
 
+  const auto kept = [&](uint64_t counted) {
+    const uint32_t above = counted >> 32, equal = counted;
+    return above + (equal < ties ? equal : ties);
+  };
+  static_assert(FO_SEGMENT % kChunkElements == 0 && kChunkElements % (kThreads * P::kLanes) == 0);
   for (int64_t tile = begin; tile < end; tile += kThreads * P::kLanes) {
+    if (threadIdx.x == 0 && tile > 0 && tile % FO_SEGMENT == 0) {
+      entries[tensor.entries + tile / FO_SEGMENT - 1] = kept(earlier);
+    }
     const int64_t offset = tile + threadIdx.x * P::kLanes, left = end - offset;
     const int count = left < 0 ? 0 : left < P::kLanes ? left : P::kLanes;
     const P values = count > 0 ? P::Load(Residual(tensor), FO_FLOAT32, offset, count) : P(0.0f);
@@ -186,10 +195,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
     const Scanned scanned = BlockScan(sum);
     uint64_t before = earlier + scanned.before;
     FO_UNROLL for (int i = 0; i < P::kLanes; ++i) {
-      const uint32_t above = before >> 32, equal = before;
-      if (kinds[i] == kOneAbove || (kinds[i] == kOneEqual && equal < ties)) {
-        entries[above + (equal < ties ? equal : ties)] = MakeEntry(offset + i, values.lanes[i]);
-        MarkAsSent(step, tensor, offset + i);
+      if (kinds[i] == kOneAbove ||
+          (kinds[i] == kOneEqual && static_cast<uint32_t>(before) < ties)) {
+        entries[kept(before)] = TakeEntry(step, tensor, offset + i);
       }
       before += kinds[i];
     }
@@ -202,7 +210,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
   const Assignment own = AssignmentOf(batch);
   if (!TakesPart(step, own.job.index)) return;
   for (int64_t replica = 0; replica < step.replicas; ++replica) {
-    ScatterReplica(step, own.job.tensor, own.job.index, own.job.first_entry, replica, own.share);
+    ScatterReplica(step, own.job.tensor, own.job.index, own.job.first_word, replica, own.share);
     __syncthreads();  // The next replica's entry for an element may fall to another thread.
   }
 }
@@ -210,7 +218,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
 // Calls launch(batch, blocks) until it has had every tensor with entries. Returns all the blocks.
 template <class Launch>
 int64_t ForEachEntryBatch(const FoStep& step, Launch launch) {
-  int64_t first_entry = 0, first_chunk = 0;
+  int64_t first_word = 0, first_chunk = 0;
   BatchFiller<EntryJob, Launch> filler(launch);
   for (int64_t i = 0; i < step.tensor_count; ++i) {
     const FoTensor& tensor = step.tensors[i];
@@ -221,8 +229,8 @@ int64_t ForEachEntryBatch(const FoStep& step, Launch launch) {
             : DivideUp(tensor.size, DivideUp(tensor.entries, kEntriesPerScatterBlock));
     const int64_t chunks = DivideUp(tensor.size, per_chunk);
     const uint32_t index = i, first_partial = first_chunk;
-    filler.Add({{tensor, per_chunk, index, first_partial}, first_entry}, chunks);
-    first_entry += tensor.entries;
+    filler.Add({{tensor, per_chunk, index, first_partial}, first_word}, chunks);
+    first_word += WordsOfEntries(tensor.size, tensor.entries);
     first_chunk += chunks;
   }
   filler.Flush();

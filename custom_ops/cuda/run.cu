@@ -6,6 +6,7 @@
 #include "cuda/compression.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.h"
+#include "cuda/quantization.h"
 #include "cuda/run_sums.h"
 #include "cuda/stream.h"
 #include "rules/registry.h"
@@ -152,6 +153,7 @@ const char* fo_cuda_build(void) {
 
 int64_t fo_cuda_scratch_bytes(const FoStep* step) {
   if (step->stage == FO_SELECT) return fusedopt::cuda::SelectScratchBytes(*step);
+  if (step->stage >= FO_QUANTIZE) return 0;
   int64_t partials = fusedopt::cuda::ScratchPartials(*step);
   for (int64_t i = 0; i < step->tensor_count; ++i) {
     partials += fusedopt::cuda::RunSumPartials(step->tensors[i]);
@@ -163,6 +165,8 @@ int fo_cuda_run(const FoStep* step, void* scratch, void* stream, FoError* error)
   fusedopt::cuda::Stream queue(stream, error);
   if (step->stage == FO_SELECT) {
     fusedopt::cuda::Select(*step, scratch, queue);
+  } else if (step->stage >= FO_QUANTIZE) {
+    fusedopt::cuda::RunCodec(*step, queue);
   } else {
     fusedopt::cuda::Runner runner(*step, static_cast<fusedopt::Partial*>(scratch), queue);
     step->stage >= FO_MEASURE_PIECES ? runner.RunOnPieces() : runner.Run();

@@ -1,4 +1,8 @@
 // What the backends share of FO_SELECT and FO_SCATTER. Each has its own search for the largest.
+//
+// An entry is one word: the lower 16 bits of an index, and below them a bfloat16 value. A tensor
+// sends its entries by ascending index. Then, for each segment of FO_SEGMENT elements but the
+// first, it sends the number of entries before that segment.
 #ifndef FUSEDOPT_STEP_COMPRESSION_H_
 #define FUSEDOPT_STEP_COMPRESSION_H_
 
@@ -10,11 +14,9 @@ namespace fusedopt {
 // Ordered as the absolute values are, with NaN last.
 FO_INLINE uint32_t Magnitude(float value) { return BitCast<uint32_t>(value) & 0x7fffffff; }
 
-FO_INLINE uint64_t MakeEntry(int64_t index, float value) {
-  return static_cast<uint64_t>(index) << 32 | BitCast<uint32_t>(value);
+FO_INLINE int64_t WordsOfEntries(int64_t size, int64_t entries) {
+  return entries > 0 ? entries + (size - 1) / FO_SEGMENT : 0;
 }
-FO_INLINE int64_t IndexOf(uint64_t entry) { return entry >> 32; }
-FO_INLINE float ValueOf(uint64_t entry) { return BitCast<float>(static_cast<uint32_t>(entry)); }
 
 FO_INLINE float* Residual(const FoTensor& tensor) {
   return static_cast<float*>(tensor.slots[MomentumCorrection::kResidual]);
@@ -25,9 +27,12 @@ FO_INLINE bool TakesPart(const FoStep& step, int64_t index) {
   return ClosesWindow(step) && IsActive(step, index) && !IsSkipped(step, sums);
 }
 
-FO_INLINE void MarkAsSent(const FoStep& step, const FoTensor& tensor, int64_t element) {
-  Residual(tensor)[element] = 0;
-  if (HyperparametersOf<MomentumCorrection>(step).momentum_masking == 0) return;
+// Returns the element's entry. What the rounding leaves out stays in the residual.
+FO_INLINE uint32_t TakeEntry(const FoStep& step, const FoTensor& tensor, int64_t element) {
+  const uint16_t value = NarrowBfloat16(Residual(tensor)[element]);
+  Residual(tensor)[element] -= WidenBfloat16(value);
+  const uint32_t entry = static_cast<uint32_t>(element) << 16 | value;
+  if (HyperparametersOf<MomentumCorrection>(step).momentum_masking == 0) return entry;
   void* velocity = tensor.slots[MomentumCorrection::kVelocity];
   const int format = tensor.slot_formats[MomentumCorrection::kVelocity];
   if (format == FO_FLOATS) {
@@ -37,6 +42,7 @@ FO_INLINE void MarkAsSent(const FoStep& step, const FoTensor& tensor, int64_t el
   } else {
     static_cast<uint8_t*>(velocity)[element] = 0;
   }
+  return entry;
 }
 
 FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float amount,
@@ -72,24 +78,32 @@ FO_INLINE void SubtractFromWeight(const FoTensor& tensor, int64_t element, float
 // Applies one replica's entries to the elements of `share`. Whoever owns an element takes the
 // replicas in order, so the result depends on neither the shares nor the device.
 FO_INLINE void ScatterReplica(const FoStep& step, const FoTensor& tensor, int64_t index,
-                              int64_t first_entry, int64_t replica, Share share) {
+                              int64_t first_word, int64_t replica, Share share) {
   if (IsFrozen(step, index)) return;
-  const uint64_t* entries = step.packed + replica * step.packed_entries + first_entry;
-  int64_t low = 0, high = tensor.entries;
-  while (low < high) {
-    const int64_t middle = low + (high - low) / 2;
-    if (IndexOf(entries[middle]) < share.begin) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
+  const uint32_t* entries = step.packed + replica * step.packed_words + first_word;
+  const auto entries_before = [&](int64_t element) FO_LAMBDA -> int64_t {
+    if (element == 0 || element >= tensor.size) return element == 0 ? 0 : tensor.entries;
+    const int64_t sent = entries[tensor.entries + element / FO_SEGMENT - 1];
+    return sent < tensor.entries ? sent : tensor.entries;
+  };
   const float rate = LearningRate(step, index) / *step.divisor;
   const uint32_t seed = SeedOf(step, tensor);
-  for (int64_t i = low + share.thread; i < tensor.entries; i += share.threads) {
-    const int64_t element = IndexOf(entries[i]);
-    if (element < share.begin || element >= share.end) break;
-    SubtractFromWeight(tensor, element, ValueOf(entries[i]) * rate, seed);
+  for (int64_t base = share.begin / FO_SEGMENT * FO_SEGMENT; base < share.end; base += FO_SEGMENT) {
+    const int64_t last = entries_before(base + FO_SEGMENT);
+    int64_t low = entries_before(base), high = base < share.begin ? last : low;
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      if (base + (entries[middle] >> 16) < share.begin) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    for (int64_t i = low + share.thread; i < last; i += share.threads) {
+      const int64_t element = base + (entries[i] >> 16);
+      if (element < share.begin || element >= share.end) break;
+      SubtractFromWeight(tensor, element, WidenBfloat16(entries[i]) * rate, seed);
+    }
   }
 }
 

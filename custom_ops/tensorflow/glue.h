@@ -17,7 +17,9 @@
   DECLARE("FusedOptScatter", FO_SCATTER);              \
   DECLARE("FusedOptMeasurePieces", FO_MEASURE_PIECES); \
   DECLARE("FusedOptProbePieces", FO_PROBE_PIECES);     \
-  DECLARE("FusedOptApplyPieces", FO_APPLY_PIECES)
+  DECLARE("FusedOptApplyPieces", FO_APPLY_PIECES);     \
+  DECLARE("FusedOptQuantize", FO_QUANTIZE);            \
+  DECLARE("FusedOptDequantize", FO_DEQUANTIZE)
 
 namespace fusedopt {
 

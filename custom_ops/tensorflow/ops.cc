@@ -45,31 +45,31 @@ class StepOp : public tf::OpKernel {
 
 template <FoStage kStage>
 absl::Status ResultShape(tf::shape_inference::InferenceContext* context) {
-  const int rank = ReturnsSums(kStage) ? 2 : kStage == FO_SELECT ? 1 : 0;
+  const int rank = ReturnsSums(kStage) ? 2 : ReturnsFloats(kStage) ? 1 : 0;
   context->set_output(0, context->UnknownShapeOfRank(rank));
   return absl::OkStatus();
 }
 
-#define FO_DEFINE_OP(name, stage)                                       \
-  REGISTER_OP(name)                                                     \
-      .Input("inputs: T")                                               \
-      .Input("variables: N * resource")                                 \
-      .Output(stage == FO_SELECT ? "result: int64" : "result: float64") \
-      .Attr("T: list(type)")                                            \
-      .Attr("N: int >= 1")                                              \
-      .Attr("rule: string")                                             \
-      .Attr("layout: list(int)")                                        \
-      .Attr("keep: list(int) = []")                                     \
-      .Attr("spans: list(int) = []")                                    \
-      .Attr("offsets: list(int) = []")                                  \
-      .Attr("waits: int = 0")                                           \
-      .Attr("names: list(string) = []")                                 \
-      .Attr("clip: int = 0")                                            \
-      .Attr("skip_nonfinite: bool = false")                             \
-      .Attr("window: int = 1")                                          \
-      .Attr("ema_overwrite_frequency: int = 0")                         \
-      .SetIsStateful()                                                  \
-      .SetShapeFn(ResultShape<stage>);                                  \
+#define FO_DEFINE_OP(name, stage)                                           \
+  REGISTER_OP(name)                                                         \
+      .Input("inputs: T")                                                   \
+      .Input("variables: N * resource")                                     \
+      .Output(ReturnsFloats(stage) ? "result: float32" : "result: float64") \
+      .Attr("T: list(type)")                                                \
+      .Attr("N: int >= 1")                                                  \
+      .Attr("rule: string")                                                 \
+      .Attr("layout: list(int)")                                            \
+      .Attr("keep: list(int) = []")                                         \
+      .Attr("spans: list(int) = []")                                        \
+      .Attr("offsets: list(int) = []")                                      \
+      .Attr("waits: int = 0")                                               \
+      .Attr("names: list(string) = []")                                     \
+      .Attr("clip: int = 0")                                                \
+      .Attr("skip_nonfinite: bool = false")                                 \
+      .Attr("window: int = 1")                                              \
+      .Attr("ema_overwrite_frequency: int = 0")                             \
+      .SetIsStateful()                                                      \
+      .SetShapeFn(ResultShape<stage>);                                      \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU), StepOp<Cpu, stage>)
 FO_FOR_EACH_OP(FO_DEFINE_OP);
 

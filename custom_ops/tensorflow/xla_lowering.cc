@@ -106,7 +106,7 @@ class StepLowering : public tf::XlaOpKernel {
           xla::ShapeUtil::MakeShapeWithDescendingLayout(shape.element_type(), shape.dimensions()));
     }
     std::vector<xla::Shape> result_shapes = {
-        xla::ShapeUtil::MakeShape(kStage == FO_SELECT ? xla::S64 : xla::F64,
+        xla::ShapeUtil::MakeShape(ReturnsFloats(kStage) ? xla::F32 : xla::F64,
                                   signature_.Result().shape),
         xla::ShapeUtil::MakeShape(xla::U8, {ScratchBytes(call.step())})};
     std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.gpu_check import abi, compression, narrow, pieces, sums
+from tests.gpu_check import abi, codes, compression, narrow, pieces, sums
 from tests.gpu_check.backend import Backend
 from tests.gpu_check.cases import CASES, CHUNK, EVERY_ARRAY, GROUPS
 from tests.gpu_check.compare import check_case, takes_no_norm
@@ -86,14 +86,14 @@ def cases(library, *names):
 
 
 def compresses(library, *names):
-    for case in compression.CASES:
+    for kind, case in ((each, case) for each in (compression, codes) for case in each.CASES):
         if not names or case.name in names:
             for backend in (
                 EmulatedGpu(library),
                 EmulatedGpu(library, backwards=True),
                 Cpu(library),
             ):
-                compression.check(case, backend)
+                kind.check(case, backend)
 
 
 def updates_pieces(library):

@@ -47,7 +47,7 @@ def test_cases_match_the_oracle_with_the_same_bits_in_any_order_of_threads(emula
     passes(emulator, "group", group)
 
 
-def test_selection_and_the_sparse_update_have_the_bits_of_numpy(emulator):
+def test_entries_and_codes_have_the_bits_of_numpy(emulator):
     passes(emulator, "compresses")
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tests.gpu_check.abi import BFLOAT16
+from tests.gpu_check.compare import narrowed, widened
 from tests.oracle import Oracle, norm, penalty_gradient
 
 
@@ -86,8 +88,9 @@ class DgcOracle(Oracle):
         total = np.zeros(g.shape[1])
         for rank in range(self.ranks):
             largest = np.argsort(-np.abs(v[rank]), kind="stable")[:k]
-            total[largest] += v[rank, largest]
-            v[rank, largest] = 0
+            sent = widened(narrowed(v[rank, largest], BFLOAT16))
+            total[largest] += sent
+            v[rank, largest] -= sent
             if self.momentum_masking:
                 u[rank, largest] = 0
         return total / self.ranks

@@ -73,7 +73,7 @@ def test_the_payload_and_the_number_of_collectives(mirrored):
     ]
     step = tf.function(lambda: mirrored.run(lambda: optimizer.apply(gradients, weights)))
     step()
-    flags, small, sparse, entries = 2 * 4, 3 * 12 * 4, 6 * (8 + 4), 3 * 40 * 8
+    flags, small, sparse, entries = 2 * 4, 3 * 12 * 4, 6 * (8 + 4), 3 * 40 * 4
     assert int(optimizer.bytes_sent) == flags + small + sparse + entries
     kinds = [op.type for op in step.get_concrete_function().graph.get_operations()]
     assert [kinds.count(f"FusedOpt{name}") for name in ("Update", "Select", "Scatter")] == [4, 2, 2]

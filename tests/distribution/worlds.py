@@ -47,6 +47,13 @@ class Mirrored:
         assert all(np.array_equal(each, own) for each in self.of_each_process(own))
 
 
+class Alone(Mirrored):
+    strategy, scope, size = None, contextlib.nullcontext, 1
+
+    def __init__(self):
+        pass
+
+
 class Workers(Mirrored):
     processes = 2
 
@@ -65,7 +72,7 @@ class Workers(Mirrored):
 
 
 class Ranks(Mirrored):
-    shares_batches, scope = False, contextlib.nullcontext
+    shares_batches, strategy, scope = False, None, contextlib.nullcontext
 
     def __init__(self):
         import tf_fusedopt.horovod as hvd

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 ACCUMULATE, MEASURE, UPDATE, SELECT, SCATTER, MEASURE_PIECES, PROBE_PIECES, APPLY_PIECES = range(8)
+QUANTIZE, DEQUANTIZE = 8, 9
 CLIPS = (None, "clipvalue", "clipnorm", "global_clipnorm")
 ABSENT, ZERO, DENSE, SPARSE, ACCUMULATED = range(5)
 PENALIZED, DECAYED, REGULARIZED, LAZY, REPLACES = 1, 2, 4, 8, 32
@@ -36,6 +37,7 @@ class FoTensor(ctypes.Structure):
         ("slot_formats", c_uint8 * len(SLOTS)),
         ("master_format", c_uint8),
         ("accumulator_type", c_uint8),
+        ("bits", c_uint8),
         ("key", ctypes.c_uint32),
     )
 
@@ -45,8 +47,8 @@ class FoStep(ctypes.Structure):
         *((name, c_int32) for name in ("stage", "rule", "clip", "skip_nonfinite")),
         *((name, c_int64) for name in ("window", "ema_overwrite_frequency")),
         *((name, c_void_p) for name in (*INPUTS, "square_sum", "packed")),
-        *((name, c_int64) for name in ("replicas", "packed_entries")),
-        *((name, c_void_p) for name in ("given_sums", "sums")),
+        *((name, c_int64) for name in ("replicas", "packed_words")),
+        *((name, c_void_p) for name in ("values", "given_sums", "sums")),
         ("tensors", POINTER(FoTensor)),
         ("tensor_count", c_int64),
     )
@@ -76,6 +78,7 @@ class Tensor:
     slot_formats: tuple = ()
     master_format: int = WHOLE_MASTER
     key: int = 0
+    bits: int = 0
 
 
 @dataclass
@@ -90,8 +93,16 @@ class Call:
     skip_nonfinite: bool = False
     window: int = 1
     ema_overwrite_frequency: int = 0
-    packed: np.ndarray | None = None  # int64 [replicas, entries]. SELECT writes it.
+    packed: np.ndarray | None = None  # float32 [replicas, words]
+    values: np.ndarray | None = None  # What DEQUANTIZE returns.
     sums: np.ndarray | None = None  # float64 [tensors, 2], for the stages that return it.
+
+    @property
+    def result(self):
+        """The array that it writes in the place of a square sum, if any."""
+        if self.stage in (SELECT, QUANTIZE):
+            return self.packed
+        return self.values if self.stage == DEQUANTIZE else self.sums
 
 
 class Library:
@@ -143,13 +154,15 @@ class Library:
             native.source, native.flags = tensor.source, tensor.flags
             native.slot_formats[: len(tensor.slot_formats)] = tensor.slot_formats
             native.master_format, native.key = tensor.master_format, tensor.key
+            native.bits = tensor.bits
         packed = {}
         if call.packed is not None:
-            packed = dict(zip(("replicas", "packed_entries"), call.packed.shape, strict=True))
+            packed = dict(zip(("replicas", "packed_words"), call.packed.shape, strict=True))
             packed["packed"] = address_of(call.packed, False)
         return FoStep(
             **packed,
             sums=None if call.sums is None else address_of(call.sums, False),
+            values=None if call.values is None else address_of(call.values, False),
             stage=call.stage,
             rule=self.rule(call.rule).id,
             clip=call.clip,

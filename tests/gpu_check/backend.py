@@ -37,12 +37,11 @@ class Backend:
 
         step = self.library.step(call, address_of)
         square_sum = self.upload(np.array(-1.0))
-        returns_array = call.stage == abi.SELECT or call.sums is not None
-        step.square_sum = None if returns_array else square_sum.address
+        step.square_sum = square_sum.address if call.result is None else None
         self.launch(step)
 
         state = {id(each.arrays.get(name)) for each in call.tensors for name in abi.STATE}
-        state.add(id(call.packed if call.stage == abi.SELECT else call.sums))
+        state.add(id(call.result))
         for array, buffer in uploaded:
             result = buffer.read()
             if id(array) in state:

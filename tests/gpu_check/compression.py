@@ -49,6 +49,7 @@ CASES = [
     Case("skipped", _MIXED, square_sum=np.nan),
     *(Case(kind, [(kind, 3 * CHUNK + 1, k, np.float32) for k in (1, 1500)]) for kind in _KINDS),
     Case("long", [("normal", 2**18 + 9, 9000, np.float32)]),
+    Case("segments", [("ascending", n, 3, np.float32) for n in (2**16, 2**16 + 1, 3 * 2**16)]),
     Case("many", [("normal", 3 + i % 5, 2, np.float32) for i in range(230)]),
 ]
 
@@ -72,18 +73,23 @@ def check(case, backend):
         inputs = _inputs(case, backend.library, divisor=_REPLICAS if stage == abi.SCATTER else 1)
         backend.run(abi.Call(stage, "dgc", inputs, tensors, skip_nonfinite=True, packed=packed))
 
-    packed = np.full((1, sum(keep)), -1, np.int64)
+    own = [_select(*each, case.masking) for each in zip(expected, keep, takes, strict=True)]
+    sizes = [tensor[1] for tensor in case.tensors]
+    words = np.concatenate(
+        [_words(*each, n) * took for each, n, took in zip(own, sizes, takes, strict=True)]
+    )
+    packed = np.ones((1, len(words)), np.float32)
     run(abi.UPDATE)
     run(abi.SELECT, packed)
-    own = [_select(*each, case.masking) for each in zip(expected, keep, takes, strict=True)]
-    _require_equal(case, "the entries", packed[0], np.concatenate(own))
+    _require_equal(case, "the entries", packed[0], words)
 
     # The other replicas' entries meet some of this one's.
     received = [
         [entries, *(_random_entries(random, state, k) for _ in range(_REPLICAS - 1))]
         for entries, state, k in zip(own, expected, keep, strict=True)
     ]
-    run(abi.SCATTER, np.concatenate(received, axis=1))
+    by_tensor = [[_words(*e, n) for e in each] for each, n in zip(received, sizes, strict=True)]
+    run(abi.SCATTER, np.concatenate(by_tensor, axis=1).view(np.float32))
     for i, (state, wanted) in enumerate(zip(states, expected, strict=True)):
         scale = case.rate_scales[i] if case.rate_scales else 1
         if takes[i] and scale:
@@ -114,7 +120,12 @@ def _new_state(random, kind, size, keep, dtype):
 
 
 def _pack(indices, values):
-    return indices.astype(np.int64) << 32 | np.float32(values).view(np.uint32)
+    return indices, narrowed(values, abi.BFLOAT16)
+
+
+def _words(indices, halves, size):
+    counts = np.searchsorted(indices, range(2**16, size, 2**16))
+    return np.concatenate([indices % 2**16 << 16 | halves, counts]).astype(np.uint32)
 
 
 def _select(state, k, takes, masking):
@@ -125,7 +136,7 @@ def _select(state, k, takes, masking):
     v += u
     indices = np.sort(np.argsort(-np.abs(v), kind="stable")[:k])
     entries = _pack(indices, v[indices])
-    v[indices] = 0
+    v[indices] -= widened(entries[1])
     if masking:
         u[indices] = 0
     return entries
@@ -138,8 +149,8 @@ def _random_entries(random, state, k):
 
 def _scatter(state, replicas, rate):
     weight = state["weight"]
-    for entries in replicas:
-        at, values = entries >> 32, entries.astype(np.uint32).view(np.float32)
+    for at, halves in replicas:
+        values = np.float32(widened(halves))
         full = state.get("master", weight)
         stale = narrowed(full[at], weight.dtype) != weight[at]
         full[at] = np.where(stale, widened(weight[at]), full[at])

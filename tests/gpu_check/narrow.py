@@ -126,7 +126,9 @@ def _step(case, backend, tensors, micro_step):
         bare = [abi.Tensor(**vars(each) | {"source": abi.ZERO, "keep": 9}) for each in tensors]
         for each in bare:
             each.arrays = {name: own for name, own in each.arrays.items() if name != "gradient"}
-        packed = np.zeros((1, 9 * len(tensors)), np.int64)
+        packed = np.zeros(
+            (1, sum(9 + (t.arrays["weight"].size - 1) // 2**16 for t in bare)), np.float32
+        )
         for stage in (abi.SELECT, abi.SCATTER):
             backend.run(abi.Call(stage, "dgc", inputs, bare, packed=packed))
 

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from tests.gpu_check import compression, narrow, pieces, sums
+from tests.gpu_check import codes, compression, narrow, pieces, sums
 from tests.gpu_check.abi import KernelError, Library
 from tests.gpu_check.cases import CASES, GROUPS, REPEATED
 from tests.gpu_check.compare import MismatchError, check_case, check_same_bits, takes_no_norm
@@ -104,6 +104,8 @@ def benchmark(library, device):
 
 def _check_exchanges(backend, cases=compression.CASES[:1]):
     failures = _check("compress as NumPy does", cases, partial(compression.check, backend=backend))
+    quantizes = partial(codes.check, backend=backend)
+    failures += _check("quantize as NumPy does", codes.CASES[: len(cases)], quantizes)
     rounds = partial(narrow.check, backend=backend)
     failures += _check("round narrow state to a neighbour", narrow.CASES[: len(cases)], rounds)
     in_pieces = partial(pieces.check, backend=backend)

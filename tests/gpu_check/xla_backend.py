@@ -21,6 +21,8 @@ _WRITTEN = {
     abi.MEASURE_PIECES: (),
     abi.PROBE_PIECES: abi.SLOTS,
     abi.APPLY_PIECES: ("weight", "master", *abi.SLOTS),
+    abi.QUANTIZE: ("weight",),
+    abi.DEQUANTIZE: (),
 }
 
 
@@ -40,7 +42,7 @@ class XlaBackend:
             arrays += [
                 tensor.arrays[name] for name in ("gradient", "rows") if name in tensor.arrays
             ]
-        if call.stage == abi.SCATTER:
+        if call.stage in (abi.SCATTER, abi.DEQUANTIZE):
             arrays.append(call.packed)
         if "given_sums" in call.inputs:
             arrays.append(call.inputs["given_sums"])
@@ -57,8 +59,8 @@ class XlaBackend:
         operands = [
             each.view(jnp.bfloat16) if each.dtype == abi.BFLOAT16 else each for each in arrays
         ]
-        first = call.packed[0] if call.stage == abi.SELECT else call.sums
-        first = np.zeros(()) if first is None else first
+        first = np.zeros(()) if call.result is None else call.result
+        first = first[0] if first is call.packed else first
         results = [(first.shape, first.dtype), ((scratch,), np.uint8)]
         results += [(operands[i].shape, operands[i].dtype) for i in written]
         step = jax.ffi.ffi_call(
@@ -77,9 +79,10 @@ class XlaBackend:
             ema_overwrite_frequency=np.int64(call.ema_overwrite_frequency),
             layout=np.array([_layout_of(tensor) for tensor in call.tensors], np.int64),
             keep=np.array(
-                [each.keep for each in call.tensors if call.packed is not None], np.int64
+                [each.keep or each.bits for each in call.tensors if call.packed is not None],
+                np.int64,
             ),
-            spans=np.array(spans if call.stage >= abi.MEASURE_PIECES else [], np.int64),
+            spans=np.array(spans if call.stage >= abi.SELECT else [], np.int64),
             offsets=np.array([], np.int64),
             waits=np.int64(0),
         )

@@ -125,10 +125,14 @@ def test_factors_of_the_wrong_shape_are_refused(shapes, offsets, message):
         run(call | {"variables": [tf.Variable(tf.ones(shape)) for shape in shapes]})
 
 
+def words(*numbers):
+    return tf.bitcast(tf.constant([numbers], tf.uint32), tf.float32)
+
+
 def compression_call(op):
     fixed = valid_call()["inputs"][:9]
     fixed[3] = settings("dgc")
-    packed = [tf.constant([[1 << 32, 3 << 32]], tf.int64)] if op == "scatter" else []
+    packed = [words(1 << 16, 3 << 16)] if op == "scatter" else []
     variables = [tf.Variable(tf.ones(5)) for _ in range(1 if packed else 3)]
     return {
         "inputs": fixed + packed,
@@ -136,6 +140,7 @@ def compression_call(op):
         "rule": "dgc",
         "layout": [ZERO],
         "keep": [2],
+        "spans": [0, 5],
     }
 
 
@@ -143,8 +148,9 @@ def compression_call(op):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"keep": [6]}, "exceeds its size"),
-        ({"keep": [-1]}, "keep must be in"),
+        ({"keep": [6]}, "between 0 and its size"),
+        ({"keep": [-1]}, "between 0 and its size"),
+        ({"spans": [0, 4]}, "span must be all of it"),
         ({"keep": []}, "as long as layout"),
         ({"rule": "adam"}, "needs the rule 'dgc'"),
         ({"layout": [0]}, "must have no gradient"),
@@ -156,12 +162,30 @@ def test_a_damaged_compression_is_refused(op, damage, message, mode):
         run(compression_call(op) | damage, mode, f"fused_opt_{op}")
 
 
+@pytest.mark.parametrize("op", ["quantize", "dequantize"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"keep": [3]}, "2, 4 or 8 bits"),
+        ({"spans": [0, 6]}, "does not lie within"),
+        ({"layout": [0]}, "only a residual"),
+        ({"variables": [tf.Variable(tf.ones(5, tf.float16))]}, "float32"),
+    ],
+)
+def test_damaged_codes_are_refused(op, damage, message):
+    call = compression_call("select") | {"variables": [tf.Variable(tf.ones(5))]}
+    call["inputs"] += [tf.zeros([3, 17])] * (op == "dequantize")
+    run(call, op=f"fused_opt_{op}")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        run(call | damage, op=f"fused_opt_{op}")
+
+
 def test_entries_of_the_wrong_shape_are_refused_and_those_out_of_range_ignored():
     call = compression_call("scatter")
-    call["inputs"][-1] = tf.constant([[-1, 5 << 32 | 0x3F800000]], tf.int64)
+    call["inputs"][-1] = words(5 << 16 | 0x3F80, 2**32 - 1)
     run(call, op="fused_opt_scatter")
     assert call["variables"][0].numpy().tolist() == [1] * 5
-    call["inputs"][-1] = tf.zeros([2], tf.int64)
+    call["inputs"][-1] = tf.zeros([2])
     with pytest.raises(tf.errors.InvalidArgumentError, match="packed must be"):
         run(call, op="fused_opt_scatter")
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.cuda.scenarios import Buffer
-from tests.gpu_check import abi, compression, narrow, pieces
+from tests.gpu_check import abi, codes, compression, narrow, pieces
 from tests.gpu_check.backend import Backend
 from tests.gpu_check.cases import CASES, Variable
 from tests.gpu_check.compare import check_case
@@ -47,6 +47,8 @@ def threaded(backend):
         check_case(replace(CASES[name], variables=[*CASES[name].variables, *_LARGE]), backend)
     for case in compression.CASES:
         compression.check(case, backend)
+    for case in codes.CASES:
+        codes.check(case, backend)
     for case in narrow.CASES:
         narrow.check(case, backend)
 

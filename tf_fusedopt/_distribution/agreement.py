@@ -16,6 +16,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import loss_scaling, world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.lockstep import Grace, Lockstep, sample_of
+from tf_fusedopt._distribution.optimizers import exchanges_of
 from tf_fusedopt._ops.selection import COMPILED, NATIVE, Choice
 from tf_fusedopt._state.variables import backing, copies_of, path_of, require_sendable, value_of
 
@@ -69,7 +70,7 @@ def begin_step(
     optimizer: keras.optimizers.Optimizer,
     grads: Sequence[Any],
     variables: Sequence[Any],
-    choices: Sequence[Choice] = (),
+    choices: Callable[[], Sequence[Sequence[Choice]]] = tuple,
     in_blocks: Callable[[], Collection[int]] = tuple,
 ) -> None:
     """`choices` are a fused optimizer's, and the variables `in_blocks` have 8-bit slots."""
@@ -79,7 +80,7 @@ def begin_step(
     communicator.begin_step(grads, variables)
     if is_first_step(communicator):
         weights = list(map(backing, _compat.trained_variables(optimizer)))
-        facts = _describe(communicator, optimizer, weights, choices, in_blocks())
+        facts = _describe(communicator, optimizer, weights, choices(), in_blocks())
         # A window's sum is dense, so its micro-steps may differ.
         if not optimizer.gradient_accumulation_steps:
             facts |= kinds_of_gradients(communicator, grads, variables)
@@ -134,7 +135,7 @@ def _describe(
     communicator: Communicator,
     optimizer: keras.optimizers.Optimizer,
     weights: Sequence[tf.Variable],
-    choices: Sequence[Choice],
+    choices: Sequence[Sequence[Choice]],
     in_blocks: Collection[int],
 ) -> dict[str, Any]:
     with tf.init_scope():
@@ -143,6 +144,7 @@ def _describe(
     config["groups"] = len(config.get("groups", ()))
     if isinstance(config.get("learning_rate"), float):
         config["learning_rate"] = "a number"
+    config["exchange"] = repr(getattr(optimizer, "exchange", None))
     shared = {i: each for i, each in enumerate(weights) if not communicator.is_local(each)}
     facts = {
         "the optimizer": type(optimizer).__name__,
@@ -152,11 +154,14 @@ def _describe(
     }
     for index, weight in shared.items():
         facts[f"variable {index}"] = f"{weight.dtype.name} {weight.shape}"
-        choice = choices[index] if choices else None
-        facts[f"the arithmetic of variable {index}"] = _arithmetic(copies_of(weight)[0], choice)
+        own = choices[index] if choices else [None]
+        kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], each) for each in own)
+        facts[f"the arithmetic of variable {index}"] = ", and ".join(kinds)
     facts["the gradients that are dense, and have 8-bit slots"] = sorted(shared.keys() & in_blocks)
     # Here it decides which collectives run, and when, or tells that some shards were not loaded.
-    decides = optimizer.gradient_accumulation_steps or "rampup_begin_step" in config
+    decides = optimizer.gradient_accumulation_steps or any(
+        e.reads_step for e in exchanges_of(optimizer)
+    )
     if decides or config.get("shard_state") or communicator.grace is Grace.NONE:
         facts[STEPS] = int(value_of(_compat.micro_step_of(optimizer)))
     return facts

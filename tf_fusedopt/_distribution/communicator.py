@@ -29,6 +29,7 @@ class Communicator:
     # Whether the replicas' batches are parts of one, in which each element counts alike.
     shares_batches = False
     sparse_as_dense = False
+    has_all_to_all = False
     local_replicas = 1  # In each process.
     grace = Grace.NONE
     noun, remedy = "process", ""  # For errors: what a process is called, and how they get alike.
@@ -142,6 +143,10 @@ class Communicator:
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Concatenates along the first axis, whose length may differ, in order of replica."""
         return list(tensors)
+
+    def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
+        """Hands each replica its part, and joins what they hand back. A process has one replica."""
+        raise NotImplementedError
 
     def reduce_scatter(
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._distribution.exchange.protocol import Exchange
 from tf_fusedopt._state import loading
 from tf_fusedopt._state.layout import accumulator_row
 from tf_fusedopt._state.listing import listed_of
@@ -36,9 +37,18 @@ def communicator_of(optimizer: Optimizer | None) -> Any:
     return next((each for each in found if each and not each.is_alone), None)
 
 
-def has_own_slots(optimizer: Optimizer) -> bool:
-    """Whether its exchange lets them differ between replicas."""
-    return any(each._exchange().own_slots for each in fused_in(optimizer))
+def exchanges_of(optimizer: Optimizer) -> list[Exchange]:
+    return [each._exchange() for each in fused_in(optimizer)]
+
+
+def with_own_state(optimizer: Optimizer) -> str | None:
+    """The name of its exchange, if that keeps state which differs between replicas."""
+    return next((each.name for each in exchanges_of(optimizer) if each.own_state), None)
+
+
+def has_own_weights(optimizer: Optimizer) -> bool:
+    """Whether its exchange lets the weights that it trains differ between replicas."""
+    return any(each.own_weights for each in exchanges_of(optimizer))
 
 
 def sharding_of(optimizer: Optimizer) -> Sharding | None:

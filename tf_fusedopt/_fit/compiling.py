@@ -12,7 +12,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import world
 from tf_fusedopt._distribution.optimizers import fused_in
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
-from tf_fusedopt._fit import counting, evaluating, replicated, resuming
+from tf_fusedopt._fit import counting, evaluating, replicated, resuming, synchronizing
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
 
@@ -40,6 +40,8 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
         evaluating.attach(model)
     if (is_ours and is_replicated) or (world.launchers and not is_replicated):
         replicated.attach(model)
+    if is_ours or world.launchers:
+        synchronizing.attach(model)
 
 
 def _scaled(model: keras.Model, optimizer: Any, is_automatic: bool, on_our_workers: bool) -> Any:

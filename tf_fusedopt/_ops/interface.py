@@ -52,6 +52,7 @@ class Buffers:
     # For a piece: its part of the flattened weight, which the master and the slots hold.
     span: tuple[int, int] | None = None
     rounds_weight: bool = False  # Stochastically, for want of a master on any replica.
+    of_exchange: Mapping[str, tf.Variable] = field(default_factory=dict)  # Its own rows, by role.
 
     def get(self, role: str) -> tf.Variable:
         return self.slots[role] if role in self.slots else getattr(self, role)
@@ -147,8 +148,11 @@ class Step:
         return self.micro_step // self.settings.window + 1
 
     def seed_of(self, operand: Operand) -> Callable[[], tf.Tensor]:
+        return self.seed_for(operand.gradient.index)
+
+    def seed_for(self, index: int) -> Callable[[], tf.Tensor]:
         """Of the random bits for rounding, which most steps never ask for."""
-        return lambda: formats.seed_of(self.update_number(), operand.gradient.index)
+        return lambda: formats.seed_of(self.update_number(), index)
 
     def accumulation_seed_of(self, operand: Operand) -> Callable[[], tf.Tensor]:
         """Counted down from the top, so that no update has a micro-step's random bits."""
@@ -186,12 +190,12 @@ class Implementation(Protocol):
 
 
 class Compressor(Protocol):
-    """DGC's two stages. `keep` is each operand's number of entries, whose form is in abi.h."""
+    """To words and back: see packed.py. `keep` is each operand's number of entries."""
 
     def select(
         self, step: Step, operands: Sequence[Operand], keep: Sequence[int], square_sum: tf.Tensor
     ) -> tf.Tensor:
-        """Takes the largest residuals out, as int64 [entries]."""
+        """Takes the largest residuals out, as [words]."""
 
     def scatter(
         self,
@@ -199,9 +203,21 @@ class Compressor(Protocol):
         operands: Sequence[Operand],
         keep: Sequence[int],
         square_sum: tf.Tensor,
-        packed: tf.Tensor,
+        words: tf.Tensor,
     ) -> tf.Tensor:
-        """Applies int64 [replicas, entries] to the weights, at the rate over the divisor."""
+        """Applies [replicas, words] to the weights, at the rate over the divisor."""
+
+    def quantize(
+        self, step: Step, operands: Sequence[Operand], bits: int, square_sum: tf.Tensor
+    ) -> tf.Tensor:
+        """Each weight is a residual. It gains its flat gradient over the divisor, and then loses
+        its rounded value, as [words].
+        """
+
+    def dequantize(
+        self, step: Step, operands: Sequence[Operand], bits: int, words: tf.Tensor
+    ) -> tf.Tensor:
+        """The divisor times the sum of [replicas, words]. Each operand fills whole groups."""
 
 
 class PieceUpdater(Protocol):

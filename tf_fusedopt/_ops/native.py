@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import library
+from tf_fusedopt._ops import library, packed
 from tf_fusedopt._ops.arena import Slice
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.interface import Operand, Source, Step
@@ -17,7 +17,7 @@ _PENALIZED, _DECAYED, _REGULARIZED, _LAZY, _HAS_MASTER, _HAS_AVERAGE, _HAS_MARKS
 )
 _SLOT_FORMAT_SHIFT, _REMAINDER, _NO_MASTER, _KEY_SHIFT = 11, 1 << 17, 2 << 17, 32
 _STAGES = ["accumulate", "measure", "update", "select", "scatter"]
-_STAGES += ["measure_pieces", "probe_pieces", "apply_pieces"]
+_STAGES += ["measure_pieces", "probe_pieces", "apply_pieces", "quantize", "dequantize"]
 
 
 def accumulate(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
@@ -39,7 +39,8 @@ def update(
 def select(
     step: Step, operands: Sequence[Operand], keep: Sequence[int], square_sum: tf.Tensor
 ) -> tf.Tensor:
-    return tf.ensure_shape(_call("select", step, operands, square_sum, keep), [sum(keep)])
+    words = sum(packed.words_of_entries(o.buffers, k) for o, k in zip(operands, keep, strict=True))
+    return _sized(_call("select", step, operands, square_sum, keep), words)
 
 
 def scatter(
@@ -47,9 +48,30 @@ def scatter(
     operands: Sequence[Operand],
     keep: Sequence[int],
     square_sum: tf.Tensor,
-    packed: tf.Tensor,
+    words: tf.Tensor,
 ) -> tf.Tensor:
-    return _call("scatter", step, operands, square_sum, keep, [packed])
+    return _call("scatter", step, operands, square_sum, keep, [words])
+
+
+def quantize(
+    step: Step, operands: Sequence[Operand], bits: int, square_sum: tf.Tensor
+) -> tf.Tensor:
+    words = _call("quantize", step, operands, square_sum, [bits] * len(operands))
+    return _sized(words, _groups_in(operands) * packed.words_of_group(bits))
+
+
+def dequantize(step: Step, operands: Sequence[Operand], bits: int, words: tf.Tensor) -> tf.Tensor:
+    values = _call("dequantize", step, operands, None, [bits] * len(operands), [words])
+    return _sized(values, _groups_in(operands) * packed.CODE_GROUP)
+
+
+def _groups_in(operands: Sequence[Operand]) -> int:
+    return sum(packed.groups_of(each.buffers) for each in operands)
+
+
+def _sized(vector: tf.Tensor, size: int) -> tf.Tensor:
+    vector.set_shape([size])
+    return vector
 
 
 def measure_pieces(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
@@ -71,8 +93,7 @@ def apply_pieces(
 def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     """One float32 vector. Shapes are static."""
     vector = library.load().ops.fused_opt_join(tf.constant(1.0), parts)
-    vector.set_shape([sum(each.shape.num_elements() for each in parts)])
-    return vector
+    return _sized(vector, sum(each.shape.num_elements() for each in parts))
 
 
 def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequence[int]) -> None:
@@ -101,6 +122,7 @@ def _call(
         layout.append(word | gradient.index << _KEY_SHIFT)
         variables += [stored_of(buffers.get(role)) for role in roles]
         inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
+    spans = (packed.span_of(each.buffers) if keep else each.buffers.span for each in operands)
     holders = (each.holder if isinstance(each, Slice) else each for each in variables)
     return getattr(library.load().ops, f"fused_opt_{stage}")(
         [*inputs, *last_inputs],
@@ -108,7 +130,7 @@ def _call(
         rule=settings.rule.kernel,
         layout=layout,
         keep=keep,
-        spans=[edge for operand in operands for edge in operand.buffers.span or ()],
+        spans=[edge for span in spans for edge in span or ()],
         offsets=[each.offset if isinstance(each, Slice) else -1 for each in variables],
         waits=len(step.waits),
         names=[operand.buffers.name for operand in operands],

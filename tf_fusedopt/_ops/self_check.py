@@ -103,6 +103,7 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
         if name == "dgc":
             compressor = native if implementation is native else portable_compression
             _exchange_entries(compressor, step, operands)
+            _exchange_codes(compressor, step, operands)
         if window == 1:
             return implementation.update(step, operands)
         implementation.accumulate(step, operands)
@@ -150,6 +151,19 @@ def _exchange_entries(compressor: Compressor, step: Step, operands: list[Operand
     square_sum = tf.constant(1, tf.float64)
     entries = compressor.select(step, bare, keep, square_sum)
     compressor.scatter(step, bare, keep, square_sum, tf.stack([entries, entries]))
+
+
+def _exchange_codes(compressor: Compressor, step: Step, operands: list[Operand]) -> None:
+    """An average stands for the residual, and the accumulator takes the sum."""
+    own, gradient = operands[0].buffers, dataclasses.replace(operands[0].gradient, penalty=None)
+    residual = Buffers(own.name, own.device, own.average)
+    for bits in (2, 4, 8):
+        words = compressor.quantize(
+            step, [Operand(residual, gradient)], bits, tf.constant(1, tf.float64)
+        )
+        bare = [Operand(residual, Gradient(0, Source.ZERO))]
+        total = compressor.dequantize(step, bare, bits, tf.stack([words, words]))
+        own.accumulator.assign_add(total[: own.weight.shape[0]] / 8)
 
 
 def _operand(

@@ -161,7 +161,7 @@ KERAS_DEFAULTS = {
     "name": None,
 }
 COMMON_DEFAULTS = {
-    **dict.fromkeys(("regularizer", "skip_nonfinite", "exclusions", "groups")),
+    **dict.fromkeys(("regularizer", "skip_nonfinite", "exclusions", "groups", "exchange")),
     **dict.fromkeys(("decay_regularized", "shard_state"), False),
     **dict.fromkeys(("state_dtype", "master_weights", "accumulator_dtype"), "float32"),
     "accumulation_reduction": "mean",

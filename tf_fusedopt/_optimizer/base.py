@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_fusedopt import _compat_saving, _keras_2
 from tf_fusedopt._distribution import world
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.exchange.rounds import ROUND
 from tf_fusedopt._ops.views import View
 from tf_fusedopt._optimizer import (
     arguments,
@@ -18,6 +19,7 @@ from tf_fusedopt._optimizer import (
     summary,
     wrappers,
 )
+from tf_fusedopt._optimizer.declaration import COMMON
 from tf_fusedopt._optimizer.exclusions import Exclusions
 from tf_fusedopt._optimizer.groups import ONE, Group, Groups
 from tf_fusedopt._optimizer.hyperparameters import is_set
@@ -30,7 +32,7 @@ from tf_fusedopt._state.header import Header
 from tf_fusedopt._state.layout import STATISTICS, Layout
 from tf_fusedopt._state.saved import Held
 from tf_fusedopt._state.state import State
-from tf_fusedopt._state.variables import copies_of
+from tf_fusedopt._state.variables import assign_copies, copies_of
 
 
 class FusedOptimizer(Reassignable):
@@ -45,12 +47,13 @@ class FusedOptimizer(Reassignable):
         options = {n: self._checked(n, value) for n, value in self._bound(given, named).items()}
         groups, exclusions = options.pop("groups"), options.pop("exclusions")
         # Keras takes only a number for `ema_momentum`.
-        ours = dict.fromkeys(["ema_momentum", *arguments.COMMON, *self._ARGUMENTS])
+        ours = dict.fromkeys(["ema_momentum", *COMMON, *self._ARGUMENTS])
         own = {name: options.pop(name) for name in ours}
         super().__init__(arguments.learning_rate(options.pop("learning_rate")), **options)
         self._groups, self._exclusions = Groups(groups), Exclusions(exclusions)
         for name, value in own.items():
             setattr(self, name, value)
+        self._require_fit_of_exchange()
         self._strategy, self._keeper = tf.distribute.get_strategy(), Keeper(self)
         self._communicator = world.communicator_under(self._strategy)
         with tf.init_scope():
@@ -164,6 +167,8 @@ class FusedOptimizer(Reassignable):
 
     def _weights_were_replaced(self) -> None:
         """By a file whose state it cannot use."""
+        if self.built and self._exchange().own_weights:
+            assign_copies(self._state[ROUND], 0)
 
     def _keeping_assignments(self, load: Callable[[], None]) -> None:
         values, scales = self._begin_run().values(), dict(self._groups.assigned)
@@ -213,13 +218,15 @@ class FusedOptimizer(Reassignable):
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
-        config.update({name: getattr(self, name) for name in (*self._ARGUMENTS, *arguments.COMMON)})
+        config.update({name: getattr(self, name) for name in (*self._ARGUMENTS, *COMMON)})
         config = {
             name: hyperparameters.serialize(value)
             for name, value in config.items()
-            if name != "regularizer"
+            if name not in ("regularizer", "exchange")
         }
         config["regularizer"] = self.regularizer and keras.regularizers.serialize(self.regularizer)
+        if self.exchange:
+            config["exchange"] = keras.saving.serialize_keras_object(self.exchange)
         if exclusions := self._exclusions.get_config():
             config["exclusions"] = exclusions
         if self.groups:

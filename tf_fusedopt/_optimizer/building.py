@@ -12,11 +12,15 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange.allreduce import AllReduce
 from tf_fusedopt._distribution.exchange.protocol import Exchange
+from tf_fusedopt._distribution.exchange.quantized import QuantizedSum
+from tf_fusedopt._distribution.exchange.rounds import Rounds
 from tf_fusedopt._distribution.exchange.sharded import Sharded
 from tf_fusedopt._ops import selection
+from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._optimizer import arguments, assignments, hyperparameters, planning
 from tf_fusedopt._optimizer.assignments import Assignments
 from tf_fusedopt._optimizer.declaration import Declared
+from tf_fusedopt._optimizer.exchanges import LocalUpdates, Quantized
 from tf_fusedopt._optimizer.selector import Selector
 from tf_fusedopt._state import variables as variable_state
 from tf_fusedopt._state.allocator import settle_formats
@@ -73,11 +77,11 @@ class Buildable(Declared):
                 selector.find_places(self._keeper.model())
             excluded, layout = self._exclusions.row(variables, self._key), self._layout()
             native = {i for i, choice in enumerate(choices) if choice is selection.NATIVE}
-            sends = bool(not self._communicator.is_alone or layout.own_slots or layout.sharding)
+            sends = bool(not self._communicator.is_alone or layout.own_state or layout.sharding)
             members = self._groups.members(variables, self._key)
             formats = list(map(self._usable, self._groups.state_dtypes(members, self.state_dtype)))
             rows = [
-                *self._exchange().rows(rows_of(layout, variables, sends, formats), len(variables)),
+                *self._exchange().rows(rows_of(layout, variables, sends, formats), variables),
                 excluded,
             ]
             rows += self._more_rows(variables)
@@ -136,10 +140,12 @@ class Buildable(Declared):
             )
         return state_dtype
 
-    def _choose(self, variable: Any, under_xla: bool = False) -> selection.Choice:
+    def _choose(
+        self, variable: Any, under_xla: bool = False, rule: Rule | None = None
+    ) -> selection.Choice:
         if variable_state.is_overwritten(variable):
             return selection.OVERWRITE
-        requested, name, rule = self.implementation, path_of(variable), self._rule()
+        requested, name, rule = self.implementation, path_of(variable), rule or self._rule()
 
         def choose(copy: tf.Variable) -> selection.Choice:
             if not copy.shape.is_fully_defined():
@@ -160,17 +166,40 @@ class Buildable(Declared):
 
         rule, window = self._rule(), self.gradient_accumulation_steps or 1
         runs = [{name: started(slot) for name, slot in run.items()} for run in self._slots()]
+        self._require_fit_of_exchange()
+        exchange = self._exchange()
         return Layout(
             *(rule.name, runs, self.use_ema, window, self.lazy),
             *(self.state_dtype, self.master_weights, self.accumulator_dtype),
-            own_slots=self._exchange().own_slots,
+            exchange=exchange.name,
+            own_state=exchange.own_state,
             slot_prefix="" if rule.kernel else "slot_",
             sharding=self._sharding() if self.shard_state else None,
         )
 
     def _exchange(self) -> Exchange:
-        sharding = self._state.layout.sharding
+        given, sharding = self.exchange, self._state.layout.sharding
+        if isinstance(given, Quantized):
+            return QuantizedSum(given.bits, self.lazy)
+        if isinstance(given, LocalUpdates):
+            outer = given.outer_learning_rate, given.outer_momentum
+            return Rounds(given.every, given.sparsity, *outer, self._follow())
         return Sharded(self._state.buckets, sharding) if sharding else AllReduce()
+
+    def _require_fit_of_exchange(self) -> None:
+        if self.exchange is None:
+            return
+        name = type(self.exchange).__name__
+        if self.shard_state:
+            raise ValueError(
+                f"`{name}` cannot be combined with sharded state, which has an exchange of its "
+                "own. Leave out `shard_state`, or `exchange`."
+            )
+        if self.use_ema and isinstance(self.exchange, LocalUpdates):
+            raise ValueError(
+                f"`{name}` cannot be combined with `use_ema`: each replica would average weights "
+                "of its own."
+            )
 
     def _sharding(self) -> Sharding:
         obstacle = "`lazy=True` goes by rows, which shards cut through" if self.lazy else None

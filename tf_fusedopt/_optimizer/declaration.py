@@ -8,12 +8,15 @@ from inspect import Parameter
 from typing import Any, ClassVar
 
 from tf_fusedopt import _compat_saving
+from tf_fusedopt._distribution.exchange.rounds import Follow, ShiftedCopies
 from tf_fusedopt._ops.rule import Rule
-from tf_fusedopt._optimizer import arguments
+from tf_fusedopt._optimizer import arguments, exchanges
 from tf_fusedopt._optimizer.hyperparameters import is_set, is_source
 from tf_fusedopt._state.layout import Slot
 from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.table import Row
+
+COMMON: arguments.Checks = {**arguments.COMMON, "exchange": exchanges.checked}
 
 
 class Declared(_compat_saving.CheckpointedOptimizer):
@@ -72,9 +75,7 @@ class Declared(_compat_saving.CheckpointedOptimizer):
         return call.arguments | legacy
 
     def _check_of(self, name: str) -> arguments.Check | None:
-        return (
-            self._ARGUMENTS.get(name) or arguments.COMMON.get(name) or arguments.OF_KERAS.get(name)
-        )
+        return self._ARGUMENTS.get(name) or COMMON.get(name) or arguments.OF_KERAS.get(name)
 
     def _checked(self, name: str, value: Any) -> Any:
         check = self._check_of(name)
@@ -104,6 +105,11 @@ class Declared(_compat_saving.CheckpointedOptimizer):
     def _state_dtypes(self) -> Sequence[str]:
         """The formats with which the rule still does its job."""
         return STATE_DTYPES
+
+    def _follow(self) -> Follow | None:
+        """For a rule whose slots would pull back a weight that an exchange has moved."""
+        copies = [name for run in self._slots() for name, slot in run.items() if slot.holds_weight]
+        return ShiftedCopies(tuple(copies)) if copies else None
 
     def _more_rows(self, variables: Sequence[Any]) -> Sequence[Row]:
         """State that is no slot. A step finds a row with no index in `replica.state[role]`."""

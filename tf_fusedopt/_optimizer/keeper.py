@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -335,9 +336,15 @@ def _cautions(saved: SavedState, held: Held, is_checkpoint: bool) -> list[str]:
         )
     if "groups" in saved.arrays and "groups" not in held.state.named:
         found.append("was saved with groups, which it lacks")
+    if _residuals_in(saved.arrays) - _residuals_in(held.state.named):
+        found.append("was saved with another `exchange`, so what that held back is dropped")
     if not is_checkpoint and any(each.name.startswith("lora_") for each in held.trained):
         found.append(
             "is of LoRA's factors, which Keras's files merge into the kernels and set to 0, so the "
             "run does not go on as it would have. A `tf.train.Checkpoint` resumes it"
         )
     return found
+
+
+def _residuals_in(keys: Iterable[str]) -> set[str]:
+    return {key.partition("_")[0] for key in keys if re.match("(gradient|update)_residual_", key)}

@@ -20,7 +20,7 @@ from tf_fusedopt._step import counts, deferral
 from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 
 _PASSED_ON = frozenset(
-    {"exclude_from_layer_adaptation", "add_group", "groups", "summary"}
+    {"exclude_from_layer_adaptation", "add_group", "groups", "summary", "synchronize"}
     | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
 )
 

@@ -39,7 +39,7 @@ def plan_variables(
     optimizer: Any,
     settings: Settings,
     variables: Sequence[Any],
-    choices: Sequence[Choice],
+    choices: Sequence[tuple[Choice, Choice]],
     rule_of: Callable[[Any], Rule | None],
     once_set: Collection[str],
 ) -> list[VariablePlan]:
@@ -48,16 +48,15 @@ def plan_variables(
     regularizes = any(regularizers.coefficients(optimizer.regularizer)) or "regularizer" in once_set
     stateless &= not (is_set(optimizer.weight_decay) or "weight_decay" in once_set)
     plans = []
-    for variable, choice in zip(variables, choices, strict=True):
+    for variable, (choice, of_exchange) in zip(variables, choices, strict=True):
         has_own = getattr(variable, "regularizer", None) is not None
         # Also at a decay of 0, which may change later.
         decayed = choice is not OVERWRITE and (optimizer.decay_regularized or not has_own)
         regularized = decayed and regularizes
         only_rows = not has_own and (optimizer.lazy or (stateless and not regularized))
         constraint = None if choice is OVERWRITE else variable.constraint
-        plans.append(
-            VariablePlan(choice, rule_of(variable), decayed, regularized, only_rows, constraint)
-        )
+        rest = rule_of(variable), decayed, regularized, only_rows, constraint
+        plans.append(VariablePlan(choice, of_exchange, *rest))
     return plans
 
 

@@ -11,18 +11,21 @@ import tensorflow as tf
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution import agreement
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.exchange import rules
 from tf_fusedopt._distribution.exchange.protocol import run_step
 from tf_fusedopt._graph import early
-from tf_fusedopt._ops.interface import Settings, Source
+from tf_fusedopt._ops.interface import Hyperparameters, Settings, Source
+from tf_fusedopt._ops.selection import Choice
 from tf_fusedopt._optimizer import hyperparameters, planning, summary
 from tf_fusedopt._optimizer.building import Buildable
+from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.variables import path_of
 from tf_fusedopt._step import counts, deferral
 from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.intake import for_another_graph, take_gradients
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 from tf_fusedopt._step.plan import Plan
-from tf_fusedopt._step.replica import Request
+from tf_fusedopt._step.replica import Replica, Request
 
 
 class Stepping(Buildable):
@@ -77,7 +80,7 @@ class Stepping(Buildable):
         if not (exchange.is_plain and communicator.size == 1):
             agreement.require_exchange(communicator, self, built.variables)
         agreement.begin_step(
-            communicator, self, grads, chosen, built.choices, self._state.in_blocks
+            communicator, self, grads, chosen, self._all_choices, self._state.in_blocks
         )
         under_xla = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if under_xla != built.under_xla:
@@ -104,11 +107,41 @@ class Stepping(Buildable):
             checks = [each for each in checks if isinstance(each, tf.Operation)]
         if built.under_xla and plan.settings.needs_global_norm and window == 1:
             built.resident.keep(buffers, gradients)
+        return Request(gradients, *self._numbers(state), checks, count)
+
+    def _numbers(self, state: ReplicaState) -> tuple[tf.Tensor, Hyperparameters]:
         rate = hyperparameters.scalar_from("learning_rate", self.learning_rate, None)
         with tf.device(state.device):
             values, stored = self._hyperparameters(), state[hyperparameters.ROLE]
-            numbers = hyperparameters.read(values, built.hyperparameters, stored, self._micro_step)
-        return Request(gradients, rate, numbers, checks, count)
+            names = self._built.hyperparameters
+            return rate, hyperparameters.read(values, names, stored, self._micro_step)
+
+    @tf.autograph.experimental.do_not_convert
+    def synchronize(self) -> None:
+        """Ends a round of `LocalUpdates` now, so that all replicas have the same weights.
+
+        Call it on every rank or worker. Between rounds, and with another exchange, it does nothing.
+        """
+        if not (self.built and (exchange := self._exchange()).own_weights):
+            return
+        if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
+            replica.merge_call(lambda _: self.synchronize())
+            return
+        plan = self._plan(self._communicator, loss_scale=None)
+        with _compat.in_strategy_of(self):
+            replicas = [
+                Replica(plan, state, Request([], *self._numbers(state), []))
+                for state in self._state.replicas
+            ]
+            exchange.synchronize(self._communicator, replicas)
+
+    def _all_choices(self) -> list[tuple[Choice, Choice]]:
+        """For each variable: what runs its rule, and what runs the exchange's own kernels."""
+        built = self._built
+        if not self._state.layout.own_state or self._rule().kernel:
+            return list(zip(built.choices, built.choices, strict=True))
+        own = (self._choose(each, built.under_xla, rules.drift) for each in built.variables)
+        return list(zip(built.choices, own, strict=True))
 
     def _indices_for(self, grads: Sequence[Any], variables: Iterable[Any] | None) -> list[int]:
         if variables is None and not self.built:
@@ -135,13 +168,14 @@ class Stepping(Buildable):
                 f"{self._state.layout} became {layout}. Create a new optimizer."
             )
         skip_nonfinite = self.skip_nonfinite
+        is_scaled = bool(loss_scale or self.loss_scale_factor or self._is_scaled_by_keras)
+        may_overflow = is_scaled or bool(skip_nonfinite)
         if skip_nonfinite is None:
-            is_scaled = bool(loss_scale or self.loss_scale_factor or self._is_scaled_by_keras)
-            skip_nonfinite = communicator.size > 1 or is_scaled or layout.own_slots
+            skip_nonfinite = communicator.size > 1 or is_scaled or layout.own_state
         settings = self._settings(skip_nonfinite)
         built = self._built
         plans = planning.plan_variables(
-            self, settings, built.variables, built.choices, self._rule_of, self._once_set
+            self, settings, built.variables, self._all_choices(), self._rule_of, self._once_set
         )
         for index in self._state.in_blocks():
             plans[index].lazy = False
@@ -150,7 +184,7 @@ class Stepping(Buildable):
             divisor *= settings.window
         if communicator.averages:
             divisor *= communicator.size
-        return Plan(settings, plans, divisor, loss_scale, built.sparse)
+        return Plan(settings, plans, divisor, loss_scale, built.sparse, may_overflow)
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         window, frequency = self.gradient_accumulation_steps, self.ema_overwrite_frequency

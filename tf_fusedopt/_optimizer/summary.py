@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,7 +59,7 @@ def table(
                 f"{_bytes(held[index]):,}",
                 _decay(own, plan, excluded[index], decays),
                 "-" if own is None else regularizer_path.get(index, "not traced yet"),
-                exchange.describe(step, index, math.prod(variable.shape), replicas),
+                exchange.describe(step, index, state.replicas[0].buffers[index], replicas),
             )
         )
     if groups:

@@ -1,30 +1,12 @@
 from __future__ import annotations
 
-import tensorflow as tf
-
 from tf_fusedopt._distribution.exchange.compressed import Compressed
-from tf_fusedopt._ops.rule import Rule, Update, rule
-from tf_fusedopt._ops.scalar import Scalar
+from tf_fusedopt._distribution.exchange.rules import dgc
+from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._optimizer import arguments
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._optimizer.public import serializable
 from tf_fusedopt._state.layout import Slot
-
-
-def _advance(step: Update, momentum: Scalar, nesterov: bool) -> tf.Tensor:
-    velocity = step.slots["momentum"] = step.slots["momentum"] * momentum + step.gradient
-    return step.gradient + velocity * momentum if nesterov else velocity
-
-
-@rule("heavy_ball", "momentum")
-def heavy_ball(step: Update, momentum: Scalar, nesterov: bool) -> tf.Tensor:
-    return step.weight - _advance(step, momentum, nesterov) * step.rate
-
-
-@rule("dgc", "momentum", "residual")
-def dgc(step: Update, momentum: Scalar, nesterov: bool, momentum_masking: bool) -> tf.Tensor:
-    step.slots["residual"] += _advance(step, momentum, nesterov)
-    return step.weight
 
 
 @serializable
@@ -35,7 +17,7 @@ class DGCMomentum(FusedOptimizer):
 
         u = momentum * u + g
         v = v + u    # With nesterov: v + g + momentum * u
-        The largest of abs(v) are sent, and zeroed in v, and with momentum_masking in u.
+        The largest of abs(v) are sent in 16 bits and taken off v. momentum_masking zeroes their u.
         w = w - learning_rate * weight_decay * w - learning_rate * mean(sent)
 
     Its replicas come from `tf_fusedopt.horovod.DistributedOptimizer` or a `tf.distribute` scope.
@@ -82,4 +64,10 @@ class DGCMomentum(FusedOptimizer):
 
     def _exchange(self) -> Compressed:
         stages = tuple(self.sparsity), self.rampup_begin_step, self.rampup_steps
-        return Compressed(heavy_ball, *stages, self.min_size)
+        return Compressed(*stages, self.min_size)
+
+    def _require_fit_of_exchange(self) -> None:
+        if self.exchange is not None:
+            raise ValueError(
+                f"DGCMomentum has an exchange of its own, and cannot take `{self.exchange}`."
+            )

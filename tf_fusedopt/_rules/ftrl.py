@@ -1,15 +1,34 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from tf_fusedopt._distribution.exchange.rounds import Follow
+from tf_fusedopt._ops.interface import Step
 from tf_fusedopt._ops.rule import Update
 from tf_fusedopt._ops.scalar import Scalar
 from tf_fusedopt._optimizer import arguments
 from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer
 from tf_fusedopt._optimizer.public import serializable
 from tf_fusedopt._state.layout import Slot
+
+
+def _solve_for_z(
+    step: Step, index: int, slots: Mapping[str, tf.Tensor], before: tf.Tensor, after: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """Each update computes the weight anew from z, so z must give the weight of an exchange."""
+    names = (
+        "learning_rate_power",
+        "l1_regularization_strength",
+        "l2_regularization_strength",
+        "beta",
+    )
+    power, l1, l2, beta = (tf.cast(step.hyperparameters[name], after.dtype) for name in names)
+    rate = tf.cast(step.rate_of(index), after.dtype)
+    quadratic = (slots["square_sum"] ** -power + beta) / rate + 2 * l2
+    solved = -(after * quadratic + tf.sign(after) * l1)
+    return {"linear": tf.where((after == before) | (rate == 0), slots["linear"], solved)}
 
 
 @serializable
@@ -83,6 +102,9 @@ class FusedFtrl(ElementwiseOptimizer):
         )
         slots["linear"] = tf.where(tf.equal(rate, 0), at_rest, linear)
         return tf.where(tf.equal(rate, 0), w, tf.math.divide_no_nan(excess, quadratic))
+
+    def _follow(self) -> Follow:
+        return _solve_for_z
 
     def _state_dtypes(self) -> Sequence[str]:
         return ("float32", "bfloat16")  # The weight is a quotient of the slots, and as coarse.

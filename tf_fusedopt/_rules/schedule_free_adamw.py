@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fusedopt import _compat
+from tf_fusedopt._distribution.exchange.rounds import ROUND
 from tf_fusedopt._ops.rule import Update
 from tf_fusedopt._ops.scalar import Scalar
 from tf_fusedopt._optimizer import arguments, hyperparameters
@@ -64,7 +65,7 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
         **common: The arguments that all fused optimizers share. See docs/api.md.
     """
 
-    slots = {"momentum": Slot(narrow=False), "velocity": Slot(signed=False)}
+    slots = {"momentum": Slot(narrow=False, holds_weight=True), "velocity": Slot(signed=False)}
     defaults = {
         "learning_rate": 0.0025,
         "beta_1": 0.9,
@@ -111,7 +112,13 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
         return [Row(name, None, (), tf.float64, **options) for name in _SCALARS]
 
     def eval(self) -> None:
-        """Puts the average x in the weights. With sharded state, call it on every rank."""
+        """Puts the average x in the weights. Call it on every rank if the state is sharded, or the
+        updates are local.
+        """
+        if self.built and self._exchange().own_weights and not self._is_averaged():
+            self.synchronize()
+            with _compat.in_strategy_of(self):
+                averaging.share_z(self._state, self._communicator)
         self._average(keeps=False)
 
     def train(self) -> None:
@@ -119,6 +126,12 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
         if self._is_averaged():
             averaging.to_training(self._state, self._present_beta(), self._gather)
             assign_copies(self._state["averaged"], 0)
+
+    def synchronize(self) -> None:
+        has_rounds = self.built and self._exchange().own_weights
+        if has_rounds and tf.executing_eagerly() and value_of(self._state[ROUND]):
+            self.train()  # The round's change is that of y.
+        super().synchronize()
 
     def finalize_variable_values(self, var_list: Any) -> None:
         self.eval()

@@ -24,7 +24,7 @@ class Header:
     local_replicas: int
     replicas: int
     worker: str  # Empty unless a strategy's replicas span processes.
-    own_slots: bool
+    own_slots: bool  # Or residuals of each replica's own.
     # With sharded slots: the group's size, this process's first rank, and the alignment.
     sharding: list[int] | None
     # Version 1 has none of the rest.
@@ -49,7 +49,7 @@ class Header:
         mid_window = micro_step % layout.window != 0
         described = layout.rule, layout.use_ema, layout.window, built, mid_window
         sharding = list(dataclasses.astuple(layout.sharding)) if layout.sharding else None
-        return cls(FORMAT_VERSION, *described, local, replicas, worker, layout.own_slots, sharding)
+        return cls(FORMAT_VERSION, *described, local, replicas, worker, layout.own_state, sharding)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Header:

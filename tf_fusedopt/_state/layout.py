@@ -42,6 +42,8 @@ class Slot:
         narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
         holds_rate: Whether it is a sum of steps with the rate in them, which Horovod's
             `momentum_correction` then scales along with the rate.
+        holds_weight: Whether it is a point among the weights, such as a slow copy, which an
+            exchange of `LocalUpdates` then moves along with the weight.
     """
 
     __module__ = "tf_fusedopt"
@@ -49,6 +51,7 @@ class Slot:
     initial: float | str = 0.0
     narrow: bool = True
     holds_rate: bool = False
+    holds_weight: bool = False
 
     def __post_init__(self) -> None:
         is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
@@ -82,7 +85,8 @@ class Layout:
     state_dtype: str = "float32"  # Of the variables for which no group gives another.
     master_weights: str = "float32"
     accumulator_dtype: str = "float32"
-    own_slots: bool = False  # Whether the exchange lets them differ between replicas.
+    exchange: str = ""
+    own_state: bool = False  # Whether that lets slots or residuals differ between replicas.
     slot_prefix: str = ""  # Keeps the roles of a user's slots apart from ours.
     sharding: Sharding | None = None  # Of the slots and the masters.
 

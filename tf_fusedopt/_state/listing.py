@@ -88,11 +88,12 @@ def link_slot(entry: Entry) -> None:
 
 def link_initial_value(entry: Entry, micro_step: tf.Variable) -> None:
     """Zeros in all variables reset an optimizer, also one whose slots do not start at 0."""
-    initial = entry.row.initial
+    initial, then = entry.row.initial, getattr(entry.positional, "before_assign", None)
 
     def restart(value: tf.Tensor) -> tf.Tensor:
         is_reset = tf.equal(micro_step, 0) & tf.reduce_all(tf.equal(value, 0))
-        return tf.where(is_reset, tf.cast(np.asarray(initial), value.dtype), value)
+        value = tf.where(is_reset, tf.cast(np.asarray(initial), value.dtype), value)
+        return then(value) if then else value
 
     if entry.positional is not None and initial != 0:
         entry.positional.before_assign = restart

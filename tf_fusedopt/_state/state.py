@@ -26,6 +26,8 @@ from tf_fusedopt._state.variables import (
     value_of,
 )
 
+_FIELDS = ("master", "average", "accumulator", "marks")
+
 
 @dataclass(frozen=True, eq=False)
 class ReplicaState:
@@ -132,7 +134,7 @@ def _replica(
     spans: Sequence[Span] | None,
 ) -> ReplicaState:
     by_role = {"micro_step": micro_step}
-    whole: list[dict[str, Any]] = [{"slots": {}} for _ in variables]
+    whole: list[dict[str, Any]] = [{"slots": {}, "of_exchange": {}} for _ in variables]
     cut: list[dict[str, Any]] = [{"slots": {}, "span": span} for span in spans or ()]
     for entry in entries:
         row, own = entry.row, entry.copies[position]
@@ -141,7 +143,9 @@ def _replica(
             continue
         fields = (whole if entry.spans is None else cut)[row.index]
         name = "accumulator" if row.role == ACCUMULATOR else row.slot or row.role
-        (fields["slots"] if row.slot else fields)[name] = own
+        if row.slot or name not in _FIELDS:
+            fields = fields["slots" if row.slot else "of_exchange"]
+        fields[name] = own
 
     def buffers(variable: Any, fields: dict[str, Any]) -> Buffers:
         weight = copies_of(variable)[position]

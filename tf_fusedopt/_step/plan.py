@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -16,11 +16,12 @@ from tf_fusedopt._step.loss_scale import DynamicLossScale
 @dataclass(slots=True)
 class VariablePlan:
     choice: Choice
-    rule: Rule | None  # If it is not the step's.
-    decayed: bool  # By `weight_decay`, unless excluded.
-    regularized: bool  # By the optimizer's `regularizer`, unless excluded.
-    lazy: bool  # If its gradient is sparse.
-    constraint: Callable[[tf.Tensor], tf.Tensor] | None
+    exchange_choice: Choice  # An exchange has kernels also where the rule has none.
+    rule: Rule | None = None  # If it is not the step's.
+    decayed: bool = False  # By `weight_decay`, unless excluded.
+    regularized: bool = False  # By the optimizer's `regularizer`, unless excluded.
+    lazy: bool = False  # If its gradient is sparse.
+    constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
 
     @property
     def overwritten(self) -> bool:
@@ -34,6 +35,12 @@ class Plan:
     static_divisor: float
     loss_scale: DynamicLossScale | None
     sparse: Collection[int]  # The variables that have had a sparse gradient, on any replica.
+    may_overflow: bool  # Whether that is expected, as with a loss scale.
+
+    def of_exchange(self) -> Plan:
+        """For the calls that an exchange makes with rules of its own."""
+        choices = (each.exchange_choice for each in self.variables)
+        return replace(self, variables=[VariablePlan(each, each) for each in choices])
 
     @property
     def is_native(self) -> bool:

@@ -81,6 +81,11 @@ class Replica:
         with tf.device(self.state.device):
             return dataclasses.replace(step, divisor=step.divisor * self._mean_weight)
 
+    def as_whole_batch(self, replicas: int) -> Step:
+        """The step at the scale at which the replicas' mean is the whole gradient."""
+        with tf.device(self.state.device):
+            return dataclasses.replace(self.step, divisor=self.step.divisor / replicas)
+
     def drain(self, gradients: Iterable[Gradient]) -> list[Gradient]:
         """The same gradients as tensors, which can be sent. Their accumulators are emptied."""
         with tf.device(self.state.device):
@@ -114,17 +119,29 @@ class Replica:
         with tf.device(self.state.device):
             return calls.update(self.plan, step, self.state.buffers, gradients, self._whole, total)
 
-    def finish(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
-        """Applies the constraints, and counts the step."""
+    def finish(
+        self,
+        step: Step,
+        updated: Iterable[Gradient],
+        square_sum: tf.Tensor,
+        always_counts: bool = False,
+    ) -> None:
+        """Applies the constraints, and counts the step: with `always_counts` also a skipped one."""
         with tf.device(self.state.device):
-            for index in dict.fromkeys(gradient.index for gradient in updated):
-                if (constraint := self.plan.variables[index].constraint) is not None:
-                    own = self.state.buffers[index]
-                    view = View(own, both(step.applies(square_sum), step.is_active(index)))
-                    _constrain(view, constraint)
+            self.constrain(step, updated, square_sum)
             with tf.control_dependencies([square_sum]):
-                self._advance_scalars(square_sum)
-                self._count(square_sum)
+                counted = square_sum
+                if always_counts:
+                    counted = tf.where(tf.math.is_finite(square_sum), square_sum, 0)
+                self._advance_scalars(counted)
+                self._record_norm(square_sum)
+                self._count(counted)
+
+    def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
+        for index in dict.fromkeys(gradient.index for gradient in updated):
+            if (constraint := self.plan.variables[index].constraint) is not None:
+                gate = both(step.applies(square_sum), step.is_active(index))
+                _constrain(View(self.state.buffers[index], gate), constraint)
 
     def _advance_scalars(self, square_sum: tf.Tensor) -> None:
         step = self.step
@@ -135,12 +152,15 @@ class Replica:
             own = self.state[name]
             own.assign(tf.cast(after(square_sum, value), own.dtype), read_value=False)
 
+    def _record_norm(self, square_sum: tf.Tensor) -> None:
+        if self.step.settings.measures:
+            norm, stored = tf.cast(tf.sqrt(square_sum), tf.float32), self.state["grad_norm"]
+            if (closes := self.step.closes_window()) is not None:
+                norm = tf.where(closes, norm, stored)
+            stored.assign(norm, read_value=False)
+
     def _count(self, square_sum: tf.Tensor) -> None:
         state, settings, closes = self.state, self.step.settings, self.step.closes_window()
-        if settings.measures:
-            norm = tf.cast(tf.sqrt(square_sum), tf.float32)
-            norm = norm if closes is None else tf.where(closes, norm, state["grad_norm"])
-            state["grad_norm"].assign(norm, read_value=False)
         # An update that fails must not be counted.
         one = after(square_sum, tf.constant(1, tf.int64))
         if not settings.skip_nonfinite:

@@ -13,10 +13,13 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution import agreement, local_variables
+from tf_fusedopt._distribution.exchange.rounds import ANCHOR, ROUND
 from tf_fusedopt._distribution.optimizers import (
     communicator_of,
     derived_state,
     entries_of,
+    fused_in,
+    has_own_weights,
     settle,
     sharding_of,
     start_afresh,
@@ -43,7 +46,8 @@ def broadcast_variables(
     """Assigns the root's values to Keras or TensorFlow variables, eagerly or in a `tf.function`.
 
     Given a distributed optimizer's `variables`, it also sends the master weights and exclusions,
-    and leaves each rank its own accumulators and residuals. Local variables are left out.
+    and leaves each rank its own accumulators, residuals and local updates. Local variables are
+    left out.
 
     Args:
         variables: The same list on every rank.
@@ -107,10 +111,15 @@ def broadcast_state(
         _collectives.turn().assign(True, read_value=False)
         shared += [each for own in optimizers for each in derived_state(own)]
 
+    kept = {k: v for o in optimizers for k, v in _own_in_round(o, root_rank, process_set).items()}
     for variable in shared:
-        variable.assign(of_root(variable, root_rank, process_set), read_value=False)
+        _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
     for optimizer, table in zip(optimizers, tables, strict=True):
-        _copy_undiverged_slots(table, root_rank, process_set)
+        flags = {entry.row.role: entry.variable for entry in table if entry.row.index is None}
+        for row, variable in ((each.row, each.variable) for each in table):
+            if row.placement is Placement.DIVERGING:
+                is_own = flags[row.diverged][row.index] if row.diverged else kept[id(variable)]
+                _take_roots(variable, is_own, root_rank, process_set)
         _copy_shards_between_groups(optimizer, table, root_rank)
         if tf.executing_eagerly():
             take_own_values(optimizer)
@@ -130,12 +139,37 @@ def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> No
         )
 
 
-def _copy_undiverged_slots(table: Sequence[Entry], root_rank: int, ranks: hvd.ProcessSet) -> None:
-    flags = {entry.row.role: entry.variable for entry in table if entry.row.index is None}
-    for entry in table:
-        if entry.row.diverged:
-            slot, is_own = entry.variable, flags[entry.row.diverged][entry.row.index]
-            slot.assign(tf.where(is_own, slot, of_root(slot, root_rank, ranks)), read_value=False)
+def _take_roots(
+    variable: tf.Variable, unless: tf.Tensor | None, root_rank: int, ranks: hvd.ProcessSet
+) -> None:
+    value = of_root(variable, root_rank, ranks)
+    variable.assign(
+        value if unless is None else tf.where(unless, variable, value), read_value=False
+    )
+
+
+def _own_in_round(optimizer: Any, root_rank: int, ranks: hvd.ProcessSet) -> dict[int, tf.Tensor]:
+    """With local updates: whether each variable stays this rank's own, by its `id`.
+
+    A rank that has taken the root's number of steps keeps its slots. In the middle of a round it
+    also keeps the weights, if it began that round with the root's.
+    """
+
+    def is_roots(variable: tf.Variable) -> tf.Tensor:
+        return tf.reduce_all(variable == of_root(variable, root_rank, ranks))
+
+    kept: dict[int, tf.Tensor] = {}
+    for inner in (each for each in fused_in(optimizer) if each.built and has_own_weights(each)):
+        table = {(each.row.role, each.row.index): each for each in entries_of(inner).values()}
+        in_step, updates = is_roots(backing(_compat.micro_step_of(inner))), table[ROUND, None]
+        kept |= {id(each.variable): in_step for each in table.values() if each.row.slot}
+        in_round = in_step & is_roots(updates.variable) & (updates.variable > 0)
+        for index, weight in enumerate(_compat.trained_variables(inner)):
+            anchor, master = (table.get((role, index)) for role in (ANCHOR, "master"))
+            is_own = in_round & is_roots(anchor.variable) if anchor else in_round
+            kept[id(backing(weight))] = is_own
+            kept |= {id(master.variable): is_own} if master else {}
+    return kept
 
 
 def _copy_shards_between_groups(optimizer: Any, table: Sequence[Entry], root_rank: int) -> None:

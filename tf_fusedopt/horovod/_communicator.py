@@ -65,6 +65,8 @@ def checked_options(
 
 class HorovodCommunicator(Communicator):
     is_alone, grace, noun = False, Grace.FIRST_UPDATE, "rank"
+    has_all_to_all = True
+    _name = "tf_fusedopt"  # Of its ops, until the first step.
     remedy = (
         "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or `hvd.broadcast_variables` on "
         "the model's and the optimizer's variables. Whatever changes these must run on every rank, "
@@ -195,6 +197,10 @@ class HorovodCommunicator(Communicator):
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         with _collectives.on_device(self.options.device_sparse):
             return [self._call(hvd.allgather, tensors[0])]
+
+    def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
+        with _collectives.on_device(self.options.device_dense):
+            return self._call(hvd.alltoall, vector, splits=tf.constant(lengths))[0]
 
     def reduce_scatter(
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool

@@ -9,7 +9,7 @@ import h5py  # type: ignore[import-untyped]
 import keras
 import numpy as np
 
-from tf_fusedopt._distribution.optimizers import has_own_slots
+from tf_fusedopt._distribution.optimizers import with_own_state
 
 _ADVICE = "To resume exactly, save with `hvd.save_checkpoint`."
 
@@ -29,7 +29,7 @@ def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
     if is_of_keras_3 and len(values) in (0, len(optimizer.variables)):
         return optimizer  # It was saved before its first step.
     if is_of_keras_3 and _takes(optimizer, model, values):
-        if has_own_slots(optimizer):
+        if with_own_state(optimizer):
             warnings.warn(f"{path} holds the residuals of one rank only. {_ADVICE}", stacklevel=3)
         return optimizer
     warnings.warn(

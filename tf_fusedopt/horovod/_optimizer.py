@@ -14,8 +14,8 @@ from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._distribution import local_variables, stock
 from tf_fusedopt._distribution.optimizers import (
     communicator_of,
-    has_own_slots,
     innermost,
+    with_own_state,
 )
 from tf_fusedopt._optimizer import arguments, successor
 from tf_fusedopt._optimizer.base import FusedOptimizer
@@ -83,10 +83,8 @@ def DistributedOptimizer(
         scale_local_gradients,
     )
     is_encoded = compression is not hvd.Compression.none or options.predivide_factor != 1
-    if has_own_slots(inner) and is_encoded:
-        raise ValueError(
-            f"{type(inner).__name__} takes neither `compression` nor `gradient_predivide_factor`."
-        )
+    if is_encoded and (exchange := with_own_state(inner)):
+        raise ValueError(f"{exchange} takes neither `compression` nor `gradient_predivide_factor`.")
     passes = arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
     sums = not arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
     if inner.built and not _compat.trained_variables(inner):
@@ -167,10 +165,11 @@ def _register_local_var(optimizer: Optimizer, var: Any) -> None:
 
 def _refuse_local_variables(optimizer: Optimizer) -> None:
     for each in _compat.optimizers_in(optimizer):
-        if has_own_slots(each) or getattr(each, "shard_state", False):
+        is_sharded = getattr(each, "shard_state", False)
+        if obstacle := with_own_state(each) or "Sharded state" * is_sharded:
             raise ValueError(
-                "DGC and sharded state cannot have local variables. Train those with a second "
-                "optimizer, which is not distributed."
+                f"{obstacle} cannot have local variables. Train those with a second optimizer, "
+                "which is not distributed."
             )
         if each.global_clipnorm and not isinstance(each, FusedOptimizer):
             raise ValueError(

@@ -15,15 +15,22 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import local_variables
 from tf_fusedopt._distribution.checkpoint.files import Reader
 from tf_fusedopt._distribution.held import COMPILED, Optimizer
-from tf_fusedopt._distribution.optimizers import communicator_of, entries_of, entry_of
+from tf_fusedopt._distribution.optimizers import (
+    communicator_of,
+    entries_of,
+    entry_of,
+    fused_in,
+    has_own_weights,
+)
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.narrow import as_stored
 from tf_fusedopt._state.layout import COUNTS, SPANS
 from tf_fusedopt._state.merging import Recipient, SavedCopy, covers, restore, sources
-from tf_fusedopt._state.table import Entry, Merge, Row
+from tf_fusedopt._state.table import Entry, Merge, Placement, Row
 from tf_fusedopt._state.variables import assign_copies, copies_of
 
 _WEIGHT, _SEED = Row("weight"), Row("seed", merge=Merge.KEEP)
+_OWN_WEIGHT = Row("weight", placement=Placement.REPLICA, merge=Merge.MEAN)
 # The script decides whether these exist, and earlier releases saved others.
 _OPTIONAL = re.compile(
     r"optimizer\d+_(master_\d+|spans|window_counts|assigned|groups|scales|group_scales"
@@ -38,8 +45,14 @@ class Inventory:
     def __init__(self, model: keras.Model, optimizers: dict[str, Optimizer]) -> None:
         weights = {id(weight) for weight in model.weights}
         seeds = [each for each in model.variables if id(each) not in weights]
+        fused = (inner for each in optimizers.values() for inner in fused_in(each))
+        alone = filter(has_own_weights, fused)
+        rows = {id(each): _OWN_WEIGHT for own in alone for each in _compat.trained_variables(own)}
         own = {
-            **{f"weight_{i}": entry_of(_WEIGHT, each) for i, each in enumerate(model.weights)},
+            **{
+                f"weight_{i}": entry_of(rows.get(id(each), _WEIGHT), each)
+                for i, each in enumerate(model.weights)
+            },
             **{f"seed_{i}": entry_of(_SEED, each) for i, each in enumerate(seeds)},
         }
         self._parts = [_Part(own, (), False)]

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tensorflow as tf
 
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.exchange import entries
 from tf_fusedopt._distribution.exchange.allreduce import reduce_and_update
 from tf_fusedopt._distribution.exchange.packing import byte_size
-from tf_fusedopt._distribution.exchange.protocol import Exchange, Stages
+from tf_fusedopt._distribution.exchange.protocol import Exchange, Stages, require_listed_once
 from tf_fusedopt._distribution.exchange.reduction import (
     Reduced,
     Sender,
@@ -21,45 +22,43 @@ from tf_fusedopt._distribution.exchange.reduction import (
     sender_of,
     step_after,
 )
+from tf_fusedopt._distribution.exchange.rules import heavy_ball
 from tf_fusedopt._distribution.lockstep import Check
-from tf_fusedopt._ops import native, portable, portable_compression
-from tf_fusedopt._ops.interface import Clip, Compressor, Gradient, Source, Step
-from tf_fusedopt._ops.rule import Rule
+from tf_fusedopt._ops import portable
+from tf_fusedopt._ops.interface import Buffers, Clip, Gradient, Source
 from tf_fusedopt._state.layout import flags
 from tf_fusedopt._state.table import Merge, Placement, Row
 from tf_fusedopt._step import calls
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
-_MAX_ELEMENTS = 2**32 - 1  # An entry's index has 32 bits.
-
 
 @dataclass(frozen=True)
 class Compressed(Exchange):
     """Each stage of the warm-up is a branch, in which all sizes are static."""
 
-    uncompressed_rule: Rule
     sparsity: Sequence[float]
     begin: int
     steps: int
     min_size: int
 
-    own_slots = True
+    name = "DGCMomentum"
+    own_state = reads_step = True
 
-    def rows(self, rows: Iterable[Row], variables: int) -> Iterator[Row]:
+    def rows(self, rows: Iterable[Row], variables: Sequence[Any]) -> Iterator[Row]:
         own = {"placement": Placement.DIVERGING, "merge": Merge.MEAN, "diverged": "compressed"}
         for row in rows:
             yield replace(row, is_held_back=row.slot == "residual", **own) if row.slot else row  # type: ignore[arg-type]
-        yield flags("compressed", variables)
+        yield flags("compressed", len(variables))
 
-    def compresses(self, plan: Plan, index: int, size: int) -> bool:
+    def compresses(self, plan: Plan, index: int, buffers: Buffers) -> bool:
         is_dense = index not in plan.sparse and not plan.variables[index].overwritten
-        return is_dense and size >= max(self.min_size, 1)
+        return is_dense and buffers.weight.shape.num_elements() >= max(self.min_size, 1)
 
-    def describe(self, plan: Plan, index: int, size: int, replicas: int) -> str:
-        if self.compresses(plan, index, size):
+    def describe(self, plan: Plan, index: int, buffers: Buffers, replicas: int) -> str:
+        if self.compresses(plan, index, buffers):
             return f"compressed, top {100 * (1 - self.sparsity[-1]):.3g}%"
-        return super().describe(plan, index, size, replicas)
+        return super().describe(plan, index, buffers, replicas)
 
     def stages(self, communicator: Communicator, replicas: Sequence[Replica]) -> Stages:
         # Of the stages that begin together, the last one counts.
@@ -71,7 +70,7 @@ class Compressed(Exchange):
 
     def _dense_update(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
         senders = [_sender(each, each.drain(each.gradients()), {}) for each in replicas]
-        reduce_and_update(communicator, replicas, senders, self.uncompressed_rule, at_once=True)
+        reduce_and_update(communicator, replicas, senders, heavy_ball, at_once=True)
 
     def _sparse_update(
         self, communicator: Communicator, replicas: Sequence[Replica], sparsity: float
@@ -80,23 +79,21 @@ class Compressed(Exchange):
         parts = [_Part(replica, communicator.size, keep) for replica in replicas]
         senders = [part.sender() for part in parts]
         results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten, True)
-        entries = [part.select(reduced) for part, reduced in zip(parts, results, strict=True)]
-        gathered = communicator.gather(entries) if keep else entries
+        words = [part.select(reduced) for part, reduced in zip(parts, results, strict=True)]
+        gathered = communicator.gather(words) if keep else words
         for part, reduced, received in zip(parts, results, gathered, strict=True):
-            part.update(self.uncompressed_rule, reduced, received)
+            part.update(reduced, received)
 
     def _keep(self, replicas: Sequence[Replica], sparsity: float) -> dict[int, int]:
         """How many entries each compressed variable sends."""
-        plan, buffers, keep = replicas[0].plan, replicas[0].state.buffers, {}
+        plan, buffers = replicas[0].plan, replicas[0].state.buffers
+        keep: dict[int, int] = {}
         for replica in replicas:
-            for index, times in Counter(each.index for each in replica.gradients()).items():
-                name, size = buffers[index].name, buffers[index].weight.shape.num_elements()
-                if not self.compresses(plan, index, size):
-                    continue
-                if times > 1 or size > _MAX_ELEMENTS:
-                    problem = "is listed twice" if times > 1 else "has 2**32 elements or more"
-                    raise ValueError(f"Variable '{name}' {problem}, so DGC cannot compress it.")
-                keep[index] = max(1, round(size * (1 - sparsity)))
+            large = [
+                g for g in replica.gradients() if self.compresses(plan, g.index, buffers[g.index])
+            ]
+            require_listed_once(large, buffers)
+            keep |= {g.index: entries.entries_to_keep(buffers[g.index], sparsity) for g in large}
         return dict(sorted(keep.items()))
 
 
@@ -130,9 +127,7 @@ class _Part:
             numbers = replica.step.hyperparameters
             if settings.clip in (Clip.NORM, Clip.GLOBAL_NORM):
                 numbers = numbers.replace(clip_limit=numbers["clip_limit"] * math.sqrt(replicas))
-            # The scale at which the replicas' mean is the whole gradient.
-            divisor = replica.step.divisor / replicas
-            self._own_step = replace(replica.step, hyperparameters=numbers, divisor=divisor)
+            self._own_step = replace(replica.as_whole_batch(replicas), hyperparameters=numbers)
             self._own_sum = tf.constant(0, tf.float64)
             if settings.measures:
                 step, everything = replica.on_accumulators(self._own_step), [*self._large, *others]
@@ -176,20 +171,20 @@ class _Part:
             for call in calls.sort(self._plan, step, self._buffers, self._large, averages=False):
                 with tf.device(call.device):
                     call.implementation.update(step, call.operands, own_sum)
-            entries = self._run(lambda compressor, *given: compressor.select(step, *given))
+            words = entries.select(self._plan, step, self._buffers, self._keep, self._agreed_sum)
             now = [index in self._keep for index in range(len(self._buffers))]
             state["compressed"].assign(state["compressed"] | now, read_value=False)
-            packed = tf.concat(entries or [tf.zeros([0], tf.int64)], axis=0)
-            sent = reduced.bytes_sent + byte_size(packed) * (self._replicas > 1)
+            sent = reduced.bytes_sent + byte_size(words) * (self._replicas > 1)
             state["bytes_sent"].assign(sent, read_value=False)
-            return packed
+            return words
 
-    def update(self, uncompressed_rule: Rule, reduced: Reduced, gathered: tf.Tensor) -> None:
+    def update(self, reduced: Reduced, gathered: tf.Tensor) -> None:
         with tf.device(self._replica.state.device), tf.control_dependencies(reduced.checks):
             mean = replace(self._step, divisor=tf.constant(self._replicas, tf.float64))
-            done = self._scatter(mean, gathered)
+            given = self._keep, self._agreed_sum, gathered, self._replicas
+            done = entries.scatter(self._plan, mean, self._buffers, *given)
             step = mean if self._clips else self._step
-            settings = replace(step.settings, rule=uncompressed_rule, clip=Clip.NONE)
+            settings = replace(step.settings, rule=heavy_ball, clip=Clip.NONE)
             step = replace(step, settings=settings)
             if self._clips:  # The regularizer was added before the clip.
                 step = replace(step, hyperparameters=step.hyperparameters.replace(l1=0, l2=0))
@@ -197,26 +192,3 @@ class _Part:
             square_sum = self._replica.update(step, reduced.gradients, self._agreed_sum)
             with tf.control_dependencies(done):
                 self._replica.finish(step, [*self._large, *reduced.gradients], square_sum)
-
-    def _scatter(self, step: Step, gathered: tf.Tensor) -> list[tf.Tensor]:
-        left = tf.reshape(gathered, [self._replicas, sum(self._keep.values())])
-
-        def scatter(
-            compressor: Compressor, operands: list, keep: list[int], total: tf.Tensor
-        ) -> tf.Tensor:
-            nonlocal left
-            own, left = left[:, : sum(keep)], left[:, sum(keep) :]
-            return compressor.scatter(step, operands, keep, total, own)
-
-        return self._run(scatter)
-
-    def _run(self, action: Callable[..., tf.Tensor]) -> list[tf.Tensor]:
-        """Calls `action(compressor, operands, keep, square sum)` for each call."""
-        bare = [Gradient(index, Source.ZERO) for index in self._keep]
-        results = []
-        for call in calls.sort(self._plan, self._step, self._buffers, bare, averages=False):
-            compressor = native if call.implementation is native else portable_compression
-            keep = [self._keep[operand.gradient.index] for operand in call.operands]
-            with tf.device(call.device):
-                results.append(action(compressor, call.operands, keep, self._agreed_sum))
-        return results

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._ops.interface import Buffers, Gradient
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.table import Row
 from tf_fusedopt._step.counts import Count
@@ -19,16 +21,20 @@ from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica, Request
 
 Stages = dict[int, Callable[[], None]]
+_MIN_MATRIX_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
 class Exchange:
     """Takes the replicas' gradients to their updates, at the end of a window."""
 
+    name: ClassVar[str] = ""  # As users know it, if they choose it.
     is_plain: ClassVar[bool] = False  # Whether a world of one has nothing to do for it.
-    own_slots: ClassVar[bool] = False  # Whether it lets the replicas' slots differ.
+    own_state: ClassVar[bool] = False  # Whether it lets slots or residuals differ by replica.
+    own_weights: ClassVar[bool] = False  # Whether it lets the weights differ too.
+    reads_step: ClassVar[bool] = False  # Whether the step count decides which collectives run.
 
-    def rows(self, rows: Iterable[Row], variables: int) -> Iterable[Row]:
+    def rows(self, rows: Iterable[Row], variables: Sequence[Any]) -> Iterable[Row]:
         """The optimizer's rows of state as this exchange needs them, and its own."""
         return rows
 
@@ -36,12 +42,29 @@ class Exchange:
         """What to do, by the first update at which it holds. Each updates and finishes the step."""
         raise NotImplementedError
 
-    def describe(self, plan: Plan, index: int, size: int, replicas: int) -> str:
+    def synchronize(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
+        """With `own_weights`: makes them alike now."""
+
+    def describe(self, plan: Plan, index: int, buffers: Buffers, replicas: int) -> str:
         """How a variable is sent, for `summary()`."""
         if replicas == 1:
             return "-"
         keeps_rows = plan.settings.window == 1 or plan.variables[index].lazy
         return "rows, gathered" if index in plan.sparse and keeps_rows else "dense, packed"
+
+
+def is_matrix(weight: tf.Variable) -> bool:
+    """Vectors and small variables are few bytes, and suffer most from compression."""
+    return weight.shape.rank > 1 and (weight.shape.num_elements() or 0) >= _MIN_MATRIX_ELEMENTS
+
+
+def require_listed_once(gradients: Iterable[Gradient], buffers: Sequence[Buffers]) -> None:
+    for index, times in Counter(gradient.index for gradient in gradients).items():
+        if times > 1:
+            raise ValueError(
+                f"Variable '{buffers[index].name}' is listed twice, so it cannot be compressed "
+                "or sharded."
+            )
 
 
 def run_step(

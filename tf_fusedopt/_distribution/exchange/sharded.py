@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange.packing import byte_size
-from tf_fusedopt._distribution.exchange.protocol import Exchange, Stages
+from tf_fusedopt._distribution.exchange.protocol import Exchange, Stages, require_listed_once
 from tf_fusedopt._distribution.exchange.reduction import (
     Reduced,
     Sender,
@@ -21,7 +20,16 @@ from tf_fusedopt._distribution.exchange.reduction import (
 )
 from tf_fusedopt._graph import overlap
 from tf_fusedopt._ops import native, portable, portable_pieces
-from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Penalty, PieceUpdater, Source, after
+from tf_fusedopt._ops.interface import (
+    Buffers,
+    Clip,
+    Gradient,
+    Operand,
+    Penalty,
+    PieceUpdater,
+    Source,
+    after,
+)
 from tf_fusedopt._ops.selection import NATIVE
 from tf_fusedopt._ops.views import compute_dtype
 from tf_fusedopt._state import shards
@@ -41,10 +49,10 @@ class Sharded(Exchange):
     hierarchical: bool = False
     clips_first: bool = False
 
-    def describe(self, plan: Plan, index: int, size: int, replicas: int) -> str:
+    def describe(self, plan: Plan, index: int, buffers: Buffers, replicas: int) -> str:
         if self.sharding.group_size > 1 and not plan.variables[index].overwritten:
             return f"dense, in {self.sharding.group_size} shards"
-        return super().describe(plan, index, size, replicas)
+        return super().describe(plan, index, buffers, replicas)
 
     def stages(self, communicator: Communicator, replicas: Sequence[Replica]) -> Stages:
         return {0: lambda: self._run(communicator, replicas)}
@@ -143,10 +151,7 @@ class _Part:
         # Every group computes the same sums, so only the first reports them.
         self._reports = update.sharding.first_rank + replica.state.position < self._group_size
         gradients = replica.drain(replica.gradients())
-        for index, times in Counter(gradient.index for gradient in gradients).items():
-            if times > 1:
-                name = self._state.buffers[index].name
-                raise ValueError(f"Variable '{name}' is listed twice, so it cannot be sharded.")
+        require_listed_once(gradients, self._state.buffers)
         self._own = {gradient.index: gradient for gradient in gradients}
         self.given = [gradient.values for gradient in gradients]
         self._pieces: dict[int, tf.Tensor] = {}
@@ -161,8 +166,7 @@ class _Part:
 
     def _clip_own(self, gradients: Sequence[Gradient]) -> None:
         numbers = self.step.hyperparameters
-        # The scale at which the replicas' mean is the whole gradient.
-        step = replace(self.step, divisor=self.step.divisor / self._replicas)
+        step = self._replica.as_whole_batch(self._replicas)
         square_sum = calls.measure(self._plan, step, self._state.buffers, gradients)
         # An infinite norm gives NaN, which all replicas then see.
         self._factor = portable.clip_factor(square_sum, numbers["clip_limit"])

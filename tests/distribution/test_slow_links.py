@@ -1,0 +1,141 @@
+"""`Quantized` and `LocalUpdates` alone, and under `MirroredStrategy`."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_fusedopt as fo
+from tests.distribution.exchange_scenario import cases, check_exchange
+from tests.distribution.slow_link_scenarios import KINDS, ON_SLOW_LINKS, everything, wide_model
+from tests.distribution.worlds import Alone, Mirrored
+from tests.helpers import assert_close, assert_same_bits, copies, fit, on_replicas, snapshot
+from tests.scenario import RULES
+
+EVERY_RULE = cases(RULES, implementation=["auto"], mode=["eager"])
+_PLAIN = {"mode": ["xla"], "clip": ["noclip"], "groups": ["ungrouped"], "state": ["wide"]}
+UNDER_XLA = cases(["adam"], **_PLAIN, implementation=["auto"])
+UNDER_XLA |= cases(["adam"], **_PLAIN, implementation=["portable"], exchange=["bits4"])
+
+
+@pytest.mark.parametrize("scenario", ON_SLOW_LINKS)
+def test_mirrored(scenario, mirrored, tmp_path):
+    scenario(Mirrored(mirrored, tmp_path))
+
+
+@pytest.mark.parametrize("name", EVERY_RULE)
+def test_every_rule_meets_every_feature(name, mirrored, monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 30)
+    check_exchange(Mirrored(mirrored, None), EVERY_RULE[name])
+
+
+@pytest.mark.parametrize("name", UNDER_XLA)
+def test_a_world_of_one_under_xla(name):
+    check_exchange(Alone(), UNDER_XLA[name])
+
+
+def test_entries_of_a_variable_with_several_segments(implementation):
+    weight, gradient = tf.Variable(tf.zeros([4, 2**16 - 1])), np.zeros((4, 2**16 - 1), np.float32)
+    gradient.flat[[0, 2**16 - 1, 2**16, 3 * 2**16, gradient.size - 1]] = 1, 2, 3, 4, 5
+    exchange = fo.LocalUpdates(1, 1 - 5 / gradient.size, outer_momentum=0)
+    fo.FusedSGD(1.0, exchange=exchange, implementation=implementation).apply([gradient], [weight])
+    np.testing.assert_array_equal(weight, -gradient)
+
+
+class Anchored(fo.ElementwiseOptimizer):
+    slots = {"copy": fo.Slot(narrow=False, holds_weight=True)}
+
+    @staticmethod
+    def formula(step):
+        start = tf.where(step.number == 1, step.weight, step.slots["copy"])
+        step.slots["copy"] = start - step.rate * step.gradient
+        return step.slots["copy"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Anchored,
+        lambda **o: fo.FusedScheduleFreeAdamW(beta_1=0.0, **o),
+        lambda **o: fo.FusedFtrl(l1_regularization_strength=0.01, beta=0.5, **o),
+    ],
+    ids=["own", "schedule_free", "ftrl"],
+)
+def test_a_rule_whose_slots_hold_the_weight_goes_on_from_the_common_one(rule, mirrored):
+    with mirrored.scope():
+        weight = tf.Variable(tf.ones([40, 40]))
+        optimizer = rule(learning_rate=0.5, exchange=fo.LocalUpdates(2, 0.5, outer_momentum=0))
+    gradients = np.float32(np.random.default_rng(0).normal(size=(2, 40, 40)))
+    for own in (gradients, gradients):
+        mirrored.run(lambda g: optimizer.apply([g], [weight]), (on_replicas(mirrored, own),))
+    common = weight.numpy()
+    mirrored.run(lambda: optimizer.apply([tf.zeros([40, 40])], [weight]))
+    assert_close(copies(weight), [common, common])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_saved_model_keeps_its_exchange_and_each_replicas_state(name, mirrored, tmp_path):
+    with mirrored.scope():
+        model = wide_model()
+        fit(model, fo.FusedAdagrad(0.01, exchange=KINDS[name]), epochs=1)
+        model.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+        copied = wide_model()
+        copied.compile(fo.FusedAdagrad(0.01, exchange=KINDS[name]))
+        copied.optimizer.build(copied.weights)
+    copied.set_weights(model.get_weights())
+    copied.optimizer.set_weights(snapshot(model.optimizer.variables))
+    assert loaded.optimizer.exchange == KINDS[name]
+    assert_same_bits(everything(loaded), everything(model))
+    assert_same_bits(everything(copied), everything(model))
+    sent = {"quantized": "in 4 bits", "local": "top 10% of its change, every 3 updates"}
+    assert loaded.optimizer.summary(None).count(sent[name]) == 2
+
+    plain = wide_model()
+    fit(plain, fo.FusedAdagrad(), epochs=1)
+    with pytest.warns(UserWarning, match="saved with another `exchange`"):
+        plain.load_weights(tmp_path / "model.keras")
+
+
+def test_an_overwritten_variable_takes_the_largest_value_at_an_exchange(mirrored):
+    with mirrored.scope():
+        scale, optimizer = keras.Variable([0.0, 0.0]), fo.FusedSGD(exchange=fo.LocalUpdates())
+    scale.overwrite_with_gradient = True
+
+    @tf.function
+    def step(gradient):
+        mirrored.run(
+            lambda g: (optimizer.apply([g], [scale]), optimizer.synchronize()), (gradient,)
+        )
+
+    step(on_replicas(mirrored, [tf.constant([1.0, 4.0]), tf.constant([3.0, 2.0])]))
+    assert_close(copies(scale), [[3, 4], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: fo.Quantized(3), "`bits` must be 8, 4 or 2"),
+        (lambda: fo.Quantized(4.0), "`bits` must be 8, 4 or 2"),
+        (lambda: fo.LocalUpdates(0), "`every` must be"),
+        (lambda: fo.LocalUpdates(sparsity=97), "`sparsity` must be"),
+        (lambda: fo.LocalUpdates(outer_learning_rate=0), "`outer_learning_rate` must be"),
+        (lambda: fo.LocalUpdates(outer_momentum=1), "`outer_momentum` must be"),
+        (lambda: fo.FusedAdam(exchange="quantized"), "`exchange` must be None"),
+        (lambda: fo.FusedAdam(exchange=fo.Quantized), "`exchange` must be None"),
+        (lambda: fo.DGCMomentum(exchange=fo.Quantized()), "an exchange of its own"),
+        (lambda: fo.DistributedFusedLAMB(exchange=fo.Quantized()), "`Quantized`.* sharded state"),
+        (lambda: fo.FusedAdam(use_ema=True, exchange=fo.LocalUpdates()), "with `use_ema`"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_the_exchange_cannot_change_once_it_has_state():
+    weight, optimizer = tf.Variable([1.0]), fo.FusedSGD(exchange=fo.Quantized())
+    tf.function(lambda: optimizer.apply([tf.ones(1)], [weight]))()
+    for other in (None, fo.Quantized(8), fo.LocalUpdates()):
+        with pytest.raises(ValueError, match="`exchange` cannot change"):
+            optimizer.exchange = other
