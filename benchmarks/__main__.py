@@ -11,31 +11,21 @@ from importlib import metadata
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
-_ELEMENTWISE = "--no-keras-xla adadelta adagrad adamax ftrl nadam schedulefreeadamw"
 # A page of docs/ holds each one's output between `<!-- figures: name -->` and `<!-- end -->`.
 _COMMANDS = {
     "recipe": "recipe plain onednn xla window mixed --rounds 9",
     "h100": "h100",
-    "whole-step": "whole_step",
     "formats": "formats --no-torchao",
-    "formats-training": "formats_training",
-    "recipe-training": "formats_training --recipe",
     "saving": "saving",
     "resnet": "step --chart docs/step.png",
-    "mobilenet": "step adamw clip --model MobileNetV3Small",
-    "elementwise": f"step {_ELEMENTWISE}",
-    "matrices": "step adafactor muon --rounds 15",
-    "twins-mobilenet": f"step {_ELEMENTWISE} adafactor muon --model MobileNetV3Small",
-    "groups": "groups",
     "own-rule": "own_rule",
     "sparse": "step sparse lazy",
-    "scaling": "scaling",
     "fit": "fit --chart docs/fit.png",
-    "dgc-cost": "dgc cost",
-    "dgc-link": "dgc exchange --rate 1gbit",
+    "dgc-link": "dgc exchange --rate 1000",
     "dgc-accuracy": "dgc_accuracy",
-    "sharded": "sharded",
     "distributed": "distributed",
+    "slow-links": "slow_links decoder",
+    "slow-links-fashion": "slow_links fashion --seeds 1",
 }
 
 

@@ -1,4 +1,4 @@
-"""DGC on ResNet-50's shapes: what it costs, what it sends, and what it saves on a slow link."""
+"""DGC on ResNet-50's shapes: what it sends, and what it saves on a slow link."""
 
 from __future__ import annotations
 
@@ -30,15 +30,6 @@ def _optimizers() -> dict[str, Any]:
         "DGC": fo.DGCMomentum(1e-3, implementation="native"),
         "DGC, min_size=512": fo.DGCMomentum(1e-3, min_size=512, implementation="native"),
     }
-
-
-def _cost(rounds: int) -> None:
-    times = race({name: _step(each) for name, each in _optimizers().items()}, rounds)
-    rows = (
-        [name, three_digits(time), three_digits(time / times["FusedSGD"])]
-        for name, time in times.items()
-    )
-    print_table(["A step in one process", "ms", "Dense steps"], rows)
 
 
 def _horovods_own_step() -> Step:
@@ -81,13 +72,12 @@ def _two_ranks(rounds: int, megabits: int | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dgc", description=__doc__)
-    parser.add_argument("part", choices=["cost", "exchange", "rank"], help="exchange starts ranks")
+    parser.add_argument("part", choices=["exchange", "rank"], help="exchange starts ranks")
     parser.add_argument("--rate", type=int, help="in Mbit/s; needs root. The default is loopback.")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")
     parts: dict[str, Callable[[], None]] = {
-        "cost": lambda: _cost(options.rounds),
         "exchange": lambda: _two_ranks(options.rounds, options.rate),
         "rank": lambda: _on_rank(options.rounds),
     }

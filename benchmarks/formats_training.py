@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.formats_training", description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, default=Path("docs/formats.png"))
+    parser.add_argument("--chart", type=Path, default=Path("formats.png"))
     parser.add_argument("--recipe", action="store_true", help="windows, on the language model")
     options = parser.parse_args()
     if options.recipe:

@@ -141,10 +141,10 @@ def _torch_decoder(model: keras.Model) -> Any:
             )
             for _ in range(decoder.BLOCKS):
                 normal = normalized(x)
-                heads = [
+                q, k, v = [
                     dense(normal).unflatten(-1, (decoder.HEADS, -1)).transpose(1, 2) for _ in "qkv"
                 ]
-                attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+                attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
                 x = x + dense(attended.transpose(1, 2).flatten(2))
                 x = x + dense(functional.gelu(dense(normalized(x))))
             return dense(normalized(x))
@@ -195,8 +195,6 @@ def main() -> None:
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     is_torch = runs[0].exchange == "PowerSGD"
-    # At the default of 1 ms, four idle ranks would take more than one core.
-    os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     (start_torch_group if is_torch else hvd.init)()
     for run in runs:
         report((_with_torch if is_torch else _with_keras)(run))

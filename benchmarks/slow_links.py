@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,12 @@ from benchmarks.slow_link_runs import EPOCH, Run
 
 _RANKS, _STEPS, _MEGABITS = 4, 960, 40
 _DENSE = "Dense"
+# Four ranks share two cores, which Horovod's idle cycles would take from the model.
+_ENVIRONMENT = {
+    "HOROVOD_CYCLE_TIME": "10",
+    "HOROVOD_DYNAMIC_PROCESS_SETS": "0",
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+}
 # Each one's exchange, its arguments, and its schedule's length over the dense run's.
 _CONTESTANTS: dict[str, tuple[str, list[float], float]] = {
     _DENSE: ("dense", [], 1),
@@ -52,7 +59,7 @@ def _curves(runs: Mapping[str, Run], seeds: int) -> dict[str, dict[str, np.ndarr
 
 def _step_seconds(runs: Mapping[str, Run]) -> dict[str, float]:
     """The median of the epochs after the first, which compiles."""
-    timed = [run._replace(steps=4 * EPOCH, is_timed=True) for run in runs.values()]
+    timed = [run._replace(steps=3 * EPOCH, is_timed=True) for run in runs.values()]
     ends = (each["ends"] for each in _results(timed, _MEGABITS))
     return {n: float(np.median(np.diff(own))) / EPOCH for n, own in zip(runs, ends, strict=True)}
 
@@ -71,7 +78,7 @@ def _print(curves: Mapping[str, Any], seconds: Mapping[str, float]) -> None:
         needed = _steps_to(own["losses"], goal * 1.01)
         rows.append([name, f"{steps:,}", f"{sent:,.0f}", three_digits(dense_bytes / sent)])
         rows[-1] += [
-            f"{last.mean():.3f} ± {np.ptp(last) / 2:.3f}",
+            f"{last.mean():.3f}" + f" ± {np.ptp(last) / 2:.3f}" * (len(last) > 1),
             f"{needed:,}" if needed else "Never",
         ]
         if seconds:
@@ -85,9 +92,7 @@ def _print(curves: Mapping[str, Any], seconds: Mapping[str, float]) -> None:
     if seconds:
         share = 1 - seconds["alone"] / seconds[_DENSE]
         alone = three_digits(1000 * seconds["alone"])
-        print(
-            f"Without any exchange a step takes {alone} ms, so the dense step is {share:.0%} exchange."
-        )
+        print(f"A step alone takes {alone} ms, so the dense step is {share:.0%} exchange.")
 
 
 def _draw(curves: Mapping[str, Any], seconds: Mapping[str, float], chart: Path) -> None:
@@ -112,6 +117,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("docs/slow-links.png"))
     options = parser.parse_args()
     enter_own_network()
+    os.environ.update(_ENVIRONMENT)
     is_decoder = options.task == "decoder"
     runs = {
         name: Run(options.task, exchange, arguments, round(_STEPS * length))

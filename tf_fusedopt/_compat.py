@@ -1,4 +1,4 @@
-"""The private names of Keras and TensorFlow that we use, for tests/test_compat.py to check."""
+"""The private names of Keras and TensorFlow that we use."""
 
 from __future__ import annotations
 
