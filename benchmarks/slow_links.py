@@ -21,7 +21,7 @@ from benchmarks.output import print_table, three_digits
 from benchmarks.ranks import reports_of, run_ranks
 from benchmarks.slow_link_runs import EPOCH, Run
 
-_RANKS, _STEPS, _MEGABITS = 4, 960, 40
+_RANKS, _STEPS, _MEGABITS = 4, 960, 30
 _DENSE = "Dense"
 # Four ranks share two cores, which Horovod's idle cycles would take from the model.
 _ENVIRONMENT = {
@@ -33,7 +33,7 @@ _ENVIRONMENT = {
 _CONTESTANTS: dict[str, tuple[str, list[float], float]] = {
     _DENSE: ("dense", [], 1),
     "`Quantized(4)`": ("Quantized", [4], 1),
-    "`LocalUpdates()`": ("LocalUpdates", [], 2),
+    "`LocalUpdates()`": ("LocalUpdates", [], 2.5),
     "PyTorch's DDP, PowerSGD of rank 4": ("PowerSGD", [4], 2),
 }
 

@@ -57,8 +57,8 @@ class LocalUpdates(_Configured):
         outer_momentum: Nesterov's momentum on that change, in [0, 1).
     """
 
-    every: int = 10
-    sparsity: float = 0.97
+    every: int = 30
+    sparsity: float = 0.91
     outer_learning_rate: float = 1.0
     outer_momentum: float = 0.3
 
