@@ -62,6 +62,8 @@ def dgc(model):
     return fo.DGCMomentum(0.01, sparsity=0.6, min_size=4, name="optimizer")
 
 
+# That release sent float32 values. This is the rate times half a bfloat16 unit of one below 8.
+_ENTRY_ROUNDING = 0.01 * 2**-6
 WINDOW = {"gradient_accumulation_steps": 2}
 RUNS = {
     **{name: Run(twin(name)) for name in TWINS},
@@ -79,13 +81,13 @@ RUNS = {
     ),
     "sharded": Run(adamw(shard_state=True), 40, "bfloat16", 2),
     "sharded_lamb": Run(lambda model: fo.DistributedFusedLAMB(0.01, name="lamb"), 40, replicas=2),
-    "dgc": Run(dgc, replicas=2),
+    "dgc": Run(dgc, replicas=2, rounding=_ENTRY_ROUNDING),
 }
 # One file for each of two workers, or one checkpoint of two ranks.
 SPREAD = {
     "window": Run(functools.partial(grouped, **WINDOW), change=thaw),
     "sharded": Run(adamw(shard_state=True, master_weights="remainder"), 40, "bfloat16"),
-    "dgc": Run(dgc),
+    "dgc": Run(dgc, rounding=_ENTRY_ROUNDING),
 }
 
 

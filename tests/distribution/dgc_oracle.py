@@ -23,7 +23,7 @@ class DgcOracle(Oracle):
     window_sums: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        self.u, self.v = {}, {}
+        self.u, self.v, self.sent = {}, {}, {}
 
     def apply_ranks(self, by_rank):
         """One micro-step. The mean of the ranks' dense gradients is the whole gradient."""
@@ -91,6 +91,7 @@ class DgcOracle(Oracle):
             sent = widened(narrowed(v[rank, largest], BFLOAT16))
             total[largest] += sent
             v[rank, largest] -= sent
+            self.sent.setdefault(i, np.zeros_like(v))[rank, largest] += np.abs(sent)
             if self.momentum_masking:
                 u[rank, largest] = 0
         return total / self.ranks

@@ -146,14 +146,15 @@ def _compare(optimizer, expected, own_ranks):
     replicas = optimizer._state.replicas
     for replica, rank in zip(replicas, own_ranks, strict=True):
         for i, (buffers, weight) in enumerate(zip(replica.buffers, expected.weights, strict=True)):
-            slots = weight.slots[:2]
+            slots, actual = weight.slots[:2], [each.numpy() for each in buffers.slots.values()]
             if i in expected.v:
                 slots = [
                     each[i][rank].reshape(weight.value.shape) for each in (expected.u, expected.v)
                 ]
-            assert_close(
-                [View(buffers).read_weight(), *buffers.slots.values()], [weight.value, *slots]
-            )
+                # What is left of an entry is only as exact as the sum that it was taken from.
+                sent = expected.sent[i][rank].reshape(weight.value.shape)
+                slots[1], actual[1] = slots[1] + sent, actual[1] + sent
+            assert_close([View(buffers).read_weight(), *actual], [weight.value, *slots])
             assert_same_bits([buffers.weight], [replicas[0].buffers[i].weight])
             if buffers.average is not None:
                 assert_close([buffers.average], [weight.average])

@@ -50,6 +50,16 @@ def matches_numpy(world, name):
     check_exchange(world, PAIRS[name])
 
 
+class Anchored(fo.ElementwiseOptimizer):
+    slots = {"copy": fo.Slot(narrow=False, holds_weight=True)}
+
+    @staticmethod
+    def formula(step):
+        start = tf.where(step.number == 1, step.weight, step.slots["copy"])
+        step.slots["copy"] = start - step.rate * step.gradient
+        return step.slots["copy"]
+
+
 class OwnSGD(fo.ElementwiseOptimizer):
     @staticmethod
     def formula(step):

@@ -54,14 +54,17 @@ def test_a_tie_takes_the_lower_index(value, implementation):
     assert_same_bits([weight], [np.float32([-value] * 50 + [-2 * value] * 50 + [0] * 49_900) + 0])
 
 
-def test_no_sparsity_and_no_masking_is_ordinary_momentum(mirrored):
+def test_no_sparsity_and_no_masking_is_ordinary_momentum_but_for_the_residual(mirrored):
     stock = small_model("l2")
-    fit(stock, keras.optimizers.SGD(0.1, 0.9, nesterov=True))
+    fit(stock, keras.optimizers.SGD(0.1, 0.9, nesterov=True), epochs=1, batch_size=32)
     with mirrored.scope():
         ours = small_model("l2")
-        fit(ours, fo.DGCMomentum(0.1, 0.9, True, 0.0, min_size=0, momentum_masking=False))
-    assert_close(ours.weights, stock.weights)
-    assert ours.optimizer.summary(None).count("compressed, top 100%") == 4
+        optimizer = fo.DGCMomentum(0.1, 0.9, True, 0.0, min_size=0, momentum_masking=False)
+        fit(ours, optimizer, epochs=1, batch_size=32)
+    by_replica = [[own.slots["residual"] for own in r.buffers] for r in optimizer._state.replicas]
+    held_back = [(a + b) / 2 for a, b in zip(*by_replica, strict=True)]
+    assert_close([w - 0.1 * e for w, e in zip(ours.weights, held_back, strict=True)], stock.weights)
+    assert optimizer.summary(None).count("compressed, top 100%") == 4
 
 
 def test_the_payload_and_the_number_of_collectives(mirrored):

@@ -7,10 +7,26 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.distribution.exchange_scenario import cases, check_exchange
-from tests.distribution.slow_link_scenarios import KINDS, ON_SLOW_LINKS, everything, wide_model
+from tests.distribution.slow_link_scenarios import (
+    KINDS,
+    ON_SLOW_LINKS,
+    Anchored,
+    Saving,
+    everything,
+    wide_model,
+)
 from tests.distribution.worlds import Alone, Mirrored
-from tests.helpers import assert_close, assert_same_bits, copies, fit, on_replicas, snapshot
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    copies,
+    fit,
+    on_replicas,
+    regression_data,
+    snapshot,
+)
 from tests.scenario import RULES
+from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint
 
 EVERY_RULE = cases(RULES, implementation=["auto"], mode=["eager"])
 _PLAIN = {"mode": ["xla"], "clip": ["noclip"], "groups": ["ungrouped"], "state": ["wide"]}
@@ -40,16 +56,6 @@ def test_entries_of_a_variable_with_several_segments(implementation):
     exchange = fo.LocalUpdates(1, 1 - 5 / gradient.size, outer_momentum=0)
     fo.FusedSGD(1.0, exchange=exchange, implementation=implementation).apply([gradient], [weight])
     np.testing.assert_array_equal(weight, -gradient)
-
-
-class Anchored(fo.ElementwiseOptimizer):
-    slots = {"copy": fo.Slot(narrow=False, holds_weight=True)}
-
-    @staticmethod
-    def formula(step):
-        start = tf.where(step.number == 1, step.weight, step.slots["copy"])
-        step.slots["copy"] = start - step.rate * step.gradient
-        return step.slots["copy"]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +101,23 @@ def test_a_saved_model_keeps_its_exchange_and_each_replicas_state(name, mirrored
     fit(plain, fo.FusedAdagrad(), epochs=1)
     with pytest.warns(UserWarning, match="saved with another `exchange`"):
         plain.load_weights(tmp_path / "model.keras")
+
+
+def test_fewer_replicas_resume_inside_a_round_from_the_mean(mirrored, tmp_path):
+    with mirrored.scope():
+        model = wide_model()
+        model.compile(fo.FusedAdam(exchange=KINDS["local"]), "mse")
+    model.fit(*regression_data(), 32, verbose=0, callbacks=[Saving(tmp_path), seen := Weights()])
+    alone = wide_model()
+    alone.compile(fo.FusedAdam(exchange=KINDS["local"]), "mse")
+    restore_checkpoint(alone, tmp_path / "1")
+    assert not np.array_equal(*seen.copies[0])
+    assert_close(alone.weights, [np.mean(each, axis=0) for each in seen.copies])
+
+
+class Weights(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        self.copies = list(map(copies, self.model.weights))
 
 
 def test_an_overwritten_variable_takes_the_largest_value_at_an_exchange(mirrored):

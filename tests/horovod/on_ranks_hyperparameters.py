@@ -49,11 +49,15 @@ def grouped(optimizer):
 
 def heavy_ball(changes):
     weights, slots = [np.ones(shape) for shape in SHAPES], [0] * len(SHAPES)
+    residuals, by_rank = [0] * len(SHAPES), list(map(gradients_of, range(SIZE)))
     for step, (scale, momentum) in enumerate(changes):
-        for i, gradient in enumerate(mean_gradients()):
+        for i, gradient in enumerate(map(np.array, zip(*by_rank, strict=True))):
             rate, decay = (0.1 * scale, 0.5) if i % 2 == 0 else (0.1, 1)
-            slots[i] = momentum * slots[i] + gradient.numpy()
-            weights[i] = weights[i] * (1 - rate * decay * float(DECAY(step))) - rate * slots[i]
+            slots[i] = momentum * slots[i] + gradient
+            total = residuals[i] + slots[i]
+            sent = np.float32(tf.cast(total, tf.bfloat16)) if weights[i].size >= 5 else total
+            residuals[i] = total - sent
+            weights[i] = weights[i] * (1 - rate * decay * float(DECAY(step))) - rate * sent.mean(0)
     return weights
 
 

@@ -100,8 +100,8 @@ def test_an_overflow_in_one_ranks_local_gradient_skips_the_step_on_all():
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
-        (fo.DGCMomentum, "DGC and sharded state cannot"),
-        (lambda: fo.FusedAdam(shard_state=True), "DGC and sharded state cannot"),
+        (fo.DGCMomentum, "DGCMomentum cannot"),
+        (lambda: fo.FusedAdam(shard_state=True), "Sharded state cannot"),
         (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "Use its fused twin"),
     ],
 )

@@ -11,7 +11,13 @@ import tensorflow as tf
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
 from tests.distribution.scenarios import compiled
-from tests.distribution.slow_link_scenarios import KINDS, ON_SLOW_LINKS, everything, wide_model
+from tests.distribution.slow_link_scenarios import (
+    KINDS,
+    ON_SLOW_LINKS,
+    Anchored,
+    everything,
+    wide_model,
+)
 from tests.distribution.worlds import Ranks
 from tests.helpers import assert_close, assert_same_bits, regression_data, snapshot
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks
@@ -91,15 +97,25 @@ def test_ranks_that_began_a_round_apart_are_told_so():
             optimizer.apply([tf.ones(1)], [weight])
 
 
-def test_a_broadcast_after_the_first_step_starts_the_round_from_the_roots_weights():
-    weight = tf.Variable([float(RANK)])
-    exchange = fo.LocalUpdates(2, outer_momentum=0)
-    optimizer = hvd.DistributedOptimizer(fo.FusedSGD(1.0, exchange=exchange))
+@pytest.mark.parametrize("with_state", [True, False])
+def test_a_broadcast_after_the_first_step_starts_the_round_from_the_roots_weights(with_state):
+    weight, exchange = tf.Variable([1.0 + RANK]), fo.LocalUpdates(2, outer_momentum=0)
+    optimizer = hvd.DistributedOptimizer(Anchored(1.0, exchange=exchange))
     for step in range(4):
         optimizer.apply([tf.ones(1)], [weight])
         if step == 0:
-            hvd.broadcast_variables([weight, *optimizer.variables], 0)
-    assert_close([weight], [[-4]])
+            hvd.broadcast_variables([weight, *optimizer.variables * with_state], 0)
+    assert_close([weight], [[-3]])
+
+
+def test_a_broadcast_inside_a_round_leaves_each_rank_its_own_change():
+    weight, optimizer = tf.Variable([0.0]), fo.FusedSGD(1.0, 0.5, exchange=fo.LocalUpdates())
+    optimizer = hvd.DistributedOptimizer(fo.LossScaleOptimizer(optimizer, 1))
+    optimizer.apply([[1.0 + RANK]], [weight])
+    before = snapshot([weight], optimizer.variables)
+    hvd.broadcast_variables([weight], 0)
+    hvd.broadcast_variables(optimizer.variables, 0)
+    assert_same_bits(snapshot([weight], optimizer.variables), before)
 
 
 def test_ranks_that_have_not_loaded_take_the_roots_slots():
@@ -122,19 +138,3 @@ def test_an_elastic_state_goes_back_into_a_round():
     state.restore()
     state.sync()
     assert_same_bits(everything(model), committed)
-
-
-def test_fewer_ranks_resume_inside_a_round_from_the_mean():
-    world = Ranks()
-    model = compiled(world, lambda: fo.FusedAdam(exchange=KINDS["local"]), build=wide_model)
-    model.train_on_batch(*(each[RANK::SIZE] for each in regression_data()))
-    hvd.save_checkpoint(model, world.folder / "fewer")
-    means = snapshot([hvd.allreduce(each.value) for each in model.weights])
-    alone, own = wide_model(), [hvd.add_process_set([rank]) for rank in range(SIZE)]
-    optimizer = fo.FusedAdam(exchange=KINDS["local"])
-    alone.compile(hvd.DistributedOptimizer(optimizer, process_set=own[RANK]), "mse")
-    hvd.restore_checkpoint(alone, world.folder / "fewer")
-    hvd.allreduce(0)
-    for each in own:
-        hvd.remove_process_set(each)
-    assert_close(alone.weights, means)

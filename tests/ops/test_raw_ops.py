@@ -169,7 +169,7 @@ def test_a_damaged_compression_is_refused(op, damage, message, mode):
         ({"keep": [3]}, "2, 4 or 8 bits"),
         ({"spans": [0, 6]}, "does not lie within"),
         ({"layout": [0]}, "only a residual"),
-        ({"variables": [tf.Variable(tf.ones(5, tf.float16))]}, "float32"),
+        ({"variables": [tf.Variable(tf.ones(5, tf.float16))]}, "it is float16"),
     ],
 )
 def test_damaged_codes_are_refused(op, damage, message):

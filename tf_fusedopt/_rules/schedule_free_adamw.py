@@ -115,10 +115,7 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
         """Puts the average x in the weights. Call it on every rank if the state is sharded, or the
         updates are local.
         """
-        if self.built and self._exchange().own_weights and not self._is_averaged():
-            self.synchronize()
-            with _compat.in_strategy_of(self):
-                averaging.share_z(self._state, self._communicator)
+        self.synchronize()
         self._average(keeps=False)
 
     def train(self) -> None:
@@ -150,6 +147,9 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
             return False
         # At 0 the weights are z, and nothing holds x.
         if beta_1 := self._present_beta():
+            if self._exchange().own_weights and not keeps:
+                with _compat.in_strategy_of(self):
+                    averaging.share_z(self._state, self._communicator)
             averaging.to_average(self._state, beta_1, self._gather, keeps)
             assign_copies(self._state["averaged"], 1)
         return bool(beta_1)

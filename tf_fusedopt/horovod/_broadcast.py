@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from tf_fusedopt._distribution.optimizers import (
     entries_of,
     fused_in,
     has_own_weights,
+    innermost,
     settle,
     sharding_of,
     start_afresh,
@@ -72,9 +74,12 @@ def broadcast_(
 
 
 def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
-    """The distributed ones whose `variables` are in the list."""
-    counters = {id(backing(_compat.micro_step_of(each))): each for each in distributed_optimizers}
-    return [counters[key] for key in dict.fromkeys(map(id, variables)) if key in counters]
+    """The distributed ones whose `variables` are in the list, or whose round its weights are in."""
+    owners = {id(backing(_compat.micro_step_of(each))): each for each in distributed_optimizers}
+    for each in (each for each in distributed_optimizers if each.built and has_own_weights(each)):
+        owners |= {id(backing(w)): innermost(each) for w in _compat.trained_variables(each)}
+    found = (owners[key] for key in map(id, variables) if key in owners)
+    return list({id(each): each for each in found}.values())
 
 
 def broadcast_global_variables(root_rank: int) -> NoReturn:
@@ -151,8 +156,7 @@ def _take_roots(
 def _own_in_round(optimizer: Any, root_rank: int, ranks: hvd.ProcessSet) -> dict[int, tf.Tensor]:
     """With local updates: whether each variable stays this rank's own, by its `id`.
 
-    A rank that has taken the root's number of steps keeps its slots. In the middle of a round it
-    also keeps the weights, if it began that round with the root's.
+    It does on a rank that is at the root's step, and that began the round with the root's weight.
     """
 
     def is_roots(variable: tf.Variable) -> tf.Tensor:
@@ -160,15 +164,18 @@ def _own_in_round(optimizer: Any, root_rank: int, ranks: hvd.ProcessSet) -> dict
 
     kept: dict[int, tf.Tensor] = {}
     for inner in (each for each in fused_in(optimizer) if each.built and has_own_weights(each)):
-        table = {(each.row.role, each.row.index): each for each in entries_of(inner).values()}
-        in_step, updates = is_roots(backing(_compat.micro_step_of(inner))), table[ROUND, None]
-        kept |= {id(each.variable): in_step for each in table.values() if each.row.slot}
-        in_round = in_step & is_roots(updates.variable) & (updates.variable > 0)
-        for index, weight in enumerate(_compat.trained_variables(inner)):
-            anchor, master = (table.get((role, index)) for role in (ANCHOR, "master"))
-            is_own = in_round & is_roots(anchor.variable) if anchor else in_round
-            kept[id(backing(weight))] = is_own
-            kept |= {id(master.variable): is_own} if master else {}
+        rows: defaultdict[int | None, dict[str, Entry]] = defaultdict(dict)
+        for entry in entries_of(inner).values():
+            rows[entry.row.index][entry.row.role] = entry
+        updates = rows[None][ROUND].variable
+        in_step = is_roots(backing(_compat.micro_step_of(inner))) & is_roots(updates)
+        for index, weight in enumerate(map(backing, _compat.trained_variables(inner))):
+            began_alike = is_roots(weight)
+            if anchor := rows[index].get(ANCHOR):
+                began_alike = tf.where(updates > 0, is_roots(anchor.variable), began_alike)
+            kept[id(weight)] = in_step & began_alike
+            own = (e for e in rows[index].values() if e.row.placement is Placement.DIVERGING)
+            kept |= {id(each.variable): kept[id(weight)] for each in own}
     return kept
 
 

@@ -27,7 +27,7 @@ from tf_fusedopt._ops.narrow import as_stored
 from tf_fusedopt._state.layout import COUNTS, SPANS
 from tf_fusedopt._state.merging import Recipient, SavedCopy, covers, restore, sources
 from tf_fusedopt._state.table import Entry, Merge, Placement, Row
-from tf_fusedopt._state.variables import assign_copies, copies_of
+from tf_fusedopt._state.variables import assign_copies, backing, copies_of
 
 _WEIGHT, _SEED = Row("weight"), Row("seed", merge=Merge.KEEP)
 _OWN_WEIGHT = Row("weight", placement=Placement.REPLICA, merge=Merge.MEAN)
@@ -47,10 +47,10 @@ class Inventory:
         seeds = [each for each in model.variables if id(each) not in weights]
         fused = (inner for each in optimizers.values() for inner in fused_in(each))
         alone = filter(has_own_weights, fused)
-        rows = {id(each): _OWN_WEIGHT for own in alone for each in _compat.trained_variables(own)}
+        rows = {id(backing(w)): _OWN_WEIGHT for o in alone for w in _compat.trained_variables(o)}
         own = {
             **{
-                f"weight_{i}": entry_of(rows.get(id(each), _WEIGHT), each)
+                f"weight_{i}": entry_of(rows.get(id(backing(each)), _WEIGHT), each)
                 for i, each in enumerate(model.weights)
             },
             **{f"seed_{i}": entry_of(_SEED, each) for i, each in enumerate(seeds)},

@@ -26,5 +26,5 @@ def dgc(step: Update, momentum: Scalar, nesterov: bool, momentum_masking: bool) 
 
 @rule("drift", "anchor", "residual")
 def drift(step: Update) -> tf.Tensor:
-    step.slots["residual"] += step.slots["anchor"] - step.weight
+    step.slots["residual"] += step.slots["anchor"] - step.undecayed
     return step.slots["anchor"]
