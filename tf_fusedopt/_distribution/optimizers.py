@@ -46,9 +46,9 @@ def with_own_state(optimizer: Optimizer) -> str | None:
     return next((each.name for each in exchanges_of(optimizer) if each.own_state), None)
 
 
-def has_own_weights(optimizer: Optimizer) -> bool:
-    """Whether its exchange lets the weights that it trains differ between replicas."""
-    return any(each.own_weights for each in exchanges_of(optimizer))
+def with_own_weights(*optimizers: Optimizer) -> list[Any]:
+    """The fused ones among and inside them whose exchange lets the replicas' weights differ."""
+    return [each for own in optimizers for each in fused_in(own) if each._exchange().own_weights]
 
 
 def sharding_of(optimizer: Optimizer) -> Sharding | None:

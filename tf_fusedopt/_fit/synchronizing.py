@@ -8,7 +8,7 @@ import keras
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution import held
-from tf_fusedopt._distribution.optimizers import fused_in, has_own_weights
+from tf_fusedopt._distribution.optimizers import with_own_weights
 from tf_fusedopt._fit import hooks
 
 
@@ -18,8 +18,7 @@ def attach(model: keras.Model) -> None:
 
 
 def _optimizers_of(model: keras.Model) -> list[Any]:
-    fused = (each for own in held.optimizers_of(model).values() for each in fused_in(own))
-    return list(filter(has_own_weights, fused))
+    return with_own_weights(*held.optimizers_of(model).values())
 
 
 class _Synchronize(keras.callbacks.Callback):

@@ -19,13 +19,11 @@ from tf_fusedopt._distribution.optimizers import (
     communicator_of,
     derived_state,
     entries_of,
-    fused_in,
-    has_own_weights,
-    innermost,
     settle,
     sharding_of,
     start_afresh,
     take_own_values,
+    with_own_weights,
 )
 from tf_fusedopt._state.table import Entry, Placement
 from tf_fusedopt._state.variables import backing
@@ -76,8 +74,8 @@ def broadcast_(
 def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
     """The distributed ones whose `variables` are in the list, or whose round its weights are in."""
     owners = {id(backing(_compat.micro_step_of(each))): each for each in distributed_optimizers}
-    for each in (each for each in distributed_optimizers if each.built and has_own_weights(each)):
-        owners |= {id(backing(w)): innermost(each) for w in _compat.trained_variables(each)}
+    for each in (each for each in with_own_weights(*distributed_optimizers) if each.built):
+        owners |= {id(backing(w)): each for w in _compat.trained_variables(each)}
     found = (owners[key] for key in map(id, variables) if key in owners)
     return list({id(each): each for each in found}.values())
 
@@ -163,7 +161,7 @@ def _own_in_round(optimizer: Any, root_rank: int, ranks: hvd.ProcessSet) -> dict
         return tf.reduce_all(variable == of_root(variable, root_rank, ranks))
 
     kept: dict[int, tf.Tensor] = {}
-    for inner in (each for each in fused_in(optimizer) if each.built and has_own_weights(each)):
+    for inner in (each for each in with_own_weights(optimizer) if each.built):
         rows: defaultdict[int | None, dict[str, Entry]] = defaultdict(dict)
         for entry in entries_of(inner).values():
             rows[entry.row.index][entry.row.role] = entry

@@ -19,8 +19,7 @@ from tf_fusedopt._distribution.optimizers import (
     communicator_of,
     entries_of,
     entry_of,
-    fused_in,
-    has_own_weights,
+    with_own_weights,
 )
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._ops.narrow import as_stored
@@ -45,8 +44,7 @@ class Inventory:
     def __init__(self, model: keras.Model, optimizers: dict[str, Optimizer]) -> None:
         weights = {id(weight) for weight in model.weights}
         seeds = [each for each in model.variables if id(each) not in weights]
-        fused = (inner for each in optimizers.values() for inner in fused_in(each))
-        alone = filter(has_own_weights, fused)
+        alone = with_own_weights(*optimizers.values())
         rows = {id(backing(w)): _OWN_WEIGHT for o in alone for w in _compat.trained_variables(o)}
         own = {
             **{

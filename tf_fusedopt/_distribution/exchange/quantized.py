@@ -167,8 +167,7 @@ class _Part:
         with tf.device(self.device), tf.control_dependencies(self._checks):
             is_finite = tf.equal(reduced.extras.get("overflows", 0), 0)
             self._zero_or_nan = tf.where(is_finite, tf.constant(0, tf.float64), math.nan)
-            # Residuals are at the scale at which the replicas' mean is the whole gradient.
-            step = replace(self._step, divisor=self._step.divisor / self._replicas)
+        step = replace(self._replica.as_whole_batch(self._replicas), active=self._step.active)
         self._codec_step = calls.with_rule(step, rules.drift)  # An op must name some rule.
 
     def encode(self, begin: int, end: int, addends: Sequence[tf.Tensor] = ()) -> tf.Tensor:
