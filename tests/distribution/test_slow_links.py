@@ -27,6 +27,7 @@ from tests.helpers import (
 )
 from tests.scenario import RULES
 from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint
+from tf_fusedopt._graph.index import Index
 
 EVERY_RULE = cases(RULES, implementation=["auto"], mode=["eager"])
 _PLAIN = {"mode": ["xla"], "clip": ["noclip"], "groups": ["ungrouped"], "state": ["wide"]}
@@ -48,6 +49,19 @@ def test_every_rule_meets_every_feature(name, mirrored, monkeypatch):
 @pytest.mark.parametrize("name", UNDER_XLA)
 def test_a_world_of_one_under_xla(name):
     check_exchange(Alone(), UNDER_XLA[name])
+
+
+@pytest.mark.parametrize("rule", [fo.FusedAdam, Anchored])
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [("quantized", ["Quantize", "Dequantize"]), ("local", ["Select", "Scatter"])],
+)
+def test_the_exchange_runs_its_kernels_also_for_a_rule_without_one(rule, name, stages):
+    weight, optimizer = tf.Variable(tf.zeros([40, 40])), rule(exchange=KINDS[name])
+    step = tf.function(lambda: optimizer.apply([tf.ones([40, 40])], [weight]))
+    assert {f"FusedOpt{each}" for each in stages} <= Index(
+        step.get_concrete_function().graph
+    ).types()
 
 
 def test_entries_of_a_variable_with_several_segments(implementation):
