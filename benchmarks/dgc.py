@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -77,11 +76,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     tf.config.set_visible_devices([], "GPU")
-    parts: dict[str, Callable[[], None]] = {
-        "exchange": lambda: _two_ranks(options.rounds, options.rate),
-        "rank": lambda: _on_rank(options.rounds),
-    }
-    parts[options.part]()
+    if options.part == "rank":
+        _on_rank(options.rounds)
+    else:
+        _two_ranks(options.rounds, options.rate)
 
 
 if __name__ == "__main__":
