@@ -18,6 +18,7 @@ demo: .venv-demo/.ready
 	$(DEMO)/python examples/digits.py
 
 test: CHOSEN := -m "not long"
+test: export TF_FUSEDOPT_CUDA_ARCHS := 75 90
 test test-all: built
 	$(DEV)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(TESTS)
 	$(if $(TESTS),,$(OLDEST)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(CORE_TESTS))

@@ -41,6 +41,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_keras():
     keras.backend.clear_session(free_memory=False)
+    # TensorFlow keeps much of what earlier tests traced, which no later collection need walk.
+    gc.collect()
+    gc.freeze()
     keras.config.set_dtype_policy("float32")
     keras.utils.set_random_seed(0)
 

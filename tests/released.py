@@ -6,7 +6,7 @@ that no result depends on a CPU's matrix products.
 
 import contextlib
 import functools
-import tarfile
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,8 +92,7 @@ SPREAD = {
 
 
 def unpacked(folder):
-    with tarfile.open(Path(__file__).parent / "data/release_0_2.tar.xz") as file:
-        file.extractall(folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "data/release_0_2.tar.xz", folder)
     return folder
 
 
