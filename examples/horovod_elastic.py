@@ -1,9 +1,10 @@
 """Trains with `fit` while ranks come and go.
 
+echo localhost:2 > hosts.txt
 horovodrun -np 2 --min-np 1 --max-np 4 --host-discovery-script "cat hosts.txt" \\
-    python examples/horovod_elastic.py
+    --network-interface lo python examples/horovod_elastic.py
 
-hosts.txt has a line such as `localhost:2` for each machine. Edit it during the run.
+Edit hosts.txt during the run. On several machines, give each a line, and leave the interface out.
 """
 
 from __future__ import annotations
