@@ -33,7 +33,7 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-requirements = [tensorflow.requirement, target.KERAS_REQUIREMENT, "rich"]
+requirements = [tensorflow.requirement, target.KERAS_REQUIREMENT, target.NUMPY_REQUIREMENT, "rich"]
 if tensorflow.has_cuda and present_gpus() and target.comes_with_the_install():
     requirements.append("tensorflow[and-cuda]")
 version, chosen = read_attr("tf_fusedopt.__version__"), target.chosen_version()

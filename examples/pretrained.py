@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with AdamW, a clip and a window, and compares the cost with Keras's AdamW.
 
-    pip install keras-hub "keras<3.16" "tokenizers<1"  # keras-hub 0.32 fails with later ones
+    pip install keras-hub safetensors "keras<3.16" "tokenizers<1"  # keras-hub fails with later ones
 
 It downloads the model from Hugging Face. The text is Python's own manual. Each optimizer trains in
 a process of its own, so that no other's memory counts.

@@ -97,7 +97,9 @@ def ask(sdist, tmp_path):
             record = packages / f"{name.replace('-', '_')}-{version}.dist-info"
             record.mkdir()
             (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-            (record / "top_level.txt").write_text("keras" if name == "keras" else "tensorflow\n")
+            (record / "top_level.txt").write_text(
+                name if name in ("keras", "numpy") else "tensorflow\n"
+            )
         if gpu:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpu}'")
             (tmp_path / "nvidia-smi").chmod(0o755)
@@ -122,10 +124,12 @@ def ask(sdist, tmp_path):
 
 @pytest.mark.parametrize("minor", ["2.20", "2.21", "2.22"])
 def test_an_installed_tensorflow_stays_and_nvcc_is_fetched(ask, minor):
-    fetched, package = ask(f"tensorflow {minor}.0rc1", "keras 3.13.2", gpu="7.5, 580.82")
+    fetched, package = ask(
+        f"tensorflow {minor}.0rc1", "keras 3.13.2", "numpy 2.5.5", gpu="7.5, 580.82"
+    )
     assert all(name.startswith("nvidia-") for name in fetched)
     assert "nvidia-cuda-nvcc==13.0.88" in fetched
-    assert package.requires == [f"tensorflow=={minor}.*", "keras<4,>=3.12", "rich"]
+    assert package.requires == [f"tensorflow=={minor}.*", "keras<4,>=3.12", "numpy<2.6", "rich"]
 
 
 def test_a_tensorflow_for_cpus_stays_and_nothing_is_fetched(ask):
@@ -137,6 +141,7 @@ def test_a_tensorflow_for_cpus_stays_and_nothing_is_fetched(ask):
 def test_with_no_tensorflow_the_newest_comes_along(ask, gpu):
     fetched, package = ask(gpu=gpu)
     assert fetched[0] == package.requires[0] == "tensorflow==2.22.*"
+    assert "numpy<2.6" in fetched
     assert ("tensorflow[and-cuda]" in package.requires) == bool(gpu)
 
 
@@ -152,6 +157,7 @@ def test_a_wheel_for_a_chosen_tensorflow_says_so_in_its_version(ask):
         (["tensorflow 2.19.1"], "supports TensorFlow 2.20 to 2.22, but tensorflow 2.19.1"),
         (["tf-nightly 2.23.0.dev1"], "but tf-nightly 2.23.0.dev1 is installed"),
         (["tensorflow 2.20.0", "keras 3.9.2"], "needs Keras 3.12 .* but 3.9.2"),
+        (["tensorflow 2.22.1", "numpy 2.6.0"], "with NumPy 2.6.0.* pip install 'numpy<2.6'"),
     ],
 )
 def test_a_version_that_is_not_supported_is_named_before_any_compiling(ask, installed, message):

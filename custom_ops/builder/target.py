@@ -18,6 +18,8 @@ from custom_ops.builder.compiler import SOURCE_ROOT, BuildError
 
 SUPPORTED = ("2.20", "2.21", "2.22")
 KERAS_REQUIREMENT = "keras>=3.12,<4"
+# TensorFlow allows a later one, but then fails to import.
+NUMPY_REQUIREMENT = "numpy<2.6"
 
 # With -P, as a folder of our sources is named tensorflow too.
 _OWN_PYTHON = (sys.executable, "-P")
@@ -72,13 +74,13 @@ def chosen_version() -> str | None:
 
 
 def find_target() -> Target:
-    """Raises for a TensorFlow or a Keras that pip would have to replace."""
+    """Raises for a TensorFlow, a Keras or a NumPy that pip would have to replace."""
     chosen = chosen_version()
     for python in (_OWN_PYTHON, _OUTER_PYTHON):
-        tensorflow, keras = _installed_for(python)
+        tensorflow, versions = _installed_for(python)
         if tensorflow and chosen in (None, _minor(tensorflow.version)):
             if not chosen:
-                _require_supported(tensorflow, keras)
+                _require_supported(tensorflow, versions)
             return Target(tensorflow.name, _minor(tensorflow.version), python)
     return Target("tensorflow", chosen or SUPPORTED[-1], None)
 
@@ -88,33 +90,39 @@ def comes_with_the_install() -> bool:
     return not chosen_version() and _installed_for(_OUTER_PYTHON)[0] is None
 
 
-def _installed_for(
-    python: tuple[str, ...],
-) -> tuple[metadata.Distribution | None, metadata.Distribution | None]:
-    """TensorFlow, under any of its distributions' names, and Keras."""
+def _installed_for(python: tuple[str, ...]) -> tuple[metadata.Distribution | None, dict[str, str]]:
+    """TensorFlow, under any of its distributions' names, and each distribution's version."""
     installed = list(metadata.distributions(path=_evaluate(python, "sys", "sys.path")))
     tensorflows = (
         each
         for each in installed
         if (each.read_text("top_level.txt") or "").split() == ["tensorflow"]
     )
-    return next(tensorflows, None), next((each for each in installed if each.name == "keras"), None)
+    # Of two with one name, Python imports the first.
+    return next(tensorflows, None), {each.name: each.version for each in reversed(installed)}
 
 
-def _require_supported(
-    tensorflow: metadata.Distribution, keras: metadata.Distribution | None
-) -> None:
+def _require_supported(tensorflow: metadata.Distribution, versions: dict[str, str]) -> None:
     if _minor(tensorflow.version) not in SUPPORTED:
         raise BuildError(
             f"tf_fusedopt supports TensorFlow {SUPPORTED[0]} to {SUPPORTED[-1]}, but "
             f"{tensorflow.name} {tensorflow.version} is installed. Nothing was changed. Install "
             f"one of those first, such as with: pip install 'tensorflow=={SUPPORTED[-1]}.*'"
         )
-    if keras and not (3, 12) <= tuple(map(int, _minor(keras.version).split("."))) < (4, 0):
+    if (keras := versions.get("keras")) and not (3, 12) <= _numbers(keras) < (4, 0):
         raise BuildError(
-            f"tf_fusedopt needs Keras 3.12 or a later 3.x, but {keras.version} is installed. "
+            f"tf_fusedopt needs Keras 3.12 or a later 3.x, but {keras} is installed. "
             f"Nothing was changed. First run: pip install '{KERAS_REQUIREMENT}'"
         )
+    if (numpy := versions.get("numpy")) and _numbers(numpy) >= (2, 6):
+        raise BuildError(
+            f"TensorFlow cannot be imported with NumPy {numpy}, which is installed. "
+            f"Nothing was changed. First run: pip install '{NUMPY_REQUIREMENT}'"
+        )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, _minor(version).split(".")))
 
 
 def _minor(version: str) -> str:
