@@ -13,7 +13,8 @@ from tests.test_install import git_url_of_a_copy
 OLDEST = ROOT / ".venv-oldest"  # `make test` makes it.
 TINY_PRESET = """
 import keras_hub
-letters = ["<|endoftext|>", "Ġ", "Ġt", *map(chr, range(33, 127))]
+every_byte = map(chr, [*range(33, 127), *range(161, 288), *range(289, 324)])
+letters = ["<|endoftext|>", "Ġ", "Ġt", *every_byte]
 tokenizer = keras_hub.models.GPT2Tokenizer({each: i for i, each in enumerate(letters)}, ["Ġ t"])
 backbone = keras_hub.models.GPT2Backbone(len(letters), 1, 1, 32, 128, 0.0, 16)
 tokenizer.save_to_preset("tiny")
@@ -39,9 +40,7 @@ def test_the_example_with_a_pretrained_model(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    # With a letter for every byte, as it reads all of the manual.
-    every_byte = "[*range(33, 127), *range(161, 288), *range(289, 324)]"
-    run("-c", TINY_PRESET.replace("range(33, 127)", every_byte))
+    run("-c", TINY_PRESET)
     options = "--preset tiny --tokens 16 --policy mixed_float16 --no-xla"
     _, *rows = run(ROOT / "examples/pretrained.py", *options.split()).splitlines()
     losses = [float(row.split()[-3]) for row in rows]
