@@ -135,9 +135,10 @@ class _Run:
             if overflows := number == _OVERFLOW:
                 fed[-1][0][0][0][0, 0] = math.inf
             for micro_step in range(self.window):
-                own = [fed[rank][micro_step] for rank in self.ranks]
-                own = tf.nest.map_structure(lambda a: a if a is None else tf.constant(a), own)
-                self._step(on_replicas(self.world.strategy, own) if self.world.strategy else own[0])
+                now = [each[micro_step] for each in fed]
+                now = tf.nest.map_structure(lambda a: a if a is None else tf.constant(a), now)
+                strategy = self.world.strategy
+                self._step(on_replicas(strategy, now) if strategy else now[self.world.process])
             yield fed, overflows
 
     def rows(self, role, position):
