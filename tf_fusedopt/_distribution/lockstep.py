@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._ops.interface import Buffers
 
 # Reading a table that sparse ops have touched copies it.
@@ -50,8 +51,10 @@ class Lockstep:
         """`suspect` is the weight to sample, if one is known to have differed at the start."""
         self._noun, self._remedy, self._grace, self._suspect = noun, remedy, grace, suspect
         self.samples_weights = True
-        with tf.init_scope():
-            self._is_due = None if grace is Grace.NONE else tf.Variable(False, trainable=False)
+        self._is_due: tf.Variable | None = None
+        if grace is not Grace.NONE:
+            with tf.init_scope():  # A function that traces again refuses a new `tf.Variable`.
+                self._is_due = _compat.UnmirroredVariable(False, trainable=False)
         # What the first step summed. The replicas have compared that step, and no later one.
         self.agreed: dict[Hashable, tf.TensorSpec] | None = None
 
