@@ -133,7 +133,7 @@ class _Run:
             steps = range(number * self.window, (number + 1) * self.window)
             fed = [[_feed(self.case, s, rank) for s in steps] for rank in range(self.world.size)]
             if overflows := number == _OVERFLOW:
-                fed[-1][0][0][0][0, 0] = math.inf
+                fed[-1][0][0][0][0, 0] = math.inf if self.is_scaled else math.nan
             for micro_step in range(self.window):
                 now = [each[micro_step] for each in fed]
                 now = tf.nest.map_structure(lambda a: a if a is None else tf.constant(a), now)

@@ -24,6 +24,7 @@ from tests.helpers import (
     on_replicas,
     regression_data,
     snapshot,
+    stepper,
 )
 from tests.scenario import RULES
 from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint
@@ -62,6 +63,35 @@ def test_the_exchange_runs_its_kernels_also_for_a_rule_without_one(rule, name, s
     assert {f"FusedOpt{each}" for each in stages} <= Index(
         step.get_concrete_function().graph
     ).types()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_traced_step_keeps_what_is_not_finite_out_of_the_residual(bad, implementation):
+    """Grappler rewrites comparisons, and a NaN may pass the new one."""
+    good = np.float32(np.random.default_rng(0).normal(size=(40, 40)))
+    spoiled = good.copy()
+    spoiled[3, 5] = bad
+    results = []
+    for gradients in ([good, good], [good, spoiled, good]):
+        weight = tf.Variable(tf.zeros([40, 40]))
+        optimizer = fo.FusedSGD(1.0, exchange=fo.Quantized(), implementation=implementation)
+        step = stepper(optimizer, [weight], "graph")
+        for gradient in gradients:
+            step(gradient)
+        assert int(optimizer.skipped_steps) == len(gradients) - 2
+        results.append(weight)
+    assert_same_bits(results[:1], results[1:])
+
+
+def test_quantized_gradients_train_after_the_first_loss_scales_overflow():
+    keras.config.set_dtype_policy("mixed_float16")
+    (x, y), updates = regression_data(), []
+    for exchange in (None, fo.Quantized()):
+        model = wide_model()
+        model.compile(fo.FusedAdam(exchange=exchange), "mse", jit_compile=False)
+        model.fit(x, y * 100, 8, epochs=5, verbose=0, shuffle=False)
+        updates.append(int(model.optimizer.iterations))
+    assert 0 < updates[0] == updates[1] < 20
 
 
 def test_entries_of_a_variable_with_several_segments(implementation):

@@ -133,7 +133,8 @@ def unclipped_gradient(step: Step, operand: Operand, view: View) -> tf.Tensor:
 def clip_factor(square_sum: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     """As in Keras, an infinite norm gives NaN and not a quiet step of zero. 0 is no limit."""
     norm = tf.sqrt(square_sum)
-    return tf.where(~((norm <= limit) | tf.equal(limit, 0)), limit / norm + (norm - norm), 1)
+    is_within = (norm <= limit) | tf.equal(limit, 0)
+    return tf.where(is_within, tf.ones([], norm.dtype), limit / norm + (norm - norm))
 
 
 def _clipped(

@@ -153,7 +153,8 @@ class _Part:
             with tf.device(self.device):
                 scaled = replace(replica.step, divisor=tf.minimum(replica.step.divisor, 1))
                 own = calls.measure(replica.plan, scaled, self._buffers, self._gradients)
-                extras["overflows"] = tf.cast(~(own < _MAX_SQUARE_SUM), tf.float32)
+                # Not `~(a < b)`, which Grappler turns into `a >= b`. A NaN would pass that.
+                extras["overflows"] = tf.where(own < _MAX_SQUARE_SUM, 0.0, 1.0)
         small = [
             Gradient(each.index, Source.ZERO, penalty=each.penalty)
             if each.index in self._residuals
