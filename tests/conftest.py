@@ -5,7 +5,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Only LLVM's share of compiling is cut. XLA's own passes, which decide on copies, all run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 # At the default of 1 ms, an idle rank takes a third of a core.
 os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
 os.environ["PYTHONPATH"] = f"{Path(__file__).parents[1]}:{Path(__file__).parent / 'startup'}"
@@ -13,6 +13,8 @@ os.environ["PYTHONPATH"] = f"{Path(__file__).parents[1]}:{Path(__file__).parent 
 import keras
 import pytest
 import tensorflow as tf
+
+from tests import softgpu
 
 # Before TensorFlow starts: the strategies need two devices, and a third plays their host.
 tf.config.set_logical_device_configuration(
@@ -36,6 +38,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if long.search(item.nodeid):
             item.add_marker(pytest.mark.long)
+        if item.get_closest_marker("softgpu") and not softgpu.is_in_use():
+            item.add_marker(pytest.mark.skip(reason="It reads the software GPU's counters."))
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +65,8 @@ def implementation(request):
 @pytest.fixture(scope="session")
 def mirrored():
     # One for all tests: a second strategy would use the first one's collective keys again.
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    kind = "GPU" if len(tf.config.list_logical_devices("GPU")) > 1 else "CPU"
+    return tf.distribute.MirroredStrategy([f"{kind}:0", f"{kind}:1"])
 
 
 @pytest.fixture

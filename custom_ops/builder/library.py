@@ -23,7 +23,8 @@ _SETTINGS = """(
 )"""
 
 
-def build_library(target: Target, output: Path) -> None:
+def build_library(target: Target, output: Path, cuda_runtime: Path | None = None) -> None:
+    """`cuda_runtime` is a shared library to link to, in place of the toolkit's static runtime."""
     include, compile_flags, link_flags, version = target.evaluate(_SETTINGS)
     toolkit = find_toolkit(target.has_cuda)
     command = (
@@ -37,6 +38,9 @@ def build_library(target: Target, output: Path) -> None:
     glue = [Unit(source, command, includes, f"{target.name} {version}") for source in _GLUE]
     # The longest first, so that the cores finish together.
     objects = compile_units([*(toolkit.units() if toolkit else []), *glue, *cpu_units()])
+    runtime = []
+    if toolkit:
+        runtime = [str(cuda_runtime)] if cuda_runtime else toolkit.link_flags()
     link(
         [
             *host_compiler(),
@@ -46,7 +50,7 @@ def build_library(target: Target, output: Path) -> None:
             *(["-fuse-ld=gold"] if shutil.which("ld.gold") else []),
             *map(str, objects),
             # Before TensorFlow's libraries, whose own CUDA symbols would otherwise be bound.
-            *(toolkit.link_flags() if toolkit else []),
+            *runtime,
             *link_flags,
             "-l:libtensorflow_cc.so.2",
         ],

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-_FOLDER = Path(__file__).resolve().parents[1]
+# The variable lets a checkout hold a second build, such as the one for the tests' software GPU.
+_FOLDER = Path(os.environ.get("TF_FUSEDOPT_LIBRARY_FOLDER") or Path(__file__).resolve().parents[1])
 _PREFIX = "_fusedopt_tf"
 # Without the cache, or pip would take the wheel that it built before.
 REINSTALL = (

@@ -1,0 +1,60 @@
+"""Reads the software GPU's counters, in a process that `python -m tests.softgpu` started."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Counts:
+    """Over all devices of this process. README.md lists the names of the totals."""
+
+    totals: Counter[str] = field(default_factory=Counter)
+    kernels: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def our_launches(self) -> int:
+        return sum(count for kernel, count in self.kernels.items() if "fusedopt" in kernel)
+
+
+def is_in_use() -> bool:
+    return "SOFTGPU_LIBRARY" in os.environ
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Counts]:
+    """Fills in its result as the block ends."""
+    before, result = _counts_so_far(), Counts()
+    yield result
+    after = _counts_so_far()
+    result.totals, result.kernels = after.totals - before.totals, after.kernels - before.kernels
+
+
+def skip_above(size: int | None) -> None:
+    """Launches of more threads, and copies of more words, are counted but not done."""
+    _library().softgpu_skip_above(ctypes.c_int64(-1 if size is None else size))
+
+
+def trace(on: bool) -> None:
+    """Prints each launch to stderr, with its blocks, instructions and bytes."""
+    _library().softgpu_trace(ctypes.c_bool(on))
+
+
+def _counts_so_far() -> Counts:
+    return Counts(*map(Counter, json.loads(_library().softgpu_counters())))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    if not is_in_use():
+        raise RuntimeError("There is no software GPU. Start this under `python -m tests.softgpu`.")
+    library = ctypes.CDLL(os.environ["SOFTGPU_LIBRARY"])
+    library.softgpu_counters.restype = ctypes.c_char_p
+    return library
