@@ -113,8 +113,19 @@ def test_sparse_lengths_that_differ_only_when_the_graph_runs(trained, jit_compil
     def step(indices):
         optimizer.apply([tf.ones([4, 3]), tf.IndexedSlices(tf.ones([3, 3]), indices)], variables)
 
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"per_row_of_bad|bad.. needs one"):
-        step(tf.constant([0, 1]))
+    for indices in ([0, 1], [0, 1, 2, 3]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"row_of_bad|bad.. needs one"):
+            step(tf.constant(indices))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_variable_without_a_fixed_shape_refuses_a_gradient_that_would_broadcast(jit_compile):
+    weight = tf.Variable(tf.ones([4, 3]), shape=[None, 3], name="bad")
+    step = stepper(fo.FusedSGD(1.0), [weight], "xla" if jit_compile else "graph")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"gradient_of_bad|bad:0.. must have"):
+        step(tf.ones([1, 3]))
+    step(tf.ones([4, 3]))
+    assert not weight.numpy().any()
 
 
 @pytest.mark.parametrize("index", [-1, 4, 2**31 - 1])

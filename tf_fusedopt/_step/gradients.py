@@ -22,8 +22,9 @@ def checked_gradient(index: int, given: Any, buffers: Buffers, checks: list[tf.T
         values = _with_shape(_as_floats(given, buffers), shape, buffers, checks)
         if not shape.is_fully_defined():
             message = f"The gradient of variable '{buffers.name}' must have its present shape."
-            check = tf.assert_equal(tf.shape(values), tf.shape(buffers.weight), message)
-            checks += filter(None, [check])
+            sizes = tf.shape(values), tf.shape(buffers.weight)
+            values = _if_equal(values, *sizes, f"gradient_of_{_label(buffers)}", message)
+            checks.append(values)
         return Gradient(index, Source.DENSE, values)
 
     if shape.rank == 0:
@@ -37,19 +38,29 @@ def checked_gradient(index: int, given: Any, buffers: Buffers, checks: list[tf.T
     indices = tf.ensure_shape(indices, [None])
     values = _with_shape(values, indices.shape.concatenate(shape[1:]), buffers, checks)
     if None in (indices.shape[0], values.shape[0]):
-        indices = _one_for_each_row(indices, values, buffers)
+        # Sorting would hide a difference in length.
+        message = f"The sparse gradient of variable '{buffers.name}' needs one index for each row."
+        sizes = tf.shape(indices), tf.shape(values)[:1]
+        indices = _if_equal(indices, *sizes, f"one_index_per_row_of_{_label(buffers)}", message)
         checks.append(indices)
     return sparse_gradient(index, indices, values)
 
 
-def _one_for_each_row(indices: tf.Tensor, values: tf.Tensor, buffers: Buffers) -> tf.Tensor:
-    """Sorting would hide a difference in length."""
-    name, entries = f"one_index_per_row_of_{_label(buffers)}", tf.shape(values)[0]
-    message = f"The sparse gradient of variable '{buffers.name}' needs one index for each row."
-    # XLA drops the assertion, and TensorFlow's graph optimizer drops the reshape.
-    reshaped = tf.reshape(indices, [entries], name=name)
-    with tf.control_dependencies([tf.debugging.Assert(tf.size(indices) == entries, [message])]):
-        return tf.identity(reshaped)
+def _if_equal(
+    result: tf.Tensor, sizes: tf.Tensor, expected: tf.Tensor, name: str, message: str
+) -> tf.Tensor:
+    """`result`, once two shapes are known to be equal.
+
+    XLA drops the assertion, but refuses the reshapes. They are of ranges: if the gradient itself
+    were reshaped, Grappler would infer its shape from that, and fold the assertion to true.
+    """
+    pairs = zip(tf.unstack(sizes), tf.unstack(expected), strict=True)
+    with tf.control_dependencies(
+        [tf.debugging.Assert(tf.reduce_all(sizes == expected), [message])]
+    ):
+        reshapes = [tf.reshape(tf.range(size), [wanted], name=name) for size, wanted in pairs]
+    with tf.control_dependencies(reshapes):
+        return tf.identity(result)
 
 
 def sparse_gradient(index: int, indices: tf.Tensor, values: tf.Tensor) -> Gradient:
