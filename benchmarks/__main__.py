@@ -15,6 +15,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 _COMMANDS = {
     "recipe": "recipe plain onednn xla window mixed --rounds 9",
     "h100": "h100",
+    "kernel-model": "sass_model --summary",
     "formats": "formats --no-torchao",
     "saving": "saving",
     "resnet": "step --chart docs/step.png",
@@ -27,6 +28,8 @@ _COMMANDS = {
     "slow-links": "slow_links decoder",
     "slow-links-fashion": "slow_links fashion --seeds 1",
 }
+# Nothing in these depends on the machine that runs them.
+_MODELS = ("kernel-model",)
 
 
 def _machine() -> str:
@@ -59,7 +62,8 @@ def main() -> int | str:
         done = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, text=True)
         print(done.stdout, flush=True)
         if done.returncode == 0:
-            write_into_docs(name, f"{done.stdout.strip()}\n\n{_machine()}")
+            machine = "" if name in _MODELS else _machine()
+            write_into_docs(name, f"{done.stdout.strip()}\n\n{machine}")
         else:
             failed.append(name)
     return f"These failed, and keep their old figures: {', '.join(failed)}" if failed else 0
