@@ -16,6 +16,7 @@ import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
 from tests import oracle
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
+from tf_fusedopt import _compat
 from tf_fusedopt._ops.narrow import format_of
 from tf_fusedopt._ops.views import View
 from tf_fusedopt._optimizer import arguments
@@ -242,6 +243,8 @@ class Scenario:
 
     def _step_function(self):
         def replica_step(fed, missing, count):
+            graph = tf.compat.v1.get_default_graph()
+            assert _compat.is_traced_for_xla(graph) == (self.mode == "xla")
             with tf.GradientTape() as tape:
                 terms = [
                     self._loss(variable, *own)
@@ -263,7 +266,9 @@ class Scenario:
         if self.strategy is None:
             traced = in_mode(self.mode, replica_step)
             return lambda fed, *rest: traced(tensors(fed[0]), *rest)
-        inner = in_mode("xla", replica_step) if self.mode == "xla" else replica_step
+        inner = replica_step
+        if self.mode == "xla":
+            inner = fo.jit_compile(inner) if self.replicas > 1 else in_mode("xla", inner)
         traced = in_mode(
             "eager" if self.mode == "eager" else "graph",
             lambda *arguments: self.strategy.run(inner, arguments),

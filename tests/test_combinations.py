@@ -66,9 +66,7 @@ def exists(case):
     # The oracle cannot follow a rounding that the update then clears. test_narrow_state.py has it.
     if case.get("accumulator") == "halfsums" and case.get("decay") in ("layer", "stacked"):
         return False
-    if case.get("rows") == "lazy" and case.get("rule", "sgd") not in LAZY_RULES:
-        return False
-    return (case.get("mode"), case.get("strategy")) != ("xla", "mirrored")
+    return case.get("rows") != "lazy" or case.get("rule", "sgd") in LAZY_RULES
 
 
 # The portable path is slow to trace, and its stages do not know the rule. test_rules.py has each.

@@ -174,7 +174,8 @@ def test_the_hooks_in_fit():
             seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
             return step(data)
 
-        return _compat.with_choice_of_xla(model, make)(recorded, False)
+        with _compat.without_xla(model):
+            return make(recorded)
 
     def first_batch(model, build, iterator):
         seen.append(len(_compat.Epochs(iterator).first_batch()))

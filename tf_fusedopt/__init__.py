@@ -13,6 +13,7 @@ if _keras.backend.backend() != "tensorflow":
 
 from tf_fusedopt._distribution import batch_statistics as _layers  # noqa: F401  Models hold them.
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
+from tf_fusedopt._distribution.xla import jit_compile
 from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `compile`.
 from tf_fusedopt._fit.backup import MultiWorkerBackup
 from tf_fusedopt._fit.swap_ema import SwapEMAWeights
@@ -65,4 +66,5 @@ __all__ = [
     "Quantized",
     "Slot",
     "SwapEMAWeights",
+    "jit_compile",
 ]

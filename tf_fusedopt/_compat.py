@@ -14,8 +14,10 @@ import keras
 import tensorflow as tf
 from keras.src.losses.loss import apply_mask
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
-from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import distribute_lib, mirrored_run
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save
@@ -28,8 +30,8 @@ MAKE_FUNCTION, BUILD_ON_BATCH = "_make_function", "_maybe_symbolic_build"
 UnmirroredVariable = resource_variable_ops.ResourceVariable
 
 Step = Callable[..., Any]
-# Takes a step and `jit_compile`, and gives the function that runs it on an iterator's next batch.
-MakeFunction = Callable[[Step, bool], Callable[[Any], Any]]
+# Takes a step, and gives the function that runs it on an iterator's next batch.
+MakeFunction = Callable[[Step], Callable[[Any], Any]]
 
 # The first and the last step of one call of `train_function`, and where it takes its batches.
 Execution = tuple[int, int, Iterator[Any]]
@@ -360,12 +362,65 @@ def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def with_choice_of_xla(model: keras.Model, make_function: Callable[[Step], Any]) -> MakeFunction:
-    def make(step: Step, jit_compile: bool) -> Callable[[Any], Any]:
-        with overridden(model, _jit_compile=jit_compile):
-            return make_function(step)
+def set_choice_of_xla(model: keras.Model, choice: Any) -> None:
+    """After `compile`, as if that had been given `jit_compile=choice` outside any strategy."""
+    with overridden(model, _distribute_strategy=None), as_on_one_device():
+        model.jit_compile = model._resolve_auto_jit_compile() if choice == "auto" else choice
+    model._compile_config.config["jit_compile"] = model.jit_compile
 
-    return make
+
+def without_xla(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    return overridden(model, _jit_compile=False)
+
+
+def _is_on_a_replicas_thread() -> bool:
+    return isinstance(tf.distribute.get_replica_context(), mirrored_run._MirroredReplicaContext)
+
+
+@contextlib.contextmanager
+def on_merge_call(action: Callable[[], None]) -> Iterator[None]:
+    """In place of each collective of the calling replica. Under XLA, GPUs would skip the call."""
+    if not _is_on_a_replicas_thread():
+        yield
+        return
+    context = tf.distribute.get_replica_context()
+    with (
+        overridden(context, merge_call=lambda *_, **__: action()),
+        overridden(context.strategy.extended, _use_merge_call=lambda: True),
+    ):
+        yield
+
+
+def hook_strategy_run(hook: Callable[[Step], Step]) -> None:
+    """Any strategy then runs `hook(function)` on its replicas."""
+    original = distribute_lib.StrategyBase.run
+
+    @autograph.autograph_artifact  # `do_not_convert` would hold for `fn` too.
+    @functools.wraps(original)
+    def run(strategy: tf.distribute.Strategy, fn: Step, *arguments: Any, **options: Any) -> Any:
+        return original(strategy, hook(fn), *arguments, **options)
+
+    distribute_lib.StrategyBase.run = run
+
+
+class _FunctionForReplicas(polymorphic_function.Function):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if _is_on_a_replicas_thread() and not tf.executing_eagerly():
+            return self.python_function(*arguments, **options)
+        return super().__call__(*arguments, **options)
+
+
+def function_for_replicas(step: Step, **options: Any) -> Any:
+    """A `tf.function` that joins a replica's graph, as a nested one can make no merge call."""
+    function = tf.function(step, **options)
+    function.__class__ = _FunctionForReplicas
+    return function
+
+
+def with_autograph(function: Step) -> Step:
+    """Converted as a `tf.function` converts its own."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
 
 
 def hook_batch_statistics(hook: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
@@ -470,6 +525,20 @@ def _register_xla_kernels() -> None:
 def ask_for_cluster(operation: tf.Operation) -> None:
     """As `tf.xla.experimental.jit_scope` does for the ops that are created inside it."""
     operation._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
+
+
+def copy_op(operation: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Into the graph that is being traced, without its control inputs."""
+    attributes = {k: v for k, v in operation.node_def.attr.items() if k != "_class"}
+    dtypes = [each.dtype for each in operation.outputs]
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(operation.type, list(inputs), dtypes, attrs=attributes)
+
+
+def share_functions(source: tf.Graph) -> None:
+    """With the graph that is being traced, for the branches and loops that it copies."""
+    for function in source._functions.values():
+        tf.compat.v1.get_default_graph()._add_function_recursive(function)
 
 
 def creation_order(operation: tf.Operation) -> int:

@@ -7,9 +7,10 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests.distribution.xla_scenarios import OnlyUnderXla
 from tests.helpers import assert_close, in_mode, small_model
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks, fit_shard, fit_whole
-from tests.horovod.on_ranks_xla import NOTICE, OnlyUnderXla
+from tests.horovod.on_ranks_xla import NOTICE
 
 pytestmark = pytest.mark.ranks(2, 3)
 FACTORS = np.arange(1.0, SIZE + 1)

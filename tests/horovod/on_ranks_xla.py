@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests.distribution.xla_scenarios import OnlyUnderXla
 from tests.helpers import assert_close, regression_data, small_model
 from tests.horovod.on_rank import (
     BATCH,
@@ -21,19 +22,6 @@ from tests.horovod.on_rank import (
 from tests.overlap import batch, deep_model, step_of
 
 NOTICE = "Switching XLA off"
-
-
-class OnlyUnderXla(keras.layers.Layer):
-    """Both of its passes read past an end. TensorFlow's kernel raises, where XLA clamps."""
-
-    def call(self, x):
-        def same(value):
-            return tf.gather(value[None], 1)
-
-        return tf.custom_gradient(lambda value: (same(value), same))(x)
-
-    def compute_output_shape(self, shape):
-        return shape
 
 
 def only_under_xla(model):

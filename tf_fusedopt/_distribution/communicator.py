@@ -80,7 +80,7 @@ class Communicator:
         self, model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
     ) -> Callable[[Any], Any]:
         """The model's `train_function` or `test_function`."""
-        return make(step, model.jit_compile)
+        return make(step)
 
     # On each replica, in a step.
 

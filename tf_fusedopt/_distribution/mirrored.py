@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator, Part
+from tf_fusedopt._step import deferral
 
 
 class MirroredCommunicator(Communicator):
@@ -34,10 +35,11 @@ class MirroredCommunicator(Communicator):
             raise ValueError(
                 "Create the optimizer inside the `scope()` of the strategy that runs it."
             )
-        if _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        is_final = not deferral.is_active()
+        if is_final and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
             raise ValueError(
                 "With several replicas the optimizer cannot run under `jit_compile=True`. "
-                "Compile the forward and backward pass alone, and call `apply` outside it."
+                "Use `tf_fusedopt.jit_compile(step)`, which leaves `apply` outside XLA."
             )
 
     def total(self, tensor: tf.Tensor) -> tf.Tensor:

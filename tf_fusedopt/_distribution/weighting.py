@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._graph.reductions import Kind
+from tf_fusedopt._step import deferral
 
 
 class Weighting:
@@ -56,14 +57,15 @@ class Weighting:
             return self.summed(value) * self._communicator.size
         return tf.where(self._share > 0, value, 0)
 
-    def evened(self, count: tf.Tensor) -> tf.Tensor:
-        """A window's count, for gradients that have their replica's weight already."""
-        return self._communicator.total(count) / self._communicator.size
-
     def _share_of(self, count: tf.Tensor) -> tf.Tensor:
         """Over an even share."""
         own = tf.stop_gradient(tf.cast(count, tf.float32))
-        return tf.math.divide_no_nan(own * self._communicator.size, self._communicator.total(own))
+        communicator = self._communicator
+        if later := deferral.current(communicator):
+            total = later.total(communicator.total, own)
+        else:
+            total = communicator.total(own)
+        return tf.math.divide_no_nan(own * communicator.size, total)
 
 
 def samples_in(data: Any) -> tf.Tensor:

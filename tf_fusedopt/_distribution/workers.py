@@ -117,7 +117,7 @@ class WorkersCommunicator(MirroredCommunicator):
             """Between workers, Keras averages each log along its first axis too."""
             return tf.nest.map_structure(lambda log: tf.expand_dims(log, 0), step(data))
 
-        return make(with_an_axis, model.jit_compile)
+        return make(with_an_axis)
 
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # Not `strategy.gather`, which goes through the host.

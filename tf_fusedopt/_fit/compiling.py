@@ -13,6 +13,7 @@ from tf_fusedopt._distribution import world
 from tf_fusedopt._distribution.optimizers import fused_in
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._fit import counting, evaluating, replicated, resuming, synchronizing
+from tf_fusedopt._ops import interface
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
 
@@ -31,14 +32,22 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     if optimizer is not None:
         optimizer = _scaled(model, optimizer, given["auto_scale_loss"], on_our_workers)
     given["optimizer"] = optimizer
-    _keras_compile(*call.args, **call.kwargs)
+    # Keras switches XLA off under a strategy.
+    keeps_xla = replicated.is_mirrored(strategy) and fused_in(optimizer)
+    if keeps_xla and not given["run_eagerly"]:
+        choice, given["jit_compile"] = given["jit_compile"], False
+        _keras_compile(*call.args, **call.kwargs)
+        on_cpus = interface.is_host(strategy.extended.worker_devices[0])
+        _compat.set_choice_of_xla(model, False if on_cpus and choice == "auto" else choice)
+    else:
+        _keras_compile(*call.args, **call.kwargs)
     is_ours = on_our_workers or fused_in(optimizer) or isinstance(optimizer, LossScaleOptimizer)
     if is_ours:
         counting.attach(model)
     if fused_in(optimizer):
         resuming.attach(model)
         evaluating.attach(model)
-    if (is_ours and is_replicated) or (world.launchers and not is_replicated):
+    if keeps_xla or (is_ours and is_replicated) or (world.launchers and not is_replicated):
         replicated.attach(model)
     if is_ours or world.launchers:
         synchronizing.attach(model)

@@ -49,9 +49,9 @@ class _Batch:
     weighting: Weighting | None = None  # Once `compute_loss` has weighed the replicas.
     in_use: Weighting | None = None  # While it runs.
 
-    def count(self, given: tf.Tensor | None) -> tf.Tensor | None:
+    def count(self, given: tf.Tensor | None) -> counts.Given:
         own = self._own_count() if given is None else given
-        return self.weighting.evened(own) if self.weighting and own is not None else own
+        return counts.Weighed(own) if self.weighting and own is not None else own
 
     def _own_count(self) -> tf.Tensor | None:
         model, terms = self.model, list(self.terms.values())

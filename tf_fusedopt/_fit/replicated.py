@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._distribution import (
@@ -17,9 +18,11 @@ from tf_fusedopt._distribution import (
     stock,
     weighting,
     world,
+    xla,
 )
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import communicator_of
+from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._fit import hooks
 
 # Beside the optimizer's config, where Keras ignores it. A stock class would refuse it inside.
@@ -45,9 +48,17 @@ def attach(model: keras.Model) -> None:
     hooks.around(model, "make_train_function", _make_train_function)
     hooks.around(model, _compat.MAKE_FUNCTION, _make_function)
     hooks.around(model, "get_compile_config", _get_compile_config)
+    if is_mirrored(model.distribute_strategy):
+        hooks.around(model, "make_predict_function", _make_predict_function)
+        hooks.around(model, "predict_step", _predict_step)
     if model.distribute_strategy.num_replicas_in_sync > 1:
         hooks.around(model, _compat.BUILD_ON_BATCH, _build_on_batch)
         _connect_stock_optimizers(model)
+
+
+def is_mirrored(strategy: tf.distribute.Strategy) -> bool:
+    """Whether it is one under which each replica's step can be compiled by itself."""
+    return isinstance(strategy, tf.distribute.MirroredStrategy | MultiWorkerMirroredStrategy)
 
 
 def _get_compile_config(model: keras.Model, get: Any) -> Any:
@@ -95,7 +106,21 @@ def _make_function(model: keras.Model, make: Any, plain_step: _compat.Step) -> C
             with _compat.keeping_added_losses(model):
                 return plain_step(data)
 
-    return communicator.step_function(model, step, _compat.with_choice_of_xla(model, make))
+    has_replicas = not communicator.is_alone or is_mirrored(model.distribute_strategy)
+    if not (model.jit_compile and has_replicas):
+        return communicator.step_function(model, step, make)
+    with _compat.without_xla(model):  # Keras would compile all replicas and their collectives.
+        return communicator.step_function(model, xla.compiled_step_of(model, step), make)
+
+
+def _make_predict_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
+    with _compat.without_xla(model):
+        return make(*arguments, **options)
+
+
+def _predict_step(model: keras.Model, step: _compat.Step, data: Any) -> Any:
+    """Keras looks this method up only when it traces."""
+    return (xla.compiled_step_of(model, step) if model.jit_compile else step)(data)
 
 
 def _trainers_of(model: keras.Model, is_meant: bool = True) -> Communicator | None:

@@ -22,6 +22,7 @@ _VIEWS = frozenset(
     | {"Cast", "Transpose"}
 )
 _LOOPS = ("While", "StatelessWhile")  # They return each handle where they take it.
+_OF_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _BACKWARD_SCOPES = frozenset({"gradient_tape", "gradients"})
 
 
@@ -38,6 +39,11 @@ class Index:
     def __init__(self, graph: tf.Graph | None = None) -> None:
         self.graph = graph or tf.compat.v1.get_default_graph()
         self.operations: list[tf.Operation] = self.graph.get_operations()
+
+    @property
+    def captured(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        """Each tensor that it takes from outside, and its placeholder."""
+        return list(self.graph.captures)
 
     @functools.cached_property
     def uses(self) -> Mapping[int, list[Use]]:
@@ -124,6 +130,16 @@ def ancestors(last: Iterable[tf.Operation], control: bool = True) -> list[tf.Ope
             seen.add(op)
             pending += [(op, True), *((each, False) for each in inputs_of(op, control))]
     return list(done)
+
+
+def value_ancestors(last: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """The `ancestors` whose values count, and not only their shapes."""
+    pending, found = list(last), set()
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += () if op.type in _OF_SHAPES else inputs_of(op, control=False)
+    return found
 
 
 def folded(

@@ -2,27 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_fusedopt import _compat
-from tf_fusedopt._graph.index import Index
+from tf_fusedopt._graph.index import Index, ancestors, value_ancestors
+
+# Around all ops of one of Horovod's collectives. Where XLA was not noticed while tracing, its error
+# names the op that it cannot compile.
+COLLECTIVE_SCOPE = "horovod_needs_jit_compile_False"
+
+
+def is_collective(op_type: str) -> bool:
+    return op_type.startswith(("Horovod", "Collective", "Nccl"))
 
 
 def uncompilable_ops(graph: tf.Graph) -> list[str]:
-    """The types of those for which XLA has no kernel."""
-    return [each for each in sorted(Index(graph).types()) if not _compat.xla_compiles(each)]
+    """The types of the collectives, and of the ops for which XLA has no kernel."""
+    return [each for each in sorted(Index(graph).types()) if not _compiles(each)]
 
 
-@tf.autograph.experimental.do_not_convert
-def cluster_passes(communicates: Callable[[tf.Operation], bool]) -> None:
+def _compiles(op_type: str) -> bool:
+    return _compat.xla_compiles(op_type) and not is_collective(op_type)
+
+
+def variable_on_another_device(compiled: Any) -> str | None:
+    """The name of one that XLA cannot reach, if the caller has chosen a device."""
+    here = tf.DeviceSpec.from_string(tf.no_op().device)
+    if here.device_type is None:
+        return None
+    for variable in compiled.variables:
+        there = tf.DeviceSpec.from_string(variable.device)
+        if (there.device_type, there.device_index) != (here.device_type, here.device_index or 0):
+            return _name_of(variable)
+    return None
+
+
+def can_run_ahead(
+    graph: tf.Graph, tensors: Sequence[tf.Tensor], unknown: Sequence[tf.Tensor]
+) -> bool:
+    """Whether `tensors` follow from the graph's inputs but `unknown`, and from shapes."""
+    if not tensors:
+        return True
+    index, last = Index(graph), [each.op for each in tensors]
+    barred = {use.operation for uses in index.uses.values() for use in uses if use.may_write}
+    barred |= {inner.op for outer, inner in index.captured if any(outer is u for u in unknown)}
+    is_stateless = not any(op.op_def.is_stateful for op in value_ancestors(last))
+    return is_stateless and barred.isdisjoint(ancestors(last, control=False))
+
+
+def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Computes them in the caller's graph, which holds all inputs of `graph`.
+
+    A mask may take its shape from the model's outputs. XLA knows that without computing those.
+    """
+    if not tensors:
+        return []
+
+    def copy() -> list[tf.Tensor]:
+        copies = {id(inner): outer for outer, inner in Index(graph).captured}
+        _compat.share_functions(graph)
+        for op in ancestors((each.op for each in tensors), control=False):
+            if op.type != "Placeholder":
+                outputs = _compat.copy_op(op, [copies[id(each)] for each in op.inputs]).outputs
+                copies.update(zip(map(id, op.outputs), outputs, strict=True))
+        return [copies[id(each)] for each in tensors]
+
+    return tf.function(copy, jit_compile=True, autograph=False)()
+
+
+def cluster_passes() -> None:
     """Variables and their updates stay outside: a cluster would copy what it writes."""
     for op in Index().passes():
         has_handle = any(each.dtype == tf.resource for each in op.inputs)
-        stays_outside = has_handle or op.type == "Placeholder" or communicates(op)
-        if _compat.xla_compiles(op.type) and not stays_outside:
+        stays_outside = has_handle or op.type == "Placeholder" or COLLECTIVE_SCOPE in op.name
+        if _compiles(op.type) and not stays_outside:
             _compat.ask_for_cluster(op)
 
 
@@ -43,8 +99,12 @@ def shared_variable(
         for key, writes in _may_write(first, live.intersection(first.operations[start:])).items():
             if key in own and (writes or own[key]):
                 known = (each for each in compiled.variables if id(each.handle) == key)
-                return next((each.name.partition(":")[0] for each in known), "a variable")
+                return next(map(_name_of, known), "a variable")
     return None
+
+
+def _name_of(variable: tf.Variable) -> str:
+    return variable.name.partition(":")[0]
 
 
 def _may_write(index: Index, operations: Collection[tf.Operation]) -> dict[int, bool]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import keras
@@ -89,3 +90,17 @@ def assign_copies(variable: Any, value: Any) -> None:
                 tf.cast(tf.convert_to_tensor(value, dtype_hint=copy.dtype), copy.dtype),
                 read_value=False,
             )
+
+
+def initialized_at_once() -> contextlib.AbstractContextManager[None]:
+    """Variables get their values even if the trace that creates them is not used."""
+    return tf.variable_creator_scope(_outside_the_trace)
+
+
+def _outside_the_trace(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+    # TypeError: the initial value is a tensor of the step, and so cannot be known yet.
+    with contextlib.suppress(TypeError), tf.init_scope():
+        # A `tf.function` that knows of a new variable traces twice. And if the first trace is
+        # interrupted, it does nothing at all from then on.
+        return create(**arguments | {"experimental_enable_variable_lifting": False})
+    return create(**arguments)

@@ -10,15 +10,23 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Step
 
+
+class Weighed(NamedTuple):
+    """The count of a replica whose gradients have their share of the batch already."""
+
+    count: tf.Tensor
+
+
+Given: TypeAlias = tf.Tensor | Weighed | None
 # Takes the count that `apply` was given, if any.
-CountSource = Callable[[tf.Tensor | None], tf.Tensor | None]
+CountSource = Callable[[tf.Tensor | None], Given]
 
 # By optimizer and replica. Not by thread: Keras's loss scaling calls `apply` on new ones.
 _sources: dict[tuple[int, int], CountSource] = {}
@@ -49,7 +57,9 @@ def offered(optimizers: Sequence[Any], source: CountSource) -> Iterator[None]:
                 _sources[key] = outer
 
 
-def offered_to(optimizer: Any, given: Any) -> tf.Tensor | None:
+def offered_to(optimizer: Any, given: Any) -> Given:
+    if isinstance(given, Weighed):  # A deferred call brings it back.
+        return given
     source = _sources.get(_key(optimizer)) if _sources else None
     count = None if given is None else checked(given)
     return source(count) if source else count

@@ -1,8 +1,12 @@
-"""Lets `apply` wait until a step's compiled part has ended, as collectives cannot run under XLA."""
+"""Takes the collectives out of a step's compiled part, as they cannot run under XLA.
+
+`apply` waits until that part has ended. The sums that weigh the replicas' losses run before it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -21,21 +25,30 @@ class Deferred(NamedTuple):
     position: int  # The number of ops in the compiled part before it.
 
 
+class Sum(NamedTuple):
+    """One over the replicas, which the compiled part needs."""
+
+    total: Callable[[tf.Tensor], tf.Tensor]
+    operand: tf.Tensor  # In the compiled part.
+    stand_in: tf.Tensor  # For the result, in the graph around it.
+
+
 class Deferral:
-    """The calls of `apply` in one trace."""
+    """The calls of `apply` and the sums in one trace."""
 
     def __init__(self) -> None:
         self.graph: tf.Graph = None
         self.calls: list[Deferred] = []
+        self.sums: list[Sum] = []
         self.is_nested = False
+        self.obstacle: Exception | None = None  # What has ended the trace, if anything else has.
 
-    @tf.autograph.experimental.do_not_convert
     def begin(self) -> None:
         """At the start of the compiled part."""
-        self.graph, self.calls = tf.compat.v1.get_default_graph(), []
+        self.graph, self.calls, self.sums = tf.compat.v1.get_default_graph(), [], []
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def activated(self) -> Iterator[None]:
         token = _active.set(self)
         try:
             yield
@@ -60,6 +73,16 @@ class Deferral:
         given, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
         self.calls.append(Deferred(apply, given, weights, len(graph.get_operations())))
 
+    def total(self, total: Callable[[tf.Tensor], tf.Tensor], operand: tf.Tensor) -> tf.Tensor:
+        """Stands for `total(operand)`, which gets no gradient."""
+        # Ahead of an `apply`, its turn would differ from that in a process without XLA.
+        if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
+            return total(operand)
+        with self.graph.outer_graph.as_default():
+            stand_in = tf.constant(math.nan, operand.dtype, operand.shape)
+        self.sums.append(Sum(total, operand, stand_in))
+        return stand_in
+
 
 def _with_wide_indices(gradient: Any) -> Any:
     """Outside XLA, TensorFlow keeps int32 on the host, and would copy it there from a GPU."""
@@ -70,6 +93,10 @@ def _with_wide_indices(gradient: Any) -> Any:
 
 
 _active: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
+
+
+def active() -> Deferral | None:
+    return _active.get()
 
 
 def is_active() -> bool:

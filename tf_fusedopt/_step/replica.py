@@ -24,7 +24,7 @@ class Request:
     learning_rate: tf.Tensor
     hyperparameters: Hyperparameters
     checks: list[tf.Tensor]  # Nothing may be written before these have run.
-    count: tf.Tensor | None = None  # What the loss was averaged over.
+    count: counts.Given = None  # What the loss was averaged over.
 
 
 class Replica:

@@ -64,6 +64,7 @@ from horovod.tensorflow import (
 
 from tf_fusedopt._distribution.batch_statistics import SyncBatchNormalization
 from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
+from tf_fusedopt._distribution.xla import jit_compile
 from tf_fusedopt.horovod import callbacks, elastic
 from tf_fusedopt.horovod._broadcast import (
     broadcast_,
@@ -90,7 +91,6 @@ from tf_fusedopt.horovod._optimizer import (
     PartialDistributedOptimizer,
 )
 from tf_fusedopt.horovod._tape import DistributedGradientTape, PartialDistributedGradientTape
-from tf_fusedopt.horovod._xla import jit_compile
 
 __all__ = [
     "Adasum",

@@ -14,9 +14,8 @@ import tensorflow as tf
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.batch_statistics import synchronize_keras_layers
 from tf_fusedopt._distribution.exchange.packing import UNFUSED_BYTES
+from tf_fusedopt._graph.splitting import COLLECTIVE_SCOPE
 
-# Where XLA was not noticed while tracing, its error names the op that it cannot compile.
-_HINT = "horovod_needs_jit_compile_False"
 _OPAQUE = "tf_fusedopt_opaque"
 
 Result = TypeVar("Result")
@@ -54,11 +53,7 @@ def call(
 
 def own_scope() -> contextlib.AbstractContextManager[Any]:
     """In it, a graph numbers the ops of one name in the order of their creation."""
-    return tf.compat.v1.get_default_graph().name_scope(f"{_HINT}/")
-
-
-def is_own(operation: tf.Operation) -> bool:
-    return operation.name.startswith(_HINT)
+    return tf.compat.v1.get_default_graph().name_scope(f"{COLLECTIVE_SCOPE}/")
 
 
 def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
@@ -90,7 +85,11 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
 def turn() -> tf.Variable:
     """TensorFlow keeps in order all that writes it. Each `tf.Graph` needs one of its own."""
     with tf.init_scope(), tf.device("CPU:0"):
-        held = _eager_turn if tf.executing_eagerly() else tf.compat.v1.get_collection_ref(_HINT)
+        held = (
+            _eager_turn
+            if tf.executing_eagerly()
+            else tf.compat.v1.get_collection_ref(COLLECTIVE_SCOPE)
+        )
         if not held:
             held.append(_compat.UnmirroredVariable(False, trainable=False, collections=[]))
         return held[0]

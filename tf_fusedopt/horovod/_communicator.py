@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import horovod.tensorflow as hvd
-import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
@@ -21,7 +20,7 @@ from tf_fusedopt._distribution.local_variables import LocalVariables
 from tf_fusedopt._distribution.lockstep import Grace, Lockstep
 from tf_fusedopt._optimizer import arguments
 from tf_fusedopt._step import deferral
-from tf_fusedopt.horovod import _collectives, _operations, _reduced, _xla
+from tf_fusedopt.horovod import _collectives, _operations, _reduced
 
 # For each process set. Its ranks count together, so a count can name an optimizer's ops.
 _optimizers_begun: Counter[int] = Counter()
@@ -130,11 +129,6 @@ class HorovodCommunicator(Communicator):
         super().begin(lockstep)
         _optimizers_begun[number := self.options.process_set.process_set_id] += 1
         self._name = f"tf_fusedopt_{_optimizers_begun[number]}"
-
-    def step_function(
-        self, model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
-    ) -> Callable[[Any], Any]:
-        return make(_xla.split_step_of(model, step) if model.jit_compile else step, False)
 
     def require_context(self) -> None:
         self._require_running()

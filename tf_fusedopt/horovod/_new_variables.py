@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
+
+from tf_fusedopt._state.variables import initialized_at_once
 
 
 def initialize_new_variables_at_once(model: keras.Model) -> None:
@@ -22,17 +21,3 @@ def initialize_new_variables_at_once(model: keras.Model) -> None:
 
     if train_function is not None:  # Outside `fit`, as in a custom loop that calls the callbacks.
         model.train_function = first_step
-
-
-def initialized_at_once() -> contextlib.AbstractContextManager[None]:
-    """Variables get their values even if the trace that creates them is not used."""
-    return tf.variable_creator_scope(_outside_the_trace)
-
-
-def _outside_the_trace(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-    # TypeError: the initial value is a tensor of the step, and so cannot be known yet.
-    with contextlib.suppress(TypeError), tf.init_scope():
-        # A `tf.function` that knows of a new variable traces twice. And if the first trace is
-        # interrupted, it does nothing at all from then on.
-        return create(**arguments | {"experimental_enable_variable_lifting": False})
-    return create(**arguments)

@@ -15,7 +15,7 @@ from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._ops.interface import Buffers, Gradient
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.table import Row
-from tf_fusedopt._step.counts import Count
+from tf_fusedopt._step.counts import Count, Weighed
 from tf_fusedopt._step.intake import in_fixed_form
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica, Request
@@ -104,12 +104,12 @@ def _counts_of(
         raise ValueError("Give a `count` on all replicas, or on none.")
     if not communicator.shares_batches:
         return [Count(each, each) for each in own]
+    totals = communicator.sum([[each.count if isinstance(each, Weighed) else each] for each in own])
     counts = []
-    for state, each, (total,) in zip(
-        states, own, communicator.sum([[c] for c in own]), strict=True
-    ):
+    for state, each, (total,) in zip(states, own, totals, strict=True):
         with tf.device(state.device):
-            counts.append(Count(each * communicator.size, total))
+            is_weighed = isinstance(each, Weighed)
+            counts.append(Count(total if is_weighed else each * communicator.size, total))
     return counts
 
 
