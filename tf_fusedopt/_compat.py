@@ -322,10 +322,19 @@ def has_added_losses(model: keras.Model) -> bool:
     return any(layer._get_own_losses() for layer in all_layers(model))
 
 
-@contextlib.contextmanager
-def as_on_one_device() -> Iterator[None]:
+def as_on_one_device() -> contextlib.AbstractContextManager[None]:
     """Hides the strategy from the calling replica."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    return _in_mode(distribute_lib._get_default_replica_mode())
+
+
+def across_replicas(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
+    """The context of a merge call, without waiting for the other replicas."""
+    return _in_mode(distribute_lib._CrossReplicaThreadMode(strategy))
+
+
+@contextlib.contextmanager
+def _in_mode(mode: Any) -> Iterator[None]:
+    distribute_lib._push_per_thread_mode(mode)
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from tests.helpers import (
     regression_data,
     small_model,
 )
+from tf_fusedopt import _compat
 from tf_fusedopt._graph import randomness
 
 NOTICE = "Switching XLA off"
@@ -119,6 +120,7 @@ class Trainer:
     def step(self, x, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum((self.model(x) - y) ** 2) / 8
+        self.is_whole = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if loss < 0:  # For AutoGraph.
             x = -x
         weights = self.model.trainable_weights
@@ -152,9 +154,32 @@ def test_a_custom_loop(loop, cls, mirrored, caplog):
     for _ in range(2):
         assert_close([mirrored.reduce("SUM", step(*parts), None)], [expected.step(x, y)])
     assert_close(own.model.weights, expected.model.weights)
+    assert own.is_whole == (cls is fo.FusedSGD)  # A stock one has collectives of its own.
     for weight in own.model.weights:
         assert_same_bits(copies(weight)[:1], copies(weight)[1:])
     assert NOTICE not in caplog.text
+
+
+def test_a_loop_builds_the_model_and_the_optimizer_from_a_checkpoint(mirrored, tmp_path):
+    def unbuilt():
+        return keras.Sequential([keras.layers.Dense(7, "tanh"), keras.layers.Dense(2)])
+
+    x, y = map(tf.constant, regression_data(8))
+    expected = Trainer(small_model(), fo.FusedSGD(0.1, 0.9))
+    expected.step(x, y)
+    path = tf.train.Checkpoint(optimizer=expected.optimizer).write(str(tmp_path / "state"))
+    parts = [on_replicas(mirrored, tf.split(each, 2)) for each in (x, y)]
+    with mirrored.scope():
+        own, new = Trainer(small_model(), fo.FusedSGD(0.1, 0.9)), Trainer(unbuilt(), fo.FusedSGD())
+    own.model.set_weights(expected.model.get_weights())
+    tf.train.Checkpoint(optimizer=own.optimizer).read(path)
+    expected.step(x, y)
+    for each in (own, new):
+        mirrored.run(each.compiled_step, parts)
+        assert each.is_whole
+        for variable in (*each.model.weights, *each.optimizer.variables):
+            assert_same_bits(copies(variable)[:1], copies(variable)[1:])
+    assert_close(own.model.weights, expected.model.weights)
 
 
 def test_other_functions_of_a_strategy_keep_autograph(mirrored):

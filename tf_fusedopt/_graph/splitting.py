@@ -33,7 +33,7 @@ def variable_on_another_device(compiled: Any) -> str | None:
     here = tf.DeviceSpec.from_string(tf.no_op().device)
     if here.device_type is None:
         return None
-    for variable in compiled.variables:
+    for variable in filter(Index(compiled.graph).uses_of, compiled.variables):
         there = tf.DeviceSpec.from_string(variable.device)
         if (there.device_type, there.device_index) != (here.device_type, here.device_index or 0):
             return _name_of(variable)

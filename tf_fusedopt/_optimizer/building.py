@@ -29,6 +29,7 @@ from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.variables import copies_of, path_of
+from tf_fusedopt._step import deferral
 from tf_fusedopt._step.resident import ResidentGradients
 
 
@@ -60,11 +61,14 @@ class Buildable(Declared):
         if self.built:
             return
         given, replica = list(var_list), tf.distribute.get_replica_context()
-        if replica is not None and replica.num_replicas_in_sync > 1:
-            # Inside a replica, a checkpoint that waits for the slots would restore one copy only.
-            replica.merge_call(lambda _: self._build(given))
-        else:
+        # Inside a replica, a checkpoint that waits for the slots would restore one copy only.
+        if replica is None or replica.num_replicas_in_sync == 1:
             self._build(given)
+        elif deferral.is_active():  # A compiled part cannot wait for the other replicas.
+            with _compat.across_replicas(replica.strategy):
+                self._build(given)
+        else:
+            replica.merge_call(lambda _: self._build(given))
 
     def _build(self, given: Sequence[Any]) -> None:
         distinct = {self._key(each): variable_state.checked(each) for each in given}
