@@ -22,6 +22,9 @@ _DEFAULT_ARCHITECTURES = (70, 75, 80, 90)
 
 # Round as the CPU kernels do: no fused multiply-add, denormals flushed, exact quotients and roots.
 _ARITHMETIC = ("-fmad=false", "-ftz=true", "-prec-div=true", "-prec-sqrt=true")
+# From 2.41 on, glibc's extensions include functions such as cospi and rsqrt, which the toolkits of
+# its time declare in another way. The kernels need none of those extensions.
+_WITHOUT_GNU_EXTENSIONS = ("-U_GNU_SOURCE", "-D_DEFAULT_SOURCE")
 
 
 class UnusableToolkitError(BuildError):
@@ -38,6 +41,7 @@ class Toolkit:
         library_folder: Where its static runtime lies.
         architectures: Those that get machine code, such as 90 for sm_90.
         oldest: The oldest that it and the kernels support. Its PTX serves every later GPU.
+        host_flags: What it needs to work with this machine's C++ compiler and headers.
     """
 
     nvcc: str
@@ -45,6 +49,7 @@ class Toolkit:
     library_folder: Path
     architectures: tuple[int, ...]
     oldest: int
+    host_flags: tuple[str, ...]
 
     @property
     def targets(self) -> list[str]:
@@ -53,7 +58,7 @@ class Toolkit:
     def units(self) -> list[Unit]:
         command = (
             self.nvcc,
-            *_host_compiler_flags(),
+            *self.host_flags,
             "-std=c++17",
             "-O2",
             "-DNDEBUG",
@@ -98,6 +103,12 @@ def find_toolkit(tensorflow_has_cuda: bool) -> Toolkit | None:
     except UnusableToolkitError as error:
         if _wanted() == "1":
             raise BuildError(f"TF_FUSEDOPT_CUDA is 1, but {error}.") from None
+        if present_gpus():  # pip shows nothing of a build that succeeds.
+            raise BuildError(
+                f"This machine has a GPU, but the CUDA kernels cannot be built, as {error}.\n"
+                "Name another toolkit in CUDA_HOME or another compiler in CXX, or set "
+                "TF_FUSEDOPT_CUDA=0 to build for the CPU only."
+            ) from None
         announce(f"building for CPU only, as {error}")
         return None
     targets = ", ".join(toolkit.targets)
@@ -161,15 +172,26 @@ def _examine(nvcc: str, architectures: str, gpus: Sequence[Gpu]) -> Toolkit:
                 f"{nvcc} is release {found[1]}, which is too new for an sm_{gpu.architecture} GPU "
                 f"with driver {gpu.driver}"
             )
-    # Even an empty file fails if nvcc refuses the host compiler, or lacks one of its parts.
-    with tempfile.TemporaryDirectory() as scratch:
-        empty = Path(scratch, "empty.cu")
-        empty.touch()
-        _ask(nvcc, *_host_compiler_flags(), "-std=c++17", "-ptx", str(empty), "-odir", scratch)
+    host_flags = _working_host_flags(nvcc)
     listed = re.findall(r"\bsm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))
     known = sorted({int(each) for each in listed if int(each) >= OLDEST_ARCHITECTURE})
     chosen = _choose(architectures, gpus, known)
-    return Toolkit(nvcc, found[1], _find_runtime(nvcc), tuple(sorted(chosen)), known[0])
+    return Toolkit(nvcc, found[1], _find_runtime(nvcc), tuple(sorted(chosen)), known[0], host_flags)
+
+
+def _working_host_flags(nvcc: str) -> tuple[str, ...]:
+    """Even an empty file fails if nvcc refuses the host's compiler or headers, or lacks a part."""
+    flags = tuple(_host_compiler_flags())
+    with tempfile.TemporaryDirectory() as scratch:
+        empty = Path(scratch, "empty.cu")
+        empty.touch()
+        trial = ("-std=c++17", "-ptx", str(empty), "-odir", scratch)
+        try:
+            _ask(nvcc, *flags, *trial)
+        except UnusableToolkitError:
+            flags += _WITHOUT_GNU_EXTENSIONS
+            _ask(nvcc, *flags, *trial)
+    return flags
 
 
 def _find_runtime(nvcc: str) -> Path:

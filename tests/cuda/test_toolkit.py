@@ -1,12 +1,19 @@
 """How the build finds nvcc and chooses architectures, against scripts for nvcc and nvidia-smi."""
 
+import os
 import shutil
 import sys
 
 import pytest
 
-from custom_ops.builder.compiler import BuildError, Unit, compile_units, host_compiler
-from custom_ops.builder.cuda import build_requirements, find_toolkit
+from custom_ops.builder.compiler import BuildError, Unit, compile_units, host_compiler, run
+from custom_ops.builder.cuda import (
+    UnusableToolkitError,
+    build_requirements,
+    find_toolkit,
+    require_toolkit,
+)
+from tests.cuda.tools import lacking
 
 _NVCC = """#!/bin/sh
 case "$*" in
@@ -15,6 +22,21 @@ case "$*" in
   *--dryrun*) echo '#$ TOP={home}';;
   *-ptx*) [ -z "{complaint}" ] || {{ echo "{complaint}"; exit 1; }};;
 esac
+"""
+_DRIVER_LIBRARY = """
+#include <cstdlib>
+extern "C" int cuInit(unsigned) { return std::atoi(std::getenv("DRIVER_STATUS")); }
+extern "C" int cuDriverGetVersion(int* version) {
+  *version = std::atoi(std::getenv("DRIVER_VERSION"));
+  return 0;
+}
+"""
+# As glibc's, where it has C23's functions. Every toolkit's own declaration has another type.
+_LATER_MATH_H = """
+#include_next <math.h>
+#ifdef _GNU_SOURCE
+extern "C" void rsqrt(double);
+#endif
 """
 
 
@@ -51,11 +73,23 @@ def install_wheel(install, tmp_path):
     return install_wheel
 
 
+@pytest.fixture(scope="module")
+def driver_library(tmp_path_factory):
+    """The folder of a libcuda that answers as the environment says."""
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "cuda.cc").write_text(_DRIVER_LIBRARY)
+    run([*host_compiler(), "-shared", "-fPIC", f"{folder}/cuda.cc", f"-o{folder}/libcuda.so.1"])
+    return folder
+
+
 @pytest.fixture
-def plug_in(install, tmp_path, monkeypatch):
+def plug_in(driver_library, install, tmp_path, monkeypatch):
     """Gives a function that makes up GPUs, each as nvidia-smi lists it."""
 
-    def plug_in(*gpus, status=0):
+    def plug_in(*gpus, status=0, library_version=12000, library_status=0):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(driver_library), prepend=":")
+        monkeypatch.setenv("DRIVER_VERSION", str(library_version))
+        monkeypatch.setenv("DRIVER_STATUS", str(library_status))
         script = tmp_path / "driver/nvidia-smi"
         script.parent.mkdir()
         lines = "".join(f"echo '{line}'\n" for line in ("compute_cap, driver_version", *gpus))
@@ -72,6 +106,7 @@ def test_with_no_gpu_the_default_is_a_few_generations_and_ptx_for_all(install, c
     assert [flag for flag in toolkit.units()[0].command if flag.startswith("-gencode")] == [
         "-gencode=arch=compute_70,code=[sm_70,sm_75,sm_80,sm_90,compute_70]"
     ]
+    assert "-U_GNU_SOURCE" not in toolkit.units()[0].command
     assert toolkit.link_flags()[0] == str(home / "lib64/libcudart_static.a")
     assert "CUDA 12.9 for sm_70, sm_75, sm_80, sm_90, compute_70" in capsys.readouterr().err
 
@@ -108,7 +143,45 @@ def test_a_toolkit_that_is_too_new_for_a_gpu_is_passed_over(
     monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90", "other")))
     plug_in(gpu)
     assert build_requirements(True) == ([] if release else ["py-rattler"])
-    assert getattr(find_toolkit(True), "release", None) == release
+    if release:
+        assert find_toolkit(True).release == release
+
+
+# A GPU that is not for data centers refuses such a library, with error 804.
+@pytest.mark.parametrize(("status", "release"), [(0, "13.0"), (804, "12.5")])
+def test_a_forward_compatible_driver_gets_its_toolkit(
+    install, plug_in, monkeypatch, status, release
+):
+    install()
+    monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90", "other")))
+    plug_in("8.0, 535.1", library_version=13000, library_status=status)
+    assert find_toolkit(True).release == release
+
+
+def test_with_a_gpu_a_build_never_leaves_out_cuda_unasked(install, plug_in, monkeypatch):
+    install(complaint="unsupported GNU version")
+    plug_in("8.0, 580.1")
+    with pytest.raises(BuildError, match=r"(?s)has a GPU.*unsupported GNU.*TF_FUSEDOPT_CUDA=0"):
+        find_toolkit(True)
+    assert find_toolkit(False) is None
+    monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
+    assert find_toolkit(True) is None
+
+
+def test_a_real_nvcc_works_beside_a_glibc_that_declares_its_functions(tmp_path, monkeypatch):
+    try:
+        usual = require_toolkit("75")
+    except UnusableToolkitError as error:
+        lacking(f"a CUDA toolkit, but {error}")
+    (tmp_path / "math.h").write_text(_LATER_MATH_H)
+    (tmp_path / "kernel.cu").write_text(
+        "#include <string>\n#include <vector>\n__global__ void Kernel() {}"
+    )
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path), prepend=os.pathsep)
+    toolkit = require_toolkit("75")
+    assert (toolkit.nvcc, "-U_GNU_SOURCE" in toolkit.host_flags) == (usual.nvcc, True)
+    (unit,) = toolkit.units()
+    run([*unit.command, "-c", f"{tmp_path}/kernel.cu", "-o", f"{tmp_path}/kernel.o"])
 
 
 def test_cuda_home_comes_before_path_and_all_means_each_generation(install, plug_in, monkeypatch):
