@@ -15,7 +15,6 @@ from tests.helpers import (
     rows,
     small_model,
 )
-from tf_fusedopt._distribution import workers
 from tf_fusedopt._distribution.exchange import packing
 
 
@@ -207,16 +206,3 @@ def test_another_strategy_is_refused():
         weight, optimizer = tf.Variable(1.0), fo.FusedSGD()
     with pytest.raises(NotImplementedError, match="CentralStorageStrategy"):
         strategy.run(lambda: optimizer.apply([1.0], [weight]))
-
-
-@pytest.mark.parametrize(("host", "virtual", "has_nccl"), [("b", 1, 1), ("b", 2, 0), ("a", 1, 0)])
-def test_workers_with_gpus_take_nccl_or_say_why_not(host, virtual, has_nccl, monkeypatch, caplog):
-    cluster = tf.train.ClusterSpec({"worker": ["a:1", f"{host}:2"]})
-    assert workers.default_options(cluster) is None
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name in ("get_visible_devices", "list_physical_devices"):
-        monkeypatch.setattr(tf.config, name, lambda kind: ["a GPU"])
-    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: [None] * virtual)
-    options = workers.default_options(cluster)
-    assert (options and options.implementation.name) == ("NCCL" if has_nccl else None)
-    assert ("through the host" in caplog.text) != has_nccl

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import json
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +19,8 @@ from tf_fusedopt._distribution.mirrored import MirroredCommunicator
 _GROUP_KEY = 0x66757365  # Of the workers' hosts. TensorFlow counts its own groups from 1.
 # A process has one such strategy. Votes run on a thread of their own, and so count by themselves.
 _share_keys, _vote_keys = itertools.count(2, 2), itertools.count(1, 2)
+_BACKENDS = tf.distribute.experimental.CommunicationImplementation
+_UUID_BYTES = 16
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
@@ -39,31 +41,45 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     """
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
-        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        super().__init__(
-            resolver, communication_options or default_options(resolver.cluster_spec())
-        )
+        if communication_options or not _has_cuda_gpus():
+            super().__init__(cluster_resolver, communication_options)
+            return
+        # TensorFlow's default sends every gradient through the host.
+        options = tf.distribute.experimental.CommunicationOptions(implementation=_BACKENDS.NCCL)
+        super().__init__(cluster_resolver, options)
+        # Only now can the workers ask each other. The strategy reads its options at each use.
+        if replicas_share_a_gpu(self, _gpu_of_each_replica()):
+            options.implementation = _BACKENDS.AUTO
+            logging.getLogger("tf_fusedopt").warning(
+                "NCCL needs a whole GPU for each replica, so gradients will go through the host."
+            )
 
 
-def default_options(
-    cluster: tf.train.ClusterSpec,
-) -> tf.distribute.experimental.CommunicationOptions | None:
-    """TensorFlow's own send every gradient through the host."""
-    if not (gpus := tf.config.get_visible_devices("GPU")):
-        return None
-    jobs = [each for each in cluster.jobs if each in ("chief", "worker")]
-    hosts = [task.rpartition(":")[0] for job in jobs for task in cluster.job_tasks(job)]
-    are_dealt_out = "CUDA_VISIBLE_DEVICES" in os.environ or gpus != tf.config.list_physical_devices(
-        "GPU"
-    )
-    is_split = any(len(tf.config.get_logical_device_configuration(each) or ()) > 1 for each in gpus)
-    if is_split or (len(set(hosts)) < len(hosts) and not are_dealt_out):
-        logging.getLogger("tf_fusedopt").warning(
-            "NCCL needs a whole GPU for each replica, so the gradients will go through the host."
-        )
-        return None
-    nccl = tf.distribute.experimental.CommunicationImplementation.NCCL
-    return tf.distribute.experimental.CommunicationOptions(implementation=nccl)
+def replicas_share_a_gpu(strategy: tf.distribute.Strategy, own_gpus: list[str]) -> bool:
+    """All workers must call it, and get the same answer."""
+    communicator = WorkersCommunicator(strategy)
+    by_worker = communicator.share(own_gpus) if communicator.processes > 1 else [own_gpus]
+    gpus = [gpu for each in by_worker for gpu in each]
+    return len(set(gpus)) < len(gpus)
+
+
+def _has_cuda_gpus() -> bool:
+    return tf.test.is_built_with_cuda() and bool(tf.config.get_visible_devices("GPU"))
+
+
+def _gpu_of_each_replica() -> list[str]:
+    """As UUIDs. A number tells nothing, as a scheduler or a container may number GPUs afresh."""
+    driver, visible = ctypes.CDLL("libcuda.so.1"), tf.config.get_visible_devices("GPU")
+    uuids = []
+    for ordinal, gpu in enumerate(tf.config.list_physical_devices("GPU")):
+        if gpu in visible:
+            device, uuid = ctypes.c_int(), ctypes.create_string_buffer(_UUID_BYTES)
+            status = driver.cuDeviceGet(ctypes.byref(device), ordinal)
+            if status := status or driver.cuDeviceGetUuid(uuid, device):
+                raise RuntimeError(f"CUDA error {status} while identifying {gpu.name}.")
+            parts = tf.config.get_logical_device_configuration(gpu)
+            uuids += [uuid.raw.hex()] * (len(parts) if parts else 1)
+    return uuids
 
 
 class WorkersCommunicator(MirroredCommunicator):
