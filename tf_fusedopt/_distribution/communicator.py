@@ -144,6 +144,12 @@ class Communicator:
         """Concatenates along the first axis, whose length may differ, in order of replica."""
         return list(tensors)
 
+    def gather_words(
+        self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
+    ) -> list[tf.Tensor]:
+        """As `gather`, for vectors of any size. Their lengths are static: alike, or `lengths`."""
+        return self.gather(vectors)
+
     def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
         """Hands each replica its part, and joins what they hand back. A process has one replica."""
         raise NotImplementedError

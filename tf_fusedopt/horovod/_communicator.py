@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ _optimizers_begun: Counter[int] = Counter()
 _communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
 _NOT_RUNNING = "Call `hvd.init()` first, and add the `process_set` if there is one."
+# Horovod's all-gather counts its result's bytes in an int. This leaves room for uneven pieces.
+_MOST_GATHERED_BYTES = (1 << 31) - (1 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,6 +195,30 @@ class HorovodCommunicator(Communicator):
         with _collectives.on_device(self.options.device_sparse):
             return [self._call(hvd.allgather, tensors[0])]
 
+    def gather_words(
+        self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
+    ) -> list[tf.Tensor]:
+        (vector,) = vectors
+        with _collectives.on_device(self.options.device_sparse):
+            return [self._gather_in_pieces(vector, lengths or [vector.shape[0]] * self.size)]
+
+    def _gather_in_pieces(
+        self, vector: tf.Tensor, lengths: Sequence[int], among: hvd.ProcessSet | None = None
+    ) -> tf.Tensor:
+        count = math.ceil(sum(lengths) * vector.dtype.size / _MOST_GATHERED_BYTES)
+        if count <= 1:
+            return self._call(hvd.allgather, vector, among)
+
+        def length_of(piece: int, whole: int) -> int:
+            return (whole + piece) // count
+
+        own = tf.split(vector, [length_of(piece, vector.shape[0]) for piece in range(count)])
+        by_piece = []
+        for piece in range(count):
+            gathered = self._call(hvd.allgather, own[piece], among)
+            by_piece.append(tf.split(gathered, [length_of(piece, whole) for whole in lengths]))
+        return tf.concat([part for by_rank in zip(*by_piece, strict=True) for part in by_rank], 0)
+
     def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
         with _collectives.on_device(self.options.device_dense):
             return self._call(hvd.alltoall, vector, splits=tf.constant(lengths))[0]
@@ -222,7 +249,7 @@ class HorovodCommunicator(Communicator):
         # Horovod has no bfloat16, and gathering only moves bits.
         sent = tf.bitcast(vector, tf.float16) if vector.dtype == tf.bfloat16 else vector
         with _collectives.on_device(self.options.device_dense):
-            whole = self._call(hvd.allgather, sent, group)
+            whole = self._gather_in_pieces(sent, [sent.shape[0]] * group_size, group)
         whole = whole if whole.dtype == vector.dtype else tf.bitcast(whole, vector.dtype)
         return [tf.ensure_shape(whole, [vector.shape[0] * group_size])]
 

@@ -80,7 +80,7 @@ class Compressed(Exchange):
         senders = [part.sender() for part in parts]
         results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten, True)
         words = [part.select(reduced) for part, reduced in zip(parts, results, strict=True)]
-        gathered = communicator.gather(words) if keep else words
+        gathered = communicator.gather_words(words) if keep else words
         for part, reduced, received in zip(parts, results, gathered, strict=True):
             part.update(reduced, received)
 

@@ -92,7 +92,7 @@ class QuantizedSum(Exchange):
             if communicator.has_all_to_all and 2 < communicator.size <= groups:
                 sums = [_sum_in_parts(communicator, parts[0])]
             elif groups:
-                gathered = communicator.gather([part.encode(0, groups) for part in parts])
+                gathered = communicator.gather_words([part.encode(0, groups) for part in parts])
                 sums = [
                     part.decode(0, groups, words, communicator.size)
                     for part, words in zip(parts, gathered, strict=True)
@@ -108,11 +108,12 @@ def _sum_in_parts(communicator: Communicator, part: _Part) -> list[tf.Tensor]:
     ranks, rank, groups = communicator.size, communicator.rank, part.groups
     edges = [groups * each // ranks for each in range(ranks + 1)]
     lengths = [(end - begin) * part.words_of_group for begin, end in itertools.pairwise(edges)]
-    lengths[rank], (begin, end) = 0, edges[rank : rank + 2]
+    sent = [0 if each == rank else length for each, length in enumerate(lengths)]
+    begin, end = edges[rank : rank + 2]
     with tf.device(part.device):
         for_others = tf.concat([part.encode(0, begin), part.encode(end, groups)], axis=0)
-    others = part.decode(begin, end, communicator.all_to_all(for_others, lengths), ranks - 1)
-    (gathered,) = communicator.gather([part.encode(begin, end, others)])
+    others = part.decode(begin, end, communicator.all_to_all(for_others, sent), ranks - 1)
+    (gathered,) = communicator.gather_words([part.encode(begin, end, others)], lengths)
     return part.decode(0, groups, gathered, 1)
 
 

@@ -131,7 +131,7 @@ class Rounds(Exchange):
             results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten, True)
             with tf.control_dependencies([check for each in results for check in each.checks]):
                 words = [part.select(each, sent) for part, each in zip(parts, results, strict=True)]
-                gathered = communicator.gather(words) if parts[0].keep else words
+                gathered = communicator.gather_words(words) if parts[0].keep else words
                 for part, own in zip(parts, gathered, strict=True):
                     part.finish(own)
 
