@@ -24,6 +24,7 @@ _SOURCES = (
     "cpu/instruction_set.cc",
     "cpu/parallel.cc",
     "cpu/run.cc",
+    "cpu/sort.cc",
     "cpu/staging.cc",
     "rules/registry.cc",
 )

@@ -73,7 +73,7 @@ class Toolkit:
             # oldest GPU, so all machine code comes from one PTX.
             f"-gencode=arch=compute_{self.oldest},code=[{','.join(self.targets)}]",
         )
-        return [Unit("cuda/run.cu", command)]
+        return [Unit("cuda/run.cu", command), Unit("cuda/sort.cu", command)]
 
     def link_flags(self) -> list[str]:
         # The runtime is private to the library. It opens the driver itself, at its first call.

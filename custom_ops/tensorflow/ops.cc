@@ -1,7 +1,8 @@
 // The definitions of the step's ops, and their CPU and GPU kernels. binding/call.h describes the
-// operands.
+// operands, and step/sort.h those of the sort.
 #include <vector>
 
+#include "step/sort.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/device.h"
@@ -78,6 +79,62 @@ FO_FOR_EACH_OP(FO_DEFINE_OP);
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_GPU).HostMemory("variables"), \
                           StepOp<Gpu, stage>)
 FO_FOR_EACH_OP(FO_REGISTER_GPU);
+#endif
+
+absl::Status Sort(Cpu, tf::OpKernelContext*, const RowSort& sort) {
+  SortOnCpu(sort);
+  return absl::OkStatus();
+}
+
+#ifdef FO_WITH_CUDA
+absl::Status Sort(Gpu, tf::OpKernelContext* context, const RowSort& sort) {
+  void* stream;
+  TF_RETURN_IF_ERROR(Gpu::FindStream(context, stream));
+  tf::Tensor scratch;
+  TF_RETURN_IF_ERROR(context->allocate_temp(tf::DT_UINT8, {CudaSortScratchBytes(sort)}, &scratch));
+  FoError error;
+  const int failed = SortOnCuda(sort, scratch.data(), stream, &error);
+  return failed ? absl::InternalError(error.message) : absl::OkStatus();
+}
+#endif
+
+template <class Device>
+class SortRowsOp : public tf::OpKernel {
+ public:
+  explicit SortRowsOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("row_count", &row_count_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    const tf::Tensor& rows = context->input(0);
+    OP_REQUIRES(context, rows.dims() == 1 && rows.NumElements() <= kMaxSortedEntries,
+                AsStatus(kCannotSort));
+    tf::Tensor *sorted, *order;
+    OP_REQUIRES_OK(context, context->allocate_output(0, rows.shape(), &sorted));
+    OP_REQUIRES_OK(context, context->allocate_output(1, rows.shape(), &order));
+    const RowSort sort{static_cast<const int64_t*>(rows.data()), rows.NumElements(), row_count_,
+                       static_cast<int64_t*>(sorted->data()), static_cast<int64_t*>(order->data())};
+    OP_REQUIRES_OK(context, Sort(Device(), context, sort));
+  }
+
+ private:
+  int64_t row_count_;
+};
+
+REGISTER_OP("FusedOptSortRows")
+    .Input("rows: int64")
+    .Output("sorted: int64")
+    .Output("order: int64")
+    .Attr("row_count: int >= 0")
+    .SetShapeFn([](tf::shape_inference::InferenceContext* context) {
+      context->set_output(0, context->input(0));
+      context->set_output(1, context->input(0));
+      return absl::OkStatus();
+    });
+
+REGISTER_KERNEL_BUILDER(Name("FusedOptSortRows").Device(tf::DEVICE_CPU), SortRowsOp<Cpu>);
+#ifdef FO_WITH_CUDA
+REGISTER_KERNEL_BUILDER(Name("FusedOptSortRows").Device(tf::DEVICE_GPU), SortRowsOp<Gpu>);
 #endif
 
 }  // namespace

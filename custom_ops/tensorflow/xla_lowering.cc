@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "step/sort.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
 #include "tensorflow/glue.h"
@@ -52,16 +53,20 @@ xla::XlaOp AtUpperBound(xla::XlaOp operand, const xla::Shape& shape) {
   return xla::Select(is_entry, whole, xla::Broadcast(padding, shape.dimensions()));
 }
 
+// XLA drops a handler of another FFI version without a word.
+absl::Status RequireHandlers() {
+  static const bool registered = RegisterXlaHandlers(xla::ffi::GetXlaFfiApi());
+  if (registered) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "XLA refused tf_fusedopt's handlers. Rebuild it against this TensorFlow.");
+}
+
 template <bool kOnGpu, FoStage kStage>
 class StepLowering : public tf::XlaOpKernel {
  public:
   explicit StepLowering(tf::OpKernelConstruction* context) : XlaOpKernel(context) {
     OP_REQUIRES_OK(context, ReadSignature(context, kStage, signature_));
-    // XLA drops a handler of another FFI version without a word.
-    static const bool registered = RegisterXlaHandlers(xla::ffi::GetXlaFfiApi());
-    OP_REQUIRES(context, registered,
-                absl::FailedPreconditionError(
-                    "XLA refused tf_fusedopt's handlers. Rebuild it against this TensorFlow."));
+    OP_REQUIRES_OK(context, RequireHandlers());
   }
 
   void Compile(tf::XlaOpKernelContext* context) override {
@@ -140,15 +145,68 @@ class StepLowering : public tf::XlaOpKernel {
   Signature signature_;
 };
 
+template <bool kOnGpu>
+class SortRowsLowering : public tf::XlaOpKernel {
+ public:
+  explicit SortRowsLowering(tf::OpKernelConstruction* context) : XlaOpKernel(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("row_count", &row_count_));
+    OP_REQUIRES_OK(context, RequireHandlers());
+  }
+
+  void Compile(tf::XlaOpKernelContext* context) override {
+    OP_REQUIRES_OK(context, Lower(context));
+  }
+
+ private:
+  absl::Status Lower(tf::XlaOpKernelContext* context) const {
+    TF_ASSIGN_OR_RETURN(const xla::Shape shape, context->InputXlaShape(0));
+    if (shape.dimensions().size() != 1 || shape.dimensions(0) > kMaxSortedEntries) {
+      return AsStatus(kCannotSort);
+    }
+    const xla::XlaOp rows = context->Input(0);
+    const xla::Shape vector = xla::ShapeUtil::MakeShape(xla::S64, {shape.dimensions(0)});
+    const xla::Shape scratch =
+        xla::ShapeUtil::MakeShape(xla::U8, {ScratchBytes(shape.dimensions(0))});
+    const xla::XlaOp results = xla::CustomCall(
+        context->builder(), kXlaSortTarget, {AtUpperBound(rows, shape)},
+        xla::ShapeUtil::MakeTupleShape({vector, vector, scratch}),
+        absl::StrCat("{row_count = ", row_count_, " : i64}"), /*has_side_effect=*/false,
+        /*output_operand_aliasing=*/{}, /*literal=*/nullptr, xla::SCHEDULE_NONE,
+        xla::API_VERSION_TYPED_FFI);
+    for (int i = 0; i < 2; ++i) {
+      xla::XlaOp result = xla::GetTupleElement(results, i);
+      // The padding is still last, as it lies above the table and the sort is stable.
+      if (!shape.is_static()) {
+        result = xla::SetDimensionSize(result, xla::GetDimensionSize(rows, 0), 0);
+      }
+      context->SetOutput(i, result);
+    }
+    return absl::OkStatus();
+  }
+
+  int64_t ScratchBytes([[maybe_unused]] int64_t entries) const {
+#ifdef FO_WITH_CUDA
+    if (kOnGpu) return CudaSortScratchBytes({nullptr, entries, row_count_, nullptr, nullptr});
+#endif
+    return 0;
+  }
+
+  int64_t row_count_;
+};
+
 // Not REGISTER_XLA_OP, which is ignored once TensorFlow has run any op.
 #define FO_REGISTER_XLA_CPU(name, stage) \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_CPU_XLA_JIT), StepLowering<false, stage>)
 FO_FOR_EACH_OP(FO_REGISTER_XLA_CPU);
+REGISTER_KERNEL_BUILDER(Name("FusedOptSortRows").Device(tf::DEVICE_CPU_XLA_JIT),
+                        SortRowsLowering<false>);
 
 #ifdef FO_WITH_CUDA
 #define FO_REGISTER_XLA_GPU(name, stage) \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tf::DEVICE_GPU_XLA_JIT), StepLowering<true, stage>)
 FO_FOR_EACH_OP(FO_REGISTER_XLA_GPU);
+REGISTER_KERNEL_BUILDER(Name("FusedOptSortRows").Device(tf::DEVICE_GPU_XLA_JIT),
+                        SortRowsLowering<true>);
 #endif
 
 }  // namespace

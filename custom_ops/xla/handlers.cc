@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "binding/call.h"
+#include "step/sort.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace fusedopt {
@@ -77,6 +78,11 @@ struct Cpu {
         }};
     return fo_cpu_run(step, &threads, error);
   }
+
+  static int Sort(ffi::ThreadPool, const RowSort& sort, ffi::AnyBuffer, FoError*) {
+    SortOnCpu(sort);
+    return 0;
+  }
 };
 
 #ifdef FO_WITH_CUDA
@@ -93,6 +99,14 @@ struct Cuda {
       return 1;
     }
     return fo_cuda_run(step, scratch.untyped_data(), stream, error);
+  }
+
+  static int Sort(void* stream, const RowSort& sort, ffi::AnyBuffer scratch, FoError* error) {
+    if (static_cast<int64_t>(scratch.size_bytes()) < CudaSortScratchBytes(sort)) {
+      *error = {-1, "the scratch result is too small"};
+      return 1;
+    }
+    return SortOnCuda(sort, scratch.untyped_data(), stream, error);
   }
 };
 #endif
@@ -156,12 +170,46 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+using Rows = ffi::BufferR1<ffi::DataType::S64>;
+
+template <class Device>
+ffi::Error SortRows(typename Device::Argument context, int64_t row_count, Rows rows,
+                    ffi::Result<Rows> sorted, ffi::Result<Rows> order,
+                    ffi::Result<ffi::AnyBuffer> scratch) {
+  const size_t entries = rows.element_count();
+  if (entries > kMaxSortedEntries) return ffi::Error::InvalidArgument(kCannotSort);
+  if (row_count < 0 || sorted->element_count() != entries || order->element_count() != entries) {
+    return ffi::Error::InvalidArgument("the sort's row count or results do not fit its rows");
+  }
+  const RowSort sort{rows.typed_data(), static_cast<int64_t>(entries), row_count,
+                     sorted->typed_data(), order->typed_data()};
+  FoError error;
+  if (Device::Sort(context, sort, *scratch, &error) == 0) return ffi::Error::Success();
+  return ffi::Error(Device::kFailure, error.message);
+}
+
+template <class Device>
+XLA_FFI_Error* HandleSort(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .Ctx<typename Device::Context>()
+                                   .template Attr<int64_t>("row_count")
+                                   .template Arg<Rows>()
+                                   .template Ret<Rows>()
+                                   .template Ret<Rows>()
+                                   .template Ret<ffi::AnyBuffer>()
+                                   .To(SortRows<Device>, Device::kTraits)
+                                   .release();
+  return handler->Call(frame);
+}
+
 }  // namespace
 
 bool RegisterXlaHandlers(const XLA_FFI_Api* api) {
   bool taken = !ffi::Ffi::RegisterStaticHandler(api, kXlaTarget, "Host", FusedOptXlaCpu);
+  taken &= !ffi::Ffi::RegisterStaticHandler(api, kXlaSortTarget, "Host", FusedOptXlaSortCpu);
 #ifdef FO_WITH_CUDA
   taken &= !ffi::Ffi::RegisterStaticHandler(api, kXlaTarget, "CUDA", FusedOptXlaCuda);
+  taken &= !ffi::Ffi::RegisterStaticHandler(api, kXlaSortTarget, "CUDA", FusedOptXlaSortCuda);
 #endif
   return taken;
 }
@@ -172,8 +220,16 @@ XLA_FFI_Error* FusedOptXlaCpu(XLA_FFI_CallFrame* frame) {
   return fusedopt::Handle<fusedopt::Cpu>(frame);
 }
 
+XLA_FFI_Error* FusedOptXlaSortCpu(XLA_FFI_CallFrame* frame) {
+  return fusedopt::HandleSort<fusedopt::Cpu>(frame);
+}
+
 #ifdef FO_WITH_CUDA
 XLA_FFI_Error* FusedOptXlaCuda(XLA_FFI_CallFrame* frame) {
   return fusedopt::Handle<fusedopt::Cuda>(frame);
+}
+
+XLA_FFI_Error* FusedOptXlaSortCuda(XLA_FFI_CallFrame* frame) {
+  return fusedopt::HandleSort<fusedopt::Cuda>(frame);
 }
 #endif

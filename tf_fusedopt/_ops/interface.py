@@ -68,7 +68,7 @@ class Gradient:
     index: int  # Of its variable, among the optimizer's.
     source: Source
     values: tf.Tensor | None = None
-    rows: tf.Tensor | None = None  # int64, ascending, perhaps with repeats.
+    rows: tf.Tensor | None = None  # int64, perhaps with repeats. Those in range ascend.
     penalty: Penalty | None = None
 
 

@@ -101,6 +101,11 @@ def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequenc
     library.load().ops.fused_opt_assign(vector, handles, offsets=offsets)
 
 
+def sort_rows(rows: tf.Tensor, row_count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The int64 rows of a table in order, and where each was. The sort is stable."""
+    return library.load().ops.fused_opt_sort_rows(rows, row_count=row_count)
+
+
 def _call(
     stage: str,
     step: Step,

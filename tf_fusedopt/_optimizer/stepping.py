@@ -99,7 +99,7 @@ class Stepping(Buildable):
         built, state = self._built, self._state.replicas[self._communicator.position()]
         buffers, window = state.buffers, plan.settings.window
         checks: list[tf.Tensor] = []
-        gradients = take_gradients(given, built.variables, buffers, checks, window > 1)
+        gradients = take_gradients(given, built.variables, buffers, checks, plan)
         if self._communicator.sparse_as_dense:
             gradients = [densified(each, buffers[each.index], checks) for each in gradients]
         if early.is_large(buffers, gradients):

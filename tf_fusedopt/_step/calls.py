@@ -43,8 +43,8 @@ def accumulate(
 
 
 def _parts_of(plan: Plan, gradient: Gradient, buffers: Buffers) -> Sequence[Gradient]:
-    is_summed = not plan.variables[gradient.index].overwritten
-    return addends_of(gradient, buffers) if is_summed else [gradient]
+    variable = plan.variables[gradient.index]
+    return [gradient] if variable.overwritten else addends_of(gradient, buffers, variable.is_native)
 
 
 def measure(

@@ -7,14 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import interface
+from tf_fusedopt._ops import interface, native
 from tf_fusedopt._ops.interface import Buffers, Gradient, Operand, Source
 from tf_fusedopt._ops.views import View, compute_dtype, per_row, row_count
 from tf_fusedopt._ops.widening import HALF_TYPES, unwidened
 
 
-def checked_gradient(index: int, given: Any, buffers: Buffers, checks: list[tf.Tensor]) -> Gradient:
-    """Appends to `checks` what can be checked only when the graph runs."""
+def checked_gradient(
+    index: int, given: Any, buffers: Buffers, checks: list[tf.Tensor], natively: bool = False
+) -> Gradient:
+    """Appends to `checks` what can be checked only when the graph runs.
+
+    `natively`, here and below, is whether the kernels may run on the variable's device.
+    """
     shape = buffers.weight.shape
     if isinstance(given, tf.SparseTensor):
         given = tf.sparse.to_dense(tf.sparse.reorder(given))
@@ -43,7 +48,7 @@ def checked_gradient(index: int, given: Any, buffers: Buffers, checks: list[tf.T
         sizes = tf.shape(indices), tf.shape(values)[:1]
         indices = _if_equal(indices, *sizes, f"one_index_per_row_of_{_label(buffers)}", message)
         checks.append(indices)
-    return sparse_gradient(index, indices, values)
+    return sparse_gradient(index, indices, values, buffers, natively)
 
 
 def _if_equal(
@@ -63,14 +68,21 @@ def _if_equal(
         return tf.identity(result)
 
 
-def sparse_gradient(index: int, indices: tf.Tensor, values: tf.Tensor) -> Gradient:
+def sparse_gradient(
+    index: int, indices: tf.Tensor, values: tf.Tensor, buffers: Buffers, natively: bool
+) -> Gradient:
     """The kernels add up a row's entries in this order, with no atomics and so reproducibly."""
     rows = tf.cast(indices, tf.int64)
-    order = tf.argsort(rows, stable=True)
-    return Gradient(index, Source.SPARSE, tf.gather(values, order), tf.gather(rows, order))
+    if natively:
+        with tf.device(buffers.device):
+            rows, order = native.sort_rows(rows, buffers.weight.shape[0])
+    else:
+        order = tf.argsort(rows, stable=True)
+        rows = tf.gather(rows, order)
+    return Gradient(index, Source.SPARSE, tf.gather(values, order), rows)
 
 
-def addends_of(gradient: Gradient, buffers: Buffers) -> list[Gradient]:
+def addends_of(gradient: Gradient, buffers: Buffers, natively: bool) -> list[Gradient]:
     """A tied table's gradient in its dense and its sparse parts, and any other as it is.
 
     A tape makes the sparse part dense to add them, which takes two more copies of the table.
@@ -91,7 +103,8 @@ def addends_of(gradient: Gradient, buffers: Buffers) -> list[Gradient]:
         # That sum drops a row that is out of range.
         in_range = (rows >= 0) & (rows < row_count(buffers))
         entries = tf.where(per_row(in_range, entries), entries, tf.zeros([], entries.dtype))
-        addends.append(sparse_gradient(gradient.index, tf.where(in_range, rows, 0), entries))
+        rows = tf.where(in_range, rows, 0)
+        addends.append(sparse_gradient(gradient.index, rows, entries, buffers, natively))
     return addends
 
 

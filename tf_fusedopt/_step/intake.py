@@ -14,6 +14,7 @@ from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source
 from tf_fusedopt._ops.widening import unwidened
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step.gradients import as_dense, checked_gradient
+from tf_fusedopt._step.plan import Plan
 
 
 class Splittable(Gradient):
@@ -36,12 +37,12 @@ def take_gradients(
     variables: Sequence[Any],
     buffers: Sequence[Buffers],
     checks: list[tf.Tensor],
-    accumulates: bool,
+    plan: Plan,
 ) -> list[Gradient]:
     """`given` pairs a variable's index with its gradient, or with None."""
     missing = [path_of(variables[index]) for index, gradient in given if gradient is None]
     # A micro-step may bring nothing: the rest of its window still counts.
-    if len(missing) == len(given) and not accumulates:
+    if len(missing) == len(given) and plan.settings.window == 1:
         raise ValueError("No gradients provided for any variable.")
     if missing:
         warnings.warn(
@@ -51,7 +52,9 @@ def take_gradients(
     taken = [
         _already_split(index, gradient)
         if isinstance(gradient, regularizers.Split)
-        else checked_gradient(index, gradient, buffers[index], checks)
+        else checked_gradient(
+            index, gradient, buffers[index], checks, plan.variables[index].is_native
+        )
         for index, gradient in given
         if gradient is not None
     ]

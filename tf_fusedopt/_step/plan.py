@@ -27,6 +27,10 @@ class VariablePlan:
     def overwritten(self) -> bool:
         return self.choice is OVERWRITE
 
+    @property
+    def is_native(self) -> bool:
+        return self.choice is NATIVE
+
 
 @dataclass(frozen=True)
 class Plan:

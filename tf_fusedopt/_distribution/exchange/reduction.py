@@ -240,9 +240,10 @@ class _Message:
         elif item.route == Source.DENSE:
             values = self._decoders.pop(0)(self.sums[item.index, item.turn])
         elif item.route == Source.SPARSE:
-            merged = sparse_gradient(item.index, next(gathered), next(gathered))
+            own, natively = self._sender.buffers[item.index], self._sender.is_native
+            merged = sparse_gradient(item.index, next(gathered), next(gathered), own, natively)
             # A later sum of three entries could round differently on each replica's GPU.
-            rows, values = with_distinct_rows(merged, self._sender.buffers[item.index])
+            rows, values = with_distinct_rows(merged, own)
         if item.penalized:
             penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
         source = Source.DENSE if item.route is None else item.route
