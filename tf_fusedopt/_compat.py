@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 from keras.src.losses.loss import apply_mask
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import distribute_lib, mirrored_run
@@ -514,6 +515,11 @@ def is_traced_for_xla(graph: tf.Graph | None) -> bool:
     """Misses a function that was traced outside XLA, and is then called inside it."""
     contexts = (each._get_control_flow_context() for each in enclosing_graphs(graph))
     return any(each is not None and each.IsXLAContext() for each in contexts)
+
+
+def at_greatest_length(vector: tf.Tensor) -> tf.Tensor:
+    """Under XLA: a vector whose length depends on data, padded with anything up to its bound."""
+    return xla.remove_dynamic_dimension_size(vector, 0)
 
 
 @functools.cache

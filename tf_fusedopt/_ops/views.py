@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._ops import formats
 from tf_fusedopt._ops.interface import Buffers, Operand, Source, both
 from tf_fusedopt._ops.narrow import NarrowSlot, stored_of
@@ -33,18 +34,13 @@ def _numbered(shape: tf.TensorShape) -> tf.Tensor:
     return tf.reshape(tf.reshape(rows[:, None] * width + columns, [-1])[:size], shape)
 
 
-def _first_of_each_run(is_first: tf.Tensor) -> tf.Tensor:
-    """For each entry, the position of the last true one up to it. Each round doubles the reach.
-
-    Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.
-    """
-    count = tf.size(is_first)
-    earlier = tf.cast(tf.range(count), tf.int64) - tf.cast(~is_first, tf.int64)
-    return tf.while_loop(
-        lambda left, _: left > 1,
-        lambda left, earlier: (left - left // 2, tf.gather(earlier, earlier)),
-        (count, earlier),
-    )[1]
+def _run_numbers(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
+    """A number below their count for each of the sorted rows, which only equal rows share."""
+    if not _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        return tf.searchsorted(rows, rows, out_type=tf.int64)  # XLA would compare all pairs.
+    # Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.
+    firsts_so_far = tf.cumsum(_compat.at_greatest_length(tf.cast(is_first, tf.int64)))
+    return tf.gather(firsts_so_far, tf.range(tf.size(rows))) - 1
 
 
 class View:
@@ -166,7 +162,9 @@ class GivenRows(View):
         return tf.where(counted, values, tf.zeros([], values.dtype))
 
     def read_gradient(self, operand: Operand) -> tf.Tensor:
-        segments = _first_of_each_run(self._is_first)
+        # The kernels' sort leaves the rows that are out of range unordered among themselves.
+        rows = tf.clip_by_value(self._rows, -1, row_count(self.buffers))
+        segments = _run_numbers(rows, self._is_first)
         values = tf.cast(operand.gradient.values, self.dtype)
         sums = tf.math.unsorted_segment_sum(values, segments, tf.size(segments))
         return tf.gather(sums, segments)
