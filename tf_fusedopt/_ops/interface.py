@@ -138,11 +138,14 @@ class Step:
     scales: tf.Tensor  # float64 [variables, 2]: of the rate, of the decay.
     active: tf.Tensor | None = None  # bool [variables]: had a gradient in this window.
     waits: Sequence[tf.Tensor] = ()  # A native call runs once these are known.
+    is_closing: bool = False  # In a branch that only a window's last micro-step takes.
 
     def closes_window(self) -> tf.Tensor | None:
         """None, here and below, stands for always."""
         window = self.settings.window
-        return None if window == 1 else tf.equal(self.micro_step % window, window - 1)
+        if window == 1 or self.is_closing:
+            return None
+        return tf.equal(self.micro_step % window, window - 1)
 
     def update_number(self) -> tf.Tensor:
         return self.micro_step // self.settings.window + 1
@@ -255,3 +258,10 @@ def after(square_sum: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 def is_host(device: str) -> bool:
     """Whether a step may look at a value there. On a GPU the host would have to wait for it."""
     return "GPU" not in device
+
+
+def host_of(device: str) -> str:
+    """Where to compute a branch's condition. From a GPU, each device would copy it for itself."""
+    if is_host(device):
+        return device
+    return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()

@@ -126,13 +126,20 @@ def densified(gradient: Gradient, buffers: Buffers, checks: list[tf.Tensor]) -> 
     return Gradient(gradient.index, Source.DENSE, as_dense(gradient, buffers))
 
 
-def with_distinct_rows(gradient: Gradient, buffers: Buffers) -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows of a sparse or zero gradient, and each one's sum."""
+def entries_of(gradient: Gradient, buffers: Buffers) -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows and values of a sparse or zero gradient, in the dtype of the arithmetic."""
     dtype = compute_dtype(buffers.weight)
     if gradient.source == Source.ZERO:
         return tf.zeros([0], tf.int64), tf.zeros([0, *buffers.weight.shape[1:]], dtype)
-    rows, segments = tf.unique(gradient.rows, tf.int64)
-    values = tf.cast(gradient.values, dtype)
+    return gradient.rows, tf.cast(gradient.values, dtype)
+
+
+def with_distinct_rows(gradient: Gradient, buffers: Buffers) -> tuple[tf.Tensor, tf.Tensor]:
+    """As `entries_of`, with each row once, and its entries summed."""
+    rows, values = entries_of(gradient, buffers)
+    if gradient.source == Source.ZERO:
+        return rows, values
+    rows, segments = tf.unique(rows, tf.int64)
     # Unlike the other sums over segments, this one takes no atomics on a GPU.
     entries = tf.range(tf.size(segments))
     sums = tf.sparse.segment_sum(values, entries, segments, num_segments=tf.size(rows))

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
-from tf_fusedopt._ops.interface import Buffers, Gradient
+from tf_fusedopt._ops.interface import Buffers, Gradient, host_of
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.table import Row
 from tf_fusedopt._step.counts import Count, Weighed
@@ -141,4 +141,8 @@ def _run_present_stage(stages: Stages, replicas: Sequence[Replica]) -> None:
         branch = tf.reduce_sum(tf.cast(begun, tf.int64))
         if (closes := step.closes_window()) is not None:
             branch *= tf.cast(closes, tf.int64)
-        tf.switch_case(tf.cast(branch, tf.int32), [only_count, *map(stages.get, firsts)])
+        with tf.device(host_of(replicas[0].state.device)):
+            branch = tf.cast(branch, tf.int32)
+        for replica in replicas:
+            replica.step = replace(replica.step, is_closing=True)
+        tf.switch_case(branch, [only_count, *map(stages.get, firsts)])

@@ -12,9 +12,9 @@ import tensorflow as tf
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange import local, packing
 from tf_fusedopt._distribution.lockstep import Check, Lockstep, digest_of
-from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source, Step, after
+from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source, Step, after, is_host
 from tf_fusedopt._ops.views import compute_dtype
-from tf_fusedopt._step.gradients import as_dense, sparse_gradient, with_distinct_rows
+from tf_fusedopt._step.gradients import as_dense, entries_of, sparse_gradient, with_distinct_rows
 from tf_fusedopt._step.replica import Replica
 
 _FINGERPRINT, _LENGTHS = "fingerprint", "lengths"
@@ -103,7 +103,7 @@ def reduce_gradients(
         ):
             message.sums.update(zip(message.late, own.tensors, strict=True))
         to_gather = [each.to_gather for each in messages]
-        if at_once and to_gather[0]:
+        if _LENGTHS in messages[0].early:
             gathered = packing.gather_at_once(communicator, devices, to_gather, lengths)
         else:
             gathered = packing.gather_each(communicator, to_gather)
@@ -170,7 +170,8 @@ class _Message:
                 self._send_early_as_agreed(lockstep)
             sent = [*self.early.values(), *self.late.values()]
             self._bytes = tf.constant(sum(map(packing.byte_size, sent)), tf.int64)
-            if at_once and self.to_gather:
+            # Within one process a gather is no collective, and needs no lengths on the host.
+            if at_once and self.to_gather and communicator.processes > 1:
                 rank = communicator.rank + position
                 self.early[_LENGTHS] = packing.own_lengths(self.to_gather, rank, communicator.size)
 
@@ -183,7 +184,9 @@ class _Message:
             self.late[item.index, item.turn] = encoded
             self._decoders.append(decode)
         elif item.route == Source.SPARSE:
-            self.to_gather += with_distinct_rows(gradient, buffers)
+            # Merging rows saves bytes, but the host must wait for a GPU to learn their number.
+            merges = self._communicator.processes > 1 or is_host(buffers.device)
+            self.to_gather += (with_distinct_rows if merges else entries_of)(gradient, buffers)
         if item.penalized:
             # The weights are the same everywhere, so a regularizer need only send its scalars.
             for name, scalar in zip(Penalty._fields, gradient.penalty or (None, None), strict=True):
@@ -242,8 +245,9 @@ class _Message:
         elif item.route == Source.SPARSE:
             own, natively = self._sender.buffers[item.index], self._sender.is_native
             merged = sparse_gradient(item.index, next(gathered), next(gathered), own, natively)
-            # A later sum of three entries could round differently on each replica's GPU.
-            rows, values = with_distinct_rows(merged, own)
+            # The kernels add a row's entries in one order. Plain ops on a GPU use atomics, whose
+            # sums would round differently on each replica.
+            rows, values = (entries_of if natively else with_distinct_rows)(merged, own)
         if item.penalized:
             penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
         source = Source.DENSE if item.route is None else item.route

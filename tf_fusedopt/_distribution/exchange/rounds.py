@@ -29,6 +29,7 @@ from tf_fusedopt._ops.interface import (
     Settings,
     Source,
     Step,
+    host_of,
 )
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._ops.views import View
@@ -103,13 +104,13 @@ class Rounds(Exchange):
         return {0: functools.partial(self._run, communicator, replicas)}
 
     def synchronize(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
-        self._exchange_after(1, communicator, replicas)
+        (is_open,) = _has_reached(replicas, 1)
+        _when(is_open, lambda: self._exchange(communicator, replicas))
 
     def _run(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
         first = replicas[0]
-        with tf.device(first.state.device):
-            begins = tf.equal(first.state[ROUND], 0)
-        _when(begins, lambda: _take_anchors(replicas))
+        is_open, is_last = _has_reached(replicas, 1, self.every - 1)
+        tf.cond(is_open, lambda: None, lambda: _take_anchors(replicas))
         steps = [each.on_accumulators(each.as_whole_batch(communicator.size)) for each in replicas]
         skips_together = first.plan.may_overflow and first.plan.settings.skip_nonfinite
         totals: Sequence[tf.Tensor | None] = [None] * len(replicas)
@@ -120,24 +121,36 @@ class Rounds(Exchange):
                 _update_alone(replica, step, total, skips_together)
                 flag_bytes = tf.float32.size * (skips_together and communicator.size > 1)
                 replica.state["bytes_sent"].assign(flag_bytes, read_value=False)
-        self._exchange_after(self.every, communicator, replicas, flag_bytes)
 
-    def _exchange_after(
-        self, updates: int, communicator: Communicator, replicas: Sequence[Replica], sent: int = 0
-    ) -> None:
         def exchange() -> None:
-            parts = [_Part(self, replica, communicator.size) for replica in replicas]
-            senders = [part.sender() for part in parts]
-            results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten, True)
-            with tf.control_dependencies([check for each in results for check in each.checks]):
-                words = [part.select(each, sent) for part, each in zip(parts, results, strict=True)]
-                gathered = communicator.gather_words(words) if parts[0].keep else words
-                for part, own in zip(parts, gathered, strict=True):
-                    part.finish(own)
+            self._exchange(communicator, replicas, flag_bytes)
 
-        with tf.device(replicas[0].state.device):
-            is_due = replicas[0].state[ROUND] >= updates
-        _when(is_due, exchange)
+        def exchange_unless_skipped() -> None:
+            (is_over,) = _has_reached(replicas, self.every)
+            _when(is_over, exchange)
+
+        _when(is_last, exchange_unless_skipped if skips_together else exchange)
+
+    def _exchange(
+        self, communicator: Communicator, replicas: Sequence[Replica], sent: int = 0
+    ) -> None:
+        parts = [_Part(self, replica, communicator.size) for replica in replicas]
+        senders = [part.sender() for part in parts]
+        results = reduce_gradients(communicator, senders, replicas[0].plan.overwritten, True)
+        with tf.control_dependencies([check for each in results for check in each.checks]):
+            words = [part.select(each, sent) for part, each in zip(parts, results, strict=True)]
+            gathered = communicator.gather_words(words) if parts[0].keep else words
+            for part, own in zip(parts, gathered, strict=True):
+                part.finish(own)
+
+
+def _has_reached(replicas: Sequence[Replica], *updates: int) -> list[tf.Tensor]:
+    """Whether the round has had so many updates, for each number. It takes one copy to the host."""
+    state = replicas[0].state
+    with tf.device(state.device):
+        so_far = state[ROUND].read_value()
+    with tf.device(host_of(state.device)):
+        return [so_far >= each for each in updates]
 
 
 def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
