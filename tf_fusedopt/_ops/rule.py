@@ -35,6 +35,7 @@ class Rule:
     shapes: Callable[[Shape], tuple[Shape, ...] | None] | None = None
     # Takes the place of the one native call, for a rule with plain ops between two.
     native_update: Callable[..., tf.Tensor] | None = None
+    multiplies_matrices: bool = False  # Then a branch skips its update inside a window.
     has_trust_ratio: bool = False  # Whether it calls `Update.trust`.
     rests: bool = False  # Whether, without slots, a gradient of 0 leaves the weight as it is.
     # For the self-check: the hyperparameters for which a number in (0, 1) will not do.

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._ops import interface, native
+from tf_fusedopt._ops import native
 from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
 from tf_fusedopt._ops.rule import Update, rule
 from tf_fusedopt._ops.scalar import Scalar
@@ -45,16 +45,7 @@ def _update_natively(
         frozen = replace(_with_kernel(step, "heavy_ball"), scales=step.scales * [0.0, 1.0])
         square_sum = native.update(frozen, [replace(e, averaged=False) for e in moving], square_sum)
     later = [each.buffers.slots["momentum"].read_value() for each in moving]
-
-    def orthogonalize() -> list[tf.Tensor]:
-        return [_direction(step, *pair) for pair in zip(earlier, later, strict=True)]
-
-    closes = step.closes_window()
-    if moving and closes is not None and interface.is_host(moving[0].buffers.device):
-        # Inside a window the second call reads no direction, so anything of its shape will do.
-        directions = tf.nest.flatten(tf.cond(closes, orthogonalize, lambda: later))
-    else:
-        directions = orthogonalize()
+    directions = [_direction(step, *pair) for pair in zip(earlier, later, strict=True)]
     directed = [
         replace(each, gradient=Gradient(each.gradient.index, Source.DENSE, x), regularized=False)
         for each, x in zip(moving, directions, strict=True)
@@ -85,6 +76,7 @@ def _direction(step: Step, earlier: tf.Tensor, later: tf.Tensor) -> tf.Tensor:
     "momentum",
     kernel="heavy_ball",
     native_update=_update_natively,
+    multiplies_matrices=True,
     shapes=lambda shape: (shape,) if len(shape) == 2 else None,
     sample={"nesterov": True, "ns_steps": 2},
 )

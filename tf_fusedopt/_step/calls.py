@@ -82,13 +82,26 @@ def update(
         with _rows_checked(calls):
             if total is None and len(calls) > 1 and step.settings.needs_global_norm:
                 total = tf.add_n([_measure(call) for call in calls])
-            for call in calls:
-                with tf.device(call.device):
-                    parts.append(call.implementation.update(call.step, call.operands, total))
+            parts += [_update(call, total) for call in calls]
     if len(parts) == 1:
         return parts[0]
     with tf.control_dependencies(parts):
         return tf.add_n(parts) if total is None else tf.identity(total)
+
+
+def _update(call: Call, total: tf.Tensor | None) -> tf.Tensor:
+    """A branch makes the host wait for a GPU, but that costs less than products that go unused."""
+    step, operands = call.step, call.operands
+    with tf.device(call.device):
+        closes = step.closes_window() if step.settings.rule.multiplies_matrices else None
+        if closes is None:
+            return call.implementation.update(step, operands, total)
+        closing = dataclasses.replace(step, is_closing=True)
+        return tf.cond(
+            closes,
+            lambda: call.implementation.update(closing, operands, total),
+            lambda: tf.zeros([], tf.float64),
+        )
 
 
 def _measure(call: Call) -> tf.Tensor:
