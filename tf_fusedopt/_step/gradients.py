@@ -59,11 +59,11 @@ def _if_equal(
     XLA drops the assertion, but refuses the reshapes. They are of ranges: if the gradient itself
     were reshaped, Grappler would infer its shape from that, and fold the assertion to true.
     """
-    pairs = zip(tf.unstack(sizes), tf.unstack(expected), strict=True)
-    with tf.control_dependencies(
-        [tf.debugging.Assert(tf.reduce_all(sizes == expected), [message])]
-    ):
-        reshapes = [tf.reshape(tf.range(size), [wanted], name=name) for size, wanted in pairs]
+    reshapes = []
+    # Axis by axis, as a GPU would reduce the comparisons itself, and the host would wait.
+    for size, wanted in zip(tf.unstack(sizes), tf.unstack(expected), strict=True):
+        with tf.control_dependencies([tf.debugging.Assert(size == wanted, [message])]):
+            reshapes.append(tf.reshape(tf.range(size), [wanted], name=name))
     with tf.control_dependencies(reshapes):
         return tf.identity(result)
 
