@@ -103,7 +103,6 @@ def ask(sdist, tmp_path):
         if gpu:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpu}'")
             (tmp_path / "nvidia-smi").chmod(0o755)
-            settings["CUDA_VISIBLE_DEVICES"] = ""  # So that a real driver has no say.
         code = (
             f"{BACKEND}; print(*backend.get_requires_for_build_wheel()); "
             f"backend.prepare_metadata_for_build_wheel({str(output)!r})"

@@ -1,12 +1,20 @@
 """How the build finds nvcc and chooses architectures, against scripts for nvcc and nvidia-smi."""
 
 import os
+import re
 import shutil
 import sys
 
 import pytest
 
-from custom_ops.builder.compiler import BuildError, Unit, compile_units, host_compiler, run
+from custom_ops.builder.compiler import (
+    SOURCE_ROOT,
+    BuildError,
+    Unit,
+    compile_units,
+    host_compiler,
+    run,
+)
 from custom_ops.builder.cuda import (
     UnusableToolkitError,
     build_requirements,
@@ -174,9 +182,11 @@ def test_a_real_nvcc_works_beside_a_glibc_that_declares_its_functions(tmp_path, 
     except UnusableToolkitError as error:
         lacking(f"a CUDA toolkit, but {error}")
     (tmp_path / "math.h").write_text(_LATER_MATH_H)
-    (tmp_path / "kernel.cu").write_text(
-        "#include <string>\n#include <vector>\n__global__ void Kernel() {}"
-    )
+    # Some of the standard library, such as <mutex>, cannot do without glibc's extensions.
+    folders = (SOURCE_ROOT / name for name in ("cuda", "rules", "step"))
+    sources = "".join(path.read_text() for folder in folders for path in folder.iterdir())
+    includes = sorted(set(re.findall(r"#include <.+>\n", sources)))
+    (tmp_path / "kernel.cu").write_text("".join(includes) + "__global__ void Kernel() {}")
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path), prepend=os.pathsep)
     toolkit = require_toolkit("75")
     assert (toolkit.nvcc, "-U_GNU_SOURCE" in toolkit.host_flags) == (usual.nvcc, True)
