@@ -1,13 +1,22 @@
 """Which backend `install-horovod` asks for. The other tests run on what it really builds."""
 
+import shutil
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 from tf_fusedopt.__main__ import main
 from tf_fusedopt._commands import install_horovod as installer
+
+
+def make_program(path, version):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\necho '{version}'")
+    path.chmod(0o755)
+    return path
 
 
 @pytest.fixture
@@ -23,9 +32,7 @@ def install(monkeypatch, tmp_path, capsys):
                 raise installer.InstallError("`pip wheel` failed.")
 
         if nvcc:
-            (tmp_path / "bin").mkdir()
-            (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\necho 'release {nvcc}, V{nvcc}'")
-            (tmp_path / "bin/nvcc").chmod(0o755)
+            make_program(tmp_path / "bin/nvcc", f"release {nvcc}, V{nvcc}")
         (tmp_path / "nvidia_nccl_cu12-2.27.dist-info").mkdir()
         monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
         monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path))
@@ -74,3 +81,45 @@ def test_a_chosen_backend_is_never_replaced(install):
 
 def test_tensorflow_uses_the_cuda_that_the_installer_asks_for():
     assert f"nvidia-nccl-cu{installer._CUDA_MAJOR}" in " ".join(metadata.requires("tensorflow"))
+
+
+def test_horovod_asks_the_chosen_toolkit_for_its_architectures(tmp_path, monkeypatch):
+    for name in ("nvcc", "cmake", "patch"):
+        make_program(tmp_path / "13/bin" / name, "release 13.0")
+    chosen = make_program(tmp_path / "12/bin/nvcc", "release 12.9")
+    monkeypatch.setenv("PATH", str(tmp_path / "13/bin"))
+    monkeypatch.setenv("HOROVOD_CUDA_HOME", str(tmp_path / "12"))
+    (target := tmp_path / "12/targets/x86_64-linux").mkdir(parents=True)
+    found = []
+
+    def pip(*arguments, **environment):
+        assert str(target) in environment["CMAKE_PREFIX_PATH"].split(":")
+        found.extend(shutil.which(name, path=environment["PATH"]) for name in ("nvcc", "cmake"))
+        Path(arguments[arguments.index("--wheel-dir") + 1], "horovod.whl").touch()
+
+    monkeypatch.setattr(installer, "_pip", pip)
+    monkeypatch.setattr(installer, "_patched_source", lambda scratch: scratch)
+    installer._build(installer.BACKENDS["nccl"], tmp_path / "cache")
+    assert found == [str(chosen), str(tmp_path / "13/bin/cmake")]
+
+
+@pytest.mark.parametrize(
+    ("program", "rebuilt"),
+    [("nvcc", ["nccl"]), ("mpiexec", ["mpi", "nccl"]), ("mpicxx", ["mpi", "nccl"])],
+)
+def test_a_cached_wheel_serves_only_the_tools_that_built_it(
+    program, rebuilt, tmp_path, monkeypatch
+):
+    def changed_by(version):
+        before = {name: installer._fingerprint(each) for name, each in installer.BACKENDS.items()}
+        make_program(tmp_path / program, version)
+        return [
+            name
+            for name, settings in installer.BACKENDS.items()
+            if installer._fingerprint(settings) != before[name]
+        ]
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("HOROVOD_CUDA_HOME", "MPI_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert [changed_by(version) for version in "112"] == [rebuilt, [], rebuilt]

@@ -77,13 +77,33 @@ def _install(backend: str) -> None:
 
 def _require_tensorflows_toolkit() -> None:
     """Horovod's host code calls the CUDA runtime that TensorFlow loads."""
-    home = os.environ.get("HOROVOD_CUDA_HOME")
-    nvcc = shutil.which("nvcc", path=home and Path(home, "bin"))
+    nvcc = _find("nvcc", "HOROVOD_CUDA_HOME")
     if nvcc is None:
         raise InstallError("There is no nvcc on the PATH or under HOROVOD_CUDA_HOME.")
-    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    if f"release {_CUDA_MAJOR}." not in version:
+    if f"release {_CUDA_MAJOR}." not in _version_of(nvcc):
         raise InstallError(f"{nvcc} is not of CUDA {_CUDA_MAJOR}, which TensorFlow uses.")
+
+
+def _find(program: str, home_variable: str) -> str | None:
+    home = os.environ.get(home_variable)
+    return shutil.which(program, path=Path(home, "bin") if home else None)
+
+
+def _version_of(program: str) -> str:
+    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+
+
+def _toolkit_environment() -> dict[str, str]:
+    if (nvcc := _find("nvcc", "HOROVOD_CUDA_HOME")) is None:
+        return {}
+    # conda-forge's toolkit has its headers there alone.
+    targets = map(str, Path(nvcc).parents[1].glob("targets/*"))
+    prefixes = filter(None, [os.environ.get("CMAKE_PREFIX_PATH"), *targets])
+    environment = {"CMAKE_PREFIX_PATH": os.pathsep.join(prefixes)}
+    # Horovod compiles with this nvcc, but for the architectures that the PATH's nvcc knows.
+    if shutil.which("nvcc") != nvcc:
+        environment["PATH"] = os.pathsep.join([os.path.dirname(nvcc), *os.get_exec_path()])
+    return environment
 
 
 def _nccl_of_the_wheel() -> dict[str, str]:
@@ -103,8 +123,19 @@ def _fingerprint(settings: Mapping[str, str]) -> str:
     # Horovod compiles for the CPU that it is built on, as far as these three go.
     with open("/proc/cpuinfo") as description:
         features = sorted({"avx", "f16c", "fma"}.intersection(description.read().split()))
-    described = repr((_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features))
-    return hashlib.sha256(described.encode()).hexdigest()[:20]
+    described = (_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features)
+    return hashlib.sha256(repr((*described, *_tools_for(settings))).encode()).hexdigest()[:20]
+
+
+def _tools_for(settings: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The path and the version of the MPI and the nvcc that the build would find."""
+    programs = []
+    if settings.get("HOROVOD_WITHOUT_MPI") != "1":
+        # An MPI can be installed without its compiler, and is then of no use to the build.
+        programs += [_find("mpiexec", "MPI_HOME"), _find("mpicxx", "MPI_HOME")]
+    if any(name.startswith("HOROVOD_GPU") for name in settings):
+        programs.append(_find("nvcc", "HOROVOD_CUDA_HOME"))
+    return [(os.path.realpath(each), _version_of(each)) for each in programs if each]
 
 
 def _build(settings: Mapping[str, str], folder: Path) -> None:
@@ -114,11 +145,12 @@ def _build(settings: Mapping[str, str], folder: Path) -> None:
         raise InstallError("Building Horovod needs the program `patch` on the PATH.")
     print(f"Building Horovod {_VERSION}. This takes several minutes.", flush=True)
     jobs = os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8)
+    environment = {"MAKEFLAGS": f"-j{jobs}", **_toolkit_environment(), **settings}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         source = _patched_source(Path(scratch))
         options = "--no-deps", "--no-build-isolation", "--wheel-dir", scratch
-        _pip("wheel", *options, str(source), MAKEFLAGS=f"-j{jobs}", **settings)
+        _pip("wheel", *options, str(source), **environment)
         # In one move, so that an interrupted build leaves no wheel.
         (wheel,) = Path(scratch).glob("*.whl")
         wheel.replace(folder / wheel.name)
