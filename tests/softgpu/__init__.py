@@ -18,10 +18,15 @@ class Counts:
 
     totals: Counter[str] = field(default_factory=Counter)
     kernels: Counter[str] = field(default_factory=Counter)
+    kernels_in_graphs: Counter[str] = field(default_factory=Counter)  # A part of `kernels`.
 
     @property
     def our_launches(self) -> int:
-        return sum(count for kernel, count in self.kernels.items() if "fusedopt" in kernel)
+        return _ours_among(self.kernels)
+
+    @property
+    def our_launches_in_graphs(self) -> int:
+        return _ours_among(self.kernels_in_graphs)
 
 
 def is_in_use() -> bool:
@@ -33,8 +38,8 @@ def counting() -> Iterator[Counts]:
     """Fills in its result as the block ends."""
     before, result = _counts_so_far(), Counts()
     yield result
-    after = _counts_so_far()
-    result.totals, result.kernels = after.totals - before.totals, after.kernels - before.kernels
+    for name, after in vars(_counts_so_far()).items():
+        setattr(result, name, after - getattr(before, name))
 
 
 def skip_above(size: int | None) -> None:
@@ -45,6 +50,10 @@ def skip_above(size: int | None) -> None:
 def trace(on: bool) -> None:
     """Prints each launch to stderr, with its blocks, instructions and bytes."""
     _library().softgpu_trace(ctypes.c_bool(on))
+
+
+def _ours_among(kernels: Counter[str]) -> int:
+    return sum(count for kernel, count in kernels.items() if "fusedopt" in kernel)
 
 
 def _counts_so_far() -> Counts:
