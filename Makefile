@@ -3,6 +3,10 @@ DEV := .venv-dev/bin
 DEMO := .venv-demo/bin
 OLDEST := .venv-oldest/bin
 PYTEST_FLAGS := -q -n 2 --dist worksteal --durations=25
+RUN_TESTS = $(DEV)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(TESTS)
+# pytest's status when none of TESTS is among those for a GPU.
+MAY_FIND_NONE := $(if $(TESTS),|| [ $$? = 5 ])
+REAL_GPUS := $(shell nvidia-smi -L 2>/dev/null | grep ^GPU)
 CORE_TESTS := $(patsubst %,tests/%.py,test_compat graph/test_decay rules/test_rules state/test_saving \
 	$(addprefix step/test_,accumulation bad_input precision sparse))
 NATIVE_SOURCES = $(shell find custom_ops tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
@@ -10,7 +14,7 @@ NATIVE_SOURCES = $(shell find custom_ops tests benchmarks -name '*.h' -o -name '
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 export TF_FUSEDOPT_CUDA_ARCHS ?= all
 
-.PHONY: demo test test-all test-oldest built lint format library library-oldest horovod wheels benchmark gpu-check clean
+.PHONY: demo test test-all test-oldest built lint format library library-oldest softgpu horovod wheels benchmark gpu-check clean
 
 # Installs as a user would. It trains on the CPU, so it leaves CUDA out.
 demo: .venv-demo/.ready
@@ -20,15 +24,17 @@ demo: .venv-demo/.ready
 test: CHOSEN := -m "not long"
 test: export TF_FUSEDOPT_CUDA_ARCHS := 75 90
 test test-all: built
-	$(DEV)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(TESTS)
-	$(if $(TESTS),,$(OLDEST)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(CORE_TESTS))
+	CUDA_VISIBLE_DEVICES= $(RUN_TESTS)
+	SOFTGPU_DEVICES=2 $(DEV)/python -m tests.softgpu $(RUN_TESTS) $(MAY_FIND_NONE)
+	$(if $(REAL_GPUS),$(RUN_TESTS) $(MAY_FIND_NONE))
+	$(if $(TESTS),,CUDA_VISIBLE_DEVICES= $(OLDEST)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(CORE_TESTS))
 
 test-oldest: library-oldest
 	$(OLDEST)/pytest $(PYTEST_FLAGS) $(or $(TESTS),-m "not long" $(CORE_TESTS))
 
 # Side by side, as each spends much of its time on one core.
 built:
-	$(MAKE) -j3 --output-sync $(if $(TESTS),,lint) library library-oldest horovod
+	$(MAKE) -j3 --output-sync $(if $(TESTS),,lint) library library-oldest softgpu horovod $(if $(REAL_GPUS),.venv-dev/.cuda)
 
 lint: .venv-dev/.ready
 	$(DEV)/ruff check .
@@ -47,6 +53,16 @@ library: .venv-dev/.ready
 # After `library`, whose kernels it shares.
 library-oldest: .venv-oldest/.ready library
 	$(OLDEST)/python -m custom_ops.builder
+
+# After `library`, whose objects it links once more.
+softgpu: library
+	$(DEV)/python -m tests.softgpu
+
+# Without NVIDIA's libraries, TensorFlow would pass over a real GPU with only a warning.
+.venv-dev/.cuda: .venv-dev/.ready
+	$(DEV)/pip install --quiet -r requirements/demo.txt 'tensorflow[and-cuda]'
+	$(DEV)/python -c 'import tensorflow as tf; assert tf.config.list_physical_devices("GPU")'
+	touch $@
 
 # The wheel is cached outside the checkout.
 horovod: .venv-dev/.horovod

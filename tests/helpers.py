@@ -12,8 +12,16 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tf_fusedopt._optimizer.base import FusedOptimizer
 
 ROOT = Path(__file__).resolve().parents[1]
+OPTIMIZERS = [
+    cls
+    for cls in map(vars(fo).get, fo.__all__)
+    if isinstance(cls, type)
+    and issubclass(cls, FusedOptimizer)
+    and cls is not fo.ElementwiseOptimizer
+]
 STOCK = {
     fo.FusedSGD: keras.optimizers.SGD,
     fo.FusedAdam: keras.optimizers.Adam,

@@ -6,6 +6,7 @@ import keras
 import pytest
 import tensorflow as tf
 
+from tests.devices import SECOND
 from tests.pairwise import pairwise_cases
 from tests.scenario import RULES, Scenario, Spec
 
@@ -108,7 +109,7 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         spec.used_as = policy.compute_dtype
     if case["groups"] == "grouped":
         specs[0].scales, specs[1].scales, specs[2].scales = (0.5, 2.0), (1.5, 0.25), (0.0, 0.5)
-    strategies = {"mirrored": mirrored, "onedevice": tf.distribute.OneDeviceStrategy("CPU:1")}
+    strategies = {"mirrored": mirrored, "onedevice": tf.distribute.OneDeviceStrategy(SECOND)}
     skips = case["scale"] != "unscaled" or case["strategy"] == "mirrored"
     Scenario(
         case["rule"],

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    # For nvcc. The tests need no GPU.
+    # For nvcc. The tests bring a software GPU.
     container: nvidia/cuda:13.0.0-devel-ubuntu24.04
     timeout-minutes: 90
     env:
@@ -22,6 +22,6 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: /var/cache/tf_fusedopt
-          key: objects-${{ hashFiles('custom_ops/**', 'tf_fusedopt/*horovod*.*') }}
+          key: objects-${{ hashFiles('custom_ops/**', 'tests/softgpu/**', 'tf_fusedopt/_commands/*horovod*') }}
           restore-keys: objects-
       - run: .ci/run

@@ -11,9 +11,10 @@ _SANITIZERS = ("-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all
 _KERNEL_FLAGS = ("-ffp-contract=off", "-fno-strict-aliasing", f"-I{_FOLDER}")
 
 
-def build_emulator(output, fault=None):
-    """`fault` is (file, right text, wrong text). Such a build has plain SGD only, to be quick."""
-    overlays = [overlay(*fault), only_rules("Sgd"), "-O0"] if fault else []
+def build_emulator(output, every_rule=False, fault=None):
+    """By default it has plain SGD only, to be quick. `fault` is (file, right text, wrong text)."""
+    overlays = [] if every_rule else [only_rules("Sgd"), "-O0"]
+    overlays += [overlay(*fault)] if fault else []
     command = (*host_compiler(), *_FLAGS)
     units = [
         Unit(f"{_FOLDER}/kernels.cc", (*command, *_SANITIZERS, *_KERNEL_FLAGS, *overlays)),

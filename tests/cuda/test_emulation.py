@@ -1,9 +1,11 @@
-"""The CUDA sources, run on the CPU under AddressSanitizer."""
+"""The CUDA sources, compiled for the CPU. This shows what the software GPU cannot: that another
+order of threads changes no bit, what AddressSanitizer finds, and what follows a failed launch.
+"""
 
 import pytest
 
 from tests.cuda.emulator import build_emulator, run_scenario
-from tests.gpu_check.cases import GROUPS
+from tests.gpu_check.cases import CASES, GROUPS
 
 # The file, its text, the fault, a case, and how that case must fail.
 FAULTS = {
@@ -35,40 +37,36 @@ def emulator(tmp_path_factory):
     return build_emulator(tmp_path_factory.mktemp("emulator") / "emulator.so")
 
 
+@pytest.fixture(scope="module")
+def with_every_rule(tmp_path_factory):
+    return build_emulator(tmp_path_factory.mktemp("emulator") / "emulator.so", every_rule=True)
+
+
 def passes(emulator, *scenario):
     done = run_scenario(emulator, *scenario)
     assert done.returncode == 0, done.stdout
     assert done.stdout.endswith("scenario passed\n"), done.stdout
-    return done.stdout
+
+
+def test_sgd_gives_the_same_bits_in_any_order_of_threads(emulator):
+    small = [name for name, case in CASES.items() if case not in GROUPS["many"]]
+    passes(emulator, "cases", *(name for name in small if name.endswith("/sgd")))
+    passes(emulator, "accumulates")
+    passes(emulator, "stages", "codes")
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_cases_match_the_oracle_with_the_same_bits_in_any_order_of_threads(emulator, group):
-    passes(emulator, "group", group)
+def test_every_rule_gives_the_same_bits_in_any_order_of_threads(with_every_rule, group):
+    passes(with_every_rule, "group", group)
 
 
-def test_entries_and_codes_have_the_bits_of_numpy(emulator):
-    passes(emulator, "compresses")
+@pytest.mark.parametrize("kind", ["entries", "pieces"])
+def test_every_rules_exchange_takes_any_order_of_threads(with_every_rule, kind):
+    passes(with_every_rule, "stages", kind)
 
 
-def test_rules_on_pieces_match_the_oracle(emulator):
-    passes(emulator, "updates_pieces")
-
-
-def test_narrow_state_is_rounded_to_a_neighbour_and_to_the_same_as_on_the_cpu(emulator):
-    passes(emulator, "rounds_narrow_state")
-
-
-def test_an_accumulator_is_rounded_as_on_the_cpu(emulator):
-    passes(emulator, "rounds_accumulators")
-
-
-def test_a_rows_duplicates_are_summed_in_runs(emulator):
-    passes(emulator, "sums_in_runs")
-
-
-def test_alignment_changes_no_bit(emulator):
-    passes(emulator, "bits_at_any_address")
+def test_every_rules_narrow_state_takes_any_order_of_threads(with_every_rule):
+    passes(with_every_rule, "rounds_narrow_state")
 
 
 def test_offsets_and_rows_pass_two_to_the_31(emulator):
@@ -83,20 +81,9 @@ def test_copy_uses_the_context_of_its_stream(emulator):
     passes(emulator, "copy")
 
 
-def test_hundreds_of_tensors_take_a_few_launches(emulator):
-    assert passes(emulator, "launches").splitlines()[:-1] == [
-        "ResNet-50 adam None: 2",
-        "ResNet-50 adam global_clipnorm: 3",
-        "ResNet-50 lamb global_clipnorm: 5",
-        "BERT-large adam None: 3",
-        "BERT-large adam global_clipnorm: 5",
-        "BERT-large lamb global_clipnorm: 8",
-    ]
-
-
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(tmp_path, name):
     fault, case, symptom = FAULTS[name]
-    done = run_scenario(build_emulator(tmp_path / "faulty.so", fault), "cases", case)
+    done = run_scenario(build_emulator(tmp_path / "faulty.so", fault=fault), "cases", case)
     assert done.returncode != 0
     assert symptom in done.stdout, done.stdout

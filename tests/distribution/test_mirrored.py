@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests import overlap
+from tests.devices import SECOND
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -24,7 +25,7 @@ def lamb():
 
 @pytest.mark.parametrize("kind", ["mirrored", "one_device"])
 def test_fit_matches_one_device(kind, mirrored):
-    strategy = mirrored if kind == "mirrored" else tf.distribute.OneDeviceStrategy("CPU:1")
+    strategy = mirrored if kind == "mirrored" else tf.distribute.OneDeviceStrategy(SECOND)
     options = {"regularizer": "l1", "kernel_constraint": keras.constraints.MaxNorm(0.9)}
     expected = small_model(**options)
     history = fit(expected, lamb(), validation_split=0.25, callbacks=[fo.SwapEMAWeights()])
@@ -194,7 +195,7 @@ def test_xla_around_several_replicas_is_refused(mirrored):
 def test_one_device_is_a_world_of_one(cls):
     expected = small_model()
     fit(expected, cls())
-    with tf.distribute.OneDeviceStrategy("CPU:1").scope():
+    with tf.distribute.OneDeviceStrategy(SECOND).scope():
         model = small_model()
         fit(model, cls())
     assert_same_bits(model.weights, expected.weights)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tests.devices import ON_GPUS
 from tests.helpers import as_array, copies
 
 
@@ -98,7 +99,7 @@ class Ranks(Mirrored):
 @functools.cache
 def workers():
     """A process can have one such strategy."""
-    if (count := int(os.environ["LOCAL_REPLICAS"])) > 1:
+    if (count := int(os.environ["LOCAL_REPLICAS"])) > 1 and not ON_GPUS:
         from tensorflow.python.distribute import collective_all_reduce_strategy as module
 
         # TensorFlow gives a worker several replicas only on GPUs.

@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import tensorflow as tf
+
 from tests.jobs.process_main import FAILED, PASSED
 
 MAIN = ["-m", "tests.jobs.process_main"]
@@ -115,6 +117,7 @@ def two_workers(settings):
         for index in range(2):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             log, environment = stack.enter_context(tempfile.TemporaryFile()), {"TF_CONFIG": config}
+            environment["CUDA_VISIBLE_DEVICES"] = _gpus_of(index, int(settings["LOCAL_REPLICAS"]))
             streams = {"bufsize": 0, "stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             process = subprocess.Popen(
                 [sys.executable, *MAIN], env=os.environ | settings | environment, **streams
@@ -123,3 +126,11 @@ def two_workers(settings):
             stack.callback(process.kill)
             workers.append(Rank(process, log))
         yield workers
+
+
+def _gpus_of(worker, count):
+    """Workers share GPUs only if there are too few."""
+    gpus = list(map(str, range(len(tf.config.list_physical_devices("GPU")))))
+    if gpus and "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    return ",".join(gpus[worker * count :][:count] or gpus[:count])

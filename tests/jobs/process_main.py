@@ -13,15 +13,21 @@ class OnRequest:
     def __init__(self, kind):
         self.kind, self.reports = kind, []
 
-    def pytest_runtestloop(self, session):
+    def pytest_sessionstart(self):
         if self.kind == "ranks":
+            import tensorflow as tf
+
             import tf_fusedopt.horovod as hvd
 
             hvd.init()
+            if gpus := tf.config.list_physical_devices("GPU"):
+                tf.config.set_visible_devices(gpus[hvd.local_rank() % len(gpus)], "GPU")
         else:
             from tests.distribution.worlds import workers
 
             workers()  # Before any other use of TensorFlow.
+
+    def pytest_runtestloop(self, session):
         # On one rank, a file that is only for several may fail to be collected.
         items = {item.nodeid: item for item in session.items}
         for line in sys.stdin:

@@ -8,8 +8,14 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import assert_close, assert_same_bits, regression_data, small_model, snapshot
-from tests.on_device import OPTIMIZERS
+from tests.helpers import (
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    regression_data,
+    small_model,
+    snapshot,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CosineDecay = keras.optimizers.schedules.CosineDecay

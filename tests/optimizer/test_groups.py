@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import (
+    OPTIMIZERS,
     assert_close,
     assert_same_bits,
     copies,
@@ -17,7 +18,6 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
-from tests.on_device import OPTIMIZERS
 
 
 def named(*names):

@@ -9,8 +9,16 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import ROOT, assert_close, assert_same_bits, in_mode, rows, small_model, stepper
-from tests.on_device import OPTIMIZERS
+from tests.helpers import (
+    OPTIMIZERS,
+    ROOT,
+    assert_close,
+    assert_same_bits,
+    in_mode,
+    rows,
+    small_model,
+    stepper,
+)
 
 
 @pytest.mark.parametrize("method", ["update_step", "_backend_update_step", "_clip_gradients"])

@@ -44,12 +44,22 @@ def counting() -> Iterator[Counts]:
 
 def skip_above(size: int | None) -> None:
     """Launches of more threads, and copies of more words, are counted but not done."""
-    _library().softgpu_skip_above(ctypes.c_int64(-1 if size is None else size))
+    library().softgpu_skip_above(ctypes.c_int64(-1 if size is None else size))
 
 
 def trace(on: bool) -> None:
     """Prints each launch to stderr, with its blocks, instructions and bytes."""
-    _library().softgpu_trace(ctypes.c_bool(on))
+    library().softgpu_trace(ctypes.c_bool(on))
+
+
+@contextlib.contextmanager
+def losing_graph_updates() -> Iterator[None]:
+    """A planted fault: a CUDA graph keeps the arguments that it was made with."""
+    library().softgpu_lose_graph_updates(True)
+    try:
+        yield
+    finally:
+        library().softgpu_lose_graph_updates(False)
 
 
 def _ours_among(kernels: Counter[str]) -> int:
@@ -57,13 +67,14 @@ def _ours_among(kernels: Counter[str]) -> int:
 
 
 def _counts_so_far() -> Counts:
-    return Counts(*map(Counter, json.loads(_library().softgpu_counters())))
+    return Counts(*map(Counter, json.loads(library().softgpu_counters())))
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """It has CUDA's functions too."""
     if not is_in_use():
         raise RuntimeError("There is no software GPU. Start this under `python -m tests.softgpu`.")
-    library = ctypes.CDLL(os.environ["SOFTGPU_LIBRARY"])
-    library.softgpu_counters.restype = ctypes.c_char_p
-    return library
+    loaded = ctypes.CDLL(os.environ["SOFTGPU_LIBRARY"])
+    loaded.softgpu_counters.restype = ctypes.c_char_p
+    return loaded

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tests.devices import SECOND
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -379,7 +380,7 @@ def test_replicas_stay_alike_and_load_alike(mirrored):
     in_mode("graph", lambda: mirrored.run(step))()
     first, second = ([b.slots["square_sum"] for b in r.buffers] for r in optimizer._state.replicas)
     assert_same_bits(first, second)
-    assert second[1].device.endswith("CPU:1")
+    assert second[1].device.endswith(SECOND)
     assert [np.min(each) for each in second] == pytest.approx([0.3, 0.3], abs=0.02)
     assert [state.partition(",")[0] for state, _ in states_in(optimizer)] == ["int8", "bfloat16"]
 

@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import assert_close, assert_same_bits, rows, small_model, snapshot
-from tests.on_device import OPTIMIZERS
+from tests.helpers import OPTIMIZERS, assert_close, assert_same_bits, rows, small_model, snapshot
 from tf_fusedopt._distribution.optimizers import positional_state
 
 TWINS = {

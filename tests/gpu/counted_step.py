@@ -1,20 +1,15 @@
-"""Traces a step with every feature, as it would be traced for GPUs."""
+"""Counts what the software GPU does in a step with every feature."""
+
+import contextlib
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.gpu_placement import place
+from tests import softgpu
 from tf_fusedopt._optimizer.base import FusedOptimizer
 
-OPTIMIZERS = [
-    cls
-    for cls in map(vars(fo).get, fo.__all__)
-    if isinstance(cls, type)
-    and issubclass(cls, FusedOptimizer)
-    and cls is not fo.ElementwiseOptimizer
-]
 _SCHEDULE = keras.optimizers.schedules.CosineDecay(0.1, 9)
 FEATURES = {
     "plain": {},
@@ -30,9 +25,12 @@ FEATURES = {
 }
 
 
-def placement_of(make, sparse, strategy=None):
-    """`make` gives the optimizer. The variables have every kind of gradient and of stage."""
-    with strategy.scope() if strategy else tf.device("CPU:1"):
+def counts_of(make, sparse, strategy=None, jit_compile=False):
+    """Those of two steps in a row, which are a window if there is one.
+
+    `make` gives the optimizer. The variables have every kind of gradient and of stage.
+    """
+    with strategy.scope() if strategy else contextlib.nullcontext():
         variables = [
             keras.Variable(np.ones((4, 3)), dtype=dtype)
             for dtype in ("float32", "bfloat16", "float32", "float32")
@@ -54,7 +52,18 @@ def placement_of(make, sparse, strategy=None):
         optimizer.apply(tape.gradient(loss, variables), variables)
 
     run = (lambda rows: strategy.run(step, (rows,))) if strategy else step
-    traced = tf.function(run, autograph=False)
-    placement = place(traced.get_concrete_function(tf.TensorSpec([None], tf.int64)).graph)
-    assert placement.without_kernel == [], placement.without_kernel
-    return placement
+    traced = tf.function(
+        run, [tf.TensorSpec([None], tf.int64)], autograph=False, jit_compile=jit_compile
+    )
+    rows, counted = tf.constant([0, 3, 3], tf.int64), []
+    for _ in range(4):
+        with softgpu.counting() as counts:
+            traced(rows)
+        counted.append(counts)
+    assert int(tf.convert_to_tensor(optimizer.iterations)) > 0
+    return counted[2:]
+
+
+def waits_in(counted):
+    """For each step, how often the host waits for a GPU."""
+    return [each.totals["device_to_host"] + each.totals["synchronizations"] for each in counted]

@@ -1,0 +1,20 @@
+"""The kind of device that this process tests: GPUs if it sees any, and otherwise CPUs."""
+
+import os
+
+import tensorflow as tf
+
+_GPUS = tf.config.list_physical_devices("GPU")
+ON_GPUS = bool(_GPUS)
+FIRST, SECOND = ("GPU:0", "GPU:1") if ON_GPUS else ("CPU:0", "CPU:1")
+_MEGABYTES_OF_HALF_A_GPU = 2048
+
+
+def configure():
+    """Before TensorFlow starts: the strategies need two devices."""
+    part = tf.config.LogicalDeviceConfiguration
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [part()] * 2)
+    is_rank = "JOB_KIND" in os.environ
+    if len(_GPUS) == 1 and not is_rank:
+        tf.config.set_logical_device_configuration(_GPUS[0], [part(_MEGABYTES_OF_HALF_A_GPU)] * 2)
