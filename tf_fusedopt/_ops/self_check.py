@@ -89,7 +89,7 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
     operands = [_operand(i, rule, random, *each) for i, each in enumerate(taken)]
     if implementation is native:
         _move_averages_to_an_arena(operands[1:])
-    step = Step(
+    first_step = Step(
         Settings(rule, Clip.GLOBAL_NORM, True, window),
         _hyperparameters_for(rule),
         micro_step=tf.constant(3 * window - 1, tf.int64),
@@ -99,7 +99,8 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
         scales=tf.constant(random.uniform(0.5, 1, [len(operands), 2])),
     )
 
-    def run() -> tf.Tensor:
+    def run(learning_rate: tf.Tensor) -> tf.Tensor:
+        step = dataclasses.replace(first_step, learning_rate=learning_rate)
         if name == "dgc":
             compressor = native if implementation is native else portable_compression
             _exchange_entries(compressor, step, operands)
@@ -113,16 +114,35 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
         ]
         return implementation.update(step, accumulated)
 
-    if jit_compile:
-        run = tf.function(run, jit_compile=True, autograph=False).get_concrete_function()
-    results = [run()]
+    rate = first_step.learning_rate
+    if not jit_compile:
+        return _state_after(run(rate), operands)
+    compiled = tf.function(run, jit_compile=True, autograph=False).get_concrete_function(rate)
+    variables = [variable for each in operands for variable in _variables_of(each.buffers)]
+    start = [variable.numpy() for variable in variables]
+    # On a GPU, XLA launches the kernels in the first run, and captures a CUDA graph in the second.
+    # In the third it updates that graph, as the rate has moved. If not, the wrong rate is read.
+    rates, states = (rate, 2 * rate, tf.constant(rate.numpy())), []
+    for each in rates:
+        for variable, value in zip(variables, start, strict=True):
+            variable.assign(value)
+        states.append(_state_after(compiled(each), operands))
+    return np.stack([states[0], states[2]])
+
+
+def _variables_of(buffers: Buffers) -> list[tf.Variable]:
+    held = buffers.weight, buffers.master, *buffers.slots.values()
+    return [each for each in (*held, buffers.average, buffers.accumulator) if each is not None]
+
+
+def _state_after(square_sum: tf.Tensor, operands: list[Operand]) -> np.ndarray:
+    results = [square_sum]
     for buffers in (operand.buffers for operand in operands):
-        weight = buffers.weight if buffers.master is None else buffers.master
-        held = [weight, *buffers.slots.values(), buffers.average, buffers.accumulator]
-        results += [each.numpy() for each in held]
-        # Kept apart: masters that differ in their last bit may round apart in 16.
-        stored = buffers.weight.numpy()
-        results.append(stored == weight.numpy().astype(stored.dtype))
+        values = [each.numpy() for each in _variables_of(buffers)]
+        if buffers.master is not None:
+            # Kept apart: masters that differ in their last bit may round apart in 16.
+            values[0] = values[0] == values[1].astype(values[0].dtype)
+        results += values
     return np.concatenate([np.ravel(result).astype(np.float64) for result in results])
 
 
