@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import in_mode
-from tf_fusedopt._ops import native
+from tf_fusedopt._ops import native, self_check
 
 on_each_device = pytest.mark.parametrize(
     "device", ["CPU:0", pytest.param("GPU:0", marks=pytest.mark.softgpu)]
@@ -55,3 +55,12 @@ def test_nonsense_is_refused(mode):
         sort = in_mode(mode, lambda rows, count=row_count: native.sort_rows(rows, count))
         with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=f"{message}|less"):
             sort(tf.constant(rows, tf.int64))
+
+
+def test_the_self_check_notices_a_wrong_order(monkeypatch):
+    assert self_check.compare("CPU:0", "sgd", jit_compile=False) is None
+    sort = native.sort_rows
+    monkeypatch.setattr(
+        native, "sort_rows", lambda *given: (sort(*given)[0], sort(*given)[1][::-1])
+    )
+    assert "sgd differs" in self_check.compare("CPU:0", "sgd", jit_compile=False)

@@ -105,9 +105,10 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
             compressor = native if implementation is native else portable_compression
             _exchange_entries(compressor, step, operands)
             _exchange_codes(compressor, step, operands)
+        in_order = [_with_sorted_rows(implementation, each) for each in operands]
         if window == 1:
-            return implementation.update(step, operands)
-        implementation.accumulate(step, operands)
+            return implementation.update(step, in_order)
+        implementation.accumulate(step, in_order)
         accumulated = [
             Operand(each.buffers, Gradient(i, Source.ACCUMULATED), decayed=True, averaged=True)
             for i, each in enumerate(operands)
@@ -128,6 +129,18 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
             variable.assign(value)
         states.append(_state_after(compiled(each), operands))
     return np.stack([states[0], states[2]])
+
+
+def _with_sorted_rows(implementation: Implementation, operand: Operand) -> Operand:
+    gradient = operand.gradient
+    if gradient.source != Source.SPARSE:
+        return operand
+    if implementation is native:
+        rows, order = native.sort_rows(gradient.rows, 2**20)  # This bound takes three passes.
+    else:
+        rows, order = tf.sort(gradient.rows), tf.argsort(gradient.rows, stable=True)
+    gradient = dataclasses.replace(gradient, values=tf.gather(gradient.values, order), rows=rows)
+    return dataclasses.replace(operand, gradient=gradient)
 
 
 def _variables_of(buffers: Buffers) -> list[tf.Variable]:
@@ -207,7 +220,7 @@ def _operand(
         accumulator=tf.Variable(sample()),
     )
     if source == Source.SPARSE:
-        rows = tf.constant([0, *[3] * 70, shape[0] - 1], tf.int64)  # A GPU sums these in runs.
+        rows = tf.constant([shape[0] - 1, *[3] * 70, 0], tf.int64)  # A GPU sums these in runs.
         gradient = Gradient(index, source, sample((len(rows), *shape[1:])) / 32, rows)
     else:
         penalty = Penalty(tf.constant(0.01), tf.constant(0.02))
