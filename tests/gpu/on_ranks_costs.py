@@ -14,11 +14,11 @@ pytestmark = pytest.mark.softgpu
 WARM_UP = {"min_size": 5, "sparsity": (0.5, 0.9), "rampup_steps": 2}
 # The waits in a step, in the last step of a window, and in a step with a table.
 KINDS = {
-    "dense": (fo.FusedAdam, {}, 3, 5, 8),
-    "portable": (fo.FusedAdam, {"implementation": "portable"}, 3, 5, 8),
-    "dgc": (fo.DGCMomentum, {"min_size": 5}, 4, 5, 7),
-    "warm-up": (fo.DGCMomentum, WARM_UP, 5, 5, 8),
-    "sharded": (fo.DistributedFusedLAMB, {}, 9, 10, 10),
+    "dense": (fo.FusedAdam, {}, 3, 5, 6),
+    "portable": (fo.FusedAdam, {"implementation": "portable"}, 3, 5, 7),
+    "dgc": (fo.DGCMomentum, {"min_size": 5}, 4, 5, 5),
+    "warm-up": (fo.DGCMomentum, WARM_UP, 5, 5, 6),
+    "sharded": (fo.DistributedFusedLAMB, {}, 9, 10, 9),
 }
 
 

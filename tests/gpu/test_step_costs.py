@@ -41,8 +41,9 @@ def test_a_wait_is_counted():
 )
 def test_one_gpu_never_makes_the_host_wait(cls, feature, implementation):
     counted = counts_of(maker(cls, feature, implementation), sparse=True)
-    # Even alone, these two run their exchange in a branch.
-    assert waits_in(counted) == [feature == "window" and cls in WITH_AN_EXCHANGE] * 2
+    # Even alone, two run their exchange in a branch, and Muon its products.
+    branches = feature == "window" and cls in (*WITH_AN_EXCHANGE, fo.FusedMuon)
+    assert waits_in(counted) == [branches] * 2
     assert [each.our_launches > 0 for each in counted] == [implementation == "native"] * 2
 
 
