@@ -190,7 +190,7 @@ def test_a_real_nvcc_works_beside_a_glibc_that_declares_its_functions(tmp_path, 
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path), prepend=os.pathsep)
     toolkit = require_toolkit("75")
     assert (toolkit.nvcc, "-U_GNU_SOURCE" in toolkit.host_flags) == (usual.nvcc, True)
-    (unit,) = toolkit.units()
+    unit = toolkit.units()[0]
     run([*unit.command, "-c", f"{tmp_path}/kernel.cu", "-o", f"{tmp_path}/kernel.o"])
 
 
