@@ -69,7 +69,7 @@ class Build:
     def __init__(
         self, architectures: str, source: Path | None = None, flags: Sequence[str] = ()
     ) -> None:
-        (unit,) = require_toolkit(architectures).units()
+        unit = require_toolkit(architectures).units()[0]
         unit = dataclasses.replace(
             unit,
             source=str(source.resolve()) if source else unit.source,

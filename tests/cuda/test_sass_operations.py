@@ -103,7 +103,7 @@ def words_of(values):
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_the_results_of_intrinsics(architecture, tmp_path):
     try:
-        (unit,) = require_toolkit(str(architecture)).units()
+        unit = require_toolkit(str(architecture)).units()[0]
     except UnusableToolkitError as error:
         lacking(f"a CUDA toolkit, but {error}")
     kernels = (f"KERNEL(k{number}, {text})\n" for number, text in enumerate(RESULTS))
