@@ -24,7 +24,7 @@ def pytest_pyfunc_call(pyfuncitem):
     assert counts.our_launches > sum(each.our_launches for each in of_self_checks), (
         "None of our kernels was launched."
     )
-    if "xla" in pyfuncitem.name:
+    if "xla" in pyfuncitem.nodeid:
         in_self_checks = sum(each.totals["graph_launches"] for each in of_self_checks)
         assert counts.totals["graph_launches"] > in_self_checks, "No CUDA graph was launched."
     return result

@@ -39,11 +39,11 @@ def test_a_wait_is_counted():
         or cls in (fo.FusedAdam, *WITH_AN_EXCHANGE)
     ],
 )
-def test_one_gpu_never_makes_the_host_wait(cls, feature, implementation):
+def test_one_gpu_makes_the_host_wait_only_for_a_branch(cls, feature, implementation):
     counted = counts_of(maker(cls, feature, implementation), sparse=True)
-    # Even alone, two run their exchange in a branch, and Muon its products.
+    # Even alone, these run their exchange or their products in a branch.
     branches = feature == "window" and cls in (*WITH_AN_EXCHANGE, fo.FusedMuon)
-    assert waits_in(counted) == [branches] * 2
+    assert waits_in(counted) == [int(branches)] * 2
     assert [each.our_launches > 0 for each in counted] == [implementation == "native"] * 2
 
 
