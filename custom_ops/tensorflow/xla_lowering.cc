@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/types/span.h"
 #include "step/sort.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
@@ -61,6 +62,30 @@ absl::Status RequireHandlers() {
       "XLA refused tf_fusedopt's handlers. Rebuild it against this TensorFlow.");
 }
 
+// XLA makes three schedules, and takes the one whose peak it estimates to be least. It counts a
+// variable twice while a call updates it. So a call that updates a whole model is the peak of all
+// three, and the tie goes to the greedy schedule, which casts every weight to 16 bits at the start.
+// The next two functions give it to the post-order, and make that follow the backward pass.
+constexpr int64_t kLeastBytesToSchedule = 64 << 20;
+constexpr int64_t kTieBreakerElements = 8192;
+
+// The post-order computes an op's operands from the first to the last.
+void ComputeLastFirst(absl::Span<xla::XlaOp> operands) {
+  const std::vector<xla::XlaOp> reversed(operands.rbegin(), operands.rend());
+  const xla::XlaOp barrier = xla::OptimizationBarrier(xla::Tuple(operands[0].builder(), reversed));
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = xla::GetTupleElement(barrier, operands.size() - 1 - i);
+  }
+}
+
+// Adds a zero from a buffer that the greedy schedule fills before the call, and the post-order
+// after.
+xla::XlaOp WithTieBreaker(xla::XlaOp square_sum) {
+  const xla::XlaOp zero = xla::ConstantR0<double>(square_sum.builder(), 0);
+  const xla::XlaOp zeros = xla::OptimizationBarrier(xla::Broadcast(zero, {kTieBreakerElements}));
+  return xla::Add(square_sum, xla::Reshape(xla::Slice(zeros, {0}, {1}, {1}), {}));
+}
+
 template <bool kOnGpu, FoStage kStage>
 class StepLowering : public tf::XlaOpKernel {
  public:
@@ -115,18 +140,26 @@ class StepLowering : public tf::XlaOpKernel {
                                   signature_.Result().shape),
         xla::ShapeUtil::MakeShape(xla::U8, {ScratchBytes(call.step())})};
     std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;
+    int64_t bytes_written = 0;
     for (size_t i = 0; i < roles.size(); ++i) {
       if (!roles[i].written) continue;
       const int64_t result = result_shapes.size(), operand = first_variable + i;
       aliases.push_back({{result}, {operand, {}}});
       result_shapes.push_back(operand_shapes[operand]);
+      bytes_written += xla::ShapeUtil::ByteSizeOf(operand_shapes[operand]);
     }
+    // A call that waits is one of several, which have their order already.
+    const bool steers_schedule = kOnGpu && kStage == FO_UPDATE &&
+                                 signature_.attributes().waits == 0 &&
+                                 bytes_written >= kLeastBytesToSchedule;
+    if (steers_schedule) ComputeLastFirst(absl::MakeSpan(operands).first(first_variable));
 
     const xla::XlaOp results = xla::CustomCallWithLayout(
         context->builder(), kXlaTarget, operands, xla::ShapeUtil::MakeTupleShape(result_shapes),
         operand_shapes, BackendConfig(signature_.attributes()), /*has_side_effect=*/false, aliases,
         /*literal=*/nullptr, xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
-    context->SetOutput(0, xla::GetTupleElement(results, 0));
+    const xla::XlaOp first = xla::GetTupleElement(results, 0);
+    context->SetOutput(0, steers_schedule ? WithTieBreaker(first) : first);
     for (const auto& [result, operand] : aliases) {
       TF_RETURN_IF_ERROR(context->AssignVariable(operand.first,
                                                  variable_types[operand.first - first_variable],
