@@ -16,6 +16,7 @@ _COMMANDS = {
     "recipe": "recipe plain onednn xla window mixed --rounds 9",
     "h100": "h100",
     "kernel-model": "sass_model --summary",
+    "gpu-counts": "gpu_counts",
     "formats": "formats --no-torchao",
     "saving": "saving",
     "resnet": "step --chart docs/step.png",
@@ -29,7 +30,7 @@ _COMMANDS = {
     "slow-links-fashion": "slow_links fashion --seeds 1",
 }
 # Nothing in these depends on the machine that runs them.
-_MODELS = ("kernel-model",)
+_MODELS = ("kernel-model", "gpu-counts")
 
 
 def _machine() -> str:

@@ -1,9 +1,7 @@
 """Counts what `fit`'s step of a transformer asks of GPUs, with AdamW and a global clip.
 
 It runs on software GPUs, which skip the large kernels. So the model learns nothing, but the calls
-and TensorFlow's allocations are those of a real size:
-
-    python -m tests.softgpu python -m benchmarks.gpu_counts
+and TensorFlow's allocations are those of a real size.
 """
 
 from __future__ import annotations
@@ -20,8 +18,9 @@ import keras
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from benchmarks.output import print_table, three_digits
+from benchmarks.output import print_table
 from tests import softgpu
+from tests.softgpu.build import environment
 from tf_fusedopt._commands import decoder
 
 _BATCH_SIZE, _WARM_UP, _STEPS = 8, 4, 4
@@ -104,9 +103,12 @@ def _measure(setting: Setting, case: Case) -> Result:
         totals = count_steps(model, _STEPS).totals
     if model.jit_compile != case.jit_compile:
         raise RuntimeError(f"{case.title} has run without XLA.")
-    counts = (totals[name] / _STEPS for name in ("launches", "submissions", "device_to_host"))
     return Result(
-        model.count_params(), *counts, tf.config.experimental.get_memory_info("GPU:0")["peak"]
+        weights=model.count_params(),
+        launches=totals["launches"] / _STEPS,
+        submissions=totals["submissions"] / _STEPS,
+        copies_to_the_host=totals["device_to_host"] / _STEPS,
+        peak_bytes=tf.config.experimental.get_memory_info("GPU:0")["peak"],
     )
 
 
@@ -117,13 +119,14 @@ def _rows(setting: Setting, cases: list[Case]) -> list[list[str]]:
         results = [processes.submit(_measure, setting, case).result() for case in cases]
     for case, result in zip(cases, results, strict=True):
         labels = [
-            f"{setting.gpus} × {result.weights / 1e6:.0f}M",
+            str(setting.gpus),
+            f"{result.weights / 1e6:.0f}M",
             case.title,
             "on" if case.jit_compile else "off",
         ]
         counts = result.launches, result.submissions, result.copies_to_the_host
         numbers = [f"{each:,.0f}" for each in (*counts, result.peak_bytes / 1e6)]
-        rows.append([*labels, *numbers, three_digits(result.peak_bytes / results[0].peak_bytes)])
+        rows.append([*labels, *numbers, f"{result.peak_bytes / results[0].peak_bytes:.3f}"])
     return rows
 
 
@@ -131,11 +134,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_counts", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=list(_TABLES))
     names = parser.parse_args().tables
-    if not softgpu.is_in_use():
-        parser.error("Start this under `python -m tests.softgpu`.")
-    header = ["GPUs × weights", "Optimizer", "XLA", "Launches", "Calls that queue work"]
+    os.environ |= environment()  # For the processes that count.
+    header = ["GPUs", "Weights", "Optimizer", "XLA", "Launches", "Calls that queue work"]
     header += ["Copies to the host", "Peak MB", "Peak over Keras"]
-    print_table(header, [row for name in names for row in _rows(*_TABLES[name])], labels=3)
+    print_table(header, [row for name in names for row in _rows(*_TABLES[name])], labels=4)
 
 
 if __name__ == "__main__":

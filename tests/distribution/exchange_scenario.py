@@ -123,9 +123,9 @@ class _Run:
             factor = self.optimizer.scale_loss(tf.constant(self._share))
             self.optimizer.apply(_gradients(fed, factor), self.variables)
 
-        self._step = in_mode(
-            case["mode"], (lambda fed: strategy.run(step, (fed,))) if strategy else step
-        )
+        whole = (lambda fed: strategy.run(step, (fed,))) if strategy else step
+        is_split = case["mode"] == "xla" and world.size > 1
+        self._step = fo.jit_compile(whole) if is_split else in_mode(case["mode"], whole)
 
     def windows(self):
         """Takes each, and then yields every rank's micro-steps."""

@@ -52,6 +52,12 @@ def test_a_world_of_one_under_xla(name):
     check_exchange(Alone(), UNDER_XLA[name])
 
 
+@pytest.mark.parametrize("name", UNDER_XLA)
+def test_replicas_under_xla(name, mirrored, caplog):
+    check_exchange(Mirrored(mirrored, None), UNDER_XLA[name])
+    assert "Switching XLA off" not in caplog.text
+
+
 @pytest.mark.parametrize("rule", [fo.FusedAdam, Anchored])
 @pytest.mark.parametrize(
     ("name", "stages"),

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tests import devices
 from tests.distribution.worlds import Mirrored
 from tests.distribution.xla_scenarios import UNDER_A_STRATEGY, only_under_xla
 from tests.helpers import (
@@ -67,10 +68,24 @@ def test_a_loaded_model_goes_on_with_xla(mirrored, tmp_path):
     assert_close(loaded.weights, expected.weights)
 
 
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_several_steps_in_an_execution(mode, mirrored):
+    """An epoch's second execution is cut short."""
+    expected, data = small_model(), regression_data()
+    losses = fit(expected, fo.FusedSGD(0.1))["loss"]
+    with mirrored.scope():
+        model = only_under_xla(small_model()) if mode == "xla" else small_model()
+        model.compile(fo.FusedSGD(0.1), "mse", jit_compile=mode == "xla", steps_per_execution=3)
+    history = model.fit(*data, 8, 2, verbose=0, shuffle=False).history
+    assert_close([*model.weights, history["loss"]], [*expected.weights, losses])
+    assert_close(*([each.evaluate(*data, 8, verbose=0)] for each in (model, expected)))
+    assert_close(*([each.train_on_batch(*data)] for each in (model, expected)))
+
+
 def test_a_strategy_of_one_device():
     expected = small_model()
     fit(expected, fo.FusedSGD(0.1))
-    with tf.distribute.MirroredStrategy(["CPU:1"]).scope():
+    with tf.distribute.MirroredStrategy([devices.SECOND]).scope():
         fit(model := only_under_xla(small_model()), fo.FusedSGD(0.1), "xla")
     assert_close(model.weights, expected.weights)
 

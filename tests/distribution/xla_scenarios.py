@@ -16,7 +16,7 @@ UNDER_A_STRATEGY = []
 
 
 class OnlyUnderXla(keras.layers.Layer):
-    """Both of its passes read past an end. TensorFlow's kernel raises, where XLA clamps."""
+    """Both of its passes read past an end. XLA clamps, where a CPU raises and a GPU gives zeros."""
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -46,7 +46,7 @@ def only_under_xla(model):
 def check_fit(
     world, optimizer, loss, build, data, batch, in_clusters=False, tolerance=1e-5, **options
 ):
-    """Returns both models. The compiled one would raise if it ran without XLA."""
+    """Returns both models. The compiled one would fail without XLA."""
     models, results = [], []
     clusters = mock.patch.object(xla, "_run_in_clusters", wraps=xla._run_in_clusters)
     with clusters as run_in_clusters:
@@ -131,6 +131,7 @@ def with_an_averaged_variable():
 
 @scenario(UNDER_A_STRATEGY, "synchronized", "whole_batch", "late_mask", "averaged")
 def collectives_inside_the_passes(world, case):
+    """Its batches have one size, as TensorFlow compiles a cluster only for a size that recurs."""
     x, y = regression_data(14)
     loss, build, data = {
         "synchronized": ("mse", normalized, (x, y)),
@@ -138,7 +139,7 @@ def collectives_inside_the_passes(world, case):
         "late_mask": ("mse", with_a_mask_from_its_weights, [x.reshape(-1, 3, 2)] * 2),
         "averaged": ("mse", with_an_averaged_variable, (x, y)),
     }[case]
-    check_fit(world, fo.FusedSGD, loss, build, data, 8, in_clusters=True)
+    check_fit(world, fo.FusedSGD, loss, build, data, 7, in_clusters=True)
 
 
 EXCHANGES = {

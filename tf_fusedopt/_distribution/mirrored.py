@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
@@ -21,6 +24,18 @@ class MirroredCommunicator(Communicator):
     @property
     def size(self) -> int:
         return self._strategy.num_replicas_in_sync
+
+    def step_function(
+        self, model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
+    ) -> Callable[[Any], Any]:
+        function = make(step)
+
+        def one_by_one(batches: Any) -> Any:
+            """Keras's traced loop fails on replicas. For a plain iterator it loops in Python."""
+            batches = iter(batches)
+            return function(itertools.chain([next(batches)], batches))
+
+        return one_by_one if model.steps_per_execution > 1 else function
 
     def position(self) -> int:
         context = tf.distribute.get_replica_context()

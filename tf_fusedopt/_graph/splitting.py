@@ -47,10 +47,13 @@ def can_run_ahead(
     if not tensors:
         return True
     index, last = Index(graph), [each.op for each in tensors]
-    barred = {use.operation for uses in index.uses.values() for use in uses if use.may_write}
-    barred |= {inner.op for outer, inner in index.captured if any(outer is u for u in unknown)}
-    is_stateless = not any(op.op_def.is_stateful for op in value_ancestors(last))
-    return is_stateless and barred.isdisjoint(ancestors(last, control=False))
+    writes = {use.operation for uses in index.uses.values() for use in uses if use.may_write}
+    unknown_ids = set(map(id, unknown))
+    known = {inner.op for outer, inner in index.captured if id(outer) not in unknown_ids}
+    for op in ancestors(last, control=False):
+        if op in writes or (op.type == "Placeholder" and op not in known):
+            return False
+    return not any(op.op_def.is_stateful for op in value_ancestors(last))
 
 
 def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
