@@ -23,6 +23,7 @@ _HYPERPARAMETERS = {
 _MICRO_STEP = 10_000
 _SQUARE_SUM = 4.0
 _ROW_SIZE = 1024
+_ROWS_PER_ENTRY = 8
 _ELEMENTS_PER_ENTRY = 1024
 _BLOCK, _SEGMENT = 16, 1 << 16  # FO_BLOCK and FO_SEGMENT
 
@@ -35,7 +36,7 @@ class Case:
         gradient: A float type, as is `accumulator`. An update with an accumulator reads that.
         state: A float type, or "int8".
         master: What bfloat16 weights have: "whole", "remainder" or "none". None for float32 ones.
-        sparse: Whether the gradient is one row of a table.
+        sparse: Whether the gradient is every eighth row of a table.
     """
 
     name: str
@@ -88,8 +89,8 @@ class Case:
         elif self.sparse:
             tensor.source = abi.SPARSE
             arrays["weight"] = arrays["weight"].reshape(-1, _ROW_SIZE)
-            arrays["rows"] = np.array([2], np.int64)
-            arrays["gradient"] = _stored(gradient[:_ROW_SIZE], self.gradient)
+            rows = arrays["rows"] = np.arange(0, size // _ROW_SIZE, _ROWS_PER_ENTRY)
+            arrays["gradient"] = _stored(gradient[: rows.size * _ROW_SIZE], self.gradient)
         else:
             arrays["gradient"] = _stored(gradient, self.gradient)
         return tensor

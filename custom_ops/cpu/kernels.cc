@@ -15,25 +15,42 @@ Walk WalkOf(const FoStep& step, const FoTensor& tensor) {
   return Pass::WalkOf(step, tensor);
 }
 
-template <class Pass, bool kPlain>
+// The loop is compiled for what `assume` makes of the tensor, which changes none of its values.
+template <class Pass, FoTensor assume(FoTensor)>
 __attribute__((noinline)) Partial RunAs(const FoStep& step, const FoTensor& given,
                                         const Chunk& chunk, const Sums& sums) {
   // A copy stays in registers, where the original would be read again after every store.
-  const FoTensor tensor = kPlain ? Plain(given) : given;
+  const FoTensor tensor = assume(given);
   return Pass::template Run<Pack>(step, tensor, chunk.tensor, {chunk.begin, chunk.end, 0, 1}, sums);
+}
+
+FO_INLINE FoTensor AsItIs(FoTensor tensor) { return tensor; }
+
+// Of a tensor that IsPlain. With kHasHalves, its slots are bfloat16.
+template <bool kHasHalves, bool kHasFloatGradient>
+FO_INLINE FoTensor AsPlain(FoTensor tensor) {
+  tensor.source = FO_DENSE;
+  tensor.weight_type = tensor.accumulator_type = FO_FLOAT32;
+  tensor.flags &= ~FO_LAZY;
+  const int half_type = tensor.gradient_type == FO_FLOAT16 ? FO_FLOAT16 : FO_BFLOAT16;
+  tensor.gradient_type = kHasFloatGradient ? int{FO_FLOAT32} : half_type;
+  if (kHasHalves) {
+    FO_UNROLL for (int i = 0; i < FO_MAX_SLOTS; ++i) tensor.slot_formats[i] = FO_HALVES;
+  }
+  return tensor;
+}
+
+template <class Pass, bool kHasHalves>
+Partial RunPlain(const FoStep& step, const FoTensor& tensor, const Chunk& chunk, const Sums& sums) {
+  return tensor.gradient_type == FO_FLOAT32
+             ? RunAs<Pass, AsPlain<kHasHalves, true>>(step, tensor, chunk, sums)
+             : RunAs<Pass, AsPlain<kHasHalves, false>>(step, tensor, chunk, sums);
 }
 
 template <class Pass>
 Partial Run(const FoStep& step, const FoTensor& tensor, const Chunk& chunk, const Sums& sums) {
-  return IsPlain(tensor) ? RunAs<Pass, true>(step, tensor, chunk, sums)
-                         : RunAs<Pass, false>(step, tensor, chunk, sums);
-}
-
-template <class Pass>
-Partial RunHalves(const FoStep& step, const FoTensor& given, const Chunk& chunk, const Sums& sums) {
-  FoTensor tensor = Plain(given);
-  FO_UNROLL for (int i = 0; i < FO_MAX_SLOTS; ++i) tensor.slot_formats[i] = FO_HALVES;
-  return Pass::template Run<Pack>(step, tensor, chunk.tensor, {chunk.begin, chunk.end, 0, 1}, sums);
+  return IsPlain(tensor) ? RunPlain<Pass, false>(step, tensor, chunk, sums)
+                         : RunAs<Pass, AsItIs>(step, tensor, chunk, sums);
 }
 
 template <class Pass>
@@ -41,12 +58,12 @@ constexpr Kernel kKernel{WalkOf<Pass>, Run<Pass>, nullptr, {}};
 template <class Rule>
 constexpr Kernel kKernel<Probe<Rule>>{WalkOf<Probe<Rule>>,
                                       Run<Probe<Rule>>,
-                                      RunHalves<Probe<Rule, true>>,
+                                      RunPlain<Probe<Rule, true>, true>,
                                       {true, Probe<Rule>::kRead, Probe<Rule>::kMoved > 0, false}};
 template <class Rule>
 constexpr Kernel kKernel<Apply<Rule>>{WalkOf<Apply<Rule>>,
                                       Run<Apply<Rule>>,
-                                      RunHalves<Apply<Rule, true>>,
+                                      RunPlain<Apply<Rule, true>, true>,
                                       {true, kElementSlots<Rule>, Apply<Rule>::kMovesSlots, true}};
 
 }  // namespace

@@ -29,6 +29,12 @@ struct Kernel {
   Uses uses;
 };
 
+// Nearly all bytes of most models. These get loops of their own, with fewer tests for each pack.
+FO_INLINE bool IsPlain(const FoTensor& tensor) {
+  return tensor.source == FO_DENSE && tensor.weight_type == FO_FLOAT32 &&
+         tensor.accumulator_type == FO_FLOAT32;
+}
+
 struct Kernels {
   Kernel accumulate, measure;
   Kernel factors[4];  // Null for a rule that is not factored.

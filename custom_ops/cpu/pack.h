@@ -162,8 +162,6 @@ FO_INLINE void Truncate(Words words, uint8_t* data) {
   memcpy(data, &bytes, kWidth);
 }
 
-FO_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
-
 FO_INLINE Floats LargestLane(Floats x) {
 #if defined(__AVX512F__)
   x = Larger(x, _mm512_shuffle_f32x4(x, x, 0x4e));

@@ -10,15 +10,13 @@
 namespace fusedopt::cpu {
 namespace {
 
-// Calls body(storage, place in the tile) for each pack, in a loop that knows the array's format.
-// The array is the storage's weight, or its first slot.
+// Calls body(tensor, place, place in the tile) for each pack, in a loop that knows the array's
+// format. The array is that tensor's weight, or its first slot.
 template <class Body>
-FO_INLINE void WalkTile(const FoTensor& given, int array, int64_t begin, int64_t end, uint32_t seed,
-                        Body body) {
+FO_INLINE void WalkTile(const FoTensor& given, int array, int64_t begin, int64_t end, Body body) {
   const auto walk = [&](const FoTensor& tensor) FO_LAMBDA {
     const auto visit = [&](int64_t offset, int count) FO_LAMBDA {
-      body(Storage<Pack, true>(tensor, {offset, count, 0, 0}, seed),
-           Place{offset - begin, count, 0, 0});
+      body(tensor, Place{offset, count, 0, 0}, Place{offset - begin, count, 0, 0});
     };
     int64_t offset = begin;
     for (; offset + Pack::kLanes <= end; offset += Pack::kLanes) visit(offset, Pack::kLanes);
@@ -69,7 +67,7 @@ class NextTile {
   int half_size_;
 };
 
-// Loads what Storage would, with the scales of kWidth blocks together. Returns where it stopped:
+// Loads what LoadSlot would, with the scales of kWidth blocks together. Returns where it stopped:
 // before a tail, or at the start if a value is not finite.
 template <bool kSigned>
 FO_INLINE int64_t WidenBlocks(const FoTensor& tensor, int array, int64_t begin, int64_t end,
@@ -105,10 +103,11 @@ void WidenTile(const FoTensor& tensor, int array, int64_t begin, int64_t end, fl
   int64_t rest = begin;
   if (format == FO_SIGNED_BYTES) rest = WidenBlocks<true>(tensor, array, begin, end, tile, next);
   if (format == FO_UNSIGNED_BYTES) rest = WidenBlocks<false>(tensor, array, begin, end, tile, next);
-  WalkTile(tensor, array, rest, end, 0, [&](const auto& storage, Place place) FO_LAMBDA {
-    next.Fetch(rest - begin + place.offset);
-    const Pack value = array == kWeightArray ? storage.Weight() : storage.Slot(0);
-    StoreFloats(tile + (rest - begin), place, value);
+  WalkTile(tensor, array, rest, end, [&](const FoTensor& known, Place from, Place to) FO_LAMBDA {
+    next.Fetch(rest - begin + to.offset);
+    const Pack value =
+        array == kWeightArray ? LoadWeight<Pack>(known, from) : LoadSlot<Pack>(known, 0, from);
+    StoreFloats(tile + (rest - begin), to, value);
   });
 }
 
@@ -191,9 +190,10 @@ void NarrowTile(const FoTensor& tensor, int array, int64_t begin, int64_t end, c
     }
     seed += array;  // The storage takes it for the first slot.
   }
-  WalkTile(tensor, array, rest, end, seed, [&](const auto& storage, Place place) FO_LAMBDA {
-    next.Fetch(rest - begin + place.offset);
-    const Pack value = LoadFloats<Pack>(tile + (rest - begin), place);
+  WalkTile(tensor, array, rest, end, [&](const FoTensor& known, Place to, Place from) FO_LAMBDA {
+    next.Fetch(rest - begin + from.offset);
+    const Pack value = LoadFloats<Pack>(tile + (rest - begin), from);
+    const Storage<Pack, true> storage(known, to, seed);
     array == kWeightArray ? storage.StoreWeight(value) : storage.StoreSlot(0, value);
   });
 }

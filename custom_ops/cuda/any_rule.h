@@ -1,9 +1,9 @@
-// A rule that is chosen at run time, among those without a probe.
+// A rule that is chosen at run time.
 //
-// The general form of a pass, with every type and source of gradient, is most of the code and of
-// the time to compile it. It is compiled once, for this rule. The branch is the same for each pack.
-// The CPU does without it: there the packs end up on the stack, and a sparse step takes twice as
-// long.
+// One kernel makes it for each tensor, whatever the rule, and the later kernels take it as their
+// own. It also serves the general form of Apply for all rules without a probe, as that form is most
+// of the code and of the time to compile it. The CPU does without it: there the packs end up on the
+// stack, and a sparse step takes twice as long.
 #ifndef FUSEDOPT_CUDA_ANY_RULE_H_
 #define FUSEDOPT_CUDA_ANY_RULE_H_
 
@@ -28,6 +28,21 @@ class OneOf<RuleList<Rules...>> {
     (void)((position++ == id_ && (Become<Rules>(step, index), true)) || ...);
   }
 
+  // `Rule` is the step's own, or this class.
+  template <class Rule>
+  FO_INLINE Rule As() const {
+    if constexpr (std::is_same_v<Rule, OneOf>) {
+      return *this;
+    } else {
+      union Copy {
+        FO_INLINE Copy() {}
+        Rule rule;
+      } copy;
+      memcpy(static_cast<void*>(&copy.rule), words_, sizeof(Rule));
+      return copy.rule;
+    }
+  }
+
   template <class V>
   FO_INLINE void Update(V& w, V g, V* slots, PerTensor tensor) const {
     int position = 0;
@@ -39,27 +54,18 @@ class OneOf<RuleList<Rules...>> {
 
  private:
   template <class Rule>
-  FO_INLINE void Become([[maybe_unused]] const FoStep& step, [[maybe_unused]] int64_t index) {
-    if constexpr (Rule::kProbing == Probing::kNone) {
-      static_assert(sizeof(Rule) <= sizeof(words_));
-      const Rule rule = MakeRule<Rule>(step, index);
-      memcpy(words_, &rule, sizeof(Rule));
-      slots_ = Rule::kSlots;
-      only_decays_ = kOnlyDecaysWeight<Rule>;
-    }
+  FO_INLINE void Become(const FoStep& step, int64_t index) {
+    static_assert(sizeof(Rule) <= sizeof(words_));
+    const Rule rule = MakeRule<Rule>(step, index);
+    memcpy(words_, &rule, sizeof(Rule));
+    slots_ = Rule::kSlots;
+    only_decays_ = kOnlyDecaysWeight<Rule>;
   }
 
   template <class Rule, class V>
   FO_INLINE void UpdateAs([[maybe_unused]] V& w, [[maybe_unused]] V g, [[maybe_unused]] V* slots,
                           [[maybe_unused]] PerTensor tensor) const {
-    if constexpr (Rule::kProbing == Probing::kNone) {
-      union Copy {
-        FO_INLINE Copy() {}
-        Rule rule;
-      } copy;
-      memcpy(static_cast<void*>(&copy.rule), words_, sizeof(Rule));
-      copy.rule.Update(w, g, slots, tensor);
-    }
+    if constexpr (Rule::kProbing == Probing::kNone) As<Rule>().Update(w, g, slots, tensor);
   }
 
   // Words and not a union of the rules, which compilers do not keep in registers.
@@ -70,22 +76,13 @@ class OneOf<RuleList<Rules...>> {
 
 using AnyRule = OneOf<AllRules>;
 
-template <>
-FO_INLINE AnyRule MakeRule<AnyRule>(const FoStep& step, int64_t index) {
-  return AnyRule(step, index);
-}
-
-// The pass to compile in the place of `Pass`, for the general form. It has the narrow formats.
+// The pass to compile in the place of `Pass`, for the general form.
 template <class Pass>
-struct General {
+struct WithAnyRule {
   using Type = Pass;
 };
 template <class Rule>
-struct General<Probe<Rule>> {
-  using Type = Probe<Rule, true>;
-};
-template <class Rule>
-struct General<Apply<Rule>> {
+struct WithAnyRule<Apply<Rule, true>> {
   using Type = Apply<std::conditional_t<Rule::kProbing == Probing::kNone, AnyRule, Rule>, true>;
 };
 

@@ -155,10 +155,35 @@ static __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) counts[own.job.first_partial + own.chunk] = total;
 }
 
+// A bit for each of one thread's neighbouring elements, so that few scans serve a chunk.
+struct Candidates {
+  static constexpr int kElements = 32;
+
+  uint32_t above, equal;
+};
+
+__device__ __forceinline__ Candidates CandidatesAt(const FoTensor& tensor, int64_t first,
+                                                   uint32_t least) {
+  using P = Pack<false>;
+  const int64_t left = tensor.size - first;
+  const int present = left < 0 ? 0 : left < Candidates::kElements ? left : Candidates::kElements;
+  P values[Candidates::kElements / kLanes];
+  FO_UNROLL for (int i = 0; i < Candidates::kElements; i += kLanes) {
+    const int count = present - i < kLanes ? present - i : kLanes;
+    values[i / kLanes] = P::Load(Residual(tensor), FO_FLOAT32, first + i, count);
+  }
+  Candidates found{};
+  FO_UNROLL for (int i = 0; i < Candidates::kElements; ++i) {
+    const uint32_t magnitude = Magnitude(values[i / kLanes].lanes[i % kLanes]);
+    found.above |= uint32_t{magnitude > least} << i;
+    found.equal |= uint32_t{magnitude == least && i < present} << i;
+  }
+  return found;
+}
+
 static __global__ void __launch_bounds__(kThreads, 1)
     WriteEntries(const __grid_constant__ FoStep step, const __grid_constant__ EntryBatch batch,
                  const Search* searches, const uint64_t* counts) {
-  using P = Pack<false>;
   const Assignment own = AssignmentOf(batch);
   const FoTensor& tensor = own.job.tensor;
   const int64_t begin = own.share.begin, end = own.share.end;
@@ -180,26 +205,24 @@ static __global__ void __launch_bounds__(kThreads, 1)
     const uint32_t above = counted >> 32, equal = counted;
     return above + (equal < ties ? equal : ties);
   };
-  static_assert(FO_SEGMENT % kChunkElements == 0 && kChunkElements % (kThreads * P::kLanes) == 0);
-  for (int64_t tile = begin; tile < end; tile += kThreads * P::kLanes) {
+  static_assert(FO_SEGMENT % kChunkElements == 0 &&
+                kChunkElements == kThreads * Candidates::kElements);
+  for (int64_t tile = begin; tile < end; tile += kChunkElements) {
     if (threadIdx.x == 0 && tile > 0 && tile % FO_SEGMENT == 0) {
       entries[tensor.entries + tile / FO_SEGMENT - 1] = kept(earlier);
     }
-    const int64_t offset = tile + threadIdx.x * P::kLanes, left = end - offset;
-    const int count = left < 0 ? 0 : left < P::kLanes ? left : P::kLanes;
-    const P values = count > 0 ? P::Load(Residual(tensor), FO_FLOAT32, offset, count) : P(0.0f);
-    uint64_t kinds[P::kLanes], sum = 0;
-    FO_UNROLL for (int i = 0; i < P::kLanes; ++i) {
-      sum += kinds[i] = i < count ? CountOf(Magnitude(values.lanes[i]), least) : 0;
-    }
-    const Scanned scanned = BlockScan(sum);
+    const int64_t first = tile + threadIdx.x * Candidates::kElements;
+    const Candidates found = CandidatesAt(tensor, first, least);
+    const Scanned scanned =
+        BlockScan(__popc(found.above) * kOneAbove + __popc(found.equal) * kOneEqual);
     uint64_t before = earlier + scanned.before;
-    FO_UNROLL for (int i = 0; i < P::kLanes; ++i) {
-      if (kinds[i] == kOneAbove ||
-          (kinds[i] == kOneEqual && static_cast<uint32_t>(before) < ties)) {
-        entries[kept(before)] = TakeEntry(step, tensor, offset + i);
+    for (uint32_t rest = found.above | found.equal; rest != 0; rest &= rest - 1) {
+      const int i = __ffs(rest) - 1;
+      const bool is_above = found.above >> i & 1;
+      if (is_above || static_cast<uint32_t>(before) < ties) {
+        entries[kept(before)] = TakeEntry(step, tensor, first + i);
       }
-      before += kinds[i];
+      before += is_above ? kOneAbove : kOneEqual;
     }
     earlier += scanned.total;
   }
@@ -223,13 +246,14 @@ int64_t ForEachEntryBatch(const FoStep& step, Launch launch) {
   for (int64_t i = 0; i < step.tensor_count; ++i) {
     const FoTensor& tensor = step.tensors[i];
     if (tensor.entries == 0) continue;
-    const int64_t per_chunk =
+    const int64_t wanted =
         step.stage == FO_SELECT
             ? kChunkElements * DivideUp(tensor.size, kChunkElements * kMaxSelectChunks)
             : DivideUp(tensor.size, DivideUp(tensor.entries, kEntriesPerScatterBlock));
+    const uint32_t per_chunk = std::min<int64_t>(wanted, int64_t{1} << 31);
     const int64_t chunks = DivideUp(tensor.size, per_chunk);
     const uint32_t index = i, first_partial = first_chunk;
-    filler.Add({{tensor, per_chunk, index, first_partial}, first_word}, chunks);
+    filler.Add({{tensor, per_chunk, 0, index, first_partial}, first_word}, chunks);
     first_word += WordsOfEntries(tensor.size, tensor.entries);
     first_chunk += chunks;
   }

@@ -1,59 +1,135 @@
-// Each pass is compiled several times. A kernel needs the registers of its worst case, so the
-// common tensors get kernels from which the rare cases are missing, and more threads to hide
-// latency.
+// Each pass is compiled in several forms, as a kernel needs the registers of its worst case.
+//
+// The fast forms take only whole and aligned packs, which is nearly all of a model's bytes. The
+// general form takes the rest: lazy rows, odd addresses and the ends of some tensors.
 #ifndef FUSEDOPT_CUDA_FORM_H_
 #define FUSEDOPT_CUDA_FORM_H_
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <type_traits>
+
 #include "cuda/pack.h"
+#include "rules/registry.h"
 #include "step/passes.h"
 
 namespace fusedopt::cuda {
 
-enum class Form {
-  kPlain,    // Aligned, with a dense gradient, all in float32.
-  kDense,    // Aligned, with a dense or accumulated gradient, in any type.
-  kGeneral,  // Any tensor: sparse, lazy, unaligned, narrow, or with no gradient.
+// A form's Assume changes nothing in a tensor that it takes, but lets the compiler know.
+struct General {
+  static constexpr bool kIsFast = false;
+
+  static FO_INLINE FoTensor Assume(FoTensor tensor) { return tensor; }
 };
 
-// Other passes take narrow tensors in every form.
-template <class Pass>
-constexpr bool kTouchesSlots = false;
+// It asks each pack for its formats.
+struct AnyFormats {
+  static constexpr bool kIsFast = true;
+
+  static bool Takes(const FoTensor&) { return true; }
+
+  static FO_INLINE FoTensor Assume(FoTensor tensor) {
+    tensor.flags &= ~FO_LAZY;
+    return tensor;
+  }
+};
+
+// With narrow state there are too few bytes to hide that asking. In bytes, a rule's second slot is
+// taken to be one that is never negative.
+template <FoSlotFormat kSlots, FoType kWeight, FoMasterFormat kMaster, bool kIsSparse>
+struct FixedFormats : AnyFormats {
+  static constexpr int kSecondSlot = kSlots == FO_SIGNED_BYTES ? FO_UNSIGNED_BYTES : kSlots;
+
+  static bool Takes(const FoTensor& tensor) {
+    const bool has_second = tensor.slots[1] != nullptr;
+    return tensor.slot_formats[0] == kSlots &&
+           (!has_second || tensor.slot_formats[1] == kSecondSlot) &&
+           tensor.weight_type == kWeight && tensor.master_format == kMaster &&
+           (kIsSparse ? tensor.source == FO_SPARSE : IsDense(tensor));
+  }
+
+  static FO_INLINE FoTensor Assume(FoTensor tensor) {
+    tensor.slot_formats[0] = kSlots, tensor.slot_formats[1] = kSecondSlot;
+    tensor.weight_type = kWeight, tensor.master_format = kMaster;
+    if (kMaster == FO_NO_MASTER) tensor.master = nullptr;
+    if (kMaster == FO_REMAINDER && !tensor.master) __builtin_unreachable();
+    tensor.source = kIsSparse ? FO_SPARSE : tensor.source == FO_DENSE ? FO_DENSE : FO_ACCUMULATED;
+    return AnyFormats::Assume(tensor);
+  }
+};
+
+template <FoSlotFormat kSlots, FoType kWeight = FO_FLOAT32,
+          FoMasterFormat kMaster = FO_WHOLE_MASTER>
+using Dense = FixedFormats<kSlots, kWeight, kMaster, false>;
+template <FoSlotFormat kSlots>
+using Table = FixedFormats<kSlots, FO_FLOAT32, FO_WHOLE_MASTER, true>;
+
+// A tensor goes to the first of these that takes it.
+template <class... Forms>
+struct FormList {
+  static int PositionOf(const FoTensor& tensor) {
+    int position = 0;
+    (void)((Forms::Takes(tensor) || (++position, false)) || ...);
+    return position;
+  }
+};
+
+// Only the common rules get fixed formats, as each kernel adds to the time of every install.
 template <class Rule>
-constexpr bool kTouchesSlots<Probe<Rule>> = true;
+constexpr bool kIsCommon = std::is_same_v<Rule, Adam<false>> || std::is_same_v<Rule, Momentum> ||
+                           std::is_same_v<Rule, Lion> || std::is_same_v<Rule, Lamb>;
+
 template <class Rule>
-constexpr bool kTouchesSlots<Apply<Rule>> = true;
+using FastFormsOf = std::conditional_t<
+    kIsCommon<Rule>,
+    FormList<Dense<FO_SIGNED_BYTES>, Dense<FO_SIGNED_BYTES, FO_BFLOAT16, FO_REMAINDER>,
+             Dense<FO_SIGNED_BYTES, FO_BFLOAT16, FO_NO_MASTER>, Table<FO_SIGNED_BYTES>,
+             Dense<FO_HALVES>, Dense<FO_HALVES, FO_BFLOAT16, FO_REMAINDER>,
+             Dense<FO_HALVES, FO_BFLOAT16, FO_NO_MASTER>, Table<FO_HALVES>, AnyFormats>,
+    FormList<AnyFormats>>;
+
+// The number of blocks that must fit a multiprocessor. Three leave a thread 80 registers, and four
+// 64. ptxas spills from a kernel that needs a few too many, but moves the tensor's constants to
+// the uniform registers in one that needs many more. So those just above 80 ask for four.
+template <class Pass, class Form>
+constexpr int kResidentBlocks = Form::kIsFast ? 3 : 1;
+template <class Rule>
+constexpr int kResidentBlocks<Apply<Rule, true>, AnyFormats> = kElementSlots<Rule> == 1 ? 4 : 3;
+template <>
+inline constexpr int kResidentBlocks<Apply<MomentumCorrection, true>, AnyFormats> = 4;
+template <bool kFactored>
+constexpr int kResidentBlocks<Probe<Adafactor<kFactored>, true>, AnyFormats> = 4;
+template <FoType kWeight, FoMasterFormat kMaster>
+constexpr int kResidentBlocks<Apply<Adam<false>, true>, Dense<FO_SIGNED_BYTES, kWeight, kMaster>> =
+    4;
 
 inline bool IsAligned(const FoTensor& tensor) {
-  const auto aligned = [](const void* array, int type = FO_FLOAT32) {
-    return type == FO_FLOAT32 ? IsAlignedFor<float4>(array) : IsAlignedFor<ushort4>(array);
+  const auto aligned = [](const void* array, int element_bytes) {
+    return reinterpret_cast<uintptr_t>(array) % (kLanes * element_bytes) == 0;
   };
-  for (const void* slot : tensor.slots) {
-    if (!aligned(slot)) return false;
+  for (int i = 0; i < FO_MAX_SLOTS; ++i) {
+    if (!aligned(tensor.slots[i], BytesOfSlot(tensor.slot_formats[i]))) return false;
   }
-  return aligned(tensor.weight, tensor.weight_type) && aligned(tensor.master) &&
-         aligned(tensor.gradient, tensor.gradient_type) && aligned(tensor.average) &&
-         aligned(tensor.accumulator, tensor.accumulator_type);
+  return aligned(tensor.weight, BytesOf(tensor.weight_type)) &&
+         aligned(tensor.master, tensor.master_format == FO_REMAINDER ? 2 : 4) &&
+         aligned(tensor.gradient, BytesOf(tensor.gradient_type)) && aligned(tensor.average, 4) &&
+         aligned(tensor.accumulator, BytesOf(tensor.accumulator_type));
 }
 
-template <class Pass>
-Form FormOf(const FoTensor& tensor) {
-  if (kTouchesSlots<Pass> && IsNarrow(tensor)) return Form::kGeneral;
-  const bool dense = tensor.source == FO_DENSE || tensor.source == FO_ACCUMULATED;
-  if (!dense || (tensor.flags & FO_LAZY) || !IsAligned(tensor)) return Form::kGeneral;
-  return IsPlain(tensor) ? Form::kPlain : Form::kDense;
+// Whether a fast form can take all chunks, but perhaps for the last.
+inline bool SuitsFastForms(Walk walk, const FoTensor& tensor) {
+  const bool straddles_rows = tensor.source == FO_SPARSE && tensor.row_size % kLanes != 0;
+  return walk == Walk::kElements && std::max(tensor.size, tensor.entries) <= kMaxWholeElements &&
+         !straddles_rows && IsAligned(tensor);
 }
 
-// Changes nothing in a tensor of that form, but lets the compiler know.
-template <Form kForm>
-FO_INLINE FoTensor Assume(FoTensor tensor) {
-  if (kForm == Form::kPlain) return Plain(tensor);
-  if (kForm == Form::kDense) {
-    tensor.source = tensor.source == FO_DENSE ? FO_DENSE : FO_ACCUMULATED;
-    tensor.flags &= ~FO_LAZY;
+// A block of bytes gets its scale by shuffles, which are quick only if the whole warp takes part.
+inline bool EndsWhole(const FoTensor& tensor) {
+  for (const int format : tensor.slot_formats) {
+    if (format >= FO_SIGNED_BYTES) return tensor.size % (kLanes * kWarpSize) == 0;
   }
-  return tensor;
+  return tensor.size % kLanes == 0;
 }
 
 }  // namespace fusedopt::cuda

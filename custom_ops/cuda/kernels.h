@@ -1,4 +1,4 @@
-// The kernels: one runs any pass of step/passes.h, and two add up what a pass returned.
+// The kernels: one runs any pass of step/passes.h, and two work between the passes.
 //
 // There are no atomics. Each sum is taken in an order that only the sizes decide.
 #ifndef FUSEDOPT_CUDA_KERNELS_H_
@@ -8,6 +8,7 @@
 
 #include <type_traits>
 
+#include "cuda/any_rule.h"
 #include "cuda/form.h"
 #include "cuda/plan.h"
 #include "rules/ftrl.h"
@@ -15,7 +16,7 @@
 
 namespace fusedopt::cuda {
 
-constexpr int kWarpSize = 32, kWarps = kThreads / kWarpSize;
+constexpr int kWarps = kThreads / kWarpSize;
 
 // How many members of its Partial a pass fills.
 template <class Pass>
@@ -25,11 +26,18 @@ inline constexpr int kSumsOf<Measure> = 1;
 template <class Rule, bool kNarrow>
 constexpr int kSumsOf<Probe<Rule, kNarrow>> = 2;
 
+// What all threads of a tensor's probe and update would otherwise compute alike.
+struct alignas(sizeof(Partial)) Prepared {
+  Scalars scalars;
+  AnyRule rule;
+};
+
 // Arrays in the scratch. Those for each tensor are null unless an earlier launch has filled them.
 struct Workspace {
   Partial* partials;        // For each chunk.
-  const Partial* measured;  // For each tensor.
-  const Partial* probed;    // For each tensor.
+  const Partial* measured;  // For each tensor, as are the rest.
+  const Partial* probed;
+  Prepared* prepared;
 };
 
 static_assert(sizeof(FoStep) + sizeof(Workspace) + sizeof(Batch) <= kMaxArgumentBytes);
@@ -77,57 +85,65 @@ __device__ __forceinline__ int JobOfBlock(const BatchOf<AnyJob>& batch) {
   return low;
 }
 
-template <class Pass, Form kForm>
-__device__ __forceinline__ Partial RunShare(const FoStep& step, FoTensor tensor, int64_t index,
-                                            Share share, const Sums& sums) {
-  constexpr bool kIsAligned = kForm == Form::kPlain || kForm == Form::kDense;
-  // With no regularizer this pass reads one array, and one load a thread is too few to keep the
-  // memory busy. Four overlap, once the branches on the weight and on the type are gone.
-  if constexpr (std::is_same_v<Pass, Measure> && kIsAligned) {
-    const auto unrolled = [&](const void* gradient, FoType type) FO_LAMBDA {
-      tensor.flags = 0, tensor.source = FO_DENSE;
-      tensor.gradient = gradient, tensor.gradient_type = type;
-      return Pass::template Run<Pack<true, 4>>(step, tensor, index, share, sums);
-    };
-    if (!(tensor.flags & (FO_PENALIZED | FO_REGULARIZED))) {
-      const bool accumulated = tensor.source == FO_ACCUMULATED;
-      const void* const gradient = accumulated ? tensor.accumulator : tensor.gradient;
-      const int type = accumulated ? tensor.accumulator_type : tensor.gradient_type;
-      if (type == FO_FLOAT32) return unrolled(gradient, FO_FLOAT32);
-      return type == FO_FLOAT16 ? unrolled(gradient, FO_FLOAT16) : unrolled(gradient, FO_BFLOAT16);
-    }
-  }
-  return Pass::template Run<Pack<kIsAligned>>(step, tensor, index, share, sums);
+__device__ __forceinline__ Sums SumsOf(const Workspace& workspace, int64_t index, double total) {
+  const Partial measured = workspace.measured ? workspace.measured[index] : Partial{};
+  const Partial probed = workspace.probed ? workspace.probed[index] : Partial{};
+  return {total, measured.first, probed.first, probed.second};
 }
 
-// The number of blocks that must fit a multiprocessor. Given none, ptxas picks one itself, and
-// spills to reach it. Three leave a thread 80 registers, too few for a third slot or FTRL's
-// powers.
+// The rule of a pass that has one.
 template <class Pass>
-constexpr int kPlainBlocks = 3;
-template <class Rule>
-constexpr int kPlainBlocks<Apply<Rule>> = kElementSlots<Rule> < 3 ? 3 : 2;
-template <>
-constexpr int kPlainBlocks<Apply<Ftrl>> = 2;
+struct RuleOf {
+  using Type = void;
+};
+template <template <class, bool> class Pass, class Rule>
+struct RuleOf<Pass<Rule, true>> {
+  using Type = Rule;
+};
 
-template <class Pass, Form kForm>
-__global__ void __launch_bounds__(kThreads, kForm == Form::kPlain ? kPlainBlocks<Pass> : 1)
+template <class Pass, class Form>
+__device__ __forceinline__ Partial RunShare(const FoStep& step, const Workspace& workspace,
+                                            const Job& job, Share share) {
+  using P = Pack<Form::kIsFast>;
+  using Rule = typename RuleOf<Pass>::Type;
+  FoTensor tensor = Form::Assume(job.tensor);
+  const Sums sums = SumsOf(workspace, job.index, *step.square_sum);
+  if constexpr (!std::is_void_v<Rule>) {
+    const Prepared& prepared = workspace.prepared[job.index];
+    const Rule rule = prepared.rule.As<Rule>();
+    return Pass::template RunWith<P>(rule, prepared.scalars, tensor, share, sums);
+  } else {
+    // With no regularizer this pass reads one array, and one load a thread is too few to keep the
+    // memory busy. Eight overlap, once the branches on the weight and on the type are gone.
+    if constexpr (std::is_same_v<Pass, Measure> && Form::kIsFast) {
+      const auto unrolled = [&](FoType type) FO_LAMBDA {
+        tensor.gradient = DenseGradient(tensor), tensor.gradient_type = type;
+        tensor.flags = 0, tensor.source = FO_DENSE;
+        return Pass::template Run<Pack<true, 8>>(step, tensor, job.index, share, sums);
+      };
+      if (IsDense(tensor) && !(tensor.flags & (FO_PENALIZED | FO_REGULARIZED))) {
+        const int type = DenseType(tensor);
+        if (type == FO_FLOAT32) return unrolled(FO_FLOAT32);
+        return type == FO_FLOAT16 ? unrolled(FO_FLOAT16) : unrolled(FO_BFLOAT16);
+      }
+    }
+    return Pass::template Run<P>(step, tensor, job.index, share, sums);
+  }
+}
+
+template <class Pass, class Form>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Pass, Form>)
     RunPass(const __grid_constant__ FoStep step, const Workspace workspace,
             const __grid_constant__ Batch batch) {
   const int position = JobOfBlock(batch);
   const Job& job = batch.jobs[position];
-  const FoTensor tensor = Assume<kForm>(job.tensor);
-
-  const int64_t chunk = blockIdx.x - batch.first_block[position];
-  const int64_t items = ExtentOf(Pass::WalkOf(step, tensor), tensor).items;
-  const int64_t begin = chunk * job.items_per_chunk, end = begin + job.items_per_chunk;
+  const Walk walk = Form::kIsFast ? Walk::kElements : Pass::WalkOf(step, job.tensor);
+  const int64_t items = ExtentOf(walk, job.tensor).items;
+  const uint32_t chunk = job.first_chunk + blockIdx.x - batch.first_block[position];
+  const int64_t begin = int64_t{chunk} * job.items_per_chunk, end = begin + job.items_per_chunk;
   const Share share{begin, end < items ? end : items, static_cast<int>(threadIdx.x), kThreads};
 
-  const Partial measured = workspace.measured ? workspace.measured[job.index] : Partial{};
-  const Partial probed = workspace.probed ? workspace.probed[job.index] : Partial{};
-  const Sums sums{*step.square_sum, measured.first, probed.first, probed.second};
-
-  [[maybe_unused]] const Partial mine = RunShare<Pass, kForm>(step, tensor, job.index, share, sums);
+  [[maybe_unused]] const Partial mine = RunShare<Pass, Form>(step, workspace, job, share);
   if constexpr (kSumsOf<Pass> > 0) {
     const Partial sum = BlockSum<kSumsOf<Pass>>(mine);
     if (threadIdx.x == 0) workspace.partials[job.first_partial + chunk] = sum;
@@ -142,13 +158,22 @@ static __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-// One block. The later passes read the result too.
-static __global__ void __launch_bounds__(kThreads)
-    WriteSquareSum(const __grid_constant__ FoStep step, const Partial* partials, int64_t count) {
-  const double measured = SumRange<1>(partials, 0, count).first;
-  if (threadIdx.x != 0) return;
-  const bool given = step.given_square_sum && step.stage != FO_ACCUMULATE && ClosesWindow(step);
-  *step.square_sum = given ? *step.given_square_sum : measured;
+// One block, which adds up Measure's `count` partials into the step's result. With that it
+// prepares each tensor, if the workspace has a place for them.
+static __global__ void __launch_bounds__(kThreads, 1)
+    Prepare(const __grid_constant__ FoStep step, const Workspace workspace, int64_t count) {
+  __shared__ double total;
+  const double measured = SumRange<1>(workspace.partials, 0, count).first;
+  if (threadIdx.x == 0) {
+    const bool given = step.given_square_sum && step.stage != FO_ACCUMULATE && ClosesWindow(step);
+    *step.square_sum = total = given ? *step.given_square_sum : measured;
+  }
+  if (!workspace.prepared) return;
+  __syncthreads();
+  for (int64_t index = threadIdx.x; index < step.tensor_count; index += kThreads) {
+    const Sums sums = SumsOf(workspace, index, total);
+    workspace.prepared[index] = {Scalars(step, index, sums), AnyRule(step, index)};
+  }
 }
 
 }  // namespace fusedopt::cuda

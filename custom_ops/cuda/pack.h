@@ -11,9 +11,11 @@
 
 #include "rules/power.h"
 #include "step/half.h"
-#include "step/walk.h"
+#include "step/storage.h"
 
 namespace fusedopt::cuda {
+
+constexpr int kLanes = 4, kWarpSize = 32;
 
 // Every GPU converts float16 in one instruction.
 FO_INLINE float WidenHalf(uint16_t bits) {
@@ -37,11 +39,11 @@ FO_INLINE bool IsAlignedFor(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
 }
 
-// With kAligned the caller vouches for every address. Without, each access tests its own: a view
-// into a larger buffer, or a row of odd length, is moved element by element.
-template <bool kAligned, int kRound = 1>
+// With kWhole the caller vouches for whole and aligned packs. Without, each access tests its own: a
+// tail, a view into a larger buffer, or a row of odd length is moved element by element.
+template <bool kWhole, int kRound = 1>
 struct Pack {
-  static constexpr int kLanes = 4, kTeam = 32;
+  static constexpr int kLanes = cuda::kLanes, kTeam = kWarpSize;
 
   Pack() = default;
   FO_INLINE Pack(float value) : lanes{value, value, value, value} {}
@@ -104,14 +106,14 @@ struct Pack {
     return pack;
   }
 
-  // Four neighbouring threads hold a block. The others of their warp may have left the loop.
+  // Four neighbouring threads hold a block. Unless kWhole, the others of their warp may have left.
   FO_INLINE Pack LargestInBlock() const {
     float largest = fmaxf(fmaxf(lanes[0], lanes[1]), fmaxf(lanes[2], lanes[3]));
 #if defined(__CUDA_ARCH__) || !defined(__CUDACC__)
     static_assert(FO_BLOCK == 4 * kLanes);
-    const unsigned four = 0xfu << (threadIdx.x & 28);
-    largest = fmaxf(largest, __shfl_xor_sync(four, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(four, largest, 2));
+    const unsigned present = kWhole ? ~0u : 0xfu << (threadIdx.x & 28);
+    largest = fmaxf(largest, __shfl_xor_sync(present, largest, 1));
+    largest = fmaxf(largest, __shfl_xor_sync(present, largest, 2));
 #endif
     return largest;
   }
@@ -128,20 +130,33 @@ struct Pack {
     return sum;
   }
 
+  // In float32, as most GPUs have a 64th of its speed in float64. By Blue's method it sums at three
+  // scales, of which one neither overflows nor underflows. The usual one is compensated.
   class SquareSum {
    public:
     FO_INLINE void Add(Pack pack, int count) {
+      float squares = -excess_;
       FO_UNROLL for (int i = 0; i < kLanes; ++i) {
-        // The square is exact in float64, so fusing changes no bit and halves the float64 work.
-        const double lane = i < count ? pack.lanes[i] : 0.0f;
-        total_ = fma(lane, lane, total_);
+        const float lane = i < count ? pack.lanes[i] : 0.0f;
+        const float shrunk = lane * (1 / kScale), grown = lane * kScale;
+        squares = fmaf(lane, lane, squares);
+        of_large_ = fmaf(shrunk, shrunk, of_large_);
+        of_small_ = fmaf(grown, grown, of_small_);
       }
+      const float total = total_ + squares;
+      excess_ = (total - total_) - squares;
+      total_ = total;
     }
 
-    FO_INLINE double Total() const { return total_; }
+    FO_INLINE double Total() const {
+      constexpr double kSquaredScale = double{kScale} * kScale;
+      if (total_ < 0x1p-60f) return of_small_ * (1 / kSquaredScale);
+      return total_ < 0x1p100f ? total_ : of_large_ * kSquaredScale;
+    }
 
    private:
-    double total_ = 0;
+    static constexpr float kScale = 0x1p80f;
+    float total_ = 0, excess_ = 0, of_large_ = 0, of_small_ = 0;
   };
 
 #define FO_PACK_OPERATOR(op)                                           \
@@ -212,7 +227,7 @@ struct Pack {
 
   template <class Vector>
   static FO_INLINE bool IsOneAccess(const void* address, int count) {
-    return count == kLanes && (kAligned || IsAlignedFor<Vector>(address));
+    return kWhole || (count == kLanes && IsAlignedFor<Vector>(address));
   }
 
   template <class Vector, class Element>
@@ -241,8 +256,55 @@ struct Pack {
 
 namespace fusedopt {
 
-template <bool kAligned, int kRound>
-constexpr int kPacksPerRound<cuda::Pack<kAligned, kRound>> = kRound;
+template <int kRound>
+constexpr bool kOnlyWholePacks<cuda::Pack<true, kRound>> = true;
+template <int kRound>
+constexpr int kPacksPerRound<cuda::Pack<true, kRound>> = kRound;
+
+// Loads at once, into registers that nothing reads until the value is taken.
+template <int kRound>
+class Fetched<cuda::Pack<true, kRound>> {
+  using P = cuda::Pack<true, kRound>;
+
+ public:
+  FO_INLINE void Fetch(const void* data, int element_bytes, Place place) {
+    const char* from = static_cast<const char*>(data) + place.offset * uint32_t(element_bytes);
+    if (element_bytes == 4) {
+      const uint4 four = *reinterpret_cast<const uint4*>(from);
+      words_[0] = four.x, words_[1] = four.y, words_[2] = four.z, words_[3] = four.w;
+    } else if (element_bytes == 2) {
+      const uint2 two = *reinterpret_cast<const uint2*>(from);
+      words_[0] = two.x, words_[1] = two.y;
+    } else {
+      words_[0] = *reinterpret_cast<const uint32_t*>(from);
+    }
+  }
+
+  FO_INLINE void FetchScale(const uint8_t* scale) { scale_ = *scale; }
+
+  FO_INLINE P Values(const void* data, int type, Place place) const {
+    if (type == FO_FLOAT32) return Bits<uint32_t>(data, place);
+    if (type == FO_BFLOAT16)
+      return P::FromLanes([&](int i) { return WidenBfloat16(At<uint16_t>(i)); });
+    return P::FromLanes([&](int i) { return cuda::WidenHalf(At<uint16_t>(i)); });
+  }
+
+  template <class Unsigned>
+  FO_INLINE P Bits(const void*, Place) const {
+    return P::FromLanes([&](int i) { return BitCast<float>(uint32_t{At<Unsigned>(i)}); });
+  }
+
+  FO_INLINE uint32_t Scale(const uint8_t*) const { return scale_; }
+
+ private:
+  template <class Unsigned>
+  FO_INLINE Unsigned At(int lane) const {
+    const int byte = lane * sizeof(Unsigned);
+    return words_[byte / 4] >> (byte % 4 * 8);
+  }
+
+  uint32_t words_[cuda::kLanes], scale_ = 0;
+};
 
 }  // namespace fusedopt
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cuda/form.h"
 #include "step/passes.h"
 
 namespace fusedopt::cuda {
@@ -28,9 +29,10 @@ constexpr int kMaxArgumentBytes = CUDART_VERSION >= 12010 ? 32764 : 4096;
 // One tensor's part in a pass.
 struct Job {
   FoTensor tensor;
-  int64_t items_per_chunk;
   // Of 32 bits, which fits BERT-large into two launches.
-  uint32_t index;  // In the step.
+  uint32_t items_per_chunk;
+  uint32_t first_chunk;  // Of the tensor's, in this launch.
+  uint32_t index;        // In the step.
   uint32_t first_partial;
 };
 
@@ -79,7 +81,7 @@ struct Segments {
 
 inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-inline int64_t ItemsPerChunk(Extent extent) {
+inline uint32_t ItemsPerChunk(Extent extent) {
   const int64_t least = DivideUp(kChunkElements, extent.item_size);
   return least * std::max<int64_t>(DivideUp(extent.items, least * kMaxChunksPerTensor), 1);
 }
@@ -91,7 +93,10 @@ class Plan {
   using WalkOf = Walk (*)(const FoStep&, const FoTensor&);
 
   Plan(const FoStep& step, WalkOf walk_of)
-      : step_(step), items_per_chunk_(step.tensor_count), first_chunk_(step.tensor_count + 1) {
+      : step_(step),
+        walk_of_(walk_of),
+        items_per_chunk_(step.tensor_count),
+        first_chunk_(step.tensor_count + 1) {
     for (int64_t i = 0; i < step.tensor_count; ++i) {
       const Extent extent = ExtentOf(walk_of(step, step.tensors[i]), step.tensors[i]);
       items_per_chunk_[i] = ItemsPerChunk(extent);
@@ -101,15 +106,28 @@ class Plan {
 
   int64_t chunk_count() const { return first_chunk_.back(); }
 
-  // Calls launch(batch, blocks) until it has had all tensors that have work, and that it `takes`.
-  template <class Takes, class Launch>
-  void ForEachBatch(Takes takes, Launch launch) const {
+  // A tensor's chunks [first, end).
+  struct Range {
+    uint32_t first, end;
+  };
+
+  uint32_t Chunks(int64_t index) const { return first_chunk_[index + 1] - first_chunk_[index]; }
+
+  // How many of the tensor's first chunks a fast form can take.
+  uint32_t FastChunks(int64_t index) const {
+    const FoTensor& tensor = step_.tensors[index];
+    if (!SuitsFastForms(walk_of_(step_, tensor), tensor)) return 0;
+    return EndsWhole(tensor) ? Chunks(index) : Chunks(index) - 1;
+  }
+
+  // Calls launch(batch, blocks) until it has had range_of(index) of each tensor.
+  template <class RangeOf, class Launch>
+  void ForEachBatch(RangeOf range_of, Launch launch) const {
     BatchFiller<Job, Launch> filler(launch);
-    for (int64_t i = 0; i < step_.tensor_count; ++i) {
-      const int64_t chunks = first_chunk_[i + 1] - first_chunk_[i];
-      if (chunks == 0 || !takes(step_.tensors[i])) continue;
-      const uint32_t index = i, first_partial = first_chunk_[i];
-      filler.Add({step_.tensors[i], items_per_chunk_[i], index, first_partial}, chunks);
+    for (uint32_t i = 0; i < step_.tensor_count; ++i) {
+      const auto [first, end] = range_of(i);
+      if (first == end) continue;
+      filler.Add({step_.tensors[i], items_per_chunk_[i], first, i, first_chunk_[i]}, end - first);
     }
     filler.Flush();
   }
@@ -127,7 +145,8 @@ class Plan {
 
  private:
   const FoStep& step_;
-  std::vector<int64_t> items_per_chunk_, first_chunk_;
+  const WalkOf walk_of_;
+  std::vector<uint32_t> items_per_chunk_, first_chunk_;
 };
 
 }  // namespace fusedopt::cuda

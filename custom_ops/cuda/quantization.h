@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   using C = Codes<kBits>;
   const int position = JobOfBlock(batch);
   const CodeJob& job = batch.jobs[position];
-  const int64_t begin = (blockIdx.x - batch.first_block[position]) * job.items_per_chunk;
+  const int64_t begin = int64_t{blockIdx.x - batch.first_block[position]} * job.items_per_chunk;
   const int64_t blocks = 2 * GroupsOf(job.tensor.size);
   const int64_t end = begin + job.items_per_chunk < blocks ? begin + job.items_per_chunk : blocks;
   for (int64_t first = begin; first < end; first += kThreads / C::kWords) {
@@ -107,8 +107,8 @@ void LaunchCodes(const FoStep& step, Stream& stream) {
     const FoTensor& tensor = step.tensors[index];
     const int64_t blocks = 2 * GroupsOf(tensor.size);
     if (tensor.bits == kBits && blocks > 0) {
-      const int64_t per_chunk = ItemsPerChunk({blocks, kCodeBlock});
-      filler.Add({{tensor, per_chunk, index, 0}, first_word, first_value},
+      const uint32_t per_chunk = ItemsPerChunk({blocks, kCodeBlock});
+      filler.Add({{tensor, per_chunk, 0, index, 0}, first_word, first_value},
                  DivideUp(blocks, per_chunk));
     }
     first_word += WordsOfCodes(tensor.size, tensor.bits), first_value += blocks * kCodeBlock;

@@ -1,8 +1,8 @@
 // Runs a step on a GPU: the order of the launches, and the scratch between them.
 #include <algorithm>
+#include <functional>
 #include <string>
 
-#include "cuda/any_rule.h"
 #include "cuda/compression.h"
 #include "cuda/kernels.h"
 #include "cuda/plan.h"
@@ -15,8 +15,16 @@
 namespace fusedopt::cuda {
 namespace {
 
-// The scratch is an array of Partial: two for each tensor, then one for each chunk of a pass.
-// The sums of sparse runs follow it.
+bool RunsRule(const FoStep& step) {
+  return step.stage == FO_UPDATE || step.stage == FO_PROBE_PIECES || step.stage == FO_APPLY_PIECES;
+}
+
+// The scratch is an array of Partial: two for each tensor, then room to prepare each tensor, then
+// one for each chunk of a pass. The sums of sparse runs follow it.
+int64_t TensorPartials(const FoStep& step) {
+  return step.tensor_count * (2 + (RunsRule(step) ? sizeof(Prepared) / sizeof(Partial) : 0));
+}
+
 int64_t ScratchPartials(const FoStep& step) {
   int64_t chunks = 0;
   if (NeedsMeasure(step)) chunks = Plan(step, Measure::WalkOf).chunk_count();
@@ -27,7 +35,7 @@ int64_t ScratchPartials(const FoStep& step) {
       chunks = std::max(chunks, Plan(step, Probe<Rule>::WalkOf).chunk_count());
     }
   });
-  return 2 * step.tensor_count + chunks;
+  return TensorPartials(step) + chunks;
 }
 
 class Runner {
@@ -38,7 +46,10 @@ class Runner {
         stream_(stream),
         measured_(scratch),
         probed_(scratch + step.tensor_count),
-        workspace_{scratch + 2 * step.tensor_count, nullptr, nullptr} {
+        workspace_{scratch + TensorPartials(step), nullptr, nullptr, nullptr} {
+    if (RunsRule(step)) {
+      workspace_.prepared = reinterpret_cast<Prepared*>(scratch + 2 * step.tensor_count);
+    }
     step_.tensors = tensors_.data();
     // The passes read it from memory. Where it is not the result, this part of the scratch is free.
     if (!step_.square_sum) step_.square_sum = &probed_->first;
@@ -47,19 +58,19 @@ class Runner {
   void RunOnPieces() {
     Partial* const sums = reinterpret_cast<Partial*>(step_.sums);
     const Partial* const given = reinterpret_cast<const Partial*>(step_.given_sums);
-    stream_.Launch(WriteSquareSum, 1, kThreads, step_, workspace_.partials, int64_t{0});
+    if (RunsRule(step_)) workspace_.measured = given;
+    stream_.Launch(Prepare, 1, kThreads, step_, workspace_, int64_t{0});
     if (step_.stage == FO_MEASURE_PIECES) {
       SumByTensor(LaunchPass<Measure>(), sums);
       return;
     }
-    workspace_.measured = given;
     AllRules::Visit(step_.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
       if (step_.stage == FO_APPLY_PIECES) {
         workspace_.probed = given + step_.tensor_count;
-        LaunchPass<Apply<Rule>>();
+        LaunchPass<Apply<Rule, true>>();
       } else if constexpr (Rule::kProbing != Probing::kNone) {
-        SumByTensor(LaunchPass<Probe<Rule>>(), sums);
+        SumByTensor(LaunchPass<Probe<Rule, true>>(), sums);
       } else {
         SumByTensor(Plan(step_, [](const FoStep&, const FoTensor&) { return Walk::kNothing; }),
                     sums);
@@ -69,7 +80,7 @@ class Runner {
 
   void Run() {
     const int64_t partials = NeedsMeasure(step_) ? MeasureGradients() : 0;
-    stream_.Launch(WriteSquareSum, 1, kThreads, step_, workspace_.partials, partials);
+    stream_.Launch(Prepare, 1, kThreads, step_, workspace_, partials);
     if (step_.stage == FO_ACCUMULATE) LaunchPass<Accumulate>();
     if (step_.stage == FO_SCATTER) Scatter(step_, stream_);
     if (step_.stage != FO_UPDATE) return;
@@ -80,6 +91,8 @@ class Runner {
   }
 
  private:
+  using Kernel = void (*)(FoStep, Workspace, Batch);
+
   // Returns the number of partials that it leaves.
   int64_t MeasureGradients() {
     const Plan plan = LaunchPass<Measure>();
@@ -98,32 +111,44 @@ class Runner {
       LaunchGeneral<MultiplyFactors>();
     }
     if constexpr (Rule::kProbing != Probing::kNone) {
-      workspace_.probed = SumByTensor(LaunchPass<Probe<Rule>>(), probed_);
+      workspace_.probed = SumByTensor(LaunchPass<Probe<Rule, true>>(), probed_);
     }
-    LaunchPass<Apply<Rule>>();
+    LaunchPass<Apply<Rule, true>>();
   }
 
   template <class Pass>
   Plan LaunchPass() {
     Plan plan(step_, Pass::WalkOf);
-    LaunchForm<Pass, Form::kPlain>(plan, FormOf<Pass>);
-    LaunchForm<Pass, Form::kDense>(plan, FormOf<Pass>);
-    LaunchForm<typename General<Pass>::Type, Form::kGeneral>(plan, FormOf<Pass>);
+    LaunchFast<Pass>(plan, FastFormsOf<typename RuleOf<Pass>::Type>{});
+    LaunchChunks(RunPass<typename WithAnyRule<Pass>::Type, General>, plan, [&](int64_t index) {
+      return Plan::Range{plan.FastChunks(index), plan.Chunks(index)};
+    });
     return plan;
+  }
+
+  template <class Pass, class... Forms>
+  void LaunchFast(const Plan& plan, FormList<Forms...> forms) {
+    const Kernel kernels[] = {RunPass<Pass, Forms>...};
+    for (int position = 0; position < int{sizeof...(Forms)}; ++position) {
+      LaunchChunks(kernels[position], plan, [&](int64_t index) {
+        const bool takes = forms.PositionOf(step_.tensors[index]) == position;
+        return Plan::Range{0, takes ? plan.FastChunks(index) : 0};
+      });
+    }
   }
 
   // For a pass that dense tensors seldom take, or that gains nothing by their alignment.
   template <class Pass>
   void LaunchGeneral() {
-    const auto general = [](const FoTensor&) { return Form::kGeneral; };
-    LaunchForm<Pass, Form::kGeneral>(Plan(step_, Pass::WalkOf), general);
+    const Plan plan(step_, Pass::WalkOf);
+    LaunchChunks(RunPass<Pass, General>, plan,
+                 [&](int64_t index) { return Plan::Range{0, plan.Chunks(index)}; });
   }
 
-  template <class Pass, Form kForm>
-  void LaunchForm(const Plan& plan, Form (*form_of)(const FoTensor&)) {
-    const auto takes = [&](const FoTensor& each) { return form_of(each) == kForm; };
-    plan.ForEachBatch(takes, [&](const Batch& batch, unsigned blocks) {
-      stream_.Launch(RunPass<Pass, kForm>, blocks, kThreads, step_, workspace_, batch);
+  void LaunchChunks(Kernel kernel, const Plan& plan,
+                    const std::function<Plan::Range(int64_t)>& range_of) {
+    plan.ForEachBatch(range_of, [&](const Batch& batch, unsigned blocks) {
+      stream_.Launch(kernel, blocks, kThreads, step_, workspace_, batch);
     });
   }
 

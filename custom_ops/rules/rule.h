@@ -27,10 +27,12 @@
 #define FO_INLINE __host__ __device__ __forceinline__
 #define FO_LAMBDA
 #define FO_UNROLL _Pragma("unroll")
+#define FO_NO_UNROLL _Pragma("unroll 1")
 #else
 #define FO_INLINE inline __attribute__((always_inline))
 #define FO_LAMBDA __attribute__((always_inline))
 #define FO_UNROLL _Pragma("GCC unroll 16")
+#define FO_NO_UNROLL
 #endif
 
 // Python asks for these names, so their order is written nowhere else.

@@ -58,7 +58,7 @@ class FinishedGradient {
  public:
   FO_INLINE FinishedGradient(const FoStep& step, const FoTensor& tensor, int64_t index,
                              const Sums& sums)
-      : regularize_(step, tensor, index), clip_(step, sums) {}
+      : regularize_(Regularizers(step, index), tensor), clip_(step, sums) {}
 
   template <class P>
   FO_INLINE P Read(const FoTensor& tensor, int64_t offset, int count) const {

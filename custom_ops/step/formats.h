@@ -21,6 +21,35 @@ FO_INLINE typename FloatsOf<W>::Type AsFloats(W bits) {
 
 constexpr uint32_t kSignBit = 0x80000000, kQuietNan = 0x7fc00000;
 
+// A GPU takes this with no instruction of its own, and the next two in one each.
+template <class W>
+FO_INLINE typename FloatsOf<W>::Type Absolute(W bits) {
+#ifdef __CUDA_ARCH__
+  return fabsf(AsFloats(bits));
+#else
+  return AsFloats(bits & ~kSignBit);
+#endif
+}
+
+// Of floats, where `b` is NaN only if `a` is.
+template <class F>
+FO_INLINE F Larger(F a, F b) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+template <class F>
+FO_INLINE F Smaller(F a, F b) {
+#ifdef __CUDA_ARCH__
+  return fminf(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 // MurmurHash3's finalizer.
 FO_INLINE uint32_t Mix(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6b;
@@ -52,15 +81,15 @@ FO_INLINE W RandomBits(W counter) {
 // Moves a magnitude to where float32's upper bits are those of a small float, whose least normal
 // number is `least`. That takes no denormal, which a thread may flush.
 template <class W>
-FO_INLINE W Lifted(W magnitude, W least) {
-  const auto a = AsFloats(magnitude), n = AsFloats(least);
-  return BitCast<W>(a + (a > n ? a : n));
+FO_INLINE W Lifted(W bits, W least) {
+  const auto a = Absolute(bits), n = AsFloats(least);
+  return BitCast<W>(a + Larger(a, n));
 }
 
 template <class W>
 FO_INLINE W Lowered(W lifted, W least) {
   const auto half = AsFloats(lifted) * 0.5f, rest = AsFloats(lifted) - AsFloats(least);
-  return BitCast<W>(half < rest ? half : rest);
+  return BitCast<W>(Smaller(half, rest));
 }
 
 // These two round up with the chance that makes the result unbiased, and return a float32.
@@ -72,7 +101,7 @@ FO_INLINE W RoundedToBfloat16(W bits, W random) {
 template <class W>
 FO_INLINE W RoundedToFloat16(W bits, W random) {
   const W least = W{} + BitCast<uint32_t>(0x1p-14f);
-  const W lifted = (Lifted(bits & ~kSignBit, least) + (random >> 19)) & 0xffffe000;
+  const W lifted = (Lifted(bits, least) + (random >> 19)) & 0xffffe000;
   return AsFloats(bits) == AsFloats(bits) ? Lowered(lifted, least) | (bits & kSignBit) : bits;
 }
 
@@ -104,8 +133,7 @@ struct Byte {
 
   template <class W>
   static FO_INLINE W FiniteMagnitude(W bits) {
-    const W magnitude = bits & ~kSignBit;
-    return AsFloats(magnitude) <= kLargest ? magnitude : W{};
+    return Absolute(bits) <= kLargest ? BitCast<W>(Absolute(bits)) : W{};
   }
 
   // The smallest that leaves room to round `largest` up. So stored values are stored again exactly.
@@ -121,19 +149,25 @@ struct Byte {
   }
 
   template <class W>
-  static FO_INLINE W EncodeFinite(W bits, W least, W random) {
-    const W magnitude = bits & ~kSignBit;
-    const W code = (Lifted(magnitude, least) - least + (random >> 12)) >> 20;
-    if (kSigned) return code | SignCode(bits);
+  static FO_INLINE W CodeOfMagnitude(W bits, W least, W random) {
+    const W code = (Lifted(bits, least) - least + (random >> 12)) >> 20;
+    if (kSigned) return code;
     // Rules divide by these, so what is positive stays so.
-    const W one = W{} + 1, least_code = magnitude < one ? magnitude : one;
+    const W magnitude = bits & ~kSignBit, one = W{} + 1,
+            least_code = magnitude < one ? magnitude : one;
     return code > least_code ? code : least_code;
   }
 
   template <class W>
+  static FO_INLINE W EncodeFinite(W bits, W least, W random) {
+    return CodeOfMagnitude(bits, least, random) | SignCode(bits);
+  }
+
+  // This and Decode compute both cases and pick one, as a branch for each lane costs a GPU more.
+  template <class W>
   static FO_INLINE W Encode(W bits, W least, W random) {
-    return AsFloats(bits & ~kSignBit) <= kLargest ? EncodeFinite(bits, least, random)
-                                                  : SignCode(bits) | kNotFinite;
+    const W finite = CodeOfMagnitude(bits, least, random);
+    return (Absolute(bits) <= kLargest ? finite : W{} + kNotFinite) | SignCode(bits);
   }
 
   template <class W>
@@ -142,14 +176,20 @@ struct Byte {
   }
 
   template <class W>
+  static FO_INLINE W LiftedCode(W byte, W least) {
+    return (CodeOf(byte) << 20) + least;
+  }
+
+  template <class W>
   static FO_INLINE W DecodeFinite(W byte, W least) {
-    const W bits = Lowered((CodeOf(byte) << 20) + least, least);
+    const W bits = Lowered(LiftedCode(byte, least), least);
     return kSigned ? bits | ((byte << 24) & kSignBit) : bits;
   }
 
   template <class W>
   static FO_INLINE W Decode(W byte, W least) {
-    return CodeOf(byte) == kNotFinite ? W{} + kQuietNan : DecodeFinite(byte, least);
+    const W finite = DecodeFinite(byte, least), limit = LiftedCode(W{} + kNotFinite, least);
+    return AsFloats(LiftedCode(byte, least)) < AsFloats(limit) ? finite : W{} + kQuietNan;
   }
 };
 

@@ -61,13 +61,16 @@ struct Accumulate {
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums&) {
     const Walk walk = WalkOf(step, tensor);
-    const Regularize regularize(step, tensor, index);
+    const Regularize regularize(Regularizers(step, index), tensor);
     const int type = tensor.accumulator_type;
     // Counted down from the top, so that no update has a micro-step's random bits.
     const uint32_t seed = type == FO_FLOAT32 ? 0 : TensorSeed(~*step.micro_step, tensor.key);
     WalkPacks<P>(walk, tensor, share, [&](Place place) FO_LAMBDA {
+      const bool adds = !(tensor.flags & FO_REPLACES);
+      Fetched<P> accumulator;
+      if (adds) accumulator.Fetch(tensor.accumulator, BytesOf(type), place);
       P sum = regularize.Read<P>(tensor, place);
-      if (!(tensor.flags & FO_REPLACES)) sum = LoadAccumulator<P>(tensor, place) + sum;
+      if (adds) sum = accumulator.Values(tensor.accumulator, type, place) + sum;
       if (type != FO_FLOAT32) sum = RoundedPack(sum, type, RandomPack<P>(place.offset, seed, 0));
       StoreAccumulator(tensor, place, sum);
     });
@@ -103,13 +106,29 @@ struct Measure {
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums&) {
     if (!ClosesWindow(step) || !IsActive(step, index)) return {};
-    const Regularize regularize(step, tensor, index);
+    const Regularize regularize(Regularizers(step, index), tensor);
     typename P::SquareSum sum;
     WalkPacks<P>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
       sum.Add(regularize.Read<P>(tensor, place), place.count);
     });
     return {sum.Total(), 0};
   }
+};
+
+// What a rule takes of one pack, all fetched at once.
+template <class P, bool kNarrow>
+struct Operands {
+  FO_INLINE Operands(const FoTensor& tensor, Place place, int slot_count, bool with_gradient) {
+    if (with_gradient) gradient.Fetch(tensor, place);
+    weight.Fetch(tensor, place);
+    FO_UNROLL for (int i = 0; i < FO_MAX_SLOTS; ++i) {
+      if (i < slot_count) slots[i].Fetch(tensor, i, place);
+    }
+  }
+
+  FetchedGradient<P> gradient;
+  FetchedWeight<P, kNarrow> weight;
+  FetchedSlot<P, kNarrow> slots[FO_MAX_SLOTS];
 };
 
 // Returns the square sums {weight, direction}.
@@ -125,21 +144,30 @@ struct Probe {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
-    if (!ClosesWindow(step) || !IsActive(step, index) || IsSkipped(step, sums)) return {};
-    if (Rule::kProbing == Probing::kReadOnly && !MayAdapt(step, index)) return {};
-    const Rule rule = MakeRule<Rule>(step, index);
-    const Regularize regularize(step, tensor, index);
-    const Clip clip(step, sums);
-    const float decay = WeightDecay(step, tensor, index);
+    return RunWith<P>(MakeRule<Rule>(step, index), Scalars(step, index, sums), tensor, share, sums);
+  }
+
+  template <class P>
+  static FO_INLINE Partial RunWith(const Rule& rule, const Scalars& scalars, const FoTensor& tensor,
+                                   Share share, const Sums&) {
+    if (!scalars.is_due || scalars.is_skipped) return {};
+    if (Rule::kProbing == Probing::kReadOnly && !scalars.adapts) return {};
+    const float decay = scalars.DecayOf(tensor);
     const bool rounds = tensor.weight_type != FO_FLOAT32 && (tensor.flags & FO_ROUNDED_NORM);
     typename P::SquareSum weight_sum, direction_sum;
-    const uint32_t seed = SeedOf(step, tensor);
-    WalkPacks<P, kNarrow>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
-      const Storage<P, kNarrow> storage(tensor, place, seed);
+    const uint32_t seed = TensorSeed(scalars.update_number, tensor.key);
+    WalkPacks<P, kNarrow>(UpdatedPart(tensor), tensor, share, [&](Place place) FO_LAMBDA {
+      const Operands<P, kNarrow> operands(tensor, place, kRead, true);
+      P g = operands.gradient.Value(tensor, place);
+      const P w = operands.weight.Value(tensor, place);
+      // Made for each pack, as a GPU needs the registers for the two sums.
+      const Regularize regularize(scalars.regularizers, tensor);
+      g = scalars.clip(regularize(g, w));
       P slots[FO_MAX_SLOTS];
-      FO_UNROLL for (int i = 0; i < kRead; ++i) slots[i] = storage.Slot(i);
-      const P w = storage.Weight();
-      const P g = clip(regularize(LoadGradient<P>(tensor, place), w));
+      FO_UNROLL for (int i = 0; i < kRead; ++i) {
+        slots[i] = operands.slots[i].Value(tensor, i, place);
+      }
+      const Storage<P, kNarrow> storage(tensor, place, seed);
       const Probed<P> probed = rule.Probe(w, g, slots, decay);
       FO_UNROLL for (int i = 0; i < kMoved; ++i) storage.StoreSlot(i, slots[i]);
       weight_sum.Add(rounds ? probed.weight.RoundedTo(tensor.weight_type) : probed.weight,
@@ -162,48 +190,51 @@ struct Apply {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
+    return RunWith<P>(MakeRule<Rule>(step, index), Scalars(step, index, sums), tensor, share, sums);
+  }
+
+  template <class P>
+  static FO_INLINE Partial RunWith(const Rule& rule, const Scalars& scalars, const FoTensor& tensor,
+                                   Share share, const Sums& sums) {
     constexpr bool kReadsGradient = Rule::kProbing != Probing::kMovesSlots;
-    if (!ClosesWindow(step) || !IsActive(step, index)) return {};
-    const Walk walk = WalkOf(step, tensor);
+    if (!scalars.is_due) return {};
+    const Walk walk = UpdatedPart(tensor);
     const auto clear_accumulator = [&](Place place) FO_LAMBDA {
       if (tensor.source == FO_ACCUMULATED) StoreAccumulator(tensor, place, P(0.0f));
     };
-    if (IsSkipped(step, sums)) {
+    if (scalars.is_skipped) {
       if (tensor.source == FO_ACCUMULATED) WalkPacks<P>(walk, tensor, share, clear_accumulator);
       return {};
     }
 
-    const Rule rule = MakeRule<Rule>(step, index);
-    const Regularize regularize(step, tensor, index);
-    const Clip clip(step, sums);
-    const MovingAverage advance(step);
+    const Regularize regularize(scalars.regularizers, tensor);
+    const MovingAverage& advance = scalars.advance;
     const bool averages = tensor.average && walk == Walk::kElements;
-    PerTensor own{WeightDecay(step, tensor, index), 1};
+    PerTensor own{scalars.DecayOf(tensor), 1};
     if constexpr (Rule::kProbing != Probing::kNone) {
-      const Norms norms{sqrt(sums.weight), sqrt(sums.direction), tensor.size,
-                        MayAdapt(step, index)};
+      const Norms norms{sqrt(sums.weight), sqrt(sums.direction), tensor.size, scalars.adapts};
       own.trust = rule.Trust(norms, own.decay);
     }
-    const bool frozen = IsFrozen(step, index);
+    const bool frozen = scalars.is_frozen;
     const bool moves = !frozen && (!OnlyDecaysWeight(rule) || own.decay != 0);
     const bool stores_weight = moves || (averages && advance.overwrites());
-    const uint32_t seed = SeedOf(step, tensor);
+    const uint32_t seed = TensorSeed(scalars.update_number, tensor.key);
 
     WalkPacks<P, kNarrow>(walk, tensor, share, [&](Place place) FO_LAMBDA {
-      const Storage<P, kNarrow> storage(tensor, place, seed);
-      // All loads come before the first store, so that they can be in flight together.
+      const Operands<P, kNarrow> operands(tensor, place, SlotCount(rule), kReadsGradient);
+      P average = averages ? LoadFloats<P>(tensor.average, place) : P(0.0f);
+      P g = kReadsGradient ? operands.gradient.Value(tensor, place) : P(0.0f);
+      P w = operands.weight.Value(tensor, place);
+      if constexpr (kReadsGradient) g = scalars.clip(regularize(g, w));
       P slots[FO_MAX_SLOTS];
       FO_UNROLL for (int i = 0; i < kElementSlots<Rule>; ++i) {
-        slots[i] = i < SlotCount(rule) ? storage.Slot(i) : P(0.0f);
+        slots[i] = i < SlotCount(rule) ? operands.slots[i].Value(tensor, i, place) : P(0.0f);
       }
-      P average = averages ? LoadFloats<P>(tensor.average, place) : P(0.0f);
-      P w = storage.Weight();
-      P g = 0.0f;
-      if constexpr (kReadsGradient) g = clip(regularize(LoadGradient<P>(tensor, place), w));
 
       if (averages && frozen) average = advance(average, w);
       rule.Update(w, g, slots, own);
 
+      const Storage<P, kNarrow> storage(tensor, place, seed);
       FO_UNROLL for (int i = 0; i < (kMovesSlots ? Rule::kSlots : 0); ++i) {
         if (i < SlotCount(rule)) storage.StoreSlot(i, slots[i]);
       }
@@ -258,20 +289,6 @@ struct ClearMarks {
     return {};
   }
 };
-
-// Nearly all bytes of most models. A backend may compile a second copy of a pass for these, where
-// Plain() turns the per-pack tests on types and sources into constants.
-FO_INLINE bool IsPlain(const FoTensor& tensor) {
-  return tensor.source == FO_DENSE && tensor.weight_type == FO_FLOAT32 &&
-         tensor.gradient_type == FO_FLOAT32 && tensor.accumulator_type == FO_FLOAT32;
-}
-
-FO_INLINE FoTensor Plain(FoTensor tensor) {
-  tensor.source = FO_DENSE;
-  tensor.weight_type = tensor.gradient_type = tensor.accumulator_type = FO_FLOAT32;
-  tensor.flags &= ~FO_LAZY;
-  return tensor;
-}
 
 }  // namespace fusedopt
 

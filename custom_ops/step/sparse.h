@@ -17,20 +17,20 @@ FO_INLINE int64_t RunCount(const FoTensor& tensor) {
   return tensor.entries / kRun + tensor.entries / kLongRun;
 }
 
-FO_INLINE bool BeginsRun(const FoTensor& tensor, int64_t entry, int length) {
-  return entry % length == 0 && entry + length <= tensor.entries &&
+template <class Index>
+FO_INLINE bool BeginsRun(const FoTensor& tensor, Index entry, int length) {
+  return entry % length == 0 && entry + length <= Index(tensor.entries) &&
          tensor.rows[entry + length - 1] == tensor.rows[entry];
 }
 
 // Adds up load(data, type, item) over a row's entries, and moves `entry` past them.
-template <class Value, bool kHasRunSums, class Load>
-FO_INLINE Value SumEntries(const FoTensor& tensor, int64_t row, int64_t& entry, int64_t end,
-                           Load load) {
+template <class Value, bool kHasRunSums, class Index, class Load>
+FO_INLINE Value SumEntries(const FoTensor& tensor, Index row, Index& entry, Index end, Load load) {
   Value sum = 0.0f;
-  while (entry < end && tensor.rows[entry] == row) {
+  while (entry < end && Index(tensor.rows[entry]) == row) {
     if (kHasRunSums && BeginsRun(tensor, entry, kRun)) {
       const bool is_long = BeginsRun(tensor, entry, kLongRun);
-      const int64_t item = is_long ? tensor.entries / kRun + entry / kLongRun : entry / kRun;
+      const Index item = is_long ? Index(tensor.entries) / kRun + entry / kLongRun : entry / kRun;
       sum = sum + load(tensor.run_sums, FO_FLOAT32, item);
       entry += is_long ? kLongRun : kRun;
     } else {
@@ -43,22 +43,24 @@ FO_INLINE Value SumEntries(const FoTensor& tensor, int64_t row, int64_t& entry, 
 template <class P>
 FO_INLINE P GatherSparse(const FoTensor& tensor, Place place) {
   constexpr bool kHasRunSums = P::kTeam > 1;
-  if (place.first_entry == place.end_entry) return 0.0f;
-  const int64_t width = tensor.row_size, end = place.end_entry;
-  int64_t row = place.offset / width, column = place.offset - row * width;
-  int64_t entry = place.first_entry;
-  if (tensor.rows[entry] < row) entry = FirstEntryFrom(tensor.rows, entry, end, row);
+  using Index = IndexOf<P>;
+  const Index width = tensor.row_size, end = place.end_entry, offset = place.offset;
+  Index entry = place.first_entry;
+  if (entry == end) return 0.0f;
+  Index row = offset / width, column = offset - row * width;
+  const auto is_before = [&](int64_t own) FO_LAMBDA { return Index(own) < row; };
+  if (is_before(tensor.rows[entry])) entry = FirstEntry(tensor.rows, entry, end, is_before);
 
-  if (column + place.count <= width) {
+  if (kOnlyWholePacks<P> || column + place.count <= width) {
     return SumEntries<P, kHasRunSums>(
-        tensor, row, entry, end, [&](const void* data, int type, int64_t item) FO_LAMBDA {
-          return P::Load(data, type, item * width + column, place.count);
+        tensor, row, entry, end, [&](const void* data, int type, Index item) FO_LAMBDA {
+          return P::Load(data, type, int64_t{item} * width + column, place.count);
         });
   }
   // The pack straddles rows. FromLanes asks for the lanes in order.
   return P::FromLanes([&](int lane) FO_LAMBDA {
     if (lane >= place.count) return 0.0f;
-    int64_t next = entry;
+    Index next = entry;
     const float sum = SumEntries<float, kHasRunSums>(
         tensor, row, next, end, [&](const void* data, int type, int64_t item) FO_LAMBDA {
           return LoadScalar(data, type, item * width + column);

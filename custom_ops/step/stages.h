@@ -62,40 +62,64 @@ FO_INLINE float ScaledDecay(const FoStep& step, FoSetting setting, int64_t index
   return step.scales ? step.settings[setting] * step.scales[2 * index + 1] : step.settings[setting];
 }
 
-FO_INLINE float WeightDecay(const FoStep& step, const FoTensor& tensor, int64_t index) {
-  const bool decays = (tensor.flags & FO_DECAYED) && MayDecay(step, index);
-  return decays ? ScaledDecay(step, FO_WEIGHT_DECAY, index) : 0;
-}
-
 FO_INLINE uint32_t SeedOf(const FoStep& step, const FoTensor& tensor) {
   return TensorSeed(UpdateNumber(step), tensor.key);
 }
 
-template <class P>
-FO_INLINE P LoadGradient(const FoTensor& tensor, Place place) {
-  if (tensor.source == FO_DENSE) {
-    return P::Load(tensor.gradient, tensor.gradient_type, place.offset, place.count);
-  }
-  if (tensor.source == FO_ACCUMULATED) return LoadAccumulator<P>(tensor, place);
-  if (tensor.source == FO_SPARSE) return GatherSparse<P>(tensor, place);
-  return 0.0f;
+FO_INLINE bool IsDense(const FoTensor& tensor) {
+  return tensor.source == FO_DENSE || tensor.source == FO_ACCUMULATED;
 }
 
-// Divides a gradient and adds the regularizers. Accumulation leaves the optimizer's own regularizer
-// to the update.
+// These two are for a tensor that IsDense.
+FO_INLINE const void* DenseGradient(const FoTensor& tensor) {
+  return tensor.source == FO_DENSE ? tensor.gradient : tensor.accumulator;
+}
+
+FO_INLINE int DenseType(const FoTensor& tensor) {
+  return tensor.source == FO_DENSE ? tensor.gradient_type : tensor.accumulator_type;
+}
+
+template <class P>
+class FetchedGradient {
+ public:
+  FO_INLINE void Fetch(const FoTensor& tensor, Place place) {
+    if (IsDense(tensor)) dense_.Fetch(DenseGradient(tensor), BytesOf(DenseType(tensor)), place);
+  }
+
+  FO_INLINE P Value(const FoTensor& tensor, Place place) const {
+    if (IsDense(tensor)) return dense_.Values(DenseGradient(tensor), DenseType(tensor), place);
+    return tensor.source == FO_SPARSE ? GatherSparse<P>(tensor, place) : P(0.0f);
+  }
+
+ private:
+  Fetched<P> dense_;
+};
+
+// The factor on a gradient, and the regularizers that a tensor has if its flags say so.
+// Accumulation leaves the optimizer's own regularizer to the update.
+struct Regularizers {
+  FO_INLINE Regularizers(const FoStep& step, int64_t index) : scale(1 / *step.divisor) {
+    if (step.penalties) {
+      layer_of_sign = step.penalties[2 * index] * scale;
+      layer_of_weight = step.penalties[2 * index + 1] * scale * 2;
+    }
+    if (step.stage != FO_ACCUMULATE && MayDecay(step, index)) {
+      of_sign = ScaledDecay(step, FO_L1, index);
+      of_weight = ScaledDecay(step, FO_L2, index) * 2;
+    }
+  }
+
+  float scale, layer_of_sign = 0, layer_of_weight = 0, of_sign = 0, of_weight = 0;
+};
+
+// Divides a gradient and adds the regularizers.
 class Regularize {
  public:
-  FO_INLINE Regularize(const FoStep& step, const FoTensor& tensor, int64_t index) {
-    const bool accumulating = step.stage == FO_ACCUMULATE;
-    scale_ = 1 / *step.divisor;
+  FO_INLINE Regularize(const Regularizers& given, const FoTensor& tensor) : scale_(given.scale) {
     if (tensor.flags & FO_PENALIZED) {
-      of_sign_ = step.penalties[2 * index] * scale_;
-      of_weight_ = step.penalties[2 * index + 1] * scale_ * 2;
+      of_sign_ = given.layer_of_sign, of_weight_ = given.layer_of_weight;
     }
-    if (!accumulating && (tensor.flags & FO_REGULARIZED) && MayDecay(step, index)) {
-      of_sign_ += ScaledDecay(step, FO_L1, index);
-      of_weight_ += ScaledDecay(step, FO_L2, index) * 2;
-    }
+    if (tensor.flags & FO_REGULARIZED) of_sign_ += given.of_sign, of_weight_ += given.of_weight;
     has_l1_ = of_sign_ != 0;
     has_l2_ = of_weight_ != 0;
   }
@@ -113,8 +137,13 @@ class Regularize {
   // For passes that have no other use for the weight.
   template <class P>
   FO_INLINE P Read(const FoTensor& tensor, Place place) const {
-    const P g = LoadGradient<P>(tensor, place);
-    return NeedsWeight() ? (*this)(g, LoadWeight<P>(tensor, place)) : g * scale_;
+    FetchedGradient<P> gradient;
+    gradient.Fetch(tensor, place);
+    if (!NeedsWeight()) return gradient.Value(tensor, place) * scale_;
+    FetchedWeight<P> weight;
+    weight.Fetch(tensor, place);
+    const P g = gradient.Value(tensor, place);
+    return (*this)(g, weight.Value(tensor, place));
   }
 
  private:
@@ -124,15 +153,13 @@ class Regularize {
 
 class Clip {
  public:
-  FO_INLINE Clip(const FoStep& step, const Sums& sums)
-      : kind_(step.clip), limit_(step.settings[FO_CLIP_LIMIT]) {
-    if (!(step.settings[FO_CLIP_LIMIT] > 0) || !IsFinite(limit_)) kind_ = FO_CLIP_NONE;
-    if (kind_ != FO_CLIP_NORM && kind_ != FO_CLIP_GLOBAL_NORM) return;
-    const double norm = sqrt(kind_ == FO_CLIP_NORM ? sums.gradient : sums.all_gradients);
-    if (norm <= limit_) {
-      kind_ = FO_CLIP_NONE;
-      return;
-    }
+  FO_INLINE Clip(const FoStep& step, const Sums& sums) : limit_(step.settings[FO_CLIP_LIMIT]) {
+    if (!(step.settings[FO_CLIP_LIMIT] > 0) || !IsFinite(limit_)) return;
+    clamps_ = step.clip == FO_CLIP_VALUE;
+    if (step.clip != FO_CLIP_NORM && step.clip != FO_CLIP_GLOBAL_NORM) return;
+    const double norm = sqrt(step.clip == FO_CLIP_NORM ? sums.gradient : sums.all_gradients);
+    if (norm <= limit_) return;
+    scales_ = true;
     // As in Keras, an infinite norm gives NaN and not a quiet step of zero.
     const double factor = limit_ / norm + (norm - norm);
     // Two factors, as one would flush to zero for gradients near the largest float32.
@@ -142,13 +169,13 @@ class Clip {
 
   template <class P>
   FO_INLINE P operator()(P g) const {
-    if (kind_ == FO_CLIP_NONE) return g;
-    return kind_ == FO_CLIP_VALUE ? Clamp(g, limit_) : g * coarse_ * fine_;
+    if (scales_) return g * coarse_ * fine_;
+    return clamps_ ? Clamp(g, limit_) : g;
   }
 
  private:
-  int kind_;
   float limit_, coarse_ = 1, fine_ = 1;
+  bool scales_ = false, clamps_ = false;
 };
 
 class MovingAverage {
@@ -170,6 +197,32 @@ class MovingAverage {
  private:
   float momentum_, rate_;
   bool overwrites_;
+};
+
+// What the probe and the update of one tensor take from the step. It is float64 work, which a GPU
+// does once for each tensor and not in each thread.
+struct Scalars {
+  FO_INLINE Scalars(const FoStep& step, int64_t index, const Sums& sums)
+      : regularizers(step, index),
+        clip(step, sums),
+        advance(step),
+        weight_decay(MayDecay(step, index) ? ScaledDecay(step, FO_WEIGHT_DECAY, index) : 0),
+        update_number(UpdateNumber(step)),
+        is_due(ClosesWindow(step) && IsActive(step, index)),
+        is_skipped(IsSkipped(step, sums)),
+        is_frozen(IsFrozen(step, index)),
+        adapts(MayAdapt(step, index)) {}
+
+  FO_INLINE float DecayOf(const FoTensor& tensor) const {
+    return tensor.flags & FO_DECAYED ? weight_decay : 0;
+  }
+
+  Regularizers regularizers;
+  Clip clip;
+  MovingAverage advance;
+  float weight_decay;
+  uint32_t update_number;  // Its lower bits, for the seeds.
+  bool is_due, is_skipped, is_frozen, adapts;
 };
 
 }  // namespace fusedopt

@@ -31,26 +31,124 @@ FO_INLINE bool IsNarrow(const FoTensor& tensor) {
          tensor.slot_formats[2];
 }
 
+FO_INLINE int BytesOf(int type) { return type == FO_FLOAT32 ? 4 : 2; }
+
+FO_INLINE int BytesOfSlot(int format) {
+  return format == FO_FLOATS ? 4 : format == FO_HALVES ? 2 : 1;
+}
+
+// A pack's elements in one array. A pass fetches all of its arrays before it takes the first value,
+// so that a GPU waits for memory once. A CPU overlaps loads by itself, so this version loads only
+// when a value is taken. That is why those calls name the array again.
+template <class P>
+struct Fetched {
+  FO_INLINE void Fetch(const void* /*data*/, int /*element_bytes*/, Place) {}
+  FO_INLINE void FetchScale(const uint8_t*) {}
+
+  FO_INLINE P Values(const void* data, int type, Place place) const {
+    return P::Load(data, type, place.offset, place.count);
+  }
+
+  template <class Unsigned>
+  FO_INLINE P Bits(const void* data, Place place) const {
+    return P::LoadBits(static_cast<const Unsigned*>(data) + place.offset, place.count);
+  }
+
+  FO_INLINE uint32_t Scale(const uint8_t* scale) const { return *scale; }
+};
+
 // A pass that is compiled without kNarrow takes no tensor that IsNarrow.
 template <class P, bool kNarrow = true>
-FO_INLINE P LoadWeight(const FoTensor& tensor, Place place) {
-  const P stored = P::Load(tensor.weight, tensor.weight_type, place.offset, place.count);
-  if (tensor.weight_type == FO_FLOAT32 || !tensor.master) return stored;
-  P master;
-  if (kNarrow && tensor.master_format == FO_REMAINDER) {
-    const auto* remainders = static_cast<const uint16_t*>(tensor.master) + place.offset;
-    master = P::MapBits([](auto w, auto rest) FO_LAMBDA { return WithRemainder(w, rest); }, stored,
-                        P::LoadBits(remainders, place.count));
-  } else {
-    master = LoadFloats<P>(tensor.master, place);
+class FetchedWeight {
+ public:
+  FO_INLINE void Fetch(const FoTensor& tensor, Place place) {
+    stored_.Fetch(tensor.weight, BytesOf(tensor.weight_type), place);
+    if (!HasMaster(tensor)) return;
+    master_.Fetch(tensor.master, HasRemainder(tensor) ? 2 : 4, place);
   }
-  // Where the two disagree, something else has assigned the variable, and the master follows.
-  return IfEqual(master.RoundedTo(tensor.weight_type), stored, master, stored);
+
+  FO_INLINE P Value(const FoTensor& tensor, Place place) const {
+    const P stored = stored_.Values(tensor.weight, tensor.weight_type, place);
+    if (!HasMaster(tensor)) return stored;
+    P master;
+    if (HasRemainder(tensor)) {
+      master = P::MapBits([](auto w, auto rest) FO_LAMBDA { return WithRemainder(w, rest); },
+                          stored, master_.template Bits<uint16_t>(tensor.master, place));
+    } else {
+      master = master_.Values(tensor.master, FO_FLOAT32, place);
+    }
+    // Where the two disagree, something else has assigned the variable, and the master follows.
+    return IfEqual(master.RoundedTo(tensor.weight_type), stored, master, stored);
+  }
+
+ private:
+  static FO_INLINE bool HasRemainder(const FoTensor& tensor) {
+    return kNarrow && tensor.master_format == FO_REMAINDER;
+  }
+
+  static FO_INLINE bool HasMaster(const FoTensor& tensor) {
+    return tensor.weight_type != FO_FLOAT32 && tensor.master;
+  }
+
+  Fetched<P> stored_, master_;
+};
+
+template <class P>
+FO_INLINE P LoadWeight(const FoTensor& tensor, Place place) {
+  FetchedWeight<P> weight;
+  weight.Fetch(tensor, place);
+  return weight.Value(tensor, place);
 }
 
 // Where the scale of an element's block lies, in a slot of bytes.
 FO_INLINE int64_t ScaleOffset(const FoTensor& tensor, int64_t element) {
   return RoundUpToBlocks(tensor.size) + static_cast<uint64_t>(element) / FO_BLOCK;
+}
+
+template <class P, bool kNarrow = true>
+class FetchedSlot {
+ public:
+  FO_INLINE void Fetch(const FoTensor& tensor, int slot, Place place) {
+    const int format = kNarrow ? tensor.slot_formats[slot] : int{FO_FLOATS};
+    const void* data = tensor.slots[slot];
+    if (format < FO_SIGNED_BYTES) return stored_.Fetch(data, BytesOfSlot(format), place);
+    stored_.Fetch(data, 1, place);
+    stored_.FetchScale(ScaleOf(tensor, data, place));
+  }
+
+  FO_INLINE P Value(const FoTensor& tensor, int slot, Place place) const {
+    const void* data = tensor.slots[slot];
+    if constexpr (kNarrow) {
+      const int format = tensor.slot_formats[slot];
+      if (format == FO_SIGNED_BYTES) return Decoded<true>(tensor, data, place);
+      if (format == FO_UNSIGNED_BYTES) return Decoded<false>(tensor, data, place);
+      if (format == FO_HALVES) return stored_.Values(data, FO_BFLOAT16, place);
+    }
+    return stored_.Values(data, FO_FLOAT32, place);
+  }
+
+ private:
+  static FO_INLINE const uint8_t* ScaleOf(const FoTensor& tensor, const void* data, Place place) {
+    return static_cast<const uint8_t*>(data) + ScaleOffset(tensor, place.offset);
+  }
+
+  template <bool kSigned>
+  FO_INLINE P Decoded(const FoTensor& tensor, const void* data, Place place) const {
+    const uint32_t least = stored_.Scale(ScaleOf(tensor, data, place)) << 23;
+    place.count = P::kLanes;  // The codes fill whole blocks, so a tail needs no care.
+    return P::MapBits(
+        [&](auto byte) FO_LAMBDA { return Byte<kSigned>::Decode(byte, decltype(byte){} + least); },
+        stored_.template Bits<uint8_t>(data, place));
+  }
+
+  Fetched<P> stored_;
+};
+
+template <class P>
+FO_INLINE P LoadSlot(const FoTensor& tensor, int slot, Place place) {
+  FetchedSlot<P> fetched;
+  fetched.Fetch(tensor, slot, place);
+  return fetched.Value(tensor, slot, place);
 }
 
 template <class P>
@@ -60,15 +158,17 @@ FO_INLINE P RandomPack(int64_t element, uint32_t seed, int array) {
                     P::LaneNumbers());
 }
 
+// Of a value that `type` holds exactly, so that bfloat16 needs no rounding.
 template <class P>
-FO_INLINE P LoadAccumulator(const FoTensor& tensor, Place place) {
-  return P::Load(tensor.accumulator, tensor.accumulator_type, place.offset, place.count);
+FO_INLINE void StoreExactly(void* data, int type, Place place, P value) {
+  if (type != FO_BFLOAT16) return value.Store(data, type, place.offset, place.count);
+  P::MapBits([](auto bits) FO_LAMBDA { return bits >> 16; }, value)
+      .StoreBits(static_cast<uint16_t*>(data) + place.offset, place.count);
 }
 
-// Of a value that its type holds exactly.
 template <class P>
 FO_INLINE void StoreAccumulator(const FoTensor& tensor, Place place, P value) {
-  value.Store(tensor.accumulator, tensor.accumulator_type, place.offset, place.count);
+  StoreExactly(tensor.accumulator, tensor.accumulator_type, place, value);
 }
 
 template <class P>
@@ -77,19 +177,20 @@ FO_INLINE P RoundedPack(P value, int type, P random) {
                     value, random);
 }
 
-// One pack of a tensor.
+// Stores one pack of a tensor.
 template <class P, bool kNarrow>
 class Storage {
  public:
   FO_INLINE Storage(const FoTensor& tensor, Place place, uint32_t seed)
       : tensor_(tensor), place_(place), seed_(seed) {}
 
-  FO_INLINE P Weight() const { return LoadWeight<P, kNarrow>(tensor_, place_); }
-
   FO_INLINE void StoreWeight(P w) const {
     if (tensor_.weight_type == FO_FLOAT32) return StoreFloats(tensor_.weight, place_, w);
     if constexpr (kNarrow) {
-      if (tensor_.master_format == FO_NO_MASTER) w = Rounded(w, tensor_.weight_type, kWeightArray);
+      if (tensor_.master_format == FO_NO_MASTER) {
+        const int type = tensor_.weight_type;
+        return StoreExactly(tensor_.weight, type, place_, Rounded(w, type, kWeightArray));
+      }
     }
     w.Store(tensor_.weight, tensor_.weight_type, place_.offset, place_.count);
     if constexpr (kNarrow) {
@@ -102,17 +203,6 @@ class Storage {
     if (tensor_.master) StoreFloats(tensor_.master, place_, w);
   }
 
-  FO_INLINE P Slot(int i) const {
-    const void* data = tensor_.slots[i];
-    if constexpr (kNarrow) {
-      const int format = tensor_.slot_formats[i];
-      if (format == FO_SIGNED_BYTES) return LoadBytes<true>(data);
-      if (format == FO_UNSIGNED_BYTES) return LoadBytes<false>(data);
-      if (format == FO_HALVES) return P::Load(data, FO_BFLOAT16, place_.offset, place_.count);
-    }
-    return LoadFloats<P>(data, place_);
-  }
-
   FO_INLINE void StoreSlot(int i, P value) const {
     void* data = tensor_.slots[i];
     if constexpr (kNarrow) {
@@ -120,9 +210,7 @@ class Storage {
       if (format == FO_SIGNED_BYTES) return StoreBytes<true>(data, value, i);
       if (format == FO_UNSIGNED_BYTES) return StoreBytes<false>(data, value, i);
       if (format == FO_HALVES) {
-        return P::MapBits([](auto bits) FO_LAMBDA { return bits >> 16; },
-                          Rounded(value, FO_BFLOAT16, i))
-            .StoreBits(static_cast<uint16_t*>(data) + place_.offset, place_.count);
+        return StoreExactly(data, FO_BFLOAT16, place_, Rounded(value, FO_BFLOAT16, i));
       }
     }
     StoreFloats(data, place_, value);
@@ -133,16 +221,6 @@ class Storage {
 
   FO_INLINE P Rounded(P value, int type, int array) const {
     return RoundedPack(value, type, Random(array));
-  }
-
-  // The codes fill whole blocks, so a tail needs no care here.
-  template <bool kSigned>
-  FO_INLINE P LoadBytes(const void* data) const {
-    const auto* bytes = static_cast<const uint8_t*>(data);
-    const uint32_t least = uint32_t{bytes[ScaleOffset(tensor_, place_.offset)]} << 23;
-    return P::MapBits(
-        [&](auto byte) FO_LAMBDA { return Byte<kSigned>::Decode(byte, decltype(byte){} + least); },
-        P::LoadBits(bytes + place_.offset, P::kLanes));
   }
 
   template <bool kSigned>

@@ -16,6 +16,8 @@
 #ifndef FUSEDOPT_STEP_WALK_H_
 #define FUSEDOPT_STEP_WALK_H_
 
+#include <type_traits>
+
 #include "abi.h"
 #include "rules/rule.h"
 #include "step/half.h"
@@ -86,10 +88,12 @@ struct Place {
   int64_t first_entry, end_entry;
 };
 
-FO_INLINE int64_t FirstEntryFrom(const int64_t* rows, int64_t low, int64_t high, int64_t row) {
+// The first of the entries [low, high) whose row is not one that is_before(row).
+template <class Index, class IsBefore>
+FO_INLINE Index FirstEntry(const int64_t* rows, Index low, Index high, IsBefore is_before) {
   while (low < high) {
-    const int64_t middle = low + (high - low) / 2;
-    if (rows[middle] < row) {
+    const Index middle = low + (high - low) / 2;
+    if (is_before(rows[middle])) {
       low = middle + 1;
     } else {
       high = middle;
@@ -98,40 +102,74 @@ FO_INLINE int64_t FirstEntryFrom(const int64_t* rows, int64_t low, int64_t high,
   return low;
 }
 
-// A backend raises this where it wants several packs with no test between them, so that their
+template <class Index>
+FO_INLINE Index FirstEntryFrom(const int64_t* rows, Index low, Index high, int64_t row) {
+  return FirstEntry(rows, low, high, [&](int64_t own) FO_LAMBDA { return own < row; });
+}
+
+// A backend sets this for a pack that it gives only chunks of elements, in whole packs and whole
+// blocks, of a tensor whose rows no pack straddles. It has at most kMaxWholeElements, and no more
+// entries.
+template <class P>
+constexpr bool kOnlyWholePacks = false;
+constexpr int64_t kMaxWholeElements = int64_t{1} << 31;
+
+// With 32 bits a GPU finds an address in one instruction, and needs half the registers.
+template <class P>
+using IndexOf = std::conditional_t<kOnlyWholePacks<P>, uint32_t, int64_t>;
+
+// A backend raises this where it wants several whole packs with no test between them, so that their
 // loads overlap.
 template <class P>
 constexpr int kPacksPerRound = 1;
 
-// With kWholeBlocks all who hold a part of a block come to one call, if only with a count of 0.
-template <class P, bool kWholeBlocks = false, class Body>
-FO_INLINE void WalkElements(const FoTensor& tensor, Share share, Body body) {
-  int64_t first = 0, end = 0;
-  if (tensor.source == FO_SPARSE) {
-    first = FirstEntryFrom(tensor.rows, 0, tensor.entries, share.begin / tensor.row_size);
-    end = FirstEntryFrom(tensor.rows, first, tensor.entries, (share.end - 1) / tensor.row_size + 1);
-  }
-  int64_t offset = share.begin + share.thread * P::kLanes;
-  if constexpr (kWholeBlocks && P::kLanes < FO_BLOCK) {
-    for (; (offset & -FO_BLOCK) < share.end; offset += share.threads * P::kLanes) {
-      const int64_t left = share.end - offset;
-      const int count = left >= P::kLanes ? P::kLanes : left > 0 ? static_cast<int>(left) : 0;
-      body(Place{offset, count, first, end});
-    }
-    return;
-  }
+template <class P, class Body>
+FO_INLINE void WalkWholePacks(Share share, int64_t first_entry, int64_t end_entry, Body body) {
+  const uint32_t stride = share.threads * P::kLanes, end = share.end;
+  uint32_t offset = share.begin + share.thread * P::kLanes;
   if constexpr (kPacksPerRound<P> > 1) {
-    const int stride = share.threads * P::kLanes, last = (kPacksPerRound<P> - 1) * stride;
-    for (; offset + last + P::kLanes <= share.end; offset += last + stride) {
+    for (; offset + (kPacksPerRound<P> - 1) * stride < end; offset += kPacksPerRound<P> * stride) {
       FO_UNROLL for (int i = 0; i < kPacksPerRound<P>; ++i) {
-        body(Place{offset + i * stride, P::kLanes, first, end});
+        body(Place{int64_t{offset} + i * stride, P::kLanes, first_entry, end_entry});
       }
     }
   }
-  for (; offset + P::kLanes <= share.end; offset += share.threads * P::kLanes) {
-    body(Place{offset, P::kLanes, first, end});
+  FO_NO_UNROLL for (; offset < end; offset += stride) {
+    body(Place{offset, P::kLanes, first_entry, end_entry});
   }
-  if (offset < share.end) body(Place{offset, static_cast<int>(share.end - offset), first, end});
+}
+
+// All who hold a part of a block come to one call, if only with a count of 0.
+template <class P, class Body>
+FO_INLINE void WalkWholeBlocks(Share share, int64_t first_entry, int64_t end_entry, Body body) {
+  for (int64_t offset = share.begin + share.thread * P::kLanes; (offset & -FO_BLOCK) < share.end;
+       offset += share.threads * P::kLanes) {
+    const int64_t left = share.end - offset;
+    const int count = left >= P::kLanes ? P::kLanes : left > 0 ? static_cast<int>(left) : 0;
+    body(Place{offset, count, first_entry, end_entry});
+  }
+}
+
+template <class P, bool kWholeBlocks = false, class Body>
+FO_INLINE void WalkElements(const FoTensor& tensor, Share share, Body body) {
+  using Index = IndexOf<P>;
+  Index first = 0, end = 0;
+  if (tensor.source == FO_SPARSE) {
+    const Index width = tensor.row_size, entries = tensor.entries;
+    first = FirstEntryFrom<Index>(tensor.rows, 0, entries, Index(share.begin) / width);
+    end = FirstEntryFrom<Index>(tensor.rows, first, entries, Index(share.end - 1) / width + 1);
+  }
+  if constexpr (kOnlyWholePacks<P>) {
+    WalkWholePacks<P>(share, first, end, body);
+  } else if constexpr (kWholeBlocks && P::kLanes < FO_BLOCK) {
+    WalkWholeBlocks<P>(share, first, end, body);
+  } else {
+    int64_t offset = share.begin + share.thread * P::kLanes;
+    for (; offset + P::kLanes <= share.end; offset += share.threads * P::kLanes) {
+      body(Place{offset, P::kLanes, first, end});
+    }
+    if (offset < share.end) body(Place{offset, static_cast<int>(share.end - offset), first, end});
+  }
 }
 
 // How many threads share one row.
@@ -168,7 +206,7 @@ FO_INLINE void WalkRows(Walk walk, const FoTensor& tensor, Share share, Body bod
 
 template <class P, bool kWholeBlocks = false, class Body>
 FO_INLINE void WalkPacks(Walk walk, const FoTensor& tensor, Share share, Body body) {
-  if (walk == Walk::kElements) {
+  if (kOnlyWholePacks<P> || walk == Walk::kElements) {
     WalkElements<P, kWholeBlocks>(tensor, share, body);
   } else {
     WalkRows<P>(walk, tensor, share, body);

@@ -20,12 +20,12 @@ FAULTS = {
         "AddressSanitizer: heap-buffer-overflow",
     ),
     "alignment is taken on trust": (
-        ("cuda/form.h", " || !IsAligned(tensor)", ""),
-        "mixed/sgd",
+        ("cuda/form.h", "IsAligned(tensor);", "true;"),
+        "whole_mixed/sgd",
         "misaligned address",
     ),
     "a barrier is missing": (
-        ("cuda/kernels.h", "__syncthreads();", ""),
+        ("cuda/kernels.h", "__syncthreads();\n  if (threadIdx.x == 0)", "if (threadIdx.x == 0)"),
         "huge_clipnorm/sgd",
         "differs from the oracle",
     ),

@@ -47,6 +47,14 @@ def test_narrow_state_is_rounded_to_a_neighbour_and_to_the_same_as_on_the_cpu(gp
         narrow.check_same_bits(case, (gpu, cpu))
 
 
+def test_each_kernel_with_fixed_formats_gives_the_bits_of_the_general_one(gpu):
+    with softgpu.counting() as counts:
+        for case in narrow.FIXED_FORMATS:
+            narrow.check_any_address(case, gpu)
+    # Eight sets of formats, for three rules' updates and for LAMB's two passes.
+    assert sum("FixedFormats" in name for name in counts.kernels) == 8 * 5
+
+
 def test_an_accumulator_is_rounded_as_on_the_cpu(gpu, cpu):
     assert sums.rounding(gpu) == sums.rounding(cpu)
 

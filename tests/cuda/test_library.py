@@ -7,6 +7,11 @@ import sys
 
 import pytest
 
+from benchmarks.sass_model.cases import CASES
+from benchmarks.sass_model.gpus import GPUS
+from benchmarks.sass_model.launches import Build
+from benchmarks.sass_model.scheduler import estimate
+from benchmarks.sass_model.tracing import run_case
 from custom_ops.builder.compiler import SOURCE_ROOT, compile_units, run
 from custom_ops.builder.cuda import UnusableToolkitError, require_toolkit
 from custom_ops.builder.library import build_library
@@ -59,6 +64,11 @@ def kernels(toolkit):
 
 
 @pytest.fixture(scope="module")
+def build(toolkit):
+    return Build(" ".join(map(str, {75, 90, *toolkit.architectures})))
+
+
+@pytest.fixture(scope="module")
 def library(toolkit, tmp_path_factory):
     path = tmp_path_factory.mktemp("library") / "library.so"
     with pytest.MonkeyPatch.context() as patch:
@@ -69,6 +79,31 @@ def library(toolkit, tmp_path_factory):
 
 def test_no_kernel_spills_or_has_a_stack(kernels):
     assert [kernel for kernel in kernels if kernel[2]] == []
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_the_usual_steps_take_kernels_of_at_most_80_registers(build, architecture):
+    """So three blocks fit a multiprocessor. The general form takes twice as many."""
+    for case in CASES:
+        _, launches = build.record(case.call(1 << 14), architecture)
+        assert max(launch.kernel.registers for launch in launches) <= 80, case.name
+        assert not any("General" in launch.kernel.name for launch in launches), case.name
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "milliseconds"),
+    [
+        ("AdamW, bfloat16 state", "H100", 6.3),
+        ("AdamW, int8 state", "H100", 5.5),
+        ("AdamW, int8 state, a remainder", "H100", 6.5),
+        ("The norm of float16 gradients", "T4", 9.0),
+    ],
+)
+def test_the_modelled_time_of_a_billion_weights_is_bounded(build, name, gpu, milliseconds):
+    """The model counts cycles in the machine code, so it gives the same on every run."""
+    (case,) = (case for case in CASES if case.name == name)
+    (trace,) = run_case(build, case, GPUS[gpu].architecture).traces
+    assert estimate(trace, GPUS[gpu]).milliseconds <= milliseconds
 
 
 def test_the_library_neither_needs_nor_offers_a_cuda_symbol(library):

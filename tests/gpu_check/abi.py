@@ -13,6 +13,7 @@ ABSENT, ZERO, DENSE, SPARSE, ACCUMULATED = range(5)
 PENALIZED, DECAYED, REGULARIZED, LAZY, REPLACES = 1, 2, 4, 8, 32
 FLOATS, HALVES, SIGNED_BYTES, UNSIGNED_BYTES = range(4)
 WHOLE_MASTER, REMAINDER, NO_MASTER = range(3)
+BLOCK = 16
 CLIP_LIMIT = 1  # Its place in the settings.
 NO_ROW = np.iinfo(np.int64).max
 
@@ -27,6 +28,11 @@ INPUTS = (
     *("micro_step", "learning_rate", "divisor", "settings"),
     *("penalties", "exclusions", "active", "given_square_sum", "scales"),
 )
+
+
+def stored_size(elements, slot_format):
+    """A slot of bytes is padded to whole blocks, and has a scale for each."""
+    return -(-elements // BLOCK) * (BLOCK + 1) if slot_format >= SIGNED_BYTES else elements
 
 
 class FoTensor(ctypes.Structure):

@@ -89,7 +89,7 @@ EDGES = [
     for shape in [(), (3,), (4,), (5, 7), (1023,), (1028,), (4095,), (4099,), (CHUNK,)]
 ] + [Variable((2 * CHUNK + 5,)), Variable((9,), scale=1e-2)]
 
-# All three forms of kernel, with every flag.
+# Every flag. Most end within a pack, and so take the general form of a kernel: see _whole.
 MIXED = [
     Variable((CHUNK + 3,)),
     Variable((0, 4)),
@@ -166,6 +166,10 @@ def _clips():
     yield _case("unclipped", "sgd", MIXED, {"global_clipnorm": 1e6})
     for clip in ("clipnorm", "global_clipnorm"):
         yield _case(f"huge_{clip}", "sgd", [Variable((999,), scale=1e37)], {clip: 2.0})
+    # Around the ends of float32's squares, and of the scales at which a GPU sums them.
+    for scale in (1e-30, 1e-19, 5e-10, 5e14, 1e19):
+        variables = [Variable((2051,), scale=scale)]
+        yield _case(f"norm_at_{scale}", "sgd", variables, {"global_clipnorm": 1.0}, micro_steps=1)
     for rule in ("adam", "lamb"):
         options = {"global_clipnorm": 3.0, "skip_nonfinite": True}
         yield _case("given_square_sum", rule, MIXED, options, calls=2, poison=(1, 0, np.inf))
@@ -199,7 +203,7 @@ def _types():
 def _alignment():
     # One array at a time, so that the test of each pointer counts.
     variables = [
-        Variable((37,), dtype=dtype, shifted=(name,))
+        Variable((36,), dtype=dtype, shifted=(name,))
         for dtype in (np.float32, BFLOAT16)
         for name in ("weight", "master", *SLOTS, "average", "accumulator", "gradient")
     ]
@@ -248,6 +252,19 @@ def _windows():
     yield _case("window_in_two_calls", "momentum", WINDOWED, options, micro_steps=3, calls=2)
 
 
+def _whole():
+    """Other groups' cases again, in sizes that take the fast forms of the kernels."""
+    mixed = [case for case in _rules() if case.name.startswith("mixed")]
+    for case in (*mixed, *_clips(), *_skips(), *_averages(), *_types(), *_windows()):
+        variables = [_in_whole_packs(variable) for variable in case.variables]
+        yield replace(case, name=f"whole_{case.name}", variables=variables)
+
+
+def _in_whole_packs(variable):
+    *others, last = variable.shape or (1,)
+    return replace(variable, shape=(*others, -(-last // 4) * 4))
+
+
 def _factors():
     yield _case("matrices", "adafactor", MATRICES, {"weight_decay": 0.1, "clipnorm": 3.0})
     # The cap on the rate, and the floor under the weights' size.
@@ -292,7 +309,7 @@ GROUPS = {
     make.__name__[1:]: list(make())
     for make in (
         *(_rules, _clips, _skips, _averages, _types),
-        *(_alignment, _sparse, _padding, _windows, _factors, _powers, _empty, _many),
+        *(_alignment, _sparse, _padding, _windows, _whole, _factors, _powers, _empty, _many),
     )
 }
 CASES = {case.name: case for group in GROUPS.values() for case in group}

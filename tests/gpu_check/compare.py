@@ -29,12 +29,23 @@ def widened(array):
     return array.astype(np.float64)
 
 
+def bits_of(arrays):
+    """As bytes, in which any NaN equals any other: each kind of processor makes its own."""
+    return b"".join(_with_one_nan(array).tobytes() for array in arrays)
+
+
+def _with_one_nan(array):
+    if array.dtype not in (np.float32, np.float16, abi.BFLOAT16):
+        return array
+    return np.where(np.isnan(widened(array)), narrowed(np.nan, array.dtype), array)
+
+
 def check_case(case, backend):
     """Raises MismatchError, or returns all that the backend computed, as bytes."""
     training = _Training(case, backend)
     for micro_step in range(case.micro_steps):
         training.advance(micro_step)
-    return b"".join(array.tobytes() for state in training.states for array in state.values())
+    return bits_of(array for state in training.states for array in state.values())
 
 
 def check_same_bits(case, backend, other):

@@ -37,6 +37,8 @@ def kernels(library, device):
         failures += _check("give the CPU's bits", filter(takes_no_norm, _SMALL_CASES), as_cpu)
         rounds_alike = partial(narrow.check_same_bits, backends=[backend, cpu])
         failures += _check("round narrow state as the CPU does", narrow.CASES, rounds_alike)
+        anywhere = partial(narrow.check_any_address, backend=backend)
+        failures += _check("give the same bits at any address", narrow.FIXED_FORMATS, anywhere)
         backend.check_copy()
     return failures
 

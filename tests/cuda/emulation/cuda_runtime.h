@@ -24,6 +24,12 @@
 struct alignas(16) float4 {
   float x, y, z, w;
 };
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct alignas(8) ushort4 {
   unsigned short x, y, z, w;
 };
@@ -42,6 +48,9 @@ void __syncthreads();
 double __shfl_down_sync(unsigned mask, double value, unsigned distance);
 double __shfl_xor_sync(unsigned mask, double value, unsigned lanes);
 unsigned long long __shfl_up_sync(unsigned mask, unsigned long long value, unsigned distance);
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 // A fiber is never interrupted.
 inline void atomicAdd(unsigned* sum, unsigned value) { *sum += value; }
