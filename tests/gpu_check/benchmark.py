@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,12 +16,34 @@ _RATE, _DECAY, _LIMIT = 1e-3, 1e-2, 1.0
 # On the CPU the point is only that this file runs.
 _CPU_SHRINK = 1024
 
-# The rule, the clip, and the bytes that a step must move for each element.
+
+@dataclass(frozen=True)
+class _Step:
+    """`traffic` is the bytes that it must move for each element."""
+
+    rule: str
+    traffic: float
+    clip: str | None = None
+    gradient: torch.dtype = torch.float32
+    slot_formats: tuple = (abi.FLOATS, abi.FLOATS)
+    master_format: int = abi.WHOLE_MASTER  # With any other, the weights are bfloat16.
+
+
+_HALVES, _BYTES = (abi.HALVES, abi.HALVES), (abi.SIGNED_BYTES, abi.UNSIGNED_BYTES)
+_CLIP, _BRAIN = "global_clipnorm", torch.bfloat16
 _STEPS = {
-    "AdamW": ("adam", None, 28),
-    "AdamW, clipped": ("adam", "global_clipnorm", 32),
-    "momentum": ("momentum", None, 20),
-    "LAMB, clipped": ("lamb", "global_clipnorm", 44),
+    "AdamW": _Step("adam", 28),
+    "AdamW, clipped": _Step("adam", 32, _CLIP),
+    "momentum": _Step("momentum", 20),
+    "LAMB, clipped": _Step("lamb", 44, _CLIP),
+    "AdamW, bfloat16 state": _Step("adam", 18, None, _BRAIN, _HALVES),
+    "AdamW, int8": _Step("adam", 14.25, None, _BRAIN, _BYTES),
+    "AdamW, int8, clipped": _Step("adam", 16.25, _CLIP, torch.float16, _BYTES),
+    "AdamW, int8, remainder": _Step("adam", 14.25, None, _BRAIN, _BYTES, abi.REMAINDER),
+    "AdamW, int8, no master": _Step("adam", 10.25, None, _BRAIN, _BYTES, abi.NO_MASTER),
+    "momentum, int8": _Step("momentum", 12.125, None, _BRAIN, _BYTES),
+    "Lion, int8": _Step("lion", 12.125, None, _BRAIN, _BYTES),
+    "LAMB, int8": _Step("lamb", 20.375, None, _BRAIN, _BYTES),
 }
 _HYPERPARAMETERS = {
     "beta_1": 0.9,
@@ -97,18 +120,18 @@ def _compare(backend, clock, sizes):
         optimizer.step()
 
     rivals = {"AdamW": optimizer.step, "AdamW, clipped": clip_and_step}
-    print(f"{'':22}{'device ms':>10}{'wall ms':>10}{'of copy':>10}")
-    for name, (rule, clip, traffic) in _STEPS.items():
-        work = _native_step(backend, weights, rule, clip)
+    print(f"{'':24}{'device ms':>10}{'wall ms':>10}{'of copy':>10}")
+    for name, step in _STEPS.items():
+        work = _native_step(backend, weights, step)
         ours, wall = clock.device_seconds(work), clock.wall_seconds(work)
-        share = traffic * sum(sizes) / ours / clock.copy_bandwidth
+        share = step.traffic * sum(sizes) / ours / clock.copy_bandwidth
         verdict = _verdict(clock, share, _BANDWIDTH_GOAL, ".0%")
-        print(f"{name:22}{ours * 1e3:10.3f}{wall * 1e3:10.3f}{share:10.1%}{verdict}")
+        print(f"{name:24}{ours * 1e3:10.3f}{wall * 1e3:10.3f}{share:10.1%}{verdict}")
         if rival := rivals.get(name):
             theirs, wall = clock.device_seconds(rival), clock.wall_seconds(rival)
             verdict = _verdict(clock, theirs / ours, _SPEED_UP_GOALS[name], ".1f")
             print(
-                f"{'  in PyTorch':22}{theirs * 1e3:10.3f}{wall * 1e3:10.3f}"
+                f"{'  in PyTorch':24}{theirs * 1e3:10.3f}{wall * 1e3:10.3f}"
                 f"   {theirs / ours:.2f} times our device time{verdict}"
             )
 
@@ -119,16 +142,33 @@ def _verdict(clock, value, goal, form):
     )
 
 
-def _native_step(backend, weights, rule, clip):
-    slot_names = abi.SLOTS[: backend.library.rule(rule).slots]
-    tensors, memory = (abi.FoTensor * len(weights))(), []
-    for tensor, weight in zip(tensors, weights, strict=True):
-        arrays = {name: torch.zeros_like(weight) for name in slot_names}
-        memory.append(arrays)
-        for name, array in {"weight": weight, "gradient": weight.grad, **arrays}.items():
+def _arrays_of(weight, step, slots):
+    arrays = {"weight": weight, "gradient": weight.grad.to(step.gradient)}
+    if step.master_format != abi.WHOLE_MASTER:
+        arrays["weight"] = weight.bfloat16()
+    if step.master_format == abi.REMAINDER:
+        arrays["master"] = torch.zeros_like(weight, dtype=torch.int16)
+    for name, format in zip(abi.SLOTS[:slots], step.slot_formats, strict=False):
+        dtype = (torch.float32, torch.bfloat16, torch.uint8, torch.uint8)[format]
+        size = abi.stored_size(weight.numel(), format)
+        arrays[name] = torch.zeros(size, dtype=dtype, device=weight.device)
+    return arrays
+
+
+def _native_step(backend, weights, wanted):
+    rule, slots = wanted.rule, backend.library.rule(wanted.rule).slots
+    types = (torch.float32, torch.float16, torch.bfloat16)  # As FoType.
+    tensors = (abi.FoTensor * len(weights))()
+    memory = [_arrays_of(weight, wanted, slots) for weight in weights]
+    for tensor, arrays in zip(tensors, memory, strict=True):
+        for name, array in arrays.items():
             setattr(tensor, name, array.data_ptr())
-        tensor.size, tensor.row_size = weight.numel(), 1
+        tensor.size, tensor.row_size = arrays["weight"].numel(), 1
         tensor.source, tensor.flags = abi.DENSE, abi.DECAYED
+        tensor.weight_type = types.index(arrays["weight"].dtype)
+        tensor.gradient_type = types.index(wanted.gradient)
+        tensor.slot_formats[:slots] = wanted.slot_formats[:slots]
+        tensor.master_format = wanted.master_format
     settings = backend.library.settings(
         rule, weight_decay=_DECAY, clip_limit=_LIMIT, **_HYPERPARAMETERS
     )
@@ -143,7 +183,7 @@ def _native_step(backend, weights, rule, clip):
     step = abi.FoStep(
         stage=abi.UPDATE,
         rule=backend.library.rule(rule).id,
-        clip=abi.CLIPS.index(clip),
+        clip=abi.CLIPS.index(wanted.clip),
         window=1,
         tensors=tensors,
         tensor_count=len(tensors),
