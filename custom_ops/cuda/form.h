@@ -35,8 +35,8 @@ struct AnyFormats {
   }
 };
 
-// With narrow state there are too few bytes to hide that asking. In bytes, a rule's second slot is
-// taken to be one that is never negative.
+// That asking takes some 40 instructions an element, which narrow state has too few bytes to hide.
+// In bytes, a rule's second slot is taken to be one that is never negative.
 template <FoSlotFormat kSlots, FoType kWeight, FoMasterFormat kMaster, bool kIsSparse>
 struct FixedFormats : AnyFormats {
   static constexpr int kSecondSlot = kSlots == FO_SIGNED_BYTES ? FO_UNSIGNED_BYTES : kSlots;
@@ -86,7 +86,8 @@ using FastFormsOf = std::conditional_t<
     FormList<Dense<FO_SIGNED_BYTES>, Dense<FO_SIGNED_BYTES, FO_BFLOAT16, FO_REMAINDER>,
              Dense<FO_SIGNED_BYTES, FO_BFLOAT16, FO_NO_MASTER>, Table<FO_SIGNED_BYTES>,
              Dense<FO_HALVES>, Dense<FO_HALVES, FO_BFLOAT16, FO_REMAINDER>,
-             Dense<FO_HALVES, FO_BFLOAT16, FO_NO_MASTER>, Table<FO_HALVES>, AnyFormats>,
+             Dense<FO_HALVES, FO_BFLOAT16, FO_NO_MASTER>, Table<FO_HALVES>, Dense<FO_FLOATS>,
+             Table<FO_FLOATS>, AnyFormats>,
     FormList<AnyFormats>>;
 
 // The number of blocks that must fit a multiprocessor. Three leave a thread 80 registers, and four

@@ -51,8 +51,8 @@ def test_each_kernel_with_fixed_formats_gives_the_bits_of_the_general_one(gpu):
     with softgpu.counting() as counts:
         for case in narrow.FIXED_FORMATS:
             narrow.check_any_address(case, gpu)
-    # Eight sets of formats, for three rules' updates and for LAMB's two passes.
-    assert sum("FixedFormats" in name for name in counts.kernels) == 8 * 5
+    # Ten sets of formats, for three rules' updates and for LAMB's two passes.
+    assert sum("FixedFormats" in name for name in counts.kernels) == 10 * 5
 
 
 def test_an_accumulator_is_rounded_as_on_the_cpu(gpu, cpu):

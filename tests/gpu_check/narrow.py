@@ -39,10 +39,11 @@ def _with_fixed_formats():
         "accumulated": {"gradient_dtype": abi.BFLOAT16, "source": abi.ACCUMULATED},
         "table": {"source": abi.SPARSE},
     }
+    states = ("bytes", _BYTES, 0.2), ("halves", (abi.HALVES,) * 2, 0.02), ("floats", (0, 0), 1e-6)
     for rule, slots in (("adam", 2), ("momentum", 1), ("lion", 1), ("lamb", 2)):
-        for format, formats in (("bytes", _BYTES), ("halves", (abi.HALVES,) * 2)):
+        for format, formats, rounding in states:
             for source, options in sources.items():
-                shapes, slack = [(3, 128), (9, 128)], 0.2 if rule == "lamb" else 0
+                shapes, slack = [(3, 128), (9, 128)], rounding if rule == "lamb" else 0
                 name = f"{rule}/{format}/{source}"
                 yield Case(name, rule, formats[:slots], shapes, slack=slack, **options)
 
