@@ -43,6 +43,7 @@ def test_a_world_of_one_matches_fused_lamb(name, mode):
 )
 def test_two_replicas_match_fused_lamb(name, mode, more, mirrored, monkeypatch):
     monkeypatch.setattr(shards, "_CPU_BUCKET_ELEMENTS", 500)
+    monkeypatch.setattr(shards, "_GPU_BUCKET_ELEMENTS", 500)
     optimizer = check_sharded(OPTIONS[name] | more, mode, mirrored)
     assert len(optimizer._state.buckets) == 4
     assert optimizer.summary(None).count(more.get("implementation", "native")) == 6

@@ -34,6 +34,7 @@ def check(options, mode="graph", **more):
 @pytest.mark.ranks(1, 2, 3)
 def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
     monkeypatch.setattr(shards, "_CPU_BUCKET_ELEMENTS", 500)
+    monkeypatch.setattr(shards, "_GPU_BUCKET_ELEMENTS", 500)
     optimizer = check(OPTIONS["global"])
     straddlers = [
         p
