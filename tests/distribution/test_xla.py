@@ -128,6 +128,44 @@ def test_a_step_that_cannot_be_cut_trains_with_one_notice(cls, reason, mirrored,
     assert_close(model.weights, expected.weights)
 
 
+class Repeats(keras.layers.Layer):
+    def __init__(self, bound):
+        super().__init__()
+        self.bound = bound
+
+    def call(self, x):
+        def body(i, value):
+            return i + 1, tf.tanh(value)
+
+        return tf.while_loop(lambda i, _: i < 3, body, (0, x), maximum_iterations=self.bound)[1]
+
+
+class ChoosesByName(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step((*data[:2], tf.cast(data[2] == "kept", tf.float32)))
+
+
+@pytest.mark.parametrize("reason", ["strings", "maximum_iterations", None])
+def test_xla_has_a_kernel_for_each_op_but_may_refuse_the_step(reason, mirrored, caplog):
+    def trained(jit_compile):
+        cls = ChoosesByName if reason == "strings" else keras.Sequential
+        bound = None if reason == "maximum_iterations" else 3
+        model = cls([keras.Input((6,)), small_model(), Repeats(bound)])
+        model.compile(fo.FusedSGD(0.1), "mse", jit_compile=jit_compile)
+        names = [["kept", "dropped"] * 4] if reason == "strings" else []
+        batches = tf.data.Dataset.from_tensors((*regression_data(8), *names))
+        model.fit(batches, verbose=0, shuffle=False)
+        return model
+
+    expected = trained(False)
+    with mirrored.scope():
+        model = trained(True)
+    assert model.jit_compile == (reason is None)
+    assert caplog.text.count(NOTICE) == (reason is not None)
+    assert reason is None or reason in caplog.text
+    assert_close(model.weights, expected.weights)
+
+
 class Trainer:
     def __init__(self, model, optimizer):
         self.model, self.optimizer = model, optimizer

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._graph import randomness, splitting
+from tf_fusedopt._graph.index import Index
 from tf_fusedopt._state.variables import initialized_at_once
 from tf_fusedopt._step import deferral
 from tf_fusedopt._step.deferral import Deferral, Deferred
@@ -198,9 +199,14 @@ def _trace_compiled_part(step: Callable[[], Any]) -> _Trace:
 
 
 def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
-    op_types = splitting.uncompilable_ops(compiled.graph)
+    index = Index(compiled.graph)
+    op_types = splitting.uncompilable_ops(index)
     if op_type := next((each for each in op_types if not splitting.is_collective(each)), None):
         return _CannotSplit(f"has an op that XLA cannot compile, {op_type}")
+    if splitting.takes_or_gives_strings(compiled.graph):
+        return _CannotSplit("takes or returns strings, which XLA cannot compile")
+    if splitting.has_an_unbounded_list(index):
+        return _CannotSplit("differentiates a loop that has no `maximum_iterations`")
     if variable := splitting.variable_on_another_device(compiled):
         return _CannotSplit(f"uses '{variable}', which lies on another device")
     operands = [each.operand for each in later.sums]

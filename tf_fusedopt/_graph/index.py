@@ -102,10 +102,14 @@ class Index:
 
     def types(self) -> set[str]:
         """Of its ops, and of those in the functions that it calls."""
+        return {node.op for body in self.bodies.values() for node in body} - set(self.bodies)
+
+    @functools.cached_property
+    def bodies(self) -> Mapping[str, Sequence[tf.compat.v1.NodeDef]]:
+        """The ops of each function that it calls, by name. Its own have the empty name."""
         definition = self.graph.as_graph_def()
-        functions = definition.library.function
-        nodes = [*definition.node, *(node for each in functions for node in each.node_def)]
-        return {node.op for node in nodes} - {each.signature.name for each in functions}
+        called = {each.signature.name: each.node_def for each in definition.library.function}
+        return {"": definition.node, **called}
 
     def first_after(self, targets: Sequence[tf.Operation]) -> dict[tf.Operation, int]:
         """For each op, the position of the first of `targets` that is computed from its values."""

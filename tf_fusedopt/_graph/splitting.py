@@ -19,9 +19,24 @@ def is_collective(op_type: str) -> bool:
     return op_type.startswith(("Horovod", "Collective", "Nccl"))
 
 
-def uncompilable_ops(graph: tf.Graph) -> list[str]:
+def uncompilable_ops(index: Index) -> list[str]:
     """The types of the collectives, and of the ops for which XLA has no kernel."""
-    return [each for each in sorted(Index(graph).types()) if not _compiles(each)]
+    return [each for each in sorted(index.types()) if not _compiles(each)]
+
+
+def takes_or_gives_strings(graph: tf.Graph) -> bool:
+    """XLA has kernels for ops such as `Identity` and `Equal`, but not for their strings."""
+    return any(each.dtype == tf.string for each in (*graph.inputs, *graph.outputs))
+
+
+def has_an_unbounded_list(index: Index) -> bool:
+    """A loop keeps its values for the backward pass in lists, whose size XLA must know."""
+    for body in index.bodies.values():
+        bounds = {node.input[1].partition(":")[0] for node in body if node.op == "EmptyTensorList"}
+        constants = (node for node in body if node.name in bounds and node.op == "Const")
+        if any(tf.make_ndarray(each.attr["value"].tensor) < 0 for each in constants):
+            return True
+    return False
 
 
 def _compiles(op_type: str) -> bool:
