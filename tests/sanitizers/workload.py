@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.cuda.scenarios import Buffer
+from tests.cuda.backends import HostBuffer
 from tests.gpu_check import abi, codes, compression, narrow, pieces
 from tests.gpu_check.backend import Backend
 from tests.gpu_check.cases import CASES, Variable
@@ -34,7 +34,7 @@ class ThreadedCpu(Backend):
     ignores_stray_rows = False
 
     def upload(self, array, shifted=False):
-        return Buffer(array, shifted)
+        return HostBuffer(array, shifted)
 
     def launch(self, step):
         error = abi.FoError()
@@ -69,7 +69,7 @@ def faulty(backend):
 
     def address_of(array, _):
         stored = array[:-1] if array is gradient and sys.argv[1].endswith("asan.so") else array
-        return buffers.setdefault(id(array), Buffer(stored, False)).address
+        return buffers.setdefault(id(array), HostBuffer(stored, False)).address
 
     inputs = dict.fromkeys(("learning_rate", "divisor"), np.ones(1, np.float32))
     inputs["settings"] = backend.library.settings("sgd")
