@@ -9,14 +9,11 @@ import pytest
 
 from benchmarks.sass_model.cases import CASES
 from benchmarks.sass_model.gpus import GPUS
-from benchmarks.sass_model.launches import Build
 from benchmarks.sass_model.scheduler import estimate
 from benchmarks.sass_model.tracing import run_case
 from custom_ops.builder.compiler import SOURCE_ROOT, compile_units, run
-from custom_ops.builder.cuda import UnusableToolkitError, require_toolkit
 from custom_ops.builder.library import build_library
 from custom_ops.builder.target import find_target
-from tests.cuda.tools import lacking
 
 _KERNEL_REPORT = re.compile(
     r"Compiling entry function '(\w+)' for 'sm_(\d+)'\n.*\n"
@@ -44,14 +41,6 @@ except abi.KernelError as error:
 
 
 @pytest.fixture(scope="module")
-def toolkit():
-    try:
-        return require_toolkit(os.environ.get("TF_FUSEDOPT_CUDA_ARCHS", ""))
-    except UnusableToolkitError as error:
-        lacking(f"a CUDA toolkit, but {error}")
-
-
-@pytest.fixture(scope="module")
 def kernels(toolkit):
     """(name, architecture, bytes in local memory) of each kernel."""
     log = "".join(each.with_suffix(".log").read_text() for each in compile_units(toolkit.units()))
@@ -61,11 +50,6 @@ def kernels(toolkit):
     return [
         (name, int(architecture), sum(map(int, local))) for name, architecture, *local in reports
     ]
-
-
-@pytest.fixture(scope="module")
-def build(toolkit):
-    return Build(" ".join(map(str, {75, 90, *toolkit.architectures})))
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +66,10 @@ def test_no_kernel_spills_or_has_a_stack(kernels):
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
-def test_the_usual_steps_take_kernels_of_at_most_80_registers(build, architecture):
+def test_the_usual_steps_take_kernels_of_at_most_80_registers(modelled, architecture):
     """So three blocks fit a multiprocessor. The general form takes twice as many."""
     for case in CASES:
-        _, launches = build.record(case.call(1 << 14), architecture)
+        _, launches = modelled.record(case.call(1 << 14), architecture)
         assert max(launch.kernel.registers for launch in launches) <= 80, case.name
         assert not any("General" in launch.kernel.name for launch in launches), case.name
 
@@ -99,10 +83,10 @@ def test_the_usual_steps_take_kernels_of_at_most_80_registers(build, architectur
         ("The norm of float16 gradients", "T4", 9.0),
     ],
 )
-def test_the_modelled_time_of_a_billion_weights_is_bounded(build, name, gpu, milliseconds):
+def test_the_modelled_time_of_a_billion_weights_is_bounded(modelled, name, gpu, milliseconds):
     """The model counts cycles in the machine code, so it gives the same on every run."""
     (case,) = (case for case in CASES if case.name == name)
-    (trace,) = run_case(build, case, GPUS[gpu].architecture).traces
+    (trace,) = run_case(modelled, case, GPUS[gpu].architecture).traces
     assert estimate(trace, GPUS[gpu]).milliseconds <= milliseconds
 
 

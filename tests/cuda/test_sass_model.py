@@ -1,30 +1,12 @@
 """The model of the kernels' speed follows the path that a real warp would take."""
 
-import os
-
 import numpy as np
 import pytest
 
 from benchmarks.sass_model.cases import CASES
-from benchmarks.sass_model.launches import Build
 from benchmarks.sass_model.tracing import run_case
-from custom_ops.builder.cuda import UnusableToolkitError, require_toolkit
-from tests.cuda.tools import lacking
 from tests.gpu_check import abi
 from tests.gpu_check.build import build
-
-
-@pytest.fixture(scope="module")
-def toolkit():
-    try:
-        return require_toolkit(os.environ.get("TF_FUSEDOPT_CUDA_ARCHS", ""))
-    except UnusableToolkitError as error:
-        lacking(f"a CUDA toolkit, but {error}")
-
-
-@pytest.fixture(scope="module")
-def kernels(toolkit):
-    return Build(" ".join(map(str, toolkit.architectures)))
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +16,8 @@ def cpu(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", [75, 90])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_a_traced_warp_writes_the_values_of_the_cpu(case, architecture, toolkit, kernels, cpu):
-    if architecture not in toolkit.architectures:
-        pytest.skip(f"the kernels are not compiled for sm_{architecture}")
-    run = run_case(kernels, case, architecture)
+def test_a_traced_warp_writes_the_values_of_the_cpu(case, architecture, modelled, cpu):
+    run = run_case(modelled, case, architecture)
     arrays = list(run.call.tensors[0].arrays.values())
     arrays += [] if run.call.result is None else [run.call.result]
     before = [array.copy() for array in arrays]
