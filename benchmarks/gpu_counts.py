@@ -114,6 +114,8 @@ def _measure(setting: Setting, case: Case) -> Result:
 
 def _rows(setting: Setting, cases: list[Case]) -> list[list[str]]:
     os.environ |= {"SOFTGPU_DEVICES": str(setting.gpus), "SOFTGPU_MEMORY_GB": "80"}
+    # TensorFlow's default. An allocator that grows hands out larger chunks than it is asked for.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "false"
     context, rows = multiprocessing.get_context("spawn"), []
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes:
         results = [processes.submit(_measure, setting, case).result() for case in cases]
