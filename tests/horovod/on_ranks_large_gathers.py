@@ -39,7 +39,9 @@ def test_pieces_change_no_result(name, monkeypatch):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.new_ranks
 def test_more_than_two_gibibytes():
+    """After a small reduce-scatter, Gloo keeps a send buffer so small that this would take ages."""
     lengths = [(1 << 29) + 3, 5]
     vector = tf.pad(tf.constant([RANK + 1.0]), [[lengths[RANK] - 1, 0]])
     communicator = _communicator.HorovodCommunicator(_communicator.Options())

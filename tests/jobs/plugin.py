@@ -26,6 +26,8 @@ class RankTest(pytest.Item):
             earlier = f"{self.nodeid.partition('::')[0].rpartition('/')[0]}/{needed.args[0]}"
             if earlier not in JOBS.passed:
                 JOBS.run(earlier, 2)
+        if self.get_closest_marker("new_ranks"):
+            JOBS.end()
         JOBS.run(self.nodeid, self.size)
 
     def repr_failure(self, excinfo):
