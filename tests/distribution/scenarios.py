@@ -116,7 +116,7 @@ def a_batch_is_split_2_and_1(world, case):
     )
 
 
-@scenario(WITH_SHARED_BATCHES, "added", "scalar_root", "mean_and_sum")
+@scenario(WITH_SHARED_BATCHES, "added", "scalar_root", "mean_and_sum", "mask")
 def a_replica_gets_no_sample(world, case):
     (loss, build, data), sgd = case_of_loss(case), functools.partial(fo.FusedSGD, 0.1)
     model = compiled(world, sgd, loss, build, run_eagerly=case == "mean_and_sum")

@@ -114,3 +114,14 @@ def test_more_or_fewer_indices_than_rows_are_refused(count, implementation):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"bad:0.. needs one index"):
         step(tf.range(count))
     assert_same_bits(variables, [np.ones((4, 3), np.float32)] * 2)
+
+
+@pytest.mark.gpu
+def test_replicas_take_a_sparse_gradient_without_rows(mirrored, implementation):
+    with mirrored.scope():
+        table = tf.Variable(tf.ones([5, 2]))
+        optimizer = fo.FusedSGD(0.5, weight_decay=0.5, implementation=implementation)
+        optimizer.build([table])
+    empty = tf.IndexedSlices(tf.zeros([0, 2]), tf.zeros([0], tf.int64))
+    mirrored.run(lambda: optimizer.apply([empty], [table]))
+    assert table.numpy().tolist() == [[0.75, 0.75]] * 5

@@ -140,9 +140,10 @@ def with_distinct_rows(gradient: Gradient, buffers: Buffers) -> tuple[tf.Tensor,
     if gradient.source == Source.ZERO:
         return rows, values
     rows, segments = tf.unique(rows, tf.int64)
-    # Unlike the other sums over segments, this one takes no atomics on a GPU.
+    # Unlike the other sums over segments, this one takes no atomics on a GPU. But there it refuses
+    # to make no segment, as for a replica without samples, so it makes one too many.
     entries = tf.range(tf.size(segments))
-    sums = tf.sparse.segment_sum(values, entries, segments, num_segments=tf.size(rows))
+    sums = tf.sparse.segment_sum(values, entries, segments, num_segments=tf.size(rows) + 1)[:-1]
     return rows, tf.ensure_shape(sums, [None, *buffers.weight.shape[1:]])
 
 
