@@ -240,8 +240,11 @@ def test_a_write_after_the_read_leaves_the_gradient_whole(writer):
         with tf.GradientTape() as tape:
             loss = weight.regularizer(weight)
         gradients = tape.gradient(loss, [weight])
-        WRITERS[writer](weight.value)
-        optimizer.apply(gradients, [weight])
+        with tf.control_dependencies(gradients):
+            written = WRITERS[writer](weight.value)
+        # TensorFlow orders a variable's reads and writes, but not those inside a Python call.
+        with tf.control_dependencies([written] if writer == "python" else []):
+            optimizer.apply(gradients, [weight])
 
     sharpness_aware_step()
     assert "tape" in fate_of(optimizer, "weight")
