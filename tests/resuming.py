@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
+from tests import devices
 from tf_fusedopt._distribution.optimizers import positional_state
 
 FORMATS = ("keras", "weights.h5", "checkpoint")
@@ -81,9 +82,9 @@ def load(folder, kind, strategy=None):
 
 
 def main(folder, replicas, kinds):
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas == 2 else None
+    devices.configure()
+    both = [devices.FIRST, devices.SECOND]
+    strategy = tf.distribute.MirroredStrategy(both) if replicas == 2 else None
     for kind in kinds:
         np.savez(folder / f"{kind}.npz", *train(load(folder, kind, strategy), AFTER))
 
