@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
+from tests import softgpu
 from tests.helpers import assert_same_bits
 from tests.horovod.on_rank import RANK
 from tf_fusedopt.horovod import _communicator
@@ -40,6 +41,7 @@ def test_pieces_change_no_result(name, monkeypatch):
 
 @pytest.mark.ranks(2)
 @pytest.mark.new_ranks
+@pytest.mark.skipif(softgpu.is_in_use(), reason="A rank would take 14 GB of the host's memory.")
 def test_more_than_two_gibibytes():
     """After a small reduce-scatter, Gloo keeps a send buffer so small that this would take ages."""
     lengths = [(1 << 29) + 3, 5]
