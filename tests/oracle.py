@@ -375,7 +375,7 @@ class Oracle:
         if not np.isfinite(x).all():
             return w * np.nan, [m]
         # Newton-Schulz is a polynomial of the singular values.
-        left, s, right = np.linalg.svd(x / (norm(x) or 1), full_matrices=False)
+        left, s, right = np.linalg.svd(x / (norm(x) + 1e-7), full_matrices=False)
         for _ in range(self.ns_steps):
             s = self.muon_a * s + self.muon_b * s**3 + self.muon_c * s**5
         size = 1 if self.rms_rate is None else self.rms_rate * np.sqrt(max(w.shape))

@@ -297,14 +297,24 @@ def test_muon_takes_a_plain_tensorflow_variable(implementation):
     assert_close([weight], [[[0.4, 0], [0, 0.2]]])
 
 
-@pytest.mark.parametrize("size", [1e-10, 1e-25, 1e10])
-def test_muon_takes_the_same_step_for_a_gradient_of_any_size(size, implementation):
+@pytest.mark.parametrize("size", [1e10, 1e25])
+def test_muon_takes_the_same_step_for_a_large_gradient(size, implementation):
     gradient = np.random.default_rng(0).normal(size=(5, 3))
     steps = [
         after(fo.FusedMuon(1.0, implementation=implementation), 0 * gradient, each * gradient)
         for each in (size, 1)
     ]
     assert_close(steps[:1], steps[1:], 1e-4)
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e-11, 0])
+def test_muons_step_fades_with_the_momentum_as_in_keras(size, implementation):
+    """Otherwise a matrix whose gradients have ceased would go on taking whole steps."""
+    gradient = size * np.random.default_rng(0).normal(size=(5, 3))
+    ours, stock = keras.Variable(tf.zeros([5, 3])), keras.Variable(tf.zeros([5, 3]))
+    stepper(fo.FusedMuon(1.0, implementation=implementation), [ours])(gradient)
+    stepper(stock_of(fo.FusedMuon)(1.0), [stock])(gradient)
+    assert_close([ours], [stock], 1e-4)
 
 
 @pytest.mark.filterwarnings("error:Skipping variable loading")

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._ops import native
@@ -18,9 +17,8 @@ from tf_fusedopt._ops.scalar import Scalar
 def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps: int) -> tf.Tensor:
     # In float64, where no square overflows.
     norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
-    # Keras adds 1e-7, which shortens the step of a small gradient.
-    least = np.finfo(x.dtype.real_dtype.as_numpy_dtype).tiny if x.dtype.size > 2 else 2.0**-14
-    x *= tf.cast(1 / tf.maximum(norm, float(least)), x.dtype)
+    # As in Keras. It lets the steps fade once a matrix's gradients have ceased.
+    x /= tf.cast(norm + 1e-7, x.dtype)
     a, b, c = (tf.cast(each, x.dtype) for each in (a, b, c))
     is_tall = x.shape[-2] > x.shape[-1]
     for _ in range(steps):
