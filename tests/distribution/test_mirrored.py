@@ -5,10 +5,11 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests import overlap
-from tests.devices import SECOND
+from tests.devices import FIRST, SECOND
 from tests.helpers import (
     assert_close,
     assert_same_bits,
+    compile_options,
     copies,
     fit,
     on_replicas,
@@ -207,3 +208,31 @@ def test_another_strategy_is_refused():
         weight, optimizer = tf.Variable(1.0), fo.FusedSGD()
     with pytest.raises(NotImplementedError, match="CentralStorageStrategy"):
         strategy.run(lambda: optimizer.apply([1.0], [weight]))
+
+
+def test_later_strategies_of_a_process_train_as_the_first_does():
+    """Their collectives differ in dtype and shape, which TensorFlow remembers by their numbers."""
+
+    def normalized():
+        layer = keras.layers.BatchNormalization(synchronized=True)
+        return keras.Sequential([small_model(), layer])
+
+    def root(y_true, y_pred):
+        return tf.sqrt(tf.reduce_mean((y_true - y_pred) ** 2))
+
+    def trained(build, loss, window, mode, scales):
+        model, optimizer = build(), fo.FusedSGD(0.1, gradient_accumulation_steps=window)
+        optimizer = fo.LossScaleOptimizer(optimizer) if scales else optimizer
+        model.compile(optimizer, loss, **compile_options(mode))
+        model.fit(*regression_data(16), 8, verbose=0, shuffle=False)
+        return model.weights
+
+    cases = [
+        ([FIRST, SECOND], (small_model, "mse", None, "xla", False)),
+        ([FIRST, SECOND], (normalized, "mse", 2, "graph", False)),
+        ([SECOND, FIRST], (small_model, root, None, "graph", True)),
+    ]
+    for devices, case in cases:
+        with tf.distribute.MirroredStrategy(devices).scope():
+            weights = trained(*case)
+        assert_close(weights, trained(*case))

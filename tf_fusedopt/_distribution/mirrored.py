@@ -61,8 +61,22 @@ class MirroredCommunicator(Communicator):
         return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
 
     def joined(self, tensor: tf.Tensor) -> tf.Tensor:
-        # An argument of the step has no device yet, which the collective needs.
-        return tf.distribute.get_replica_context().all_gather(tf.identity(tensor), axis=0)
+        """Not `all_gather`, which goes by the devices' names, and not by the replicas' order."""
+        context, position = tf.distribute.get_replica_context(), self.position()
+
+        @tf.custom_gradient
+        def join(own: tf.Tensor) -> Any:
+            parts = context.merge_call(
+                lambda strategy, each: strategy.experimental_local_results(each), (own,)
+            )
+
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                lengths = [tf.shape(each)[0] for each in parts]
+                return tf.split(self.total(upstream), lengths)[position]
+
+            return tf.concat(parts, axis=0), gradient
+
+        return join(tf.identity(tensor))  # A merge call takes equal objects for one.
 
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
         tf.distribute.get_replica_context().merge_call(

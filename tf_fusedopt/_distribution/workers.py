@@ -135,6 +135,10 @@ class WorkersCommunicator(MirroredCommunicator):
 
         return make(with_an_axis)
 
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        # An argument of the step has no device yet, which the collective needs.
+        return tf.distribute.get_replica_context().all_gather(tf.identity(tensor), axis=0)
+
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # Not `strategy.gather`, which goes through the host.
         whole = self._strategy.extended.call_for_each_replica(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tf_fusedopt import _compat_collectives
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.mirrored import MirroredCommunicator
 from tf_fusedopt._distribution.workers import WorkersCommunicator
@@ -18,8 +19,10 @@ launchers: list[Callable[[], Communicator | None]] = []
 def communicator_under(strategy: tf.distribute.Strategy) -> Communicator:
     if strategy.num_replicas_in_sync == 1:
         return Communicator()
-    is_local = strategy.num_replicas_in_sync == len(strategy.extended.worker_devices)
-    return MirroredCommunicator(strategy) if is_local else WorkersCommunicator(strategy)
+    if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+        return WorkersCommunicator(strategy)
+    _compat_collectives.give_own_group_keys(strategy)
+    return MirroredCommunicator(strategy)
 
 
 def around(strategy: tf.distribute.Strategy) -> Communicator:
