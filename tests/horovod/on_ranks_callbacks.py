@@ -7,8 +7,17 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.helpers import assert_close, assert_same_bits, in_mode, small_model, snapshot
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    in_mode,
+    regression_data,
+    rows,
+    small_model,
+    snapshot,
+)
 from tests.horovod.on_rank import (
+    BATCH,
     RANK,
     assert_alike_on_all_ranks,
     fit_shard,
@@ -164,3 +173,109 @@ def test_a_rate_callback_needs_a_rate_that_can_be_set():
         fit_shard(
             small_model(), optimizer, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.1)]
         )
+
+
+def in_a_multi_optimizer(body, head):
+    optimizer = keras.optimizers.MultiOptimizer(lambda v: head if "head" in v.path else body)
+    return hvd.DistributedOptimizer(fo.LossScaleOptimizer(optimizer, 8.0))
+
+
+class WithTwoOptimizers(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+        weights = [layer.weights for layer in self.layers]
+        for optimizer, *own in zip(self.both, tape.gradient(loss, weights), weights, strict=True):
+            optimizer.apply(*own)
+        return {"loss": loss}
+
+
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+@pytest.mark.parametrize("place", ["multi", "attributes"])
+def test_several_rates_keep_their_ratio_also_through_zero(place):
+    """DGC's dense updates keep the rate out of the momentum, as the correction does."""
+    shares = [0.0, 0.5, 0.75, 1.0, 1.0, 1.0, 0.5, 0.5]
+    expected, (x, y) = (
+        WithTwoOptimizers([keras.Input((6,)), *small_model().layers]),
+        regression_data(4 * BATCH),
+    )
+    expected.both = [fo.DGCMomentum(0.1, 0.9, rampup_begin_step=99) for _ in range(2)]
+    expected.both = list(map(hvd.DistributedOptimizer, expected.both))
+    for step, share in list(enumerate(shares))[1:]:  # A rate of 0 leaves no momentum.
+        expected.both[0].learning_rate, expected.both[1].learning_rate = 0.02 * share, 0.08 * share
+        batch = slice(step % 4 * BATCH, (step % 4 + 1) * BATCH)
+        expected.train_step((x[batch], y[batch]))
+
+    model, parts = small_model(), (fo.FusedSGD(0.01, 0.9), keras.optimizers.SGD(0.04, 0.9))
+    if place == "multi":
+        model.compile(in_a_multi_optimizer(*parts), "mse", run_eagerly=True)
+    else:
+        model = WithTwoOptimizers([keras.Input((6,)), *model.layers])
+        model.both = list(map(hvd.DistributedOptimizer, parts))
+        model.compile(run_eagerly=True)
+    schedule = hvd.callbacks.LearningRateScheduleCallback(
+        0.08, lambda at: shares[round(4 * at)], staircase=False
+    )
+    history = fit_shard(model, callbacks=[schedule], epochs=2)
+    assert_close(model.weights, expected.weights)
+    assert_close(
+        [history["lr"], [each.learning_rate for each in parts]], [[0.08, 0.04], [0.01, 0.04]]
+    )
+
+
+def test_initial_lr_is_not_taken_for_a_smaller_rate_and_a_schedule_is_left_alone():
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.01)
+    optimizer = in_a_multi_optimizer(fo.FusedSGD(0.01), fo.FusedSGD(0.1))
+    with pytest.raises(ValueError, match=r"stands for the largest rate, 0\.1,"):
+        fit_shard(small_model(), optimizer, callbacks=[warm_up])
+    parts = fo.FusedSGD(0.5), fo.FusedSGD(keras.optimizers.schedules.CosineDecay(0.7, 9, 1.0))
+    halved = hvd.callbacks.LearningRateScheduleCallback(0.5, lambda _: 0.5)
+    fit_shard(small_model(), in_a_multi_optimizer(*parts), "eager", callbacks=[halved])
+    assert_close([each.learning_rate for each in parts], [0.25, 0.7])
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda: fo.FusedSGD(1.0, 0.9, state_dtype="bfloat16"), "float32"),
+        (lambda: fo.FusedSGD(1.0, 0.9, state_dtype="int8"), "float32"),
+        (lambda: keras.optimizers.SGD(1.0, 0.9), "bfloat16"),
+    ],
+)
+def test_momentum_correction_reaches_narrow_state(make, dtype):
+    """To nearest, each of these ratios would round away."""
+    model = keras.Sequential(
+        [keras.Input((256,)), keras.layers.Dense(256, None, False, dtype=dtype)]
+    )
+    optimizer = hvd.DistributedOptimizer(make())
+    model.compile(optimizer, "mse")
+    gradient = np.random.default_rng(0).uniform(1, 2, (256, 256))
+    optimizer.apply([tf.constant(gradient, dtype)], model.weights)
+    before = np.mean(snapshot(optimizer.momentums), dtype=np.float64)
+    callback = hvd.callbacks.LearningRateScheduleCallback(1.0, 1.0015)
+    callbacks = keras.callbacks.CallbackList([callback], model=model)
+    callbacks.set_params({"steps": 1})
+    callbacks.on_train_begin()
+    for epoch in range(1, 21):
+        callbacks.on_epoch_begin(epoch)
+        callbacks.on_train_batch_begin(0)
+        optimizer.iterations.assign_add(1)
+    growth = np.mean(snapshot(optimizer.momentums), dtype=np.float64) / before
+    assert growth - 1 == pytest.approx(1.0015**20 - 1, rel=0.05)
+    assert_alike_on_all_ranks(optimizer.momentums)
+
+
+def test_momentum_correction_leaves_the_first_lazy_step_its_choice_of_format(monkeypatch):
+    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(16, use_bias=False)])
+    optimizer = hvd.DistributedOptimizer(fo.FusedSGD(1.0, 0.5, lazy=True, state_dtype="int8"))
+    model.compile(optimizer, "mse")
+    optimizer.build(model.weights)
+    callback = hvd.callbacks.LearningRateScheduleCallback(1.0, 2.0)
+    callbacks = keras.callbacks.CallbackList([callback], model=model, steps=1)
+    callbacks.on_train_begin()
+    for epoch in (1, 2):
+        callbacks.on_epoch_begin(epoch)
+        callbacks.on_train_batch_begin(0)
+        optimizer.apply([rows([0], np.ones((1, 16)))], model.weights)
+    assert_close([optimizer.momentums[0][0]], [np.full(16, -6.0)])

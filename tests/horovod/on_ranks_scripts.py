@@ -121,9 +121,9 @@ def test_a_gan_trains_and_resumes_with_both_optimizers():
 
 def test_the_optimizers_of_a_built_gan_are_restored():
     model, resumed = built(gan(0)), built(gan(5))
-    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1)
-    with pytest.warns(UserWarning, match="sets the rate of `model.optimizer` alone"):
-        fit_shard(model, data=regression_data(BATCH), callbacks=[warm_up])
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2)
+    fit_shard(model, data=regression_data(BATCH), callbacks=[warm_up])
+    assert_close([each.learning_rate for each in model.both], [0.0075, 0.075])
     hvd.save_checkpoint(model, FOLDER / "built")
     hvd.restore_checkpoint(resumed, FOLDER / "built")
     assert_same_bits(resumed.state(), model.state())

@@ -16,13 +16,19 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import loss_scaling, world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.lockstep import Grace, Lockstep, sample_of
-from tf_fusedopt._distribution.optimizers import exchanges_of
+from tf_fusedopt._distribution.optimizers import (
+    communicator_of,
+    exchanges_of,
+    is_multi,
+    parts_of,
+    trained_by_parts,
+)
 from tf_fusedopt._ops.selection import COMPILED, NATIVE, Choice
 from tf_fusedopt._state.variables import backing, copies_of, path_of, require_sendable, value_of
 
 STEPS = "the number of steps"
 # A broadcast makes these alike, or they do not decide the result.
-_FREE_ARGUMENTS = ("name", "exclusions", "implementation", "optimizer_map")
+_FREE_ARGUMENTS = ("name", "exclusions", "implementation")
 _ADVICE = {
     "the arithmetic": (
         "They would round apart. Give all the same build, `implementation` and kind of "
@@ -77,8 +83,15 @@ def begin_step(
     if communicator.is_alone:
         return
     loss_scaling.refuse_keras_scale(communicator, optimizer)
+    if is_multi(optimizer) and communicator in map(communicator_of, parts_of(optimizer)):
+        return  # Only its parts were distributed, and each begins its own step.
     communicator.begin_step(grads, variables)
-    if is_first_step(communicator):
+    if not is_first_step(communicator):
+        return
+    if is_multi(optimizer):  # Each part goes on to compare its own arguments and weights.
+        facts: dict[str, Any] = {"the variables of each optimizer": trained_by_parts(optimizer)}
+        agree(communicator, facts, [])
+    else:
         weights = list(map(backing, _compat.trained_variables(optimizer)))
         facts = _describe(communicator, optimizer, weights, choices(), in_blocks())
         # A window's sum is dense, so its micro-steps may differ.

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat
-from tf_fusedopt._distribution.optimizers import entries_of, is_fused
+from tf_fusedopt._distribution.optimizers import entries_of, is_fused, parts_of
 from tf_fusedopt._state.variables import backing, path_of
 
 # By their `id`, the layers and variables that anything has registered. No broadcast sends them.
@@ -35,6 +35,9 @@ class LocalVariables:
         self._layers += layers
         _registered.update({id(layer): layer for layer in layers})
 
+    def has_any(self) -> bool:
+        return bool(self.variables or self._layers)
+
     def __contains__(self, weight: tf.Variable) -> bool:
         return any(each is weight for each in _weights_of([*self.variables, *self._layers]))
 
@@ -51,10 +54,10 @@ def ids_with_state(optimizers: Iterable[keras.optimizers.Optimizer]) -> set[int]
     """The `id` of every local `tf.Variable`, and of what these optimizers keep for them."""
     local = set(map(id, _weights_of(_registered.values())))
     state = set()
-    for optimizer in (each for outer in optimizers for each in _compat.optimizers_in(outer)):
+    for optimizer in (each for outer in optimizers for each in parts_of(outer)):
         trained = _compat.trained_variables(optimizer)
         indices = {i for i, each in enumerate(trained) if id(backing(each)) in local}
-        if not indices or len(_compat.optimizers_in(optimizer)) > 1:
+        if not indices:
             continue
         if is_fused(optimizer):
             entries = entries_of(optimizer).values()

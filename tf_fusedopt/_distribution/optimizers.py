@@ -31,6 +31,27 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def is_multi(optimizer: Optimizer) -> bool:
+    """Whether it is a `MultiOptimizer`, which older releases of Keras lack."""
+    return hasattr(optimizer, "optimizers")
+
+
+def parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that update: the optimizer itself, or those inside its wrappers."""
+    inner = innermost(optimizer)
+    return list(inner.optimizers) if is_multi(inner) else [inner]
+
+
+def trained_by_parts(optimizer: Optimizer) -> list[list[int]]:
+    """For each part, where its variables are among the optimizer's."""
+    trained = _compat.trained_variables(optimizer)
+    positions = {id(backing(each)): position for position, each in enumerate(trained)}
+    return [
+        [positions.get(id(backing(each)), -1) for each in _compat.trained_variables(part)]
+        for part in parts_of(optimizer)
+    ]
+
+
 def communicator_of(optimizer: Optimizer | None) -> Any:
     held = _compat.optimizers_in(optimizer) if optimizer else ()
     found = (getattr(each, "_communicator", None) for each in held)
@@ -51,9 +72,8 @@ def with_own_weights(*optimizers: Optimizer) -> list[Any]:
     return [each for own in optimizers for each in fused_in(own) if each._exchange().own_weights]
 
 
-def sharding_of(optimizer: Optimizer) -> Sharding | None:
-    inner = innermost(optimizer)
-    return inner._layout().sharding if is_fused(inner) else None
+def sharding_of(part: Optimizer) -> Sharding | None:
+    return part._layout().sharding if is_fused(part) else None
 
 
 def entries_of(optimizer: Optimizer, prefix: str = "optimizer") -> dict[str, Entry]:
@@ -118,16 +138,11 @@ def entry_of(row: Row, variable: Any) -> Entry:
     return Entry(row, backing(variable), copies_of(variable))
 
 
-def slots_that_hold_the_rate(optimizer: Optimizer) -> list[tf.Variable]:
-    inner = innermost(optimizer)
-    if is_fused(inner):
-        names = {
-            name
-            for run in inner._layout().slot_runs
-            for name, slot in run.items()
-            if slot.holds_rate
-        }
-        return [each.variable for each in inner._state.entries if each.row.slot in names]
-    if not isinstance(inner, keras.optimizers.SGD | keras.optimizers.RMSprop):
+def slots_that_hold_the_rate(part: Optimizer) -> list[tf.Variable]:
+    if is_fused(part):
+        runs = part._layout().slot_runs
+        names = {name for run in runs for name, slot in run.items() if slot.holds_rate}
+        return [each.variable for each in part._state.entries if each.row.slot in names]
+    if not isinstance(part, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return []
-    return [backing(slot) for slot in inner.variables if slot.name.endswith("_momentum")]
+    return [backing(slot) for slot in part.variables if slot.name.endswith("_momentum")]

@@ -12,7 +12,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import agreement, loss_scaling, world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange.reduction import Reduced, Sender, reduce_gradients
-from tf_fusedopt._distribution.optimizers import communicator_of, is_fused
+from tf_fusedopt._distribution.optimizers import communicator_of, is_fused, parts_of
 from tf_fusedopt._ops.interface import Buffers, Gradient, Source
 from tf_fusedopt._state.variables import backing, copies_of, is_overwritten, path_of
 from tf_fusedopt._step import deferral
@@ -29,9 +29,8 @@ def connect(optimizer: keras.optimizers.Optimizer, communicator: Communicator, s
 def connect_under(strategy: tf.distribute.Strategy, optimizer: keras.optimizers.Optimizer) -> None:
     """All stock optimizers inside `optimizer`. A fused one has found the strategy by itself."""
     loss_scaling.refuse_keras_scale(world.communicator_under(strategy), optimizer)
-    for each in _compat.optimizers_in(optimizer):
-        is_wrapper = len(_compat.optimizers_in(each)) > 1 or hasattr(each, "optimizers")
-        if not (is_wrapper or communicator_of(each) or is_fused(each)):
+    for each in parts_of(optimizer):
+        if not (communicator_of(each) or is_fused(each)):
             connect(each, world.communicator_under(strategy), sums=False)
 
 

@@ -14,6 +14,13 @@ from tf_fusedopt._state.layout import ACCUMULATOR, COUNTS
 from tf_fusedopt._state.table import Entry
 
 
+def require_fit(optimizer: Optimizer, communicator: Communicator) -> None:
+    """Raises if `connected` could not cut its shards."""
+    if optimizer.built and sharding_of(optimizer):
+        with _compat.overridden(optimizer, _communicator=communicator):
+            sharding_of(optimizer)
+
+
 def connected(optimizer: Optimizer, communicator: Communicator) -> Optimizer:
     """`optimizer`, or one in its place, with the replicas of `communicator`."""
     if not (optimizer.built and sharding_of(optimizer)):

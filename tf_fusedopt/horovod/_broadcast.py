@@ -19,6 +19,7 @@ from tf_fusedopt._distribution.optimizers import (
     communicator_of,
     derived_state,
     entries_of,
+    parts_of,
     settle,
     sharding_of,
     start_afresh,
@@ -97,11 +98,12 @@ def broadcast_state(
         raise ValueError(f"`root_rank` is {root_rank!r}, but the ranks are {process_set.ranks}.")
     if not process_set.included():
         return
-    for optimizer in optimizers:
-        settle(optimizer)
+    parts = list(dict.fromkeys(part for each in optimizers for part in parts_of(each)))
+    for part in parts:
+        settle(part)
         if tf.executing_eagerly():
-            _restart_unless_all_have_shards(optimizer, process_set)
-    tables = [list(entries_of(optimizer).values()) for optimizer in optimizers]
+            _restart_unless_all_have_shards(part, process_set)
+    tables = [entries_of(optimizer).values() for optimizer in optimizers]
     placed = {id(entry.variable): entry.row.placement for table in tables for entry in table}
     placed |= dict.fromkeys(local_variables.ids_with_state(optimizers), Placement.REPLICA)
     held = {id(each): each for each in (*variables, *(e.variable for t in tables for e in t))}
@@ -112,20 +114,21 @@ def broadcast_state(
         _require_same_list([*shared, *diverging], process_set)
     else:
         _collectives.turn().assign(True, read_value=False)
-        shared += [each for own in optimizers for each in derived_state(own)]
+        shared += [each for part in parts for each in derived_state(part)]
 
-    kept = {k: v for o in optimizers for k, v in _own_in_round(o, root_rank, process_set).items()}
+    kept = {k: v for part in parts for k, v in _own_in_round(part, root_rank, process_set).items()}
     for variable in shared:
         _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
-    for optimizer, table in zip(optimizers, tables, strict=True):
+    for part in parts:
+        table = list(entries_of(part).values())
         flags = {entry.row.role: entry.variable for entry in table if entry.row.index is None}
         for row, variable in ((each.row, each.variable) for each in table):
             if row.placement is Placement.DIVERGING:
                 is_own = flags[row.diverged][row.index] if row.diverged else kept[id(variable)]
                 _take_roots(variable, is_own, root_rank, process_set)
-        _copy_shards_between_groups(optimizer, table, root_rank)
+        _copy_shards_between_groups(part, table, root_rank)
         if tf.executing_eagerly():
-            take_own_values(optimizer)
+            take_own_values(part)
 
 
 def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> None:

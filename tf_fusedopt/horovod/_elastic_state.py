@@ -12,11 +12,12 @@ import keras
 import tensorflow as tf
 from horovod.common.elastic import ObjectState
 
-from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt import _keras_2
 from tf_fusedopt._distribution import held, local_variables
 from tf_fusedopt._distribution.optimizers import (
     communicator_of,
     entries_of,
+    parts_of,
     settle,
     sharding_of,
     take_own_values,
@@ -191,7 +192,7 @@ class TensorFlowState(_State):
 
 
 def _require_elastic(optimizer: held.Optimizer) -> None:
-    if any(map(sharding_of, _compat.optimizers_in(optimizer))):
+    if any(map(sharding_of, parts_of(optimizer))):
         raise ValueError(
             "Elastic training cannot use sharded state, as a lost rank takes its shard along. "
             "Leave out `shard_state`, or restart from `hvd.callbacks.Checkpoint`."

@@ -13,7 +13,7 @@ import horovod.tensorflow as hvd
 import keras
 
 from tf_fusedopt._distribution import held
-from tf_fusedopt._distribution.optimizers import Optimizer, innermost, sharding_of
+from tf_fusedopt._distribution.optimizers import Optimizer, parts_of, sharding_of
 from tf_fusedopt._fit.replicated import SAVED_ARGUMENTS
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt.horovod import _legacy_file
@@ -52,9 +52,10 @@ def load_model(
     saved = {} if is_legacy else _saved_arguments(Path(filepath))
     for name, optimizer in held.optimizers_of(model).items():
         own = saved.get(name, {}) | options
-        _take_back_window(innermost(optimizer), own.get("backward_passes_per_step"))
+        for part in parts_of(optimizer):
+            _take_back_window(part, own.get("backward_passes_per_step"))
         distributed = DistributedOptimizer(optimizer, compression=compression, **own)
-        has_shards |= sharding_of(distributed) is not None
+        has_shards |= any(map(sharding_of, parts_of(distributed)))
         for place in places:
             if place.optimizer is optimizer and distributed is not optimizer:
                 if place.name == held.COMPILED and held.trains_alone(model):

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import horovod.tensorflow as hvd
 import keras
+import tensorflow as tf
 
 from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._distribution import local_variables, stock
-from tf_fusedopt._distribution.optimizers import (
-    communicator_of,
-    innermost,
-    with_own_state,
-)
-from tf_fusedopt._optimizer import arguments, successor
-from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._distribution import local_variables
+from tf_fusedopt._distribution.optimizers import communicator_of, innermost, is_fused
+from tf_fusedopt._optimizer import arguments
 from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
-from tf_fusedopt._state.variables import backing
-from tf_fusedopt.horovod._broadcast import distributed_optimizers
-from tf_fusedopt.horovod._communicator import HorovodCommunicator, checked_options
+from tf_fusedopt.horovod._communicator import checked_options
+from tf_fusedopt.horovod._distributor import Distributor, refuse_local_variables, register
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
@@ -49,10 +43,12 @@ def DistributedOptimizer(
     """Returns `optimizer`, now reducing its gradients over the ranks. Use only the result.
 
     It keeps its class, state and exclusions, so a model saved with it opens without Horovod. Under
-    the `mixed_float16` policy the result is inside a `tf_fusedopt.LossScaleOptimizer`.
+    the `mixed_float16` policy the result is inside a `tf_fusedopt.LossScaleOptimizer`. If it
+    raises, `optimizer` is as it was.
 
     Args:
-        optimizer: A fused or a stock optimizer, with or without a loss-scale wrapper.
+        optimizer: A fused or a stock optimizer, or a `MultiOptimizer` of them, with or without a
+            loss-scale wrapper.
         name: A new name for the optimizer.
         device_dense: The device of the all-reduces.
         device_sparse: The device of the all-gathers.
@@ -79,14 +75,19 @@ def DistributedOptimizer(
         compression,
         gradient_predivide_factor,
         sparse_as_dense,
-        (device_dense, device_sparse),
+        (
+            _checked_device("device_dense", device_dense),
+            _checked_device("device_sparse", device_sparse),
+        ),
         scale_local_gradients,
     )
-    is_encoded = compression is not hvd.Compression.none or options.predivide_factor != 1
-    if is_encoded and (exchange := with_own_state(inner)):
-        raise ValueError(f"{exchange} takes neither `compression` nor `gradient_predivide_factor`.")
     passes = arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
     sums = not arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
+    is_automatic = arguments.flag("auto_scale_loss", auto_scale_loss)
+    if name is not None and not isinstance(name, str):
+        raise ValueError(f"`name` must be a string. Received: {name=}")
+    distributor = Distributor(options, passes, sums)
+    distributor.check(optimizer)
     if inner.built and not _compat.trained_variables(inner):
         warnings.warn(
             f"Optimizer '{inner.name}' was built for no variables, and so cannot train. Keras "
@@ -94,31 +95,23 @@ def DistributedOptimizer(
             stacklevel=2,
         )
 
-    if passes > 1:
-        inner = _with_window(inner, passes, sums)
-    communicator = HorovodCommunicator(options)
-    communicator.saved_arguments = {
-        "op": int(op),
-        "backward_passes_per_step": passes,
-        "average_aggregated_gradients": not sums,
-        "sparse_as_dense": options.sparse_as_dense,
-        "gradient_predivide_factor": options.predivide_factor,
-    }
-    inner = successor.connected(inner, communicator)
-    outer = _with_loss_scale(inner, optimizer, arguments.flag("auto_scale_loss", auto_scale_loss))
+    # The last step that may raise.
+    outer = _with_loss_scale(inner, optimizer, is_automatic)
+
+    distributed = distributor.distribute(inner)
+    if distributed is not inner:
+        outer = _with_loss_scale(distributed, optimizer, is_automatic)
     if name is not None:
         outer.name = name
-    if not isinstance(inner, FusedOptimizer):
-        stock.connect(inner, communicator, sums and passes > 1)
-        if outer is not inner and compression is not hvd.Compression.none:
-            warnings.warn(
-                "A stock optimizer's gradients are unscaled before `compression` rounds them, so "
-                "small ones may become zero. A fused optimizer sends them scaled.",
-                stacklevel=2,
-            )
-    for each in (inner, outer):
-        each.register_local_var = functools.partial(_register_local_var, inner)
-        distributed_optimizers.add(each)
+    register(outer)
+    is_scaled = outer is not distributed
+    if is_scaled and not is_fused(inner) and compression is not hvd.Compression.none:
+        warnings.warn(
+            "The gradients of a stock optimizer or a `MultiOptimizer` are unscaled before "
+            "`compression` rounds them, so small ones may become zero. A fused optimizer sends "
+            "them scaled.",
+            stacklevel=2,
+        )
     return outer
 
 
@@ -142,7 +135,7 @@ def PartialDistributedOptimizer(
     Their weights are neither reduced nor broadcast. They need not be built yet.
     """
     if layers := local_variables.checked_layers(local_layers):
-        _refuse_local_variables(_inner_of(optimizer))
+        refuse_local_variables(_inner_of(optimizer))
     distributed = DistributedOptimizer(
         optimizer,
         *(name, device_dense, device_sparse, compression, sparse_as_dense),
@@ -155,38 +148,20 @@ def PartialDistributedOptimizer(
     return distributed
 
 
-def _register_local_var(optimizer: Optimizer, var: Any) -> None:
-    _refuse_local_variables(optimizer)
-    communicator = communicator_of(optimizer)
-    if communicator.lockstep and not communicator.is_local(backing(var)):
-        raise ValueError("Register local variables before the optimizer's first step.")
-    communicator.local.add_variable(var)
-
-
-def _refuse_local_variables(optimizer: Optimizer) -> None:
-    for each in _compat.optimizers_in(optimizer):
-        is_sharded = getattr(each, "shard_state", False)
-        if obstacle := with_own_state(each) or "Sharded state" * is_sharded:
-            raise ValueError(
-                f"{obstacle} cannot have local variables. Train those with a second optimizer, "
-                "which is not distributed."
-            )
-        if each.global_clipnorm and not isinstance(each, FusedOptimizer):
-            raise ValueError(
-                "A stock optimizer's `global_clipnorm` would see each rank's local gradients, so "
-                "the ranks would drift apart. Use its fused twin."
-            )
+def _checked_device(name: str, device: Any) -> str:
+    try:
+        tf.DeviceSpec.from_string(device or "")
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(
+            f"`{name}` must name a device, as '/CPU:0' does, not {device!r}."
+        ) from None
+    return device
 
 
 def _inner_of(optimizer: Any) -> Optimizer:
     _keras_2.refuse(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"`optimizer` must be a Keras optimizer, not {optimizer!r}.")
-    for each in _compat.optimizers_in(optimizer):
-        if (own := communicator_of(each)) and own.shares_batches:
-            raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
-        if own or hasattr(each, "_allreduce"):
-            raise ValueError(f"Optimizer '{each.name}' is distributed already.")
     return innermost(optimizer)
 
 
@@ -196,13 +171,3 @@ def _with_loss_scale(inner: Optimizer, given: Optimizer, is_automatic: bool) -> 
         return LossScaleOptimizer.in_place_of(given, inner)
     is_mixed = keras.config.dtype_policy().name == "mixed_float16"
     return LossScaleOptimizer.unasked(inner) if is_mixed and is_automatic else inner
-
-
-def _with_window(optimizer: Optimizer, passes: int, sums: bool) -> Optimizer:
-    if optimizer.gradient_accumulation_steps:
-        raise ValueError(
-            "Set `backward_passes_per_step` or `gradient_accumulation_steps`, not both."
-        )
-    if hasattr(optimizer, "optimizers"):
-        raise ValueError("A MultiOptimizer cannot have `backward_passes_per_step`.")
-    return successor.with_window(optimizer, passes, sums)

@@ -53,13 +53,10 @@ class Inventory:
             },
             **{f"seed_{i}": entry_of(_SEED, each) for i, each in enumerate(seeds)},
         }
-        self._parts = [_Part(own, (), False)]
+        self._parts = [_Part(own, (), False, "")]
         self.description = {"the number of weights": str(len(weights))}
         for name, optimizer in optimizers.items():
-            communicator = communicator_of(optimizer)
-            sums = communicator is not None and not communicator.averages
-            entries = entries_of(optimizer, _prefix_of(name))
-            self._parts.append(_Part(entries, _compat.trained_variables(optimizer), sums))
+            self._parts += _parts_of(optimizer, _prefix_of(name))
             kinds = map(_kind_of, _compat.optimizers_in(optimizer))
             self.description[f"the {name}"] = " around ".join(kinds)
         self._entries = entries = {n: e for part in self._parts for n, e in part.entries.items()}
@@ -142,12 +139,26 @@ def _prefix_of(name: str) -> str:
     return name if name == COMPILED else f"{name}:optimizer"
 
 
+def _parts_of(optimizer: Optimizer, prefix: str) -> Iterator[_Part]:
+    entries = entries_of(optimizer, prefix)
+    nested = _compat.optimizers_in(optimizer)
+    # A wrapper comes before what it wraps, so the innermost owner stays.
+    depths = {id(e.variable): d for d, each in enumerate(nested) for e in entries_of(each).values()}
+    for depth, each in enumerate(nested):
+        own = {name: e for name, e in entries.items() if depths[id(e.variable)] == depth}
+        communicator = communicator_of(each)
+        sums = communicator is not None and not communicator.averages
+        spans = f"{prefix}{depth}_{SPANS.name_on(0)}"
+        yield _Part(own, _compat.trained_variables(each), sums, spans)
+
+
 class _Part(NamedTuple):
-    """The model's own variables, or one optimizer's."""
+    """The model's own variables, or those of one optimizer without what it wraps."""
 
     entries: dict[str, Entry]
     trained: Sequence[Any]
     sums: bool  # Whether the ranks' gradients are summed, and not averaged.
+    spans: str  # The name of the table of its shards.
 
     def restoring(self, reader: Reader, to: Recipient) -> Iterator[Callable[[], None]]:
         spans = self._saved_spans(reader)
@@ -193,10 +204,9 @@ class _Part(NamedTuple):
             yield functools.partial(restore, entry, saved, to, weight)
 
     def _saved_spans(self, reader: Reader) -> dict[int, np.ndarray]:
-        prefixes = {re.sub(r"_exclusions$", "", name) for name in self.entries}
-        names = {f"{each}_{SPANS.name_on(0)}" for each in prefixes}
-        tables = names & reader.manifest["description"].keys()
-        return {rank: reader.read(rank, name) for name in tables for rank in reader.ranks}
+        if self.spans not in reader.manifest["description"]:
+            return {}
+        return {rank: reader.read(rank, self.spans) for rank in reader.ranks}
 
 
 def _saved_name(name: str, reader: Reader) -> str | None:

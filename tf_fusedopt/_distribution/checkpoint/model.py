@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_fusedopt._distribution import held
 from tf_fusedopt._distribution.checkpoint.inventory import Inventory, without_optimizer
+from tf_fusedopt._distribution.optimizers import trained_by_parts
 
 _INCOMPLETE = "The model must be built and compiled."
 
@@ -22,11 +23,14 @@ def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
         raise ValueError(_INCOMPLETE)
     if held.trains_alone(model):
         held.build(model.optimizer, model.trainable_weights)
-    inventory, records = Inventory(model, optimizers), {}
+    inventory = Inventory(model, optimizers)
+    records: dict[str, dict[str, Any]] = {}
     trainable = held.positions_of(model.trainable_weights, model)
     for name, optimizer in optimizers.items():
         trained = held.trained_positions(optimizer, model)
         records[name] = {"trains": trained, "trains_all": trained == trainable}
+        if len(parts := trained_by_parts(optimizer)) > 1:
+            records[name]["parts"] = parts
     # Where JSON cannot hold a layer's record, the user has to build the model before restoring.
     build = json.loads(json.dumps(held.build_record(model), default=lambda _: None))
     record = {"description": inventory.description, "optimizers": records, "build": build}
@@ -64,6 +68,12 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
             raise ValueError(
                 f"It holds another variable's moments: the {name} trained the model's weights "
                 f"{saved}, and now trains {now}. Freeze the same layers as when it was saved."
+            )
+        parts = trained_by_parts(optimizer)
+        if (saved := records[name].get("parts", parts)) != parts:
+            raise ValueError(
+                f"It holds another variable's moments: the optimizers inside the {name} trained "
+                f"its variables {saved}, and now train {parts}. Map them as when it was saved."
             )
     return inventory
 

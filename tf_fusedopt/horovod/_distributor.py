@@ -1,0 +1,158 @@
+"""Gives an optimizer the ranks. In a `MultiOptimizer`, each part gets them as it would alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from tf_fusedopt import _compat, _compat_multi
+from tf_fusedopt._distribution import agreement, stock
+from tf_fusedopt._distribution.local_variables import LocalVariables
+from tf_fusedopt._distribution.optimizers import (
+    Optimizer,
+    communicator_of,
+    is_fused,
+    is_multi,
+    parts_of,
+    with_own_state,
+)
+from tf_fusedopt._optimizer import successor
+from tf_fusedopt._state.variables import backing
+from tf_fusedopt._step import deferral
+from tf_fusedopt.horovod._broadcast import distributed_optimizers
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
+
+
+class Distributor:
+    """One call of `DistributedOptimizer`. It lasts, as a callable map brings its parts later."""
+
+    def __init__(self, options: Options, passes: int, sums: bool) -> None:
+        self._options, self._passes, self._sums = options, passes, sums
+        self._local = LocalVariables()
+        self._results: dict[Optimizer, Optimizer] = {}  # By the part that was given.
+
+    def check(self, optimizer: Optimizer) -> None:
+        """Raises whatever `distribute` would, and changes nothing."""
+        refuse_distributed(optimizer)
+        options = self._options
+        is_encoded = (
+            options.compression is not hvd.Compression.none or options.predivide_factor != 1
+        )
+        if is_encoded and (exchange := with_own_state(optimizer)):
+            raise ValueError(
+                f"{exchange} takes neither `compression` nor `gradient_predivide_factor`."
+            )
+        if self._local.has_any():
+            refuse_local_variables(optimizer)
+        for part in parts_of(optimizer):
+            if self._passes > 1 and part.gradient_accumulation_steps:
+                raise ValueError(
+                    "Set `backward_passes_per_step` or `gradient_accumulation_steps`, not both."
+                )
+            successor.require_fit(part, self._new_communicator())
+
+    def distribute(self, optimizer: Optimizer) -> Optimizer:
+        """Returns it, or one in its place. It has no loss-scale wrapper."""
+        if not is_multi(optimizer):
+            return self._distribute_part(optimizer)
+        _compat_multi.replace_parts(optimizer, self._result_for)
+        communicator = self._new_communicator()
+        successor.connected(optimizer, communicator)
+        optimizer.apply = _MultiApply(optimizer, communicator)
+        register(optimizer)
+        return optimizer
+
+    def _result_for(self, part: Optimizer) -> Optimizer:
+        if part not in self._results:
+            self.check(part)
+            result = self._distribute_part(part)
+            self._results[part] = self._results[result] = result
+        return self._results[part]
+
+    def _distribute_part(self, part: Optimizer) -> Optimizer:
+        if self._passes > 1:
+            part = successor.with_window(part, self._passes, self._sums)
+        communicator = self._new_communicator()
+        part = successor.connected(part, communicator)
+        if not is_fused(part):
+            stock.connect(part, communicator, self._sums and self._passes > 1)
+        register(part)
+        return part
+
+    def _new_communicator(self) -> HorovodCommunicator:
+        """Each optimizer needs its own, which names its ops and keeps it in step."""
+        communicator = HorovodCommunicator(self._options)
+        communicator.local = self._local
+        communicator.saved_arguments = {
+            "op": int(hvd.Average if self._options.averages else hvd.Sum),
+            "backward_passes_per_step": self._passes,
+            "average_aggregated_gradients": not self._sums,
+            "sparse_as_dense": self._options.sparse_as_dense,
+            "gradient_predivide_factor": self._options.predivide_factor,
+        }
+        return communicator
+
+
+class _MultiApply:
+    """A waiting broadcast and the ranks' comparison come before the first part's update."""
+
+    def __init__(self, multi: Optimizer, communicator: HorovodCommunicator) -> None:
+        self._multi, self._communicator = multi, communicator
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(
+        self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None
+    ) -> None:
+        multi, communicator = self._multi, self._communicator
+        communicator.require_context()
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables and len(grads) == len(variables):
+            multi.build(variables)
+        if multi.built and len(grads) > 0:
+            if later := deferral.current(communicator):
+                later.add(lambda _: agreement.begin_step(communicator, multi, [], []), [], [])
+            else:
+                agreement.begin_step(communicator, multi, [], [])
+        type(multi).apply(multi, grads, variables)
+
+
+def register(optimizer: Optimizer) -> None:
+    optimizer.register_local_var = functools.partial(_register_local_var, optimizer)
+    distributed_optimizers.add(optimizer)
+
+
+def _register_local_var(optimizer: Optimizer, var: Any) -> None:
+    refuse_local_variables(optimizer)
+    communicator = communicator_of(optimizer)
+    if communicator.lockstep and not communicator.is_local(backing(var)):
+        raise ValueError("Register local variables before the optimizer's first step.")
+    communicator.local.add_variable(var)
+
+
+def refuse_local_variables(optimizer: Optimizer) -> None:
+    for part in parts_of(optimizer):
+        obstacle = with_own_state(part)
+        if getattr(part, "shard_state", False):
+            obstacle = "Sharded state"
+        if obstacle:
+            raise ValueError(
+                f"{obstacle} cannot have local variables. Train those with a second optimizer, "
+                "which is not distributed."
+            )
+        if part.global_clipnorm and not is_fused(part):
+            raise ValueError(
+                "A stock optimizer's `global_clipnorm` would see each rank's local gradients, so "
+                "the ranks would drift apart. Use its fused twin."
+            )
+
+
+def refuse_distributed(optimizer: Optimizer) -> None:
+    for each in _compat.optimizers_in(optimizer):
+        if (own := communicator_of(each)) and own.shares_batches:
+            raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
+        if own or hasattr(each, "_allreduce"):
+            raise ValueError(f"Optimizer '{each.name}' is distributed already.")

@@ -1,0 +1,54 @@
+"""Horovod's `momentum_correction`."""
+
+from __future__ import annotations
+
+import functools
+
+import tensorflow as tf
+
+from tf_fusedopt import _compat
+from tf_fusedopt._distribution.optimizers import Optimizer, slots_that_hold_the_rate
+from tf_fusedopt._ops import formats
+from tf_fusedopt._ops.interface import Buffers
+from tf_fusedopt._ops.narrow import NarrowSlot
+from tf_fusedopt._ops.views import View
+
+
+class MomentumScaler:
+    """Scales the slots. Horovod changes `momentum` for one step, which a traced step would miss.
+
+    Narrow slots are rounded at random, as a ratio near 1 would otherwise leave them as they are.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._traced = tf.function(self._scale, autograph=False)
+
+    @functools.cached_property
+    def _slots(self) -> list[tf.Variable]:
+        return slots_that_hold_the_rate(self._optimizer)
+
+    def scale(self, ratio: float) -> None:
+        """The optimizer must be built."""
+        # A trace would fix the format of a slot that the first lazy step has yet to choose.
+        if any(isinstance(each, NarrowSlot) and each.is_open for each in self._slots):
+            self._scale(tf.constant(ratio, tf.float64))
+        elif self._slots:
+            self._traced(tf.constant(ratio, tf.float64))
+
+    def _scale(self, ratio: tf.Tensor) -> None:
+        # Alike on all ranks and in a run that resumes, and far from the numbers of the updates.
+        step = tf.cast(_compat.micro_step_of(self._optimizer), tf.int64)
+        number = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
+        for key, slot in enumerate(self._slots):
+            is_half = slot.dtype.size == 2  # A stock optimizer's, for a 16-bit variable.
+            view = View(
+                Buffers(slot.name, slot.device, slot, None, {"": slot}, rounds_weight=is_half)
+            )
+            seed = functools.partial(formats.seed_of, number, key)
+            with tf.device(slot.device):
+                scaled = view.read_weight() * tf.cast(ratio, view.dtype)
+                if is_half:
+                    view.write_weight(scaled, seed=seed)
+                else:
+                    view.write_slots({"": scaled}, seed)
