@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from tf_fusedopt._compat_saving import NAMED, POSITIONAL, TRAINED, Leaf, Restoration
 from tf_fusedopt._ops.narrow import as_stored
+from tf_fusedopt._state.contents import checked_arrays
 from tf_fusedopt._state.header import Header
-from tf_fusedopt._state.saved import GONE, Array, Held, SavedState, owners_within, upgraded
+from tf_fusedopt._state.saved import GONE, Array, Held, SavedState, owners_within
 from tf_fusedopt._state.table import Saved
 from tf_fusedopt._state.variables import backing
 
@@ -82,7 +83,7 @@ def read(restoration: Restoration, model: Callable[[], keras.Layer | None]) -> S
         pairs = itertools.zip_longest(restoration.trained(), owners_within(model(), header))
         return [bound if _is_variable(bound) else placed for bound, placed in pairs]
 
-    return SavedState(header, upgraded(arrays), owners)
+    return SavedState(header, checked_arrays(header, arrays), owners)
 
 
 def restore_weights(restoration: Restoration, owners: Mapping[int, Any]) -> None:

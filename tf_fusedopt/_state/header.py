@@ -8,9 +8,33 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._state import records
 from tf_fusedopt._state.layout import Layout
+from tf_fusedopt._state.records import dict_of, flag, list_of, or_none, text, tuple_of, whole
 
 FORMAT_VERSION = 2
+FORMATS = dict_of(records.one_of([each.name.lower() for each in Format]))
+_MOST_LOCAL_REPLICAS = 1024  # Loading takes a turn for each.
+_FIELDS = {
+    "format_version": whole(1),
+    "rule": text,
+    "use_ema": flag,
+    "window": whole(1),
+    "built": flag,
+    "mid_window": flag,
+    "local_replicas": whole(1, _MOST_LOCAL_REPLICAS),
+    "replicas": whole(1),
+    "worker": text,
+    "own_slots": flag,
+    "sharding": or_none(tuple_of(whole(1), whole(0), whole(1))),
+}
+_OPTIONAL_FIELDS = {
+    "positional": or_none(list_of(tuple_of(text, or_none(whole(0))))),
+    "formats": or_none(FORMATS),
+    "shapes": or_none(list_of(list_of(or_none(whole(0))))),
+    "places": or_none(list_of(or_none(text))),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +76,36 @@ class Header:
         return cls(FORMAT_VERSION, *described, local, replicas, worker, layout.own_state, sharding)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Header:
+    def from_json(cls, data: str | bytes) -> Header:
+        """Raises `ValueError` if it is damaged, or of a later version."""
         try:
-            fields = json.loads(text)
+            fields = records.parse(data)
+            records.require(fields, {"format_version": whole(1)})
             require_known_version(fields["format_version"])
-            return cls(**fields)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            records.require(fields, _FIELDS, _OPTIONAL_FIELDS)
+            if unknown := fields.keys() - _FIELDS.keys() - _OPTIONAL_FIELDS.keys():
+                raise records.RecordError(f"it has a field {min(unknown)[:40]!r}")
+            header = cls(**fields)
+            header._require_consistent()
+        except records.RecordError as error:
             raise damaged(f"its header cannot be read ({error})") from None
+        return header
+
+    def _require_consistent(self) -> None:
+        if self.local_replicas > self.replicas:
+            raise records.RecordError("`local_replicas` exceeds `replicas`")
+        if self.places is not None:
+            named = list(filter(None, self.places))
+            is_other_count = self.shapes is not None and len(self.places) != len(self.shapes)
+            if is_other_count or len(set(named)) < len(named):
+                raise records.RecordError("`places` does not name each variable once")
+        if self.positional is not None:
+            roles = [(role, index) for role, index in self.positional]
+            last = max((index for _, index in roles if index is not None), default=-1)
+            if roles[:1] != [("iteration", None)] or len(set(roles)) < len(roles):
+                raise records.RecordError("`positional` lacks the step count, or repeats a role")
+            if last >= len(self.shapes or ()):
+                raise records.RecordError("`positional` names a variable that `shapes` lacks")
 
     def to_json(self) -> str:
         return json.dumps(vars(self))

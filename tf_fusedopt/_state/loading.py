@@ -73,6 +73,9 @@ class Loading:
         # A traced step may refuse a hyperparameter, so those come first.
         for entry in sorted([*positional, *named], key=lambda each: each.row.take is None):
             self._actions += self._restoring(entry)
+        for index, key in self._training_weights():
+            if saved.arrays[key].shape != tuple(backing(held.trained[index]).shape):
+                raise MismatchError(f"its weight for {self._describe(index)} has another shape")
         self._actions += [self._settle_window, self._keep_training_weights]
 
     def run(self) -> None:
@@ -115,7 +118,8 @@ class Loading:
         is_piece = header and header.sharding and (row.slot or row.role == "master")
         for position in range(header.local_replicas if header else 1):
             keys = [f"{name}_replica_{position}"]
-            keys += [self._numbered.get((row.role, index), name)] * (position == 0)
+            if position == 0:
+                keys.append(name if row.take else self._numbered.get((row.role, index), name))
             if (key := next((each for each in keys if each in arrays), None)) is None:
                 continue
             span = tuple(self._spans[position][index]) if is_piece else None
@@ -137,7 +141,10 @@ class Loading:
         row, found = entry.row, self._saved.arrays[key].shape
         shape, fits = tuple(entry.variable.shape), True
         if row.per_variable:
-            shape = (self._count + shape[0] - len(self.indices), *found[1:])
+            shape = (
+                self._count + shape[0] - len(self.indices),
+                *(found if row.take else shape)[1:],
+            )
         elif row.take:
             return
         elif row.index is not None and (span or entry.spans):
@@ -178,9 +185,12 @@ class Loading:
     def _keep_training_weights(self) -> None:
         kept = self._held.state.training_weights
         kept.clear()
-        for index, saved in enumerate(self.indices):
-            if array := self._saved.arrays.get(f"{TRAINING_WEIGHT}_{saved}"):
-                kept[index] = array.read()
+        for index, key in self._training_weights():
+            kept[index] = self._saved.arrays[key].read()
+
+    def _training_weights(self) -> list[tuple[int, str]]:
+        keys = (f"{TRAINING_WEIGHT}_{saved}" for saved in self.indices)
+        return [(index, key) for index, key in enumerate(keys) if key in self._saved.arrays]
 
 
 def _is_saved(row: Row) -> bool:
@@ -195,6 +205,8 @@ def _matched(saved: SavedState, variables: Sequence[Any]) -> tuple[int, list[int
     """How many variables were saved, and which of them each of `variables` is."""
     shapes = saved.header.shapes if saved.header else None
     owners = saved.owners() or [None] * len(variables if shapes is None else shapes)
+    if shapes is not None and len(shapes) != len(owners):
+        raise MismatchError(f"it has {len(owners)} variables, and the shapes of {len(shapes)}")
     known: Mapping[int, int] = {id(backing(each)): i for i, each in enumerate(owners)}
     indices = [known.get(id(backing(each))) for each in variables]
     # Of variables outside the model nothing is known but their order.

@@ -28,16 +28,18 @@ _SMALL_BYTES = 1 << 14  # Reading such an array again would cost more than keepi
 
 class Array(NamedTuple):
     shape: tuple[int, ...]
+    dtype: np.dtype
     read: Callable[[], np.ndarray]
 
     @classmethod
     def holding(cls, value: np.ndarray) -> Array:
-        return cls(value.shape, lambda: value)
+        return cls(value.shape, value.dtype, lambda: value)
 
     @classmethod
     def checked(cls, value: np.ndarray, read: Callable[[], np.ndarray]) -> Array:
         """One that has just been read, to find any damage before a variable changes."""
-        return cls.holding(value) if value.nbytes <= _SMALL_BYTES else cls(value.shape, read)
+        is_small = value.nbytes <= _SMALL_BYTES
+        return cls.holding(value) if is_small else cls(value.shape, value.dtype, read)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,17 +74,6 @@ def owners_within(model: keras.Layer | None, header: Header | None) -> list[Any]
     return [None if place is None else weights.get(place, GONE) for place in header.places]
 
 
-def upgraded(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Version 1 has three arrays for the groups, and one that nothing reads any more."""
-    kept = dict(arrays)
-    _, _, members, scales = (
-        kept.pop(key, None) for key in ("origin", "scales", "group_members", "group_scales")
-    )
-    if members and scales:
-        kept["groups"] = Array.holding(np.vstack([members.read(), scales.read().T]))
-    return kept
-
-
 class Held(NamedTuple):
     """What an optimizer holds now."""
 
@@ -111,7 +102,11 @@ class Held(NamedTuple):
         """Each array is read when it is asked for."""
         stored = {key: as_stored(copies_of(each)[0]) for key, each in self.variables().items()}
         arrays = {
-            key: Array(tuple(each.stored.shape), functools.partial(_read, each.stored))
+            key: Array(
+                tuple(each.stored.shape),
+                np.dtype(each.stored.dtype.as_numpy_dtype),
+                functools.partial(_read, each.stored),
+            )
             for key, each in stored.items()
         }
         for index, value in self.state.training_weights.items():

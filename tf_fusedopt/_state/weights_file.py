@@ -11,8 +11,10 @@ import keras
 import numpy as np
 
 from tf_fusedopt import _compat_saving
+from tf_fusedopt._state import records
+from tf_fusedopt._state.contents import checked_arrays
 from tf_fusedopt._state.header import Header, damaged, require_known_version
-from tf_fusedopt._state.saved import Array, SavedState, owners_within, upgraded
+from tf_fusedopt._state.saved import Array, SavedState, owners_within
 
 _HEADER, _CHECKSUMS = "header", "checksums"
 
@@ -42,7 +44,10 @@ def read(entries: _compat_saving.Entries, model: keras.Layer | None) -> SavedSta
     kerass, beside = entries.readers(beside=False), entries.readers(beside=True)
     readers = beside | kerass
     if "format_version" in readers:
-        require_known_version(int(np.asarray(readers.pop("format_version")())))
+        version = _readable("format_version", readers.pop("format_version"))
+        if version.shape != () or version.dtype.kind not in "iu":
+            raise damaged("its format version is no number")
+        require_known_version(int(version))
     header = None
     if _HEADER in readers:
         header = Header.from_json(_readable(_HEADER, readers[_HEADER]).tobytes())
@@ -56,7 +61,7 @@ def read(entries: _compat_saving.Entries, model: keras.Layer | None) -> SavedSta
         arrays[key] = Array.checked(value, reader)
     arrays.pop(_HEADER, None)
     owners = owners_within(model, header)
-    return SavedState(header, upgraded(arrays), lambda: owners)
+    return SavedState(header, checked_arrays(header, arrays), lambda: owners)
 
 
 def _suits_stock(saved: SavedState, header: Header) -> bool:
@@ -69,8 +74,8 @@ def _suits_stock(saved: SavedState, header: Header) -> bool:
 
 def _checksums_in(readers: dict[str, Callable[[], Any]]) -> Mapping[str, int]:
     try:
-        expected = dict(json.loads(_readable(_CHECKSUMS, readers.pop(_CHECKSUMS)).tobytes()))
-    except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError):
+        expected = records.parse(_readable(_CHECKSUMS, readers.pop(_CHECKSUMS)).tobytes())
+    except (KeyError, records.RecordError):
         raise damaged("its checksums cannot be read") from None
     if missing := expected.keys() - readers.keys():
         raise damaged(f"it lacks its array '{min(missing)}'")
@@ -79,9 +84,12 @@ def _checksums_in(readers: dict[str, Callable[[], Any]]) -> Mapping[str, int]:
 
 def _readable(key: str, reader: Callable[[], Any]) -> np.ndarray:
     try:
-        return np.asarray(reader())
-    except (OSError, KeyError) as error:
+        value = np.asarray(reader())
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise damaged(f"its array '{key}' cannot be read ({error})") from None
+    if value.dtype.hasobject:
+        raise damaged(f"its array '{key}' holds no numbers")
+    return value
 
 
 def _checksum(value: np.ndarray) -> int:

@@ -19,7 +19,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from tf_fusedopt._distribution.checkpoint.manifest import parse_manifest
 from tf_fusedopt._state.header import FORMAT_VERSION
+from tf_fusedopt._state.records import RecordError
 
 _MANIFEST = "manifest.json"
 _FOLDER = re.compile(r"tf_fusedopt-(\d+)")
@@ -145,15 +147,9 @@ class Reader(contextlib.ExitStack):
         self._folder = folder
         self._archives: dict[int, zipfile.ZipFile] = {}
         try:
-            self.manifest = json.loads((folder / _MANIFEST).read_bytes())
-            version = self.manifest["format_version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise OSError(f"{folder / _MANIFEST} is damaged: {error!r}") from None
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"It has format version {version}, and this release of tf_fusedopt reads up to "
-                f"{FORMAT_VERSION}. Upgrade tf_fusedopt."
-            )
+            self.manifest = parse_manifest((folder / _MANIFEST).read_bytes())
+        except RecordError as error:
+            raise self.damaged(str(error)) from None
         saved, self.is_apart = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
         if self.is_apart and (saved, self.is_apart) != (replicas, len(own)):
             raise ValueError(
@@ -162,6 +158,9 @@ class Reader(contextlib.ExitStack):
             )
         self.ranks = own if self.is_apart else range(saved)  # Whose files are here.
         _require_files(folder, self.manifest, self.ranks)
+
+    def damaged(self, how: str) -> OSError:
+        return OSError(f"{self._folder / _MANIFEST} is damaged: {how}.")
 
     def read(self, rank: int, name: str, dtype: Any = None) -> np.ndarray:
         """A rank's file holds only the arrays that differ from the first one's."""
@@ -175,7 +174,10 @@ class Reader(contextlib.ExitStack):
                 member.read()  # The checksum is compared at the end.
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
             raise OSError(f"{_file_of(self._folder, rank)} is damaged: {error}") from None
-        return array.view(dtype or array.dtype)
+        wanted = np.dtype(dtype or array.dtype)
+        if array.dtype != (np.uint16 if wanted.name == "bfloat16" else wanted):
+            raise self.damaged(f"{name} is stored as {array.dtype}, and not as {wanted}")
+        return array.view(wanted)
 
     def _open(self, rank: int) -> zipfile.ZipFile:
         path, digests = _file_of(self._folder, rank), self.manifest.get("digests")

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution import local_variables
 from tf_fusedopt._distribution.checkpoint.files import Reader
+from tf_fusedopt._distribution.checkpoint.manifest import PIECE, WEIGHTS
 from tf_fusedopt._distribution.held import COMPILED, Optimizer
 from tf_fusedopt._distribution.optimizers import (
     communicator_of,
@@ -35,7 +36,6 @@ _OPTIONAL = re.compile(
     r"optimizer\d+_(master_\d+|spans|window_counts|assigned|groups|scales|group_scales"
     r"|group_members|peak_rate|mean_count|averaged)(_replica_0)?$"
 )
-_PIECE = "a piece"
 
 
 class Inventory:
@@ -54,7 +54,7 @@ class Inventory:
             **{f"seed_{i}": entry_of(_SEED, each) for i, each in enumerate(seeds)},
         }
         self._parts = [_Part(own, (), False, "")]
-        self.description = {"the number of weights": str(len(weights))}
+        self.description = {WEIGHTS: str(len(weights))}
         for name, optimizer in optimizers.items():
             self._parts += _parts_of(optimizer, _prefix_of(name))
             kinds = map(_kind_of, _compat.optimizers_in(optimizer))
@@ -127,7 +127,7 @@ def _fits(subject: str, saved: str | None, now: str | None) -> bool:
         return False
     # An optimizer's state takes any dtype, and is cut anew.
     before, after = (each.partition(" ")[2] for each in (saved, now))
-    return before == after or _PIECE in (before, after)
+    return before == after or PIECE in (before, after)
 
 
 def without_optimizer(description: dict[str, str], name: str) -> dict[str, str]:
@@ -173,11 +173,14 @@ class _Part(NamedTuple):
             description = reader.manifest["description"][saved_as]
             format = Format[reader.manifest.get("formats", {}).get(saved_as, "float32").upper()]
             dtype = format.dtype if format else tf.as_dtype(description.partition(" ")[0])
+            is_piece = description.endswith(PIECE)
+            if is_piece and (index is None or not spans):
+                raise reader.damaged(f"{saved_as} is no piece of a variable")
             saved = [
                 SavedCopy(
                     functools.partial(reader.read, each, saved_as, dtype.as_numpy_dtype),
                     format,
-                    tuple(spans[each][index]) if description.endswith(_PIECE) else None,
+                    tuple(spans[each][index]) if is_piece else None,
                 )
                 for each in reader.ranks
             ]
@@ -200,13 +203,26 @@ class _Part(NamedTuple):
                 if not (fits or description.endswith(str(tuple(weight.shape)))):
                     raise ValueError(f"It holds another variable's moments for '{weight.name}'.")
             for copy in sources(entry, saved, to):
-                copy.read()
+                if not _has_its_shape(copy, entry, weight):
+                    raise reader.damaged(f"{saved_as} has another shape than it says")
             yield functools.partial(restore, entry, saved, to, weight)
 
     def _saved_spans(self, reader: Reader) -> dict[int, np.ndarray]:
         if self.spans not in reader.manifest["description"]:
             return {}
         return {rank: reader.read(rank, self.spans) for rank in reader.ranks}
+
+
+def _has_its_shape(copy: SavedCopy, entry: Entry, weight: tf.Variable | None) -> bool:
+    found, shape = copy.read().shape, entry.variable.shape
+    if copy.span:
+        shape = [copy.span[1] - copy.span[0]]
+    elif entry.spans and weight is not None:
+        shape = weight.shape
+    if entry.row.take:  # It finds its own in a table of any size.
+        return len(found) == len(shape)
+    stored = copy.format.stored_shape(shape)
+    return found == stored or (None in stored and len(found) == len(stored))
 
 
 def _saved_name(name: str, reader: Reader) -> str | None:
@@ -227,7 +243,7 @@ def _clear(entry: Entry) -> None:
 
 
 def _describe(entry: Entry) -> str:
-    shape = _PIECE if entry.spans else tuple(entry.variable.shape)
+    shape = PIECE if entry.spans else tuple(entry.variable.shape)
     return f"{entry.variable.dtype.name} {shape}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import reprlib
 import warnings
 from typing import Any
 
@@ -11,9 +12,11 @@ import tensorflow as tf
 
 from tf_fusedopt._distribution import held
 from tf_fusedopt._distribution.checkpoint.inventory import Inventory, without_optimizer
+from tf_fusedopt._distribution.checkpoint.manifest import WEIGHTS
 from tf_fusedopt._distribution.optimizers import trained_by_parts
 
 _INCOMPLETE = "The model must be built and compiled."
+_LONGEST_FREE_AXIS = 1 << 24  # Of an input, which no weight need have.
 
 
 def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
@@ -41,8 +44,8 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
     """Builds what is unbuilt, and returns what is to be restored. Raises unless it fits."""
     present, description = _optimizers_of(model), manifest["description"]
     if not held.has_all_weights(model):
-        held.build_from_record(model, manifest.get("build", []))
-    if not held.has_all_weights(model) and len(model.weights) != _weights_in(description):
+        _build_model(model, manifest)
+    if not held.has_all_weights(model) and len(model.weights) != int(description[WEIGHTS]):
         raise ValueError(_INCOMPLETE)
     local = manifest.get("local", ())
     Inventory(model, {}).require_fit(description, local, only_shared=True)
@@ -78,6 +81,21 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
     return inventory
 
 
+def _build_model(model: keras.Model, manifest: dict[str, Any]) -> None:
+    record = manifest.get("build", [])
+    lengths = [each for each in tf.nest.flatten(record) if isinstance(each, int)]
+    try:
+        # The files could not hold a weight with such an axis, and the memory may not either.
+        if max(lengths, default=0) > max(_LONGEST_FREE_AXIS, sum(manifest["sizes"])):
+            raise ValueError("An axis is too long.")
+        held.build_from_record(model, record)
+    except Exception as error:  # A layer's `build` may raise anything.
+        raise ValueError(
+            f"It is of another model, which was built with {reprlib.repr(record)}, or its manifest "
+            "is damaged. Build the model before restoring."
+        ) from error
+
+
 def _build_like(
     record: dict[str, Any], name: str, optimizer: held.Optimizer, model: keras.Model
 ) -> bool:
@@ -103,10 +121,6 @@ def _optimizers_of(model: keras.Model) -> dict[str, held.Optimizer]:
     if not (optimizers := held.optimizers_of(model)):
         raise ValueError(_INCOMPLETE)
     return optimizers
-
-
-def _weights_in(description: dict[str, str]) -> int:
-    return int(description["the number of weights"])
 
 
 def _warn(fault: str) -> None:
