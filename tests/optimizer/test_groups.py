@@ -181,3 +181,19 @@ def test_a_bad_group_is_named_and_changes_nothing():
         good.learning_rate = 0.1
     optimizer.apply([1.0], weights)
     assert float(weights[0]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "message"),
+    [
+        ("exclusions", {"var_names": ["bias"]}, "key 'var_names'.*`exclude_from_weight_decay`"),
+        ("exclusions", {"adaptation": {"names": []}}, "key 'names'.*`exclude_from_layer_ad"),
+        ("exclusions", {"decay": {"patterns": "bias"}}, "a list for 'patterns'"),
+        ("exclusions", ["bias"], "needs a dict"),
+        ("groups", [{"patterns": ["bias"], "lr": 0.1}], "key 'lr'.*`add_group`"),
+        ("groups", {"patterns": ["bias"]}, "needs a list"),
+    ],
+)
+def test_a_config_that_would_be_ignored_is_refused(argument, value, message):
+    with pytest.raises(ValueError, match=f"`{argument}` .*{message}"):
+        fo.FusedLAMB(**{argument: value})

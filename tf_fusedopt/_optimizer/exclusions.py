@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._optimizer.selector import Selector
+from tf_fusedopt._optimizer.selector import KEYS, Selector, checked_config
 from tf_fusedopt._state.table import Row
 from tf_fusedopt._state.variables import assign_copies
 
@@ -17,9 +17,11 @@ ROLE = "exclusions"
 
 class Exclusions:
     def __init__(self, config: dict[str, Any] | None) -> None:
-        self.decay = Selector("exclude_from_weight_decay", (config or {}).get("decay"))
+        decay, adaptation = "exclude_from_weight_decay", "exclude_from_layer_adaptation"
+        given = checked_config(ROLE, decay, config, ("decay", "adaptation"))
+        self.decay = Selector(decay, checked_config(ROLE, decay, given.get("decay"), KEYS))
         self.adaptation = Selector(
-            "exclude_from_layer_adaptation", (config or {}).get("adaptation")
+            adaptation, checked_config(ROLE, adaptation, given.get("adaptation"), KEYS)
         )
         self.selectors = self.decay, self.adaptation
         self._variables: Sequence[Any] = ()

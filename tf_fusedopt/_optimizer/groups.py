@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._optimizer import arguments
-from tf_fusedopt._optimizer.selector import Selector
+from tf_fusedopt._optimizer.selector import KEYS, Selector, checked_config
 from tf_fusedopt._state.state import State
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import assign_copies, value_of
@@ -70,13 +70,16 @@ class Groups:
     """
 
     def __init__(self, config: Sequence[dict[str, Any]] | None) -> None:
+        if not isinstance(config, Sequence | None):
+            raise ValueError(f"`groups` needs a list, not {config!r}. Call `add_group` instead.")
+        keys = (*KEYS, *OPTIONS, "state_dtype")
+        config = [checked_config(ROLE, "add_group", each, keys) for each in config or ()]
         self.all = [
-            Group(self, Selector("add_group", each), each.get("state_dtype"))
-            for each in config or ()
+            Group(self, Selector("add_group", each), each.get("state_dtype")) for each in config
         ]
         # [groups, options], with NaN for an option that a group does not give.
         self._compiled = np.array(
-            [[each.get(name, math.nan) for name in OPTIONS] for each in config or ()]
+            [[each.get(name, math.nan) for name in OPTIONS] for each in config]
         ).reshape(-1, len(OPTIONS))
         # Since the run began, by group and option.
         self.assigned: dict[tuple[int, int], float] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +17,24 @@ from tf_fusedopt._state.variables import path_of
 
 # The model whose compile config is being written.
 described_model: ContextVar[keras.Model | None] = ContextVar("described_model", default=None)
+
+
+KEYS = ("patterns", "paths", "places", "matched")  # Of a selector's config.
+
+
+def checked_config(argument: str, method: str, config: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """One dict in the optimizer's `argument`. None stands for an empty one."""
+    advice = f"It is for what `get_config` gives. Call `{method}` on the optimizer instead."
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
+        raise ValueError(f"`{argument}` has {config!r} where it needs a dict. {advice}")
+    for key, value in config.items():
+        if key not in keys:
+            raise ValueError(f"`{argument}` has the unknown key {key!r}. {advice}")
+        if key in ("patterns", "paths", "places") and isinstance(value, str):
+            raise ValueError(f"`{argument}` needs a list for {key!r}, not {value!r}. {advice}")
+    return dict(config)
 
 
 class Selector:
