@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
@@ -9,8 +10,10 @@ import tf_fusedopt as fo
 from tests.distribution import dgc_scenario, sharding_scenario
 from tests.distribution.worlds import workers
 from tests.helpers import assert_close, assert_same_bits
+from tf_fusedopt._distribution.world import communicator_under
 
 STEPS, SAVED_AT, BATCH = 8, 5, 8
+VOTES = 2500
 
 
 class Job:
@@ -93,3 +96,20 @@ def test_sharded_state():
     specs = [s for s in sharding_scenario.SPECS if s.dtype != "bfloat16" and all(s.shape)]
     options, strategy = sharding_scenario.OPTIONS["global"], workers().strategy
     sharding_scenario.check_sharded(options, strategy=strategy, specs=specs, rule="adam")
+
+
+def test_votes_leave_nothing_behind():
+    world = workers()
+    communicator = communicator_under(world.strategy)
+
+    def memory_after(votes):
+        for number in range(votes):
+            own = number + world.process
+            assert communicator.maximum([own, -own, 0, 0]) == [number + 1, -number, 0, 0]
+        return psutil.Process().memory_info().rss
+
+    before = memory_after(VOTES)
+    grown = memory_after(VOTES) - before
+    assert max(world.of_each_process(grown)) < 200 * VOTES  # A record takes 1,000 bytes.
+    for length in (3, 30, 3):  # The keys of texts recur too.
+        assert communicator.share("a" * length * world.process) == ["", "a" * length]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -17,8 +16,9 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution.mirrored import MirroredCommunicator
 
 _GROUP_KEY = 0x66757365  # Of the workers' hosts. TensorFlow counts its own groups from 1.
-# A process has one such strategy. Votes run on a thread of their own, and so count by themselves.
-_share_keys, _vote_keys = itertools.count(2, 2), itertools.count(1, 2)
+# TensorFlow keeps a record for each instance key for good, which holds it to one op and one shape.
+# So these recur. Votes run on a thread of their own, and share none with the others.
+_VOTE_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
 _BACKENDS = tf.distribute.experimental.CommunicationImplementation
 _UUID_BYTES = 16
 
@@ -102,24 +102,26 @@ class WorkersCommunicator(MirroredCommunicator):
 
     def share(self, value: Any) -> list[Any]:
         text = json.dumps([self.process, value], default=repr).encode()
-        (length,) = self._maximum([len(text)], _share_keys)
+        (length,) = self._maximum([len(text)], _LENGTH_KEY)
         words = np.frombuffer(text.ljust(length + -length % 8), np.int64)
-        rows = self._on_hosts(tf.raw_ops.CollectiveGatherV2, words[None], _share_keys)
+        rows = self._on_hosts(
+            tf.raw_ops.CollectiveGatherV2, words[None], _FIRST_TEXT_KEY + len(words)
+        )
         return [each for _, each in sorted(json.loads(row.tobytes()) for row in rows)]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        return self._maximum(numbers, _vote_keys)
+        return self._maximum(numbers, _VOTE_KEY)
 
-    def _maximum(self, numbers: Sequence[int], keys: Iterator[int]) -> list[int]:
+    def _maximum(self, numbers: Sequence[int], key: int) -> list[int]:
         own, options = np.array(numbers, np.int64), {"merge_op": "Max", "final_op": "Id"}
-        return self._on_hosts(tf.raw_ops.CollectiveReduceV2, own, keys, **options).tolist()
+        return self._on_hosts(tf.raw_ops.CollectiveReduceV2, own, key, **options).tolist()
 
-    def _on_hosts(self, op: Any, own: np.ndarray, keys: Iterator[int], **options: Any) -> Any:
+    def _on_hosts(self, op: Any, own: np.ndarray, key: int, **options: Any) -> Any:
         """Not through the strategy, whose ops are matched by their order among a step's."""
         device = tf.DeviceSpec.from_string(self._devices[0])
         with tf.init_scope(), tf.device(device.replace(device_type="CPU", device_index=0)):
             group = {"group_size": self.processes, "group_key": _GROUP_KEY, "ordering_token": []}
-            return op(input=own, instance_key=next(keys), **group, **options).numpy()
+            return op(input=own, instance_key=key, **group, **options).numpy()
 
     def step_function(
         self, model: keras.Model, step: _compat.Step, make: _compat.MakeFunction
