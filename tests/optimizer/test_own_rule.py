@@ -212,6 +212,16 @@ FAULTS = {
         "variable's shape",
     ),
     "rank": (lambda step: momentum(step) * step.weight.shape.rank, "variable's shape"),
+    "matrices": (
+        lambda step: momentum(step) * float(len(step.weight.shape) > 1),
+        "variable's shape",
+    ),
+    "swapped": (
+        lambda step: (
+            momentum(step) - (step.weight if step.weight.shape.rank > 1 else step.gradient)
+        ),
+        "variable's shape",
+    ),
     "static": (
         lambda step: momentum(step) * (0.5 if step.weight.shape.num_elements() else 2),
         "variable's shape",
@@ -233,6 +243,26 @@ def test_a_faulty_formula_is_refused_by_name(fault):
     with pytest.raises(ValueError, match=f"The formula of Mine .*{message}"):
         rule_with(formula)().apply([tf.ones([2, 2])], [weight])
     assert np.all(weight.numpy() == 1)
+
+
+@pytest.mark.parametrize("special", [(), (3, 3)])
+def test_the_formula_is_checked_for_every_shape(special):
+    def formula(step):
+        return momentum(step) * (0.5 if tuple(step.weight.shape) == special else 2)
+
+    weights = [tf.Variable(tf.ones(shape)) for shape in [(), (2, 2), (3, 3), (4, 4)]]
+    with pytest.raises(ValueError, match="variable's shape"):
+        rule_with(formula)().build(weights)
+
+
+def test_ops_that_trace_differently_for_each_shape_are_taken():
+    def formula(step):
+        ones = keras.ops.ones_like(step.weight) + tf.zeros_like(step.weight)
+        return keras.ops.add(momentum(step), ones * tf.fill(tf.shape(step.weight), 3.0))
+
+    weights = [tf.Variable(tf.ones(shape)) for shape in [(), (5,), (1, 5), (40, 40)]]
+    rule_with(formula)(1.0).apply([tf.ones_like(each) for each in weights], weights)
+    assert_close(weights, [np.full(each.shape, 3) for each in weights])
 
 
 @pytest.mark.parametrize(

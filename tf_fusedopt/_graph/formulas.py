@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._graph.index import Index, ancestors
+from tf_fusedopt._graph.index import Index, ancestors, folded
 from tf_fusedopt._ops.rule import Rule, Update
 from tf_fusedopt._ops.scalar import Scalar
 
@@ -20,8 +20,8 @@ _ELEMENTWISE = """
     IsFinite IsInf IsNan LeakyRelu Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr
     Maximum Minimum Mod Mul MulNoNan Neg NextAfter NotEqual OnesLike Pow Real RealDiv Reciprocal
     Relu Relu6 Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
-    Square SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike
-    IdentityN"""
+    Square SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 _SPREADING = ("Fill", "BroadcastTo")  # As in `ones_like`. Only these may take a shape.
 _WHY = "which would be wrong on a shard, and on the rows of a sparse gradient"
 
@@ -44,10 +44,8 @@ class _Slots(dict[str, Any]):
 
 
 def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[Any]) -> None:
-    """Traces it for a shard of unknown size, and for the extremes of each rank among `shapes`."""
-    by_size = sorted(filter(all, map(tuple, shapes)), key=math.prod)
-    extremes = [{len(each): each for each in order if each} for order in (by_size, by_size[::-1])]
-    tried = dict.fromkeys([(None,), *extremes[0].values(), *extremes[1].values()])
+    """It must trace to the same arithmetic for a shard of unknown size, and for all `shapes`."""
+    tried = dict.fromkeys([(None,), *filter(all, map(tuple, shapes))])
     try:
         if len({_traced(rule, flags, list(shape)) for shape in tried}) > 1:
             raise ValueError(f"it depends on the variable's shape or on Python's state, {_WHY}")
@@ -60,7 +58,7 @@ def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[A
 
 
 def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
-    """Its arithmetic and its numbers, less what only makes a tensor of that shape."""
+    """The `_expression` of each result."""
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
         given = _Slots(zip(rule.slots, slots, strict=True))
@@ -91,23 +89,45 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
             f"it uses random numbers, a variable or Python ({stateful[0].type}), in which replicas "
             "could differ"
         )
-    operations = ancestors([each.op for each in graph.outputs])
-    _require_no_mixing(operations, {each.op for each in graph.inputs if each.shape.rank})
-    constants = (tf.get_static_value(op.outputs[0]) for op in operations if op.type == "Const")
-    numbers = {
-        x
-        for each in constants
-        if each.dtype.kind == "f" or not np.ndim(each)
-        for x in np.unique(each)
-    }
-    shaping = ("Const", "Shape", "OnesLike", "ZerosLike", *_SPREADING)
-    return frozenset(numbers - {0, 1}), *sorted(
-        op.type for op in operations if op.type not in shaping
-    )
+    results = [each.op for each in graph.outputs]
+    if shape == [None]:
+        _require_no_mixing(
+            ancestors(results), {each.op for each in graph.inputs if each.shape.rank}
+        )
+    expressions = folded(results, _expression, control=False)
+    return tuple(expressions[each] for each in results)
+
+
+def _expression(op: tf.Operation, operands: list[str]) -> str:
+    """A digest of what the op computes for one element, whatever the shape."""
+    if op.type == "Fill":
+        return operands[1]
+    if op.type in ("Identity", "BroadcastTo", "EnsureShape", "Squeeze"):
+        return operands[0]
+    if op.type == "Placeholder":
+        return op.name
+    dtype = op.outputs[0].dtype
+    if op.type in ("OnesLike", "ZerosLike"):
+        return _constant(np.array(op.type == "OnesLike", dtype.as_numpy_dtype))
+    if op.type == "Const":
+        return _constant(np.asarray(tf.get_static_value(op.outputs[0])))
+    if op.type == "BiasAdd":  # `keras.ops.add` squeezes a single row, and takes it for a bias.
+        name, attributes = "AddV2", {}
+    else:
+        name, attributes = op.type, dict(op.node_def.attr)
+    named = {key: str(value) for key, value in attributes.items() if key[0] not in "T_"}
+    outputs = [each.value_index for each in op.inputs]
+    described = name, dtype.name, sorted(named.items()), operands, outputs
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def _constant(values: np.ndarray) -> str:
+    is_uniform = values.size > 0 and values.tobytes() == values.flat[:1].tobytes() * values.size
+    return f"{values.dtype} {(values.flat[:1] if is_uniform else values).tobytes().hex()}"
 
 
 def _require_no_mixing(operations: Iterable[tf.Operation], of_elements: set[tf.Operation]) -> None:
-    allowed = {*_ELEMENTWISE.split(), *_SPREADING, "Shape"}
+    allowed = {*ELEMENTWISE, *_SPREADING, "Shape", "IdentityN"}
     for operation in operations:
         if sources := [each.op for each in operation.inputs if each.op in of_elements]:
             if operation.type not in _SPREADING and any(each.type == "Shape" for each in sources):
