@@ -228,6 +228,7 @@ WRITERS = {
         lambda i: i < 1, lambda i: [i + 1 + 0 * weight.assign_sub(0.5)], [0.0]
     ),
     "python": lambda weight: tf.py_function(lambda: weight.assign_sub(0.5), [], tf.float32),
+    "python in a function": lambda weight: tf.function(lambda: WRITERS["python"](weight))(),
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -23,6 +23,11 @@ _VIEWS = frozenset(
 )
 _LOOPS = ("While", "StatelessWhile")  # They return each handle where they take it.
 _OF_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+# How the stateful ops begin that are known to reach no variable but through a handle.
+_CONTAINED = (
+    *("Assert", "Print", "CheckNumerics", "Timestamp", "CudnnRNN", "Random", "TruncatedNormal"),
+    *("Multinomial", "Horovod", "Collective", "Nccl", "FusedOpt"),
+)
 _BACKWARD_SCOPES = frozenset({"gradient_tape", "gradients"})
 
 
@@ -80,13 +85,20 @@ class Index:
                 yield op
 
     @functools.cached_property
-    def python_calls(self) -> list[tf.Operation]:
-        """These can use any variable, with no handle in the graph."""
-        return [op for op in self.operations if "PyFunc" in op.type]
+    def opaque(self) -> list[tf.Operation]:
+        """The ops that might use any variable with no handle in the graph, as Python can."""
+        stateful = self.stateful()
+        found = [op for op in stateful if not _is_contained(op.op_def)]
+        if calls := [op for op in stateful if _calls_a_function(op.op_def)]:
+            inner = {node.op for name, body in self.bodies.items() if name for node in body}
+            definitions = map(self.graph.op_def_for_type, inner - set(self.bodies))
+            if not all(map(_is_contained, definitions)):
+                found += calls
+        return found
 
     def hides_uses(self) -> bool:
         renames = any(use.renames for uses in self.uses.values() for use in uses)
-        return renames or bool(self.python_calls)
+        return renames or bool(self.opaque)
 
     def stateful(self) -> list[tf.Operation]:
         return [op for op in self.operations if op.op_def.is_stateful]
@@ -170,6 +182,17 @@ def made_here(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
 
 def is_backward(op: tf.Operation) -> bool:
     return not _BACKWARD_SCOPES.isdisjoint(op.name.split("/")[:-1])
+
+
+def _is_contained(definition: Any) -> bool:
+    """Of the op itself, and not of a function that it calls."""
+    takes_a_handle = any(each.type == tf.resource for each in definition.input_arg)
+    is_known = takes_a_handle or definition.name.startswith(_CONTAINED)
+    return is_known or _calls_a_function(definition) or not definition.is_stateful
+
+
+def _calls_a_function(definition: Any) -> bool:
+    return any("func" in each.type for each in definition.attr)
 
 
 def _key_of(handle: tf.Tensor) -> int:

@@ -87,7 +87,7 @@ class Splitter:
     def _may_be_written_since(self, read: tf.Operation, weight: tf.Variable) -> bool:
         """As in sharpness-aware training. The kernel would then see another value."""
         uses = self._index.uses_of(weight)
-        writers = [*self._index.python_calls, *(use.operation for use in uses if use.may_write)]
+        writers = [*self._index.opaque, *(use.operation for use in uses if use.may_write)]
         last_write = max(map(_compat.creation_order, writers), default=-1)
         return last_write > _compat.creation_order(read) or any(use.renames for use in uses)
 
