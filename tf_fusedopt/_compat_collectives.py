@@ -1,8 +1,9 @@
-"""The private names of TensorFlow's collectives."""
+"""The private names of TensorFlow and Keras that a strategy's collectives need."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
@@ -27,3 +28,14 @@ def give_own_group_keys(strategy: tf.distribute.Strategy) -> None:
         counters[new] = counters[old]  # Functions that were traced before still draw from it.
         for launcher in ops._launchers:
             launcher._group_key = new
+
+
+def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+    """Changes it, and likewise its mask and its logits, which Keras's losses look for."""
+    changed = change(tensor)
+    if (mask := getattr(tensor, "_keras_mask", None)) is not None:
+        # No collective takes bool.
+        changed._keras_mask = tf.cast(change(tf.cast(mask, tf.float32)), mask.dtype)
+    if (logits := getattr(tensor, "_keras_logits", None)) is not None:
+        changed._keras_logits = change(logits)
+    return changed

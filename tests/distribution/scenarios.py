@@ -76,6 +76,10 @@ def with_a_mask():
     return keras.Sequential([keras.Input((3,), dtype="int32"), table])
 
 
+def across_the_batch(y_true, y_pred):
+    return tf.reduce_sum(tf.nn.softmax(y_true[:, 0]) * tf.nn.log_softmax(y_pred[:, 0]))
+
+
 def case_of_loss(case):
     (x, y), mse = regression_data(3), keras.losses.MeanSquaredError
     tokens = np.array([[1, 2, 3], [4, 0, 0], [2, 2, 2]]), np.ones((3, 3, 2), "float32")
@@ -84,6 +88,9 @@ def case_of_loss(case):
         "scalar_root": (lambda a, b: tf.sqrt(mse()(a, b)), small_model, (x, y)),
         "scalar_mean": (lambda a, b: tf.reduce_mean(abs(a - b)) + mse()(a, b), small_model, (x, y)),
         "scalar_sum": (lambda a, b: tf.reduce_sum((a - b) ** 2) / 3, small_model, (x, y)),
+        "scalar_across": (across_the_batch, small_model, (x, y)),
+        "scalar_weights": (lambda a, b: mse()(a, b), small_model, (x, y, np.float32([1, 2, 9]))),
+        "scalar_mask": (lambda a, b: mse()(a, b), with_a_mask, tokens),
         "mean_and_sum": ([mse(), mse("sum")], two_heads, (x, [y, y])),
         "mask": ("mse", with_a_mask, tokens),
         "weights": (mse("mean_with_sample_weight"), small_model, (x, y, np.float32([1, 2, 9]))),
@@ -114,6 +121,15 @@ def a_batch_is_split_2_and_1(world, case):
     assert_close(
         [*model.weights, logged], [np.mean(each, 0) for each in zip(*results, strict=True)]
     )
+
+
+@scenario(WITH_SHARED_BATCHES, "scalar_across", "scalar_weights", "scalar_mask")
+def a_scalar_loss_sees_the_whole_batch(world, case):
+    (loss, build, data), sgd = case_of_loss(case), functools.partial(fo.FusedSGD, 0.5)
+    model = compiled(world, sgd, loss, build)
+    logged = world.fit(model, data, 4).history["loss"]
+    expected, losses = on_one_device(sgd, data, 4, loss, build)
+    assert_close([*model.weights, logged], [*expected.weights, losses])
 
 
 @scenario(WITH_SHARED_BATCHES, "added", "scalar_root", "mean_and_sum", "mask")

@@ -6,13 +6,23 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import assert_close, assert_same_bits, compile_options, in_mode, snapshot
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    compile_options,
+    in_mode,
+    regression_data,
+    small_model,
+    snapshot,
+)
 
 CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy
 # Of each sentence. The micro-batches hold 3, 3 and 1 of them, and the first is all padding.
 LENGTHS = [0, 0, 0, 5, 1, 2, 4]
 TOKENS = np.random.default_rng(0).integers(1, 9, (7, 5)) * (np.arange(5) < np.c_[LENGTHS])
 LABELS = TOKENS[:, ::-1] % 3
+# Of each micro-batch: its tokens, and those of them whose label is not 1.
+BOTH_COUNTS = np.add.reduceat(np.sum((TOKENS > 0) * (1 + (LABELS != 1)), axis=1), [0, 3, 6])
 
 
 class Penalty(keras.layers.Layer):
@@ -75,24 +85,43 @@ def test_masks_count_by_their_elements(mode):
         ({"mask_zero": False}, CROSSENTROPY(), {"sample_weight": TOKENS / 4}),
         ({"heads": 2}, [CROSSENTROPY()] * 2, {"y": [LABELS, TOKENS % 3]}),
         ({"mask_zero": False}, lambda y, p: keras.ops.mean((p[..., 0] - y) ** 2), {}),
+        (
+            {"mask_zero": False, "heads": 2},
+            [CROSSENTROPY(ignore_class=-1)] * 2,
+            {"y": [np.where(TOKENS, LABELS, -1), np.where(TOKENS, TOKENS % 3, -1)]},
+        ),
     ],
-    ids=["samples", "ignored", "both masks", "weighted", "weights", "one mask", "scalar"],
+    ids=["samples", "ignored", "both masks", "weighted", "weights", "one mask", "scalar", "heads"],
 )
 def test_each_kind_of_mean_equals_the_large_batch(model, loss, options):
     ours = trained(tagger(**model), optimizer(), loss, 3, mode="eager", **options)
     assert_close(ours, large_batch(tagger(**model), loss, **options))
 
 
+@pytest.mark.parametrize("sums", [(1, 2, -1), (-1, 2, 1), (1, -3, 1), (1, 1, -2)])
+def test_sample_weights_may_sum_below_zero(sums, implementation):
+    def run(inner, batch_size):
+        model = small_model()
+        loss = keras.losses.MeanSquaredError(reduction="mean_with_sample_weight")
+        model.compile(inner, loss, run_eagerly=True)
+        weights = np.repeat(sums, 2).astype("float32")
+        model.fit(*regression_data(6), batch_size, verbose=0, shuffle=False, sample_weight=weights)
+        return model.weights
+
+    ours = optimizer(implementation=implementation, global_clipnorm=1.0)
+    assert_close(run(ours, 2), run(keras.optimizers.SGD(0.5, 0.9, global_clipnorm=1.0), 6))
+
+
 @pytest.mark.parametrize(
     ("model", "loss", "counts"),
     [
-        (lambda: tagger(heads=2), [CROSSENTROPY(), CROSSENTROPY(ignore_class=1)], [3, 3, 1]),
-        (lambda: tagger(middle=[Penalty()]), CROSSENTROPY(), [3, 3, 1]),
+        (lambda: tagger(heads=2), [CROSSENTROPY(), CROSSENTROPY(ignore_class=1)], BOTH_COUNTS),
+        (lambda: tagger(middle=[Penalty()]), CROSSENTROPY(), [0, 8, 4]),
         (tagger, CROSSENTROPY(reduction="sum"), [1, 1, 1]),
     ],
     ids=["two counts", "add_loss", "sum"],
 )
-def test_other_losses_go_by_samples_and_a_sum_by_micro_steps(model, loss, counts):
+def test_other_losses_go_by_the_compiled_counts_and_a_sum_by_micro_steps(model, loss, counts):
     y = [LABELS] * 2 if isinstance(loss, list) else LABELS
     ours = trained(model(), optimizer(), loss, 3, y, "eager", epochs=1)
     assert_close(ours, by_hand(model(), loss, y, counts))

@@ -6,12 +6,13 @@ a sum or a scalar as it is. Its logs multiply all of those by that number again.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _compat_collectives
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._graph.reductions import Kind
 from tf_fusedopt._step import deferral
@@ -50,7 +51,8 @@ class Weighting:
     def scalar(self, loss: Callable[..., tf.Tensor], kind: Kind, arguments: Any) -> tf.Tensor:
         """What stands for the whole batch's value, in a mean over the replicas by their samples."""
         if kind not in (Kind.SUM, Kind.MEAN) and self._samples is not None:
-            arguments = tf.nest.map_structure(self._communicator.joined, arguments)
+            join = functools.partial(_compat_collectives.with_attached, self._communicator.joined)
+            arguments = tf.nest.map_structure(join, arguments)
         with _compat.as_on_one_device():  # Keras's losses inside it would divide by the replicas.
             value = tf.convert_to_tensor(loss(*arguments))
         if kind is Kind.SUM:

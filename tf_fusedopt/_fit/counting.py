@@ -27,9 +27,7 @@ _SUMS = ("sum", *_UNREDUCED)
 class _Term(NamedTuple):
     """One of the losses that `compile` was given, on one batch."""
 
-    elements: tf.Tensor | None = None  # What it was averaged over, unless that is the samples.
-    # The tensors that it was counted from. Terms with the same ones agree in every batch.
-    sources: tuple[Any, ...] = ()
+    elements: tf.Tensor | None = None  # What Keras averaged it over, unless that is the samples.
     is_masked: bool = False  # Or divided by the samples' weights.
     is_scalar: bool = False  # Whether its function did the reducing.
 
@@ -51,18 +49,21 @@ class _Batch:
 
     def count(self, given: tf.Tensor | None) -> counts.Given:
         own = self._own_count() if given is None else given
-        return counts.Weighed(own) if self.weighting and own is not None else own
+        return None if own is None else counts.Counted(own, is_weighed=self.weighting is not None)
 
     def _own_count(self) -> tf.Tensor | None:
+        """The mean of the losses' counts. It is exact for all whose counts keep their ratio."""
         model, terms = self.model, list(self.terms.values())
         # Of a custom step that computes its own loss nothing is known.
         is_known = terms or type(model).train_step is keras.Model.train_step
         if not is_known or (_reductions_of(model) and _reductions_of(model) <= {*_SUMS}):
             return None
-        is_one_count = len({tuple(map(id, each.sources)) for each in terms}) == 1
-        if is_one_count and _is_in_reach(terms[0].elements) and not _compat.has_added_losses(model):
-            return counts.checked(terms[0].elements)
-        return counts.checked(weighting.samples_in(self.data))
+        samples = weighting.samples_in(self.data)
+        own = [
+            each.elements if _is_in_reach(each.elements) and not each.is_scalar else samples
+            for each in terms
+        ]
+        return tf.reduce_mean([tf.cast(each, tf.float64) for each in own or [samples]])
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -147,7 +148,11 @@ def _call_loss(
         if loss not in batch.kinds:
             with _compat.as_on_one_device():
                 batch.kinds[loss] = reductions.kind_of(loss.call, *arguments)
-        return batch.in_use.scalar(loss.call, batch.kinds[loss], arguments)
+        # Keras multiplies the scalar by their mean, and a loss inside the function may use a mask.
+        is_weighted = sample_weight is not None or _compat.mask_of(y_pred) is not None
+        kind = reductions.Kind.OTHER if is_weighted else batch.kinds[loss]
+        # Keras divides a vector's mean by the number of replicas, but not a scalar.
+        return tf.reshape(batch.in_use.scalar(loss.call, kind, arguments), [1])
 
     is_plain = loss.reduction not in _SUMS and type(loss).__call__ is keras.Loss.__call__
     value = (_with_call(loss, call) if is_plain else loss)(y_true, y_pred, sample_weight)
@@ -156,11 +161,7 @@ def _call_loss(
     term, value = batch.terms[position], tf.reduce_sum(value)  # Keras leaves an empty one a vector.
     if loss.reduction == "sum":
         return batch.in_use.summed(value)
-    if term.is_masked:
-        return batch.in_use.mean_over(value, term.elements)
-    # With weights Keras has spread a scalar over the samples again, and so taken a mean itself.
-    is_undivided = term.is_scalar and sample_weight is None and _compat.mask_of(y_pred) is None
-    return value / batch.communicator.size if is_undivided else value
+    return batch.in_use.mean_over(value, term.elements) if term.is_masked else value
 
 
 def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
@@ -173,11 +174,11 @@ def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
 def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Term:
     """Keras divides by the weights' sum, the unmasked elements or all elements."""
     values = tf.convert_to_tensor(given) if not isinstance(given, tf.RaggedTensor) else given
-    if values.shape.rank == 0:
-        return _Term(is_scalar=True)
+    is_scalar = values.shape.rank == 0
     masks = [each for each in map(_compat.mask_of, (y_pred, given)) if each is not None]
     weights = sample_weight if reduction == "mean_with_sample_weight" else None
     if not masks and weights is None:
-        return _Term(tf.size(values), (values,))
+        return _Term(tf.size(values), is_scalar=is_scalar)
     mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
-    return _Term(tf.reduce_sum(_compat.masked_weights(weights, mask)), (*masks, weights), True)
+    elements = tf.reduce_sum(_compat.masked_weights(weights, mask))
+    return _Term(elements, is_masked=True, is_scalar=is_scalar)

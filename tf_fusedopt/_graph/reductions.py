@@ -1,32 +1,44 @@
-"""Tells whether a loss function that gives a scalar is a plain sum or mean over the samples."""
+"""Tells whether a loss function that gives a scalar is a plain sum or mean over the samples.
+
+It is one only if each of its ops is known here to keep the samples apart, or to add them up.
+"""
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._graph.formulas import ELEMENTWISE
 from tf_fusedopt._graph.index import folded
 
-_LINEAR = ("Identity", "Cast", "Neg", "Add", "AddV2", "AddN", "Sub", "Pack", "Reshape", "Squeeze")
-_QUOTIENTS = ("RealDiv", "Div", "DivNoNan")
-_ALONG_AN_AXIS = (
-    "Cumsum",
-    "Cumprod",
-    "CumulativeLogsumexp",
-    "Roll",
-    "ReverseV2",
-    "TopKV2",
-    "Where",
+# They keep the samples apart whenever their result still begins with the batch's axis.
+_BY_SHAPE = frozenset(
+    {"Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "ArgMax", "ArgMin", "OneHot"}
+    | {"Squeeze", "ExpandDims", "Transpose", "Pack", "Unpack"}
+    | {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 )
+# They do so if their first input has a second axis, and the others are fixed.
+_BY_FIRST_INPUT = frozenset(
+    {"Softmax", "LogSoftmax", "MatMul", "BiasAdd", "Conv2D", "DepthwiseConv2dNative"}
+    | {"MaxPool", "AvgPool"}
+)
+# They do so along any axis but the first. This is the input that gives the axes.
+_AXIS_INPUT = {"ConcatV2": -1, "Split": 0, "SplitV": 2, "Cumsum": 1, "Cumprod": 1, "ReverseV2": 1}
+_LINEAR = ("Identity", "Cast", "Neg", "Reshape", "Squeeze", "Sum", "Mean")
+_ADDITIVE = ("Add", "AddV2", "AddN", "Sub", "Pack")
+_QUOTIENTS = ("RealDiv", "DivNoNan")
 
 
 class Kind(enum.Enum):
     FIXED = enum.auto()  # It does not depend on the batch.
-    SIZE = enum.auto()  # It depends on the batch's size alone.
-    ROWS = enum.auto()  # A value for each sample.
+    SIZE = enum.auto()  # A scalar: the batch's size, times a fixed number.
+    SHAPE = enum.auto()  # A vector: such a size, and then fixed numbers.
+    ROWS = enum.auto()  # Each sample in turn has as many rows, which depend on no other sample.
     SUM = enum.auto()
     MEAN = enum.auto()
     OTHER = enum.auto()  # Or unknown.
@@ -43,31 +55,120 @@ def kind_of(loss: Callable[..., tf.Tensor], *arguments: Any) -> Kind:
         graph = tf.function(lambda *each: loss(*each)).get_concrete_function(*specs).graph
     except Exception:  # It needs eager tensors, or those of its step.
         return Kind.OTHER
+    batch = {each.op for each in graph.inputs[: len(tf.nest.flatten(specs))]}
     result = graph.outputs[0].op
-    return folded([result], _kind, control=False)[result]
+
+    def kind(op: tf.Operation, given: list[Kind]) -> Kind:
+        return Kind.ROWS if op in batch else _kind(op, given)
+
+    return folded([result], kind, control=False)[result]
 
 
 def _kind(op: tf.Operation, given: list[Kind]) -> Kind:
-    kinds, shape = set(given) - {Kind.FIXED}, op.outputs[0].shape
-    unknown = 2 if shape.rank is None else shape.as_list().count(None)
-    if Kind.OTHER in kinds or unknown > 1 or (kinds and op.type in _ALONG_AN_AXIS):
+    kinds = set(given) - {Kind.FIXED}
+    if all(map(_begins_with_the_batch, op.outputs)):
+        return Kind.ROWS if _keeps_samples_apart(op, given) else Kind.OTHER
+    if not all(each.shape.is_fully_defined() for each in op.outputs):
         return Kind.OTHER
-    if unknown:
-        is_scaled = any(
-            k is Kind.SIZE and t.dtype.is_floating for k, t in zip(given, op.inputs, strict=True)
-        )
-        return Kind.ROWS if kinds <= {Kind.ROWS, Kind.SIZE} and not is_scaled else Kind.OTHER
-    if op.type == "StridedSlice" and op.inputs[0].op.type == "Shape" and not shape.rank:
-        return given[0] if tf.get_static_value(op.inputs[1]) == [0] else Kind.FIXED
-    if kinds <= {Kind.SIZE}:
-        return Kind.SIZE if kinds else Kind.FIXED
-    if kinds == {Kind.ROWS}:
-        reductions = {"Mean": Kind.MEAN, "Sum": Kind.SUM, "Shape": Kind.SIZE, "Size": Kind.SIZE}
-        return reductions.get(op.type, Kind.OTHER)
+    if not kinds:
+        return Kind.FIXED
+    if kinds <= {Kind.SIZE, Kind.SHAPE}:
+        return _of_sizes(op, given)
+    if not _only_first_is(Kind.ROWS, given):
+        return _of_totals(op, given)
+    if op.type == "Mean" and op.outputs[0].dtype.is_floating:
+        return Kind.MEAN
+    return {"Sum": Kind.SUM, "Shape": Kind.SHAPE, "Size": Kind.SIZE}.get(op.type, Kind.OTHER)
+
+
+def _begins_with_the_batch(tensor: tf.Tensor) -> bool:
+    shape = tensor.shape
+    return bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
+
+
+def _only_first_is(kind: Kind, given: list[Kind]) -> bool:
+    return given[:1] == [kind] and set(given[1:]) <= {Kind.FIXED}
+
+
+def _keeps_samples_apart(op: tf.Operation, given: list[Kind]) -> bool:
+    """For an op whose results begin with an axis of unknown length."""
+    if op.type == "Fill":
+        return given == [Kind.SHAPE, Kind.FIXED]
+    if op.type == "Reshape" and given == [Kind.ROWS, Kind.SHAPE]:
+        return True
+    if set(given) - {Kind.FIXED} != {Kind.ROWS}:
+        return False
+    ranks = {t.shape.rank for t, kind in zip(op.inputs, given, strict=True) if kind is Kind.ROWS}
+    if op.type in ELEMENTWISE:  # Broadcasting would move the batch's axis of a lower rank.
+        return ranks == {op.outputs[0].shape.rank}
+    if op.type in _BY_FIRST_INPUT:
+        return _only_first_is(Kind.ROWS, given) and min(ranks) > 1
+    if op.type in _AXIS_INPUT:
+        axes = tf.get_static_value(op.inputs[_AXIS_INPUT[op.type]])
+        is_padded = op.type == "ConcatV2" and Kind.FIXED in given[:-1]
+        return axes is not None and bool(np.all(axes % min(ranks))) and not is_padded
+    if op.type == "GatherV2":
+        axis = tf.get_static_value(op.inputs[2])
+        is_within_rows = axis is not None and axis % op.inputs[0].shape.rank > 0
+        is_paired = given[1] is Kind.FIXED or op.get_attr("batch_dims") > 0
+        return given[0] is Kind.FIXED or (is_within_rows and is_paired)
+    if op.type == "Reshape":
+        before, after = (math.prod(each.shape[1:]) for each in (op.inputs[0], op.outputs[0]))
+        return _only_first_is(Kind.ROWS, given) and after > 0 and before % after == 0
+    if op.type == "StridedSlice":
+        return _only_first_is(Kind.ROWS, given) and _takes_all_rows(op)
+    return op.type in _BY_SHAPE
+
+
+def _takes_all_rows(op: tf.Operation) -> bool:
+    strides = tf.get_static_value(op.inputs[3])
+    if strides is None:
+        return False
+    if op.get_attr("ellipsis_mask") & 1:
+        sliced = len(strides) - 1 - op.get_attr("new_axis_mask").bit_count()
+        return sliced < op.inputs[0].shape.rank
+    return bool(op.get_attr("begin_mask") & op.get_attr("end_mask") & 1) and strides[0] == 1
+
+
+def _of_sizes(op: tf.Operation, given: list[Kind]) -> Kind:
+    if op.type == "Identity" or (op.type == "Cast" and op.inputs[0].dtype.is_integer):
+        return Kind.OTHER if op.outputs[0].dtype.is_bool else given[0]
+    is_scalar = op.outputs[0].shape.rank == 0
+    if op.type == "Mul" and set(given) == {Kind.SIZE, Kind.FIXED} and is_scalar:
+        return Kind.SIZE
+    if op.type == "Pack" and _only_first_is(Kind.SIZE, given):
+        return Kind.SHAPE
+    if not _only_first_is(Kind.SHAPE, given):
+        return Kind.OTHER
+    if op.type == "ConcatV2":
+        return Kind.SHAPE
+    if op.type == "Prod" and is_scalar:
+        return Kind.SIZE
+    return _part_of_a_shape(op) if op.type == "StridedSlice" else Kind.OTHER
+
+
+def _part_of_a_shape(op: tf.Operation) -> Kind:
+    begin, _, strides = map(tf.get_static_value, op.inputs[1:])
+    is_plain = not (op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"))
+    if begin is None or strides is None or strides.tolist() != [1] or not is_plain:
+        return Kind.OTHER
+    has_first = op.get_attr("begin_mask") or begin[0] == 0 or begin[0] <= -op.inputs[0].shape[0]
+    if not has_first or op.outputs[0].shape == [0]:
+        return Kind.FIXED
+    return Kind.SHAPE if op.outputs[0].shape.rank else Kind.SIZE
+
+
+def _of_totals(op: tf.Operation, given: list[Kind]) -> Kind:
     if op.type in _QUOTIENTS and given == [Kind.SUM, Kind.SIZE]:
         return Kind.MEAN
-    is_scaled = Kind.FIXED in given[op.type in _QUOTIENTS :] and op.type in ("Mul", *_QUOTIENTS)
-    # Each replica would add a fixed term to its sum.
-    is_shifted = kinds == {Kind.SUM} and Kind.FIXED in given and op.type != "Reshape"
-    is_linear = is_scaled or op.type in ("Sum", "Mean") or (op.type in _LINEAR and not is_shifted)
-    return kinds.pop() if is_linear and len(kinds) == 1 else Kind.OTHER
+    kinds = set(given) - {Kind.FIXED}
+    if kinds not in ({Kind.SUM}, {Kind.MEAN}) or not op.outputs[0].dtype.is_floating:
+        return Kind.OTHER
+    (kind,) = kinds
+    if op.type in _ADDITIVE:  # Each replica would add a fixed term to its sum.
+        is_linear = kind is Kind.MEAN or Kind.FIXED not in given
+    elif op.type == "Mul":
+        is_linear = Kind.FIXED in given
+    else:
+        is_linear = op.type in (*_LINEAR, *_QUOTIENTS) and _only_first_is(kind, given)
+    return kind if is_linear else Kind.OTHER

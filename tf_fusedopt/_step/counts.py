@@ -1,8 +1,9 @@
 """Weighs each micro-batch of a window by its count: what its loss was averaged over.
 
-A weight is the count over the window's first count that is not 0, its unit. So with equal counts an
-accumulator holds the plain sum, as stock Keras's does. The state is the unit, and the excess of the
-weights' sum over their number. Both are 0 between windows, and for micro-steps with no count.
+A weight is the count over the unit: the size of the window's first count that is not 0. So with
+equal counts an accumulator holds the plain sum, as stock Keras's does. The state is the unit, and
+the excess of the weights' sum over their number. Both are 0 between windows, and for micro-steps
+with no count.
 """
 
 from __future__ import annotations
@@ -18,13 +19,14 @@ import tensorflow as tf
 from tf_fusedopt._ops.interface import Step
 
 
-class Weighed(NamedTuple):
-    """The count of a replica whose gradients have their share of the batch already."""
+class Counted(NamedTuple):
+    """One replica's count. A sum of sample weights may be negative."""
 
     count: tf.Tensor
+    is_weighed: bool = False  # Whether its gradients have their share of the batch already.
 
 
-Given: TypeAlias = tf.Tensor | Weighed | None
+Given: TypeAlias = Counted | None
 # Takes the count that `apply` was given, if any.
 CountSource = Callable[[tf.Tensor | None], Given]
 
@@ -58,11 +60,13 @@ def offered(optimizers: Sequence[Any], source: CountSource) -> Iterator[None]:
 
 
 def offered_to(optimizer: Any, given: Any) -> Given:
-    if isinstance(given, Weighed):  # A deferred call brings it back.
+    if isinstance(given, Counted):  # A deferred call brings it back.
         return given
     source = _sources.get(_key(optimizer)) if _sources else None
     count = None if given is None else checked(given)
-    return source(count) if source else count
+    if source:
+        return source(count)
+    return None if count is None else Counted(count)
 
 
 def _key(optimizer: Any) -> tuple[int, int]:
@@ -89,11 +93,15 @@ def advance(state: tf.Variable, step: Step, count: Count | None) -> Weights:
     unit, excess = tf.unstack(tf.where(tf.equal(step.micro_step % window, 0), zero, state))
     divisor = tf.ones([], tf.float64)
     if count is not None:
-        unit = tf.where(unit > 0, unit, count.whole)
+        unit = tf.where(unit > 0, unit, tf.abs(count.whole))
         excess += tf.math.divide_no_nan(count.whole, unit) - 1
         # A window that is all masked still has its regularizers, which the last micro-step brings.
-        is_empty = closes & tf.equal(excess, -window)
+        is_empty = closes & tf.equal(unit, 0) & tf.equal(excess, -window)
         excess += tf.cast(is_empty, tf.float64)
         divisor = tf.where(is_empty, divisor, tf.where(unit > 0, unit / count.own, math.inf))
     state.assign(tf.where(closes, zero, tf.stack([unit, excess])), read_value=False)
-    return Weights(divisor, 1 + excess / window)
+    mean = 1 + excess / window
+    # Sample weights may cancel, and Keras's loss is then 0.
+    return Weights(
+        divisor, tf.where(closes & tf.equal(mean, 0), tf.constant(math.inf, tf.float64), mean)
+    )

@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution.communicator import Communicator
+from tf_fusedopt._distribution.lockstep import Lockstep
 from tf_fusedopt._ops.interface import Buffers, Gradient, host_of
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.table import Row
-from tf_fusedopt._step.counts import Count, Weighed
+from tf_fusedopt._step.counts import Count
 from tf_fusedopt._step.intake import in_fixed_form
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica, Request
@@ -86,12 +87,24 @@ def run_step(
             for replica, count in zip(replicas, counts, strict=True):
                 replica.accumulate(present, count)
         stages = exchange.stages(communicator, replicas)
+        if exchange.own_weights and (lockstep := communicator.lockstep):
+            stages = {first: _ending_grace(each, lockstep) for first, each in stages.items()}
         # Alone, the kernels do nothing inside a window. XLA might copy the variables into a branch.
         is_alone = exchange.is_plain and communicator.size == 1
         if len(stages) == 1 and (plan.settings.window == 1 or is_alone):
             stages[0]()
         else:
             _run_present_stage(stages, replicas)
+
+
+def _ending_grace(stage: Callable[[], None], lockstep: Lockstep) -> Callable[[], None]:
+    """The first comparison may come many updates after the first, and be the only one."""
+
+    def run() -> None:
+        stage()
+        lockstep.end_grace()
+
+    return run
 
 
 def _counts_of(
@@ -103,13 +116,14 @@ def _counts_of(
     if len(own) < len(requests):
         raise ValueError("Give a `count` on all replicas, or on none.")
     if not communicator.shares_batches:
-        return [Count(each, each) for each in own]
-    totals = communicator.sum([[each.count if isinstance(each, Weighed) else each] for each in own])
+        return [Count(each.count, each.count) for each in own]
+    totals = communicator.sum([[each.count] for each in own])
     counts = []
     for state, each, (total,) in zip(states, own, totals, strict=True):
         with tf.device(state.device):
-            is_weighed = isinstance(each, Weighed)
-            counts.append(Count(total if is_weighed else each * communicator.size, total))
+            counts.append(
+                Count(total if each.is_weighed else each.count * communicator.size, total)
+            )
     return counts
 
 
