@@ -146,6 +146,36 @@ def test_a_forgotten_broadcast_of_a_new_head_is_noticed():
         optimizer.apply([tf.ones(weight.shape) for weight in weights], weights)
 
 
+@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_local_updates_need_a_broadcast_by_their_second_update(every, broadcasts):
+    weight = keras.Variable([[float(RANK)]])
+    optimizer = hvd.DistributedOptimizer(fo.FusedSGD(exchange=fo.LocalUpdates(every)))
+    step = tf.function(lambda: optimizer.apply([tf.ones([1, 1])], [weight]))
+
+    def train():
+        for number in range(4):
+            step()
+            if broadcasts and number == 0:
+                hvd.broadcast_variables([weight, *optimizer.variables], 0)
+
+    if broadcasts:
+        train()
+        assert_alike_on_all_ranks([weight])
+    else:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="differ in their weights"):
+            train()
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_at_the_mean_of_the_others_steps_is_stopped_too():
+    weight, optimizer = keras.Variable([1.0]), hvd.DistributedOptimizer(fo.FusedSGD())
+    optimizer.apply([tf.ones(1)], [weight])
+    optimizer.iterations.assign(129 + RANK)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differ in their number of steps"):
+        optimizer.apply([tf.ones(1)], [weight])
+
+
 def test_wrapping_an_optimizer_whose_step_is_traced_already():
     model = small_model()
     fit_whole(model, fo.FusedSGD(), batch=BATCH // 2)

@@ -1,8 +1,9 @@
 """Notices at each update whether replicas in different processes have come apart.
 
-A few values that must be alike everywhere ride in the gradients' sum, byte by byte, so that their
-sum is exact in float32. It must then be this replica's bytes, times the number of replicas. One
-byte is a 1 that counts those, as a rank that has called Horovod's `join` sends only zeros.
+A few values that must be alike everywhere ride in the gradients' sum, bit by bit. Each sum must be
+this replica's bit times the number of replicas, which holds on all of them or on none. With wider
+digits, a replica that has the others' mean would pass. One bit is a 1 that counts the replicas, as
+a rank that has called Horovod's `join` sends only zeros.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import zlib
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt import _compat
@@ -20,6 +22,7 @@ from tf_fusedopt._ops.interface import Buffers
 # Reading a table that sparse ops have touched copies it.
 _LARGEST_SAMPLED = 1 << 20
 _BYTES = 4
+_BITS = np.uint8(1) << np.arange(8, dtype=np.uint8)
 _PRIME = 2**24 - 3
 
 _PATTERN = (
@@ -65,11 +68,19 @@ class Lockstep:
         facts = {**facts, "weights": sample_of(weight if self.samples_weights else None)}
         checksum = b"\1" + zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")[1:]
         values = tf.stack([tf.cast(fact, tf.float32) for fact in facts.values()])
-        own = tf.cast(tf.reshape(tf.bitcast(values, tf.uint8), [-1]), tf.float32)
-        return Fingerprint(tf.concat([list(map(float, checksum)), own], 0), list(facts))
+        own = tf.bitwise.bitwise_and(tf.expand_dims(tf.bitcast(values, tf.uint8), -1), _BITS)
+        fixed = np.frombuffer(checksum, np.uint8)[:, np.newaxis] & _BITS
+        digits = [fixed.astype(np.float32).ravel(), tf.cast(tf.reshape(own, [-1]), tf.float32)]
+        return Fingerprint(tf.concat(digits, 0), list(facts))
+
+    def end_grace(self) -> None:
+        """After an update that may have compared nothing."""
+        if self._is_due is not None:
+            self._is_due.assign(True, read_value=False)
 
     def compare(self, own: Fingerprint, total: tf.Tensor) -> Check:
-        agrees = tf.reduce_all(tf.reshape(total == own.digits * total[0], [-1, _BYTES]), axis=1)
+        is_alike = total == own.digits * total[0]
+        agrees = tf.reduce_all(tf.reshape(is_alike, [-1, _BYTES * len(_BITS)]), axis=1)
         if self._is_due is not None:
             is_due = self._is_due.read_value()
             is_over = self._grace is Grace.FIRST_UPDATE or is_due | tf.reduce_all(agrees)
