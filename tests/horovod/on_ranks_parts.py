@@ -240,3 +240,16 @@ def test_a_call_that_raises_has_changed_nothing(make, bad, message):
     for _ in range(2):
         retried.apply([tf.constant([RANK + 1.0])], [weight])
     assert_close([weight], [[-1.5 if hasattr(optimizer, "optimizers") else -3.0]])
+
+
+def test_the_warm_up_reaches_the_parts_under_mixed_float16():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model, parts = net(), (fo.FusedSGD(0.01, shard_state=True), fo.FusedSGD(0.04))
+        optimizer = hvd.DistributedOptimizer(multi(*parts))
+        fit_shard(model, optimizer, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.04, 2)])
+    finally:
+        keras.config.set_dtype_policy("float32")
+    assert isinstance(model.optimizer, fo.LossScaleOptimizer)
+    assert_close([p.learning_rate for p in parts], [0.0075, 0.03])
+    assert_alike_on_all_ranks(model.weights)

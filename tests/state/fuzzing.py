@@ -185,8 +185,7 @@ class Route:
         """'loaded', 'skipped' or 'refused'. Anything else raises."""
         is_built, is_whole_model = chance.random() < 0.9, chance.random() < 0.1
         model = self.model if is_built else compiled(self._kind, is_built=False)
-        for weight, value in zip(model.weights, self._start, strict=True):
-            weight.assign(value)
+        model.set_weights(self._start)
         # A master of remainders is read through its weight, so only its bits can be compared.
         state = _stored_state(model.optimizer)
         with warnings.catch_warnings(record=True) as caught, capped():
