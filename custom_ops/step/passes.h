@@ -61,12 +61,16 @@ struct Accumulate {
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums&) {
     const Walk walk = WalkOf(step, tensor);
-    const Regularize regularize(Regularizers(step, index), tensor);
+    const Regularizers regularizers(step, index);
+    const Regularize regularize(regularizers, tensor);
     const int type = tensor.accumulator_type;
     // Counted down from the top, so that no update has a micro-step's random bits.
     const uint32_t seed = type == FO_FLOAT32 ? 0 : TensorSeed(~*step.micro_step, tensor.key);
+    const bool adds = !(tensor.flags & FO_REPLACES);
+    if (tensor.marks) Mark(walk, tensor, share);
+    // The gradient of a mean over nothing is NaN, which a factor of 0 would not remove.
+    if (adds && regularizers.scale == 0) return {};
     WalkPacks<P>(walk, tensor, share, [&](Place place) FO_LAMBDA {
-      const bool adds = !(tensor.flags & FO_REPLACES);
       Fetched<P> accumulator;
       if (adds) accumulator.Fetch(tensor.accumulator, BytesOf(type), place);
       P sum = regularize.Read<P>(tensor, place);
@@ -74,7 +78,6 @@ struct Accumulate {
       if (type != FO_FLOAT32) sum = RoundedPack(sum, type, RandomPack<P>(place.offset, seed, 0));
       StoreAccumulator(tensor, place, sum);
     });
-    if (tensor.marks) Mark(walk, tensor, share);
     return {};
   }
 

@@ -1,9 +1,19 @@
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import assert_close, fit, operations, small_model, stepper
+from tests.helpers import (
+    assert_close,
+    fit,
+    in_mode,
+    native_in_each_mode_and_portable,
+    on_replicas,
+    operations,
+    small_model,
+    stepper,
+)
 
 
 class Recomputed(keras.layers.Layer):
@@ -63,3 +73,66 @@ def test_a_micro_step_is_one_op_for_all_variables():
     ops = operations(tf.function(optimizer.apply), [tf.ones(3)] * 9, weights)
     assert ops.count("FusedOptAccumulate") == ops.count("FusedOptUpdate") == 1
     assert "If" not in ops
+
+
+_IDS, _MASKS = np.array([[0, 1], [1, 2], [2, 0]]), np.float32([[1, 1], [0, 0], [1, 0]])
+
+
+def _masked_mean(kernel, table, ids, mask):
+    values = tf.reduce_sum(tf.gather(table, ids) * kernel, axis=1)
+    return tf.reduce_sum(tf.square(values) * mask) / tf.reduce_sum(mask)
+
+
+def _kernel_and_table():
+    kernel = keras.Variable([1.0, -2.0])
+    kernel.regularizer = keras.regularizers.L2(0.25)
+    return [kernel, keras.Variable(np.arange(6, dtype="float32").reshape(3, 2))]
+
+
+def _gradients(weights, ids, mask, replicas=1):
+    with tf.GradientTape() as tape:
+        loss = _masked_mean(*(each.value for each in weights), ids, mask)
+        loss = (loss + weights[0].regularizer(weights[0])) / replicas
+    return tape.gradient(loss, weights)
+
+
+def _after_the_large_batch():
+    weights = _kernel_and_table()
+    keras.optimizers.SGD(0.1).apply(_gradients(weights, _IDS.ravel(), _MASKS.ravel()), weights)
+    return weights
+
+
+@native_in_each_mode_and_portable
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)], ids=str)
+def test_a_mean_over_nothing_adds_nothing_to_its_window(order, implementation, mode):
+    weights = _kernel_and_table()
+    optimizer = fo.FusedSGD(0.1, gradient_accumulation_steps=3, implementation=implementation)
+
+    def step(ids, mask):
+        optimizer.apply(_gradients(weights, ids, mask), weights, count=tf.reduce_sum(mask))
+
+    step = in_mode(mode, step)
+    for each in order:
+        step(tf.constant(_IDS[each]), tf.constant(_MASKS[each]))
+    assert_close(weights, _after_the_large_batch())
+
+
+def test_a_mean_over_nothing_on_one_replica_adds_nothing(mirrored):
+    with mirrored.scope():
+        weights, optimizer = _kernel_and_table(), fo.FusedSGD(0.1, gradient_accumulation_steps=2)
+
+    def step(ids, mask):
+        optimizer.apply(_gradients(weights, ids, mask, 2), weights, count=tf.reduce_sum(mask))
+
+    for batch in ([0, 1], [1, 2]):
+        parts = (on_replicas(mirrored, list(map(tf.constant, a[batch]))) for a in (_IDS, _MASKS))
+        mirrored.run(step, tuple(parts))
+    assert_close(weights, _after_the_large_batch())
+
+
+def test_a_mean_over_nothing_leaves_an_overwritten_variable_its_largest_value():
+    largest, optimizer = keras.Variable([0.0, 0.0]), fo.FusedSGD(gradient_accumulation_steps=2)
+    largest.overwrite_with_gradient = True
+    optimizer.apply([tf.constant([1.0, 2.0])], [largest], count=1)
+    optimizer.apply([tf.constant([np.nan, 3.0])], [largest], count=0)
+    assert_close([largest], [[1, 3]])

@@ -17,8 +17,11 @@ from tf_fusedopt._ops.views import View
 
 def accumulate(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
     for operand in operands:
-        accumulator = operand.buffers.accumulator
-        accumulator.assign(tf.maximum(accumulator, _next_value(operand)), read_value=False)
+        accumulator, value = operand.buffers.accumulator, _next_value(operand)
+        # A micro-step that counts for nothing may bring the NaN of a mean over nothing.
+        is_left_out = tf.math.is_inf(step.divisor) & ~tf.math.is_finite(value)
+        largest = tf.where(is_left_out, accumulator, tf.maximum(accumulator, value))
+        accumulator.assign(largest, read_value=False)
     return tf.constant(0, tf.float64)
 
 

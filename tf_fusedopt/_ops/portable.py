@@ -19,7 +19,9 @@ def accumulate(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
         buffers, gradient = operand.buffers, operand.gradient
         only_rows = gradient.source == Source.SPARSE and gradient.penalty is None
         view = GivenRows(buffers, gradient.rows) if only_rows else View(buffers)
-        weighted = _penalized(operand, view) * tf.cast(1 / step.divisor, view.dtype)
+        # A factor of 0 removes also the NaN of a mean over nothing.
+        factor = tf.cast(1 / step.divisor, view.dtype)
+        weighted = tf.math.multiply_no_nan(_penalized(operand, view), factor)
         total = view.read_accumulator() + weighted
         view.write_accumulator(total, step.accumulation_seed_of(operand))
         if buffers.marks is not None:
@@ -85,7 +87,7 @@ def clipped_gradient(step: Step, operand: Operand, square_sum: tf.Tensor) -> Gra
     sparse = given.source == Source.SPARSE and given.penalty is None and not operand.regularized
     view = GivenRows(operand.buffers, given.rows) if sparse else View(operand.buffers)
     values = view.counted_once(
-        _clipped(step, view, unclipped_gradient(step, operand, view), square_sum)
+        clipped(step, view, unclipped_gradient(step, operand, view), square_sum)
     )
     if sparse:
         return Gradient(given.index, Source.SPARSE, values, given.rows)
@@ -93,11 +95,13 @@ def clipped_gradient(step: Step, operand: Operand, square_sum: tf.Tensor) -> Gra
 
 
 def clear_accumulated(step: Step, operands: Sequence[Operand]) -> None:
-    for own in (each.buffers for each in operands if each.gradient.source == Source.ACCUMULATED):
+    for operand in (each for each in operands if each.gradient.source == Source.ACCUMULATED):
+        own = operand.buffers
+        is_due = interface.both(step.closes_window(), step.is_active(operand.gradient.index))
         for variable in (stored_of(own.accumulator), own.marks):
             if variable is not None:
                 zeros = tf.zeros(variable.shape, variable.dtype)
-                View(own).write(variable, zeros, step.closes_window())
+                View(own).write(variable, zeros, is_due)
 
 
 def _zero() -> tf.Tensor:
@@ -137,7 +141,7 @@ def clip_factor(square_sum: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     return tf.where(is_within, tf.ones([], norm.dtype), limit / norm + (norm - norm))
 
 
-def _clipped(
+def clipped(
     step: Step, view: View, g: tf.Tensor, square_sum: tf.Tensor, own_sum: tf.Tensor | None = None
 ) -> tf.Tensor:
     clip, limit = step.settings.clip, step.hyperparameters["clip_limit"]
@@ -164,7 +168,7 @@ def read_update(
     rule = step.settings.rule
     return Update(
         undecayed=view.read_weight(),
-        gradient=_clipped(step, view, g, square_sum, own_sum),
+        gradient=clipped(step, view, g, square_sum, own_sum),
         slots={name: view.read(operand.buffers.slots[name]) for name in rule.slots},
         rate=tf.cast(step.rate_of(index), view.dtype),
         decay=_decay_of(step, operand, rule.decay, view.dtype) if operand.decayed else None,
