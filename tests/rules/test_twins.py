@@ -290,6 +290,43 @@ def test_ftrl_takes_a_zero_gradient_while_its_sum_is_zero(implementation):
     assert_close([after(optimizer, [2, 2], [0, 1])], [[0, 1.5]])
 
 
+def test_muon_warns_of_a_pattern_that_matches_nothing():
+    weights = [keras.Variable(tf.eye(2), name=name) for name in ("hidden", "logits")]
+    with pytest.warns(UserWarning, match="`exclude_layers`: 'haed' matches no variable") as caught:
+        fo.FusedMuon(exclude_layers=["log.ts", "haed"]).build(weights)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("state_dtype", "mode", "options"),
+    [
+        ("int8", "graph", {"global_clipnorm": 30.0, "gradient_accumulation_steps": 2}),
+        ("int8", "eager", {"clipvalue": 1.0, "nesterov": False}),
+        ("bfloat16", "xla", {"clipnorm": 30.0}),
+        ("bfloat16", "eager", {"sparse": True}),
+    ],
+)
+def test_muons_direction_has_the_true_gradient_with_narrow_state(state_dtype, mode, options):
+    """From the same momentum, a step is that of float32 state."""
+    gradients = np.float32(np.random.default_rng(0).normal(size=(2, 64, 64)))
+    options = {"weight_decay": None, "ns_steps": 1, "implementation": "native", **options}
+    last = gradients[1]
+    if options.pop("sparse", False):
+        last = rows([*range(32), *range(32)], last)
+    weights = [keras.Variable(tf.zeros([64, 64])) for _ in range(2)]
+    narrow, wide = (fo.FusedMuon(1.0, **options, state_dtype=d) for d in (state_dtype, "float32"))
+    for optimizer, weight in zip((narrow, wide), weights, strict=True):
+        optimizer.build([weight])
+    narrow.momentums[0].assign(gradients[0])
+    wide.momentums[0].assign(narrow.momentums[0])
+    assert not np.array_equal(wide.momentums[0], gradients[0])
+    for optimizer, weight in zip((narrow, wide), weights, strict=True):
+        step = stepper(optimizer, [weight], mode)
+        for _ in range(optimizer.gradient_accumulation_steps or 1):
+            step(last)
+    assert_close(weights[:1], weights[1:])
+
+
 def test_muon_takes_a_plain_tensorflow_variable(implementation):
     weight = tf.Variable(tf.eye(2))
     options = {"weight_decay": None, "ns_steps": 0, "rms_rate": None}

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,6 +105,13 @@ class FusedMuon(FusedOptimizer):
         "rms_rate": arguments.optional(arguments.positive),
     }
     _CANNOT_SHARD = "it orthogonalizes whole matrices"
+
+    def _build(self, given: Sequence[Any]) -> None:
+        super()._build(given)
+        paths = list(map(path_of, self._built.variables))
+        for pattern in self.exclude_layers:
+            if not any(re.search(pattern, path) for path in paths):
+                warnings.warn(f"`exclude_layers`: '{pattern}' matches no variable.", stacklevel=2)
 
     def _rule(self) -> Rule:
         return orthogonal.muon

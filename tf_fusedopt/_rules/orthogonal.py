@@ -8,10 +8,12 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import native
+from tf_fusedopt._ops import native, portable
 from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
+from tf_fusedopt._ops.narrow import NarrowSlot
 from tf_fusedopt._ops.rule import Update, rule
 from tf_fusedopt._ops.scalar import Scalar
+from tf_fusedopt._ops.views import View, row_count
 
 
 def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps: int) -> tf.Tensor:
@@ -38,12 +40,10 @@ def _update_natively(
 ) -> tf.Tensor:
     """The first call advances the momenta and moves no weight. The second is a step of SGD."""
     moving = [each for each in operands if each.gradient.source != Source.ABSENT]
-    earlier = [each.buffers.slots["momentum"].read_value() for each in moving]
+    directions: list[tf.Tensor] = []
     if moving:
-        frozen = replace(_with_kernel(step, "heavy_ball"), scales=step.scales * [0.0, 1.0])
-        square_sum = native.update(frozen, [replace(e, averaged=False) for e in moving], square_sum)
-    later = [each.buffers.slots["momentum"].read_value() for each in moving]
-    directions = [_direction(step, *pair) for pair in zip(earlier, later, strict=True)]
+        square_sum, directions = _advance(step, moving, square_sum)
+    directions = [_orthogonalized(step, each) for each in directions]
     directed = [
         replace(each, gradient=Gradient(each.gradient.index, Source.DENSE, x), regularized=False)
         for each, x in zip(moving, directions, strict=True)
@@ -59,12 +59,49 @@ def _with_kernel(step: Step, kernel: str) -> Step:
     return replace(step, settings=replace(step.settings, rule=own))
 
 
-def _direction(step: Step, earlier: tf.Tensor, later: tf.Tensor) -> tf.Tensor:
-    values, x = step.hyperparameters, later
-    if values["nesterov"]:
-        # The kernel keeps its clipped gradient to itself, but the momentum's change gives it away.
-        momentum = tf.cast(values["momentum"], tf.float32)
-        x = (later - earlier * momentum) + later * momentum
+def _advance(
+    step: Step, operands: Sequence[Operand], square_sum: tf.Tensor | None
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Returns the square sum, and each matrix's direction.
+
+    The kernel keeps its clipped gradient to itself. A float32 momentum gives it away by its change.
+    A narrow one is rounded, so there plain ops compute the gradient once more.
+    """
+    momentum, nesterov = (step.hyperparameters[name] for name in ("momentum", "nesterov"))
+    momentum = tf.cast(momentum, tf.float32)
+    slots = [each.buffers.slots["momentum"] for each in operands]
+    earlier = [each.read_value() for each in slots]
+    # Before the kernel empties their accumulators.
+    unclipped = [
+        _unclipped(step, operand) if isinstance(slot, NarrowSlot) else None
+        for operand, slot in zip(operands, slots, strict=True)
+    ]
+    frozen = replace(_with_kernel(step, "heavy_ball"), scales=step.scales * [0.0, 1.0])
+    square_sum = native.update(frozen, [replace(e, averaged=False) for e in operands], square_sum)
+    directions = []
+    for operand, slot, before, gradient in zip(operands, slots, earlier, unclipped, strict=True):
+        if gradient is None:
+            after = slot.read_value()
+            gradient = after - before * momentum if nesterov else None
+        else:
+            gradient = portable.clipped(step, View(operand.buffers), gradient, square_sum)
+            after = before * momentum + gradient
+        directions.append(gradient + after * momentum if nesterov else after)
+    return square_sum, directions
+
+
+def _unclipped(step: Step, operand: Operand) -> tf.Tensor:
+    given = operand.gradient
+    if given.source == Source.SPARSE:
+        # A GPU adds a row's entries in no fixed order, and replicas must not round them apart.
+        entries = tf.cast(given.values, tf.float64)
+        values = tf.math.unsorted_segment_sum(entries, given.rows, row_count(operand.buffers))
+        operand = replace(operand, gradient=replace(given, source=Source.DENSE, values=values))
+    return portable.unclipped_gradient(step, operand, View(operand.buffers))
+
+
+def _orthogonalized(step: Step, x: tf.Tensor) -> tf.Tensor:
+    values = step.hyperparameters
     x = newton_schulz(x, values["muon_a"], values["muon_b"], values["muon_c"], values["ns_steps"])
     return resized(x, values["rms_rate"])
 
