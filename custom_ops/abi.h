@@ -42,6 +42,7 @@ enum FoMasterFormat {
 };
 
 enum FoStage {
+  // An infinite divisor adds nothing, whatever the gradient holds.
   FO_ACCUMULATE,  // accumulator += (gradient + layer regularizer) / divisor
   FO_MEASURE,     // Only square_sum is written: for a step that spans several calls.
   FO_UPDATE,      // Unscale, regularize, check, clip, update, average.
@@ -54,8 +55,9 @@ enum FoStage {
   FO_PROBE_PIECES,  // For a trust ratio. Takes those as given_sums, and sums = {weight, direction}.
   FO_APPLY_PIECES,  // Takes both tables as given_sums, one after the other, and updates.
   // A tensor's `weight` is its float32 residual. step/quantization.h has the codes' format.
-  FO_QUANTIZE,    // residual += gradient / divisor, and then its rounded value moves into `packed`.
-  FO_DEQUANTIZE,  // values = divisor * the sum of `packed`'s replicas, in their order
+  // Only `entries` tiles from `first_tile` take part. Its factor is the first of its `scales`.
+  FO_QUANTIZE,    // residual += gradient * factor / divisor. Its rounded value moves into `packed`.
+  FO_DEQUANTIZE,  // values = divisor / factor * the sum of `packed`'s replicas, in their order
 };
 
 enum FoClip { FO_CLIP_NONE, FO_CLIP_VALUE, FO_CLIP_NORM, FO_CLIP_GLOBAL_NORM };
@@ -88,7 +90,7 @@ enum FoSetting {
   FO_HYPERPARAMETERS,  // The rule's own, from here on.
 };
 
-enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16, FO_CODE_GROUP = 256, FO_SEGMENT = 1 << 16 };
+enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16, FO_SEGMENT = 1 << 16 };
 
 // An entry of `rows` with this value is padding.
 #define FO_NO_ROW INT64_MAX
@@ -104,8 +106,12 @@ typedef struct FoTensor {
   const int64_t* rows;  // Ascending. Entries with the same row are summed.
   float* run_sums;      // Null from the caller. See step/sparse.h.
   int64_t size;
-  int64_t row_size;
+  union {
+    int64_t row_size;
+    int64_t first_tile;  // For codes.
+  };
   // The last two axes, or 0. A factored rule's second slot lacks the last, and its third the other.
+  // For codes, the matrix is the whole tensor.
   int64_t matrix_rows, columns;
   int64_t entries;                     // The length of `rows`, or how many it sends.
   uint8_t weight_type;                 // FoType
@@ -150,7 +156,7 @@ typedef struct FoStep {
   uint32_t* packed;
   int64_t replicas;
   int64_t packed_words;
-  float* values;  // Tensor after tensor, each padded to a multiple of FO_CODE_GROUP.
+  float* values;  // Tensor after tensor, each padded to a multiple of FO_BLOCK. All is written.
 
   // Squared norms, [tensor_count][2].
   const double* given_sums;

@@ -99,6 +99,21 @@ std::string CutOut(const int64_t* span, Buffer& weight) {
   return "";
 }
 
+// An exchange's own state, in the place of a weight. It takes the shape of its gradient, if any.
+std::string TakeFromArena(const Attributes& given, const Signature::Variable& variable,
+                          const Buffer* gradient, Buffer& weight) {
+  const int64_t i = variable.tensor;
+  const int64_t size = HasCodes(given.stage) ? given.keep[3 * i + 1] * given.keep[3 * i + 2]
+                                             : given.spans[2 * i + 1];
+  if (weight.type != FO_FLOAT32 || size < 0 || variable.offset > Product(weight.shape) - size) {
+    return "it must lie within an arena of float32";
+  }
+  weight.data = static_cast<char*>(weight.data) + variable.offset * sizeof(float);
+  const bool is_dense = (given.layout[i] & kSourceMask) == FO_DENSE;
+  weight.shape = is_dense && Product(gradient->shape) == size ? gradient->shape : Shape{size};
+  return "";
+}
+
 // Consumes the tensor's inputs.
 std::string BindGradient(const Buffer*& inputs, const Shape& weight_shape, FoTensor& tensor) {
   if (tensor.source != FO_DENSE && tensor.source != FO_SPARSE) return "";
@@ -190,8 +205,10 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
     if (variable.role == Signature::kWeight) {
       weight = handles[variable.handle];
       const int64_t word = attributes.layout[variable.tensor];
-      if (TakesPieces(step_.stage))
+      if (variable.offset >= 0) problem = TakeFromArena(attributes, variable, next_input, weight);
+      if (problem.empty() && TakesPieces(step_.stage)) {
         problem = CutOut(&attributes.spans[2 * variable.tensor], weight);
+      }
       if (problem.empty()) problem = BindWeight(weight, step_.stage, word, tensor);
       if (problem.empty()) problem = BindGradient(next_input, weight.shape, tensor);
       if ((tensor.flags & FO_PENALIZED) && !step_.penalties) problem = "its penalties are missing";
@@ -217,12 +234,16 @@ std::string Call::BindPacked(const Signature& signature, const Buffer& last_inpu
   for (size_t i = 0; i < tensors_.size(); ++i) {
     FoTensor& tensor = tensors_[i];
     const Attributes& given = signature.attributes();
-    if (given.spans[2 * i + 1] - given.spans[2 * i] != tensor.size) {
-      return signature.Describe(i, "its span must be all of it");
-    }
+    const int64_t begin = given.spans[2 * i], length = given.spans[2 * i + 1] - begin;
     if (HasCodes(step_.stage)) {
-      tensor.bits = given.keep[i];
+      const int64_t* const keep = &given.keep[3 * i];
+      tensor.bits = keep[0], tensor.matrix_rows = keep[1], tensor.columns = keep[2];
+      tensor.first_tile = begin, tensor.entries = length;
+      if (tensor.matrix_rows * tensor.columns != tensor.size) {
+        return signature.Describe(i, "its rows and columns must make all of it");
+      }
     } else {
+      if (length != tensor.size) return signature.Describe(i, "its span must be all of it");
       tensor.entries = given.keep[i];
     }
   }

@@ -37,7 +37,7 @@ inline int MasterFormatIn(int64_t word) { return word >> kMasterFormatShift & 3;
 inline bool Compresses(int64_t stage) { return stage == FO_SELECT || stage == FO_SCATTER; }
 inline bool HasCodes(int64_t stage) { return stage >= FO_QUANTIZE; }
 inline bool Packs(int64_t stage) { return Compresses(stage) || HasCodes(stage); }
-inline bool TakesPieces(int64_t stage) { return stage >= FO_MEASURE_PIECES; }
+inline bool TakesPieces(int64_t stage) { return stage >= FO_MEASURE_PIECES && !HasCodes(stage); }
 inline bool ReturnsWords(int64_t stage) { return stage == FO_SELECT || stage == FO_QUANTIZE; }
 inline bool ReturnsFloats(int64_t stage) { return ReturnsWords(stage) || stage == FO_DEQUANTIZE; }
 inline bool ReturnsSums(int64_t stage) {
@@ -52,8 +52,10 @@ struct Attributes {
   int64_t window;
   int64_t ema_overwrite_frequency;
   std::vector<int64_t> layout;
-  std::vector<int64_t> keep;  // Each tensor's entries, or the bits of its codes.
+  // For each tensor its entries. Or three numbers: the bits of its codes, its rows and its columns.
+  std::vector<int64_t> keep;
   // Where each piece begins and ends in its flat weight. A tensor with entries is one whole piece.
+  // With codes they count tiles.
   std::vector<int64_t> spans;
   // For each variable: its first element in an arena, or -1. May be empty. See Signature::Handle.
   std::vector<int64_t> offsets;
@@ -128,7 +130,7 @@ class Signature {
   std::string ParseKeep();
   std::string ParseSpans();
   std::string ParseEntries(int64_t tensor, int64_t size);
-  std::string ParseCodes(int64_t tensor, int64_t size);
+  std::string ParseCodes(int64_t tensor, int64_t begin, int64_t end);
 
   Attributes attributes_;
   FoRule rule_;

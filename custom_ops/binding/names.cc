@@ -45,8 +45,9 @@ const char* fo_variables_of(int64_t stage, const char* rule, int64_t layout_word
   attributes.rule = rule;
   attributes.window = 1;
   attributes.layout = {layout_word};
-  if (Packs(stage)) attributes.keep = {2};
-  if (Packs(stage) || TakesPieces(stage)) attributes.spans = {0, 2};
+  if (Compresses(stage)) attributes.keep = {1};
+  if (HasCodes(stage)) attributes.keep = {2, 1, 1};
+  if (Packs(stage) || TakesPieces(stage)) attributes.spans = {0, 1};
   Signature signature;
   if (!signature.Parse(attributes).empty()) return nullptr;
 

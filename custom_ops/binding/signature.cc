@@ -32,8 +32,10 @@ std::string Signature::CheckOffsets() const {
   if (!attributes_.offsets.empty() && attributes_.offsets.size() != variables_.size()) {
     return "offsets must be empty or have an entry for each variable";
   }
+  // Only spans tell a weight's size, if its buffer does not.
+  const bool has_spans = TakesPieces(attributes_.stage) || Packs(attributes_.stage);
   for (const Variable& variable : variables_) {
-    const bool may_lie_in_arena = variable.role != kWeight && variable.role != kMarks;
+    const bool may_lie_in_arena = variable.role == kWeight ? has_spans : variable.role != kMarks;
     if (variable.offset < -1 || (variable.offset >= 0 && !may_lie_in_arena)) {
       return Describe(variable.tensor, "it has an offset that it cannot have");
     }
@@ -62,14 +64,16 @@ std::string Signature::ParseKeep() {
   const Attributes& given = attributes_;
   if (!Packs(given.stage)) return given.keep.empty() ? "" : "this op takes no keep";
   if (Compresses(given.stage) && given.rule != "dgc") return "this op needs the rule 'dgc'";
-  if (given.keep.size() != given.layout.size()) return "keep must be as long as layout";
-  for (size_t tensor = 0; tensor < given.keep.size(); ++tensor) {
+  if (given.keep.size() != given.layout.size() * (HasCodes(given.stage) ? 3 : 1)) {
+    return "keep must be as long as layout, or for codes three times";
+  }
+  for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
     const int64_t begin = given.spans[2 * tensor], end = given.spans[2 * tensor + 1];
     if (begin < 0 || end < begin || end > int64_t{1} << 40) {
       return Describe(tensor, "its span does not lie within it");
     }
     const std::string problem =
-        HasCodes(given.stage) ? ParseCodes(tensor, end - begin) : ParseEntries(tensor, end - begin);
+        HasCodes(given.stage) ? ParseCodes(tensor, begin, end) : ParseEntries(tensor, end - begin);
     if (!problem.empty()) return Describe(tensor, problem);
   }
   input_count_ += !ReturnsWords(given.stage);
@@ -87,14 +91,21 @@ std::string Signature::ParseEntries(int64_t tensor, int64_t size) {
   return "";
 }
 
-std::string Signature::ParseCodes(int64_t tensor, int64_t size) {
-  const int64_t bits = attributes_.keep[tensor], word = attributes_.layout[tensor] & UINT32_MAX;
+std::string Signature::ParseCodes(int64_t tensor, int64_t begin, int64_t end) {
+  const int64_t* const keep = &attributes_.keep[3 * tensor];
+  const int64_t bits = keep[0], rows = keep[1], columns = keep[2];
+  const int64_t word = attributes_.layout[tensor] & UINT32_MAX;
   if (word != FO_ZERO && (word != FO_DENSE || attributes_.stage != FO_QUANTIZE)) {
     return "its layout must have only a residual, and to quantize perhaps a dense gradient";
   }
   if (bits != 2 && bits != 4 && bits != 8) return "its codes must have 2, 4 or 8 bits";
-  packed_words_ += WordsOfCodes(size, bits);
-  values_ += GroupsOf(size) * FO_CODE_GROUP;
+  if (rows < 1 || columns < 1 || rows > (int64_t{1} << 36) / columns) {
+    return "its rows and columns must make 1 to 2^36 elements";
+  }
+  const Tiles tiles(rows, columns, bits);
+  if (end > tiles.count) return "its span does not lie within it";
+  packed_words_ += (end - begin) * tiles.words();
+  values_ += PaddedValues(rows * columns);
   return "";
 }
 

@@ -6,9 +6,9 @@
 
 namespace fusedopt::cpu {
 
-// Runs the stage on the blocks [begin, end) of a tensor. The last two are where that tensor begins
+// Runs the stage on the tiles [begin, end) of a tensor. The last two are where that tensor begins
 // in `packed` and in `values`.
-using Codec = void(const FoStep& step, const FoTensor& tensor, int64_t begin, int64_t end,
+using Codec = void(const FoStep& step, int64_t index, int64_t begin, int64_t end,
                    int64_t first_word, int64_t first_value);
 
 Codec BaselineCodec, Avx2Codec, Avx512Codec;

@@ -170,16 +170,7 @@ def _check_quantized(run):
     case, size, bits = run.case, run.world.size, run.exchange.bits
     variables, alone = _build(case, loss_scale_factor=float(size))
     rounded = [0, 1] + [_TABLE] * (case["rows"] != "lazy")
-    lengths = [math.prod(_SHAPES[i]) for i in rounded]
-    padded = [-(-each // codes.GROUP) * codes.GROUP for each in lengths]
-    starts = np.cumsum([0, *padded])
-    residuals = np.zeros((size, starts[-1]), np.float32)
-
-    def flat(gradients):
-        return np.concatenate(
-            [np.pad(np.ravel(gradients[i]), (0, -gradients[i].size % codes.GROUP)) for i in rounded]
-        )
-
+    residuals = [{i: np.zeros(_SHAPES[i], np.float32) for i in rounded} for _ in range(size)]
     for fed, overflows in run.windows():
         if not overflows:
             means = [
@@ -190,40 +181,66 @@ def _check_quantized(run):
                 for own in fed
             ]
             in_parts = size > 2 and not run.world.shares_batches
-            total = _summed(np.array(list(map(flat, means))), residuals, bits, in_parts)
             sums = [sum(each) for each in zip(*means, strict=True)]
-            for i, start, length in zip(rounded, starts, lengths, strict=False):
-                sums[i] = total[start : start + length].reshape(_SHAPES[i])
+            factors = _residual_factors(case["clip"], means)
+            given = [{i: own[i] * factors[i] for i in rounded} for own in means]
+            for i, total in _summed(given, residuals, bits, in_parts).items():
+                sums[i] = total * (1 / factors[i])
             if _TABLE not in rounded:
                 rows = np.unique([each[_TABLE][1] for own in fed for each in own])
                 sums[_TABLE] = tf.IndexedSlices(sums[_TABLE][rows], rows)
             for _ in range(run.window):
                 alone.apply(sums, variables)
         for position, rank in enumerate(run.ranks):
-            own = flat(run.rows("gradient_residual", position))
-            np.testing.assert_array_equal(own, residuals[rank])
+            own = run.rows("gradient_residual", position)
+            for i in rounded:
+                np.testing.assert_array_equal(own[i], residuals[rank][i])
             assert_close(_weights(run.ours, position), _weights(alone))
-    assert residuals.any()
+    assert residuals[0][0].any()
+
+
+def _residual_factors(clip, gradients):
+    """For each variable: the clip's factor at the replicas' root mean square norm."""
+    squares = np.mean([[np.sum(np.float64(each) ** 2) for each in own] for own in gradients], 0)
+    if clip == "globalclip":
+        squares[:] = squares.sum()
+    limit = next(iter(CLIPS[clip].values()), math.inf)
+    factors = np.minimum(limit / np.sqrt(squares), 1)
+    return np.float32(factors.astype(tf.bfloat16.as_numpy_dtype))
 
 
 def _summed(gradients, residuals, bits, in_parts):
     """What the ranks receive. It leaves the rest in `residuals`."""
+    ranks = range(len(gradients))
+    sums = {i: np.zeros_like(each) for i, each in gradients[0].items()}
+    cuts = {i: codes.tiles_of(each.shape) for i, each in sums.items()}
+    tiles = [(i, tile, sides) for i, (own, sides) in cuts.items() for tile in own]
+    owners = [None] * len(tiles)
+    if in_parts and len(tiles) >= len(ranks):
+        words = [len(codes.rounded(sums[i][tile], sides, bits).words) for i, tile, sides in tiles]
+        owners = _owners(words, len(ranks))
 
-    def send(rank, part, gradient):
-        residuals[rank, part] += gradient
-        sent = codes.decoded(*codes.rounded(residuals[rank, part], bits))
-        residuals[rank, part] -= sent
+    def send(rank, i, tile, sides, others=0):
+        left = residuals[rank][i][tile]
+        left += others + gradients[rank][i][tile]
+        sent = codes.rounded(left, sides, bits).values
+        left -= sent
         return sent
 
-    ranks, groups = len(gradients), gradients.shape[1] // codes.GROUP
-    if not in_parts:
-        return sum(send(rank, slice(None), gradients[rank]) for rank in range(ranks))
-    parts = []
-    for owner in range(ranks):
-        part = slice(*(groups * each // ranks * codes.GROUP for each in (owner, owner + 1)))
-        others = sum(send(r, part, gradients[r, part]) for r in range(ranks) if r != owner)
-        parts.append(send(owner, part, others + gradients[owner, part]))
-    return np.concatenate(parts)
+    for (i, tile, sides), owner in zip(tiles, owners, strict=True):
+        total = sum(send(rank, i, tile, sides) for rank in ranks if rank != owner)
+        sums[i][tile] = total if owner is None else send(owner, i, tile, sides, total)
+    return sums
+
+
+def _owners(words, ranks):
+    """A rank takes tiles until it has reached its share, or the later ranks need the rest."""
+    owners = [0]
+    for tile in range(1, len(words)):
+        rank = owners[-1]
+        has_enough = sum(words[:tile]) >= sum(words) * (rank + 1) // ranks
+        owners.append(rank + 1 if has_enough or len(words) - tile < ranks - rank else rank)
+    return owners
 
 
 def _check_local_updates(run):

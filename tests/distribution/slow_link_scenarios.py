@@ -13,6 +13,7 @@ from tests.helpers import (
     assert_close,
     assert_same_bits,
     copies,
+    on_replicas,
     regression_data,
     snapshot,
 )
@@ -89,6 +90,60 @@ def what_quantizing_holds_back_is_in_the_residuals(world):
     assert np.abs(held_back).max() > 1e-3
     assert_close([model.weights[0] - 0.5 * held_back], expected.weights[:1])
     assert_close(model.weights[1::2], expected.weights[1::2])
+
+
+def _own_step(world, optimizer, weights):
+    """`step(gradients)` takes a list for each of all replicas, whose mean the optimizer gets."""
+    share = 1 / world.size if world.shares_batches else 1
+    local = world.size // world.processes
+
+    def apply(gradients):
+        optimizer.apply([each * share for each in gradients], weights)
+
+    strategy = world.strategy
+    traced = tf.function((lambda g: strategy.run(apply, (g,))) if strategy else apply)
+
+    def step(gradients):
+        own = gradients[world.process * local : (world.process + 1) * local]
+        own = [[tf.constant(each, tf.float32) for each in replica] for replica in own]
+        traced(on_replicas(strategy, own) if strategy else own[0])
+
+    return step
+
+
+_LIMITS = {"global_clipnorm": 1.0, "clipnorm": 1.0, "clipvalue": 0.05}
+
+
+def check_spike(world, clip, bits, implementation="auto"):
+    """The last replica has it, in one of two matrices. The updates after it are as without it."""
+    random = np.random.default_rng(0)
+    healthy = random.normal(size=(4, world.size, 2, 32, 32)) / 64 + 1 / 64
+    spiked = healthy.copy()
+    spiked[0, -1, 0] = random.normal(size=(32, 32)) * 1e4 / 32
+    options = {clip: _LIMITS[clip], "implementation": implementation}
+    with world.scope():
+        weights = [tf.Variable(tf.zeros([32, 32])) for _ in range(2)]
+        optimizer = world.distributed(fo.FusedSGD(1.0, **options, exchange=fo.Quantized(bits)))
+    step = _own_step(world, optimizer, weights)
+    for number, gradients in enumerate(spiked):
+        before = np.array(snapshot(weights))
+        step(gradients)
+        if number > 0:
+            mean = gradients.mean(0)
+            if clip == "clipvalue":
+                expected = np.clip(mean, -_LIMITS[clip], _LIMITS[clip])
+            else:
+                axes = (1, 2) if clip == "clipnorm" else None
+                expected = mean / np.maximum(np.sqrt(np.sum(mean**2, axes, keepdims=True)), 1)
+            error = np.linalg.norm(before - snapshot(weights) - expected)
+            # Two roundings, of which each is off by up to about 2 / 2**bits of the gradient.
+            assert error < 4 / 2**bits * np.linalg.norm(expected)
+    world.assert_alike(weights)
+
+
+@scenario(*_LIMITS)
+def a_clipped_spike_costs_one_update(world, clip):
+    check_spike(world, clip, 4)
 
 
 @scenario("adam", "schedule_free")

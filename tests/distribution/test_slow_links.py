@@ -12,6 +12,7 @@ from tests.distribution.slow_link_scenarios import (
     ON_SLOW_LINKS,
     Anchored,
     Saving,
+    check_spike,
     everything,
     wide_model,
 )
@@ -98,6 +99,64 @@ def test_quantized_gradients_train_after_the_first_loss_scales_overflow():
         model.fit(x, y * 100, 8, epochs=5, verbose=0, shuffle=False)
         updates.append(int(model.optimizer.iterations))
     assert 0 < updates[0] == updates[1] < 20
+
+
+@pytest.mark.parametrize("clip", ["global_clipnorm", "clipnorm", "clipvalue"])
+@pytest.mark.parametrize(("bits", "implementation"), [(8, "portable"), (8, "auto"), (2, "auto")])
+def test_a_clipped_spike_costs_one_update(clip, bits, implementation):
+    check_spike(Alone(), clip, bits, implementation)
+
+
+def _error_of_the_lightest(exchange, scales):
+    """Adam fits a linear map. It hardly sees each weight's factor on its gradient."""
+    random = np.random.default_rng(0)
+    true = np.float32(random.normal(size=(32, 32)) / 6)
+    inputs, noise = np.float32(random.normal(size=(2, 600, 32, 32)))
+    weight, optimizer = tf.Variable(tf.zeros([32, 32])), fo.FusedAdam(3e-3, exchange=exchange)
+    optimizer.build([weight])
+
+    @tf.function
+    def train(inputs, noise):
+        for number in tf.range(len(inputs)):
+            x = inputs[number]
+            errors = x @ (weight - true) + 0.3 * noise[number]
+            optimizer.apply([tf.matmul(x, errors, transpose_a=True) * scales / 16], [weight])
+
+    train(tf.constant(inputs), tf.constant(noise))
+    is_light = np.broadcast_to(scales == 1, true.shape)
+    return np.linalg.norm((weight - true)[is_light]) / np.linalg.norm(true[is_light])
+
+
+_SOME = np.float32(np.where(np.arange(32) % 4, 1, 1e3))
+_ONE = np.float32(np.where(np.arange(32), 1, 1e6))
+
+
+@pytest.mark.parametrize(
+    ("scales", "bits"),
+    [(_SOME, 4), (_SOME[:, None], 4), (_SOME[:, None] * _SOME, 2), (_ONE, 4), (_ONE[:, None], 8)],
+    ids=["columns", "rows", "both", "one_column", "one_row"],
+)
+def test_weights_train_beside_rows_and_columns_with_far_larger_gradients(scales, bits):
+    dense, quantized = (_error_of_the_lightest(e, scales) for e in (None, fo.Quantized(bits)))
+    assert dense < 0.1 and quantized < 2 * dense
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_lazy_table_is_rounded_if_its_gradient_is_dense(is_tied, mirrored):
+    with mirrored.scope():
+        table = keras.Variable(tf.ones([512, 128]), name="embeddings")
+        optimizer = fo.FusedAdam(lazy=True, exchange=fo.Quantized())
+
+    def step():
+        with tf.GradientTape() as tape:
+            vectors = tf.gather(table.value, [1, 2])
+            loss = tf.reduce_sum(vectors @ tf.transpose(table) if is_tied else vectors)
+        optimizer.apply(tape.gradient(loss, [table]), [table])
+
+    tf.function(lambda: mirrored.run(step))()
+    assert ("in 4 bits" in optimizer.summary(None)) == is_tied
+    assert int(optimizer.bytes_sent) < 512 * 128 * (4 / 7.5 if is_tied else 0.02)
+    assert np.count_nonzero(np.any(table.numpy() != 1, axis=1)) == (512 if is_tied else 2)
 
 
 def test_entries_of_a_variable_with_several_segments(implementation):

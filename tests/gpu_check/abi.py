@@ -85,6 +85,7 @@ class Tensor:
     master_format: int = WHOLE_MASTER
     key: int = 0
     bits: int = 0
+    tiles: tuple = (0, 0)  # With `bits`: the span that takes part. The weight has two axes.
 
 
 @dataclass
@@ -160,7 +161,10 @@ class Library:
             native.source, native.flags = tensor.source, tensor.flags
             native.slot_formats[: len(tensor.slot_formats)] = tensor.slot_formats
             native.master_format, native.key = tensor.master_format, tensor.key
-            native.bits = tensor.bits
+            if tensor.bits:
+                begin, end = tensor.tiles
+                # `first_tile` shares its place with `row_size`.
+                native.bits, native.row_size, native.entries = tensor.bits, begin, end - begin
         packed = {}
         if call.packed is not None:
             packed = dict(zip(("replicas", "packed_words"), call.packed.shape, strict=True))

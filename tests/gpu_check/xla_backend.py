@@ -69,6 +69,10 @@ class XlaBackend:
             input_output_aliases={operand: 2 + i for i, operand in enumerate(written)},
         )
         spans = [edge for each in call.tensors for edge in (0, each.arrays["weight"].size)]
+        keep = [each.keep for each in call.tensors if call.packed is not None]
+        if call.stage >= abi.QUANTIZE:
+            spans = [edge for each in call.tensors for edge in each.tiles]
+            keep = [n for each in call.tensors for n in (each.bits, *each.arrays["weight"].shape)]
         result, _, *updated = step(
             *jax.device_put(operands, self.device),
             stage=np.int64(call.stage),
@@ -78,10 +82,7 @@ class XlaBackend:
             window=np.int64(call.window),
             ema_overwrite_frequency=np.int64(call.ema_overwrite_frequency),
             layout=np.array([_layout_of(tensor) for tensor in call.tensors], np.int64),
-            keep=np.array(
-                [each.keep or each.bits for each in call.tensors if call.packed is not None],
-                np.int64,
-            ),
+            keep=np.array(keep, np.int64),
             spans=np.array(spans if call.stage >= abi.SELECT else [], np.int64),
             offsets=np.array([], np.int64),
             waits=np.int64(0),

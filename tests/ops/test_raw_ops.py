@@ -166,15 +166,21 @@ def test_a_damaged_compression_is_refused(op, damage, message, mode):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"keep": [3]}, "2, 4 or 8 bits"),
-        ({"spans": [0, 6]}, "does not lie within"),
+        ({"keep": [3, 1, 5]}, "2, 4 or 8 bits"),
+        ({"keep": [2]}, "three times"),
+        ({"keep": [2, 0, 5]}, "must make 1 to"),
+        ({"keep": [2, 2**40, 2**40]}, "must make 1 to"),
+        ({"keep": [2, 2, 3]}, "must make all of it"),
+        ({"spans": [0, 2]}, "does not lie within"),
+        ({"offsets": [1]}, "must lie within an arena"),
         ({"layout": [0]}, "only a residual"),
         ({"variables": [tf.Variable(tf.ones(5, tf.float16))]}, "it is float16"),
     ],
 )
 def test_damaged_codes_are_refused(op, damage, message):
     call = compression_call("select") | {"variables": [tf.Variable(tf.ones(5))]}
-    call["inputs"] += [tf.zeros([3, 17])] * (op == "dequantize")
+    call |= {"keep": [2, 1, 5], "spans": [0, 1]}
+    call["inputs"] += [tf.zeros([3, 4])] * (op == "dequantize")
     run(call, op=f"fused_opt_{op}")
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         run(call | damage, op=f"fused_opt_{op}")

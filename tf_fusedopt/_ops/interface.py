@@ -213,14 +213,16 @@ class Compressor(Protocol):
     def quantize(
         self, step: Step, operands: Sequence[Operand], bits: int, square_sum: tf.Tensor
     ) -> tf.Tensor:
-        """Each weight is a residual. It gains its flat gradient over the divisor, and then loses
-        its rounded value, as [words].
+        """Each weight is a residual, and its span counts tiles. Those gain the gradient times the
+        first of its `scales` over the divisor, and then lose their rounded value, as [words].
         """
 
     def dequantize(
         self, step: Step, operands: Sequence[Operand], bits: int, words: tf.Tensor
     ) -> tf.Tensor:
-        """The divisor times the sum of [replicas, words]. Each operand fills whole groups."""
+        """The sum of [replicas, words], at the gradients' scale again. Each operand takes its
+        padded size, with zeros outside its span.
+        """
 
 
 class PieceUpdater(Protocol):

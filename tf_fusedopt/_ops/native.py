@@ -56,17 +56,18 @@ def scatter(
 def quantize(
     step: Step, operands: Sequence[Operand], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
-    words = _call("quantize", step, operands, square_sum, [bits] * len(operands))
-    return _sized(words, _groups_in(operands) * packed.words_of_group(bits))
+    words = _call("quantize", step, operands, square_sum, _cuts_of(operands, bits))
+    return _sized(words, sum(packed.words_of_codes(each.buffers, bits) for each in operands))
 
 
 def dequantize(step: Step, operands: Sequence[Operand], bits: int, words: tf.Tensor) -> tf.Tensor:
-    values = _call("dequantize", step, operands, None, [bits] * len(operands), [words])
-    return _sized(values, _groups_in(operands) * packed.CODE_GROUP)
+    values = _call("dequantize", step, operands, None, _cuts_of(operands, bits), [words])
+    return _sized(values, sum(packed.padded_size(each.buffers) for each in operands))
 
 
-def _groups_in(operands: Sequence[Operand]) -> int:
-    return sum(packed.groups_of(each.buffers) for each in operands)
+def _cuts_of(operands: Sequence[Operand], bits: int) -> list[int]:
+    all_tiles = (packed.tiles_of(each.buffers, bits) for each in operands)
+    return [number for tiles in all_tiles for number in (bits, tiles.rows, tiles.columns)]
 
 
 def _sized(vector: tf.Tensor, size: int) -> tf.Tensor:
@@ -75,7 +76,9 @@ def _sized(vector: tf.Tensor, size: int) -> tf.Tensor:
 
 
 def measure_pieces(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
-    return _call("measure_pieces", step, operands)
+    sums = _call("measure_pieces", step, operands)
+    sums.set_shape([len(operands), 2])
+    return sums
 
 
 def probe_pieces(

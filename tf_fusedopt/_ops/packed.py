@@ -4,13 +4,57 @@ quantization.h. Their words pass as float32, as a GPU keeps int32 on the host.
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Buffers
 
 SEGMENT = 1 << 16  # The elements that an entry's short index can tell apart.
-CODE_BLOCK = 128  # The elements that share a scale.
-CODE_GROUP = 2 * CODE_BLOCK  # Those whose scales share a word.
+TILE_ROWS, TILE_COLUMNS = 64, 256  # At most.
+_ALIGNMENT = 16
+
+
+class Tiles(NamedTuple):
+    """How a variable is cut up for its codes. Its columns are its last axis."""
+
+    rows: int
+    columns: int
+    bits: int
+
+    @property
+    def down(self) -> int:
+        return _parts_of(self.rows, TILE_ROWS)
+
+    @property
+    def across(self) -> int:
+        return _parts_of(self.columns, TILE_COLUMNS)
+
+    @property
+    def height(self) -> int:
+        return _parts_of(self.rows, self.down)
+
+    @property
+    def width(self) -> int:
+        return _parts_of(self.columns, self.across)
+
+    @property
+    def total(self) -> int:
+        return self.down * self.across
+
+    @property
+    def header_words(self) -> int:
+        return 1 + _parts_of(self.width + self.height, 4)
+
+    @property
+    def words(self) -> int:
+        """Of each tile."""
+        return self.header_words + _parts_of(self.height * self.width * self.bits, 32)
+
+
+def _parts_of(size: int, part: int) -> int:
+    return -(-size // part)
 
 
 def span_of(buffers: Buffers) -> tuple[int, int]:
@@ -26,12 +70,19 @@ def words_of_entries(buffers: Buffers, entries: int) -> int:
     return entries + (size_of(buffers) - 1) // SEGMENT
 
 
-def groups_of(buffers: Buffers) -> int:
-    return -(-size_of(buffers) // CODE_GROUP)
+def tiles_of(buffers: Buffers, bits: int) -> Tiles:
+    *others, columns = buffers.weight.shape.as_list()
+    return Tiles(math.prod(others), columns, bits)
 
 
-def words_of_group(bits: int) -> int:
-    return 1 + CODE_GROUP * bits // 32
+def words_of_codes(buffers: Buffers, bits: int) -> int:
+    """Of the tiles in its span."""
+    return size_of(buffers) * tiles_of(buffers, bits).words
+
+
+def padded_size(buffers: Buffers) -> int:
+    """What it takes of the decoded values."""
+    return _parts_of(buffers.weight.shape.num_elements(), _ALIGNMENT) * _ALIGNMENT
 
 
 def as_words(numbers: tf.Tensor) -> tf.Tensor:

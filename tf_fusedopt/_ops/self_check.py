@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._ops import arena, native, portable, portable_compression
+from tf_fusedopt._ops import arena, native, packed, portable, portable_compression
 from tf_fusedopt._ops.interface import (
     Buffers,
     Clip,
@@ -26,9 +26,9 @@ from tf_fusedopt._ops.interface import (
 from tf_fusedopt._ops.rule import RULES, Rule, Shape
 
 _TOLERANCE = 1e-5
-# Several chunks and a tail, 16 bits, rows that straddle packs, and a scalar.
+# Several chunks and tiles with a tail, 16 bits, rows that straddle packs, and a scalar.
 _VARIABLES: tuple[tuple[tuple[int, ...], tf.DType, Source], ...] = (
-    ((70001,), tf.float32, Source.DENSE),
+    ((131, 535), tf.float32, Source.DENSE),
     ((33, 5), tf.float16, Source.DENSE),
     ((50, 7), tf.float32, Source.SPARSE),
     ((), tf.float32, Source.DENSE),
@@ -191,12 +191,14 @@ def _exchange_codes(compressor: Compressor, step: Step, operands: list[Operand])
     own, gradient = operands[0].buffers, dataclasses.replace(operands[0].gradient, penalty=None)
     residual = Buffers(own.name, own.device, own.average)
     for bits in (2, 4, 8):
+        tiles = dataclasses.replace(residual, span=(0, packed.tiles_of(residual, bits).total))
         words = compressor.quantize(
-            step, [Operand(residual, gradient)], bits, tf.constant(1, tf.float64)
+            step, [Operand(tiles, gradient)], bits, tf.constant(1, tf.float64)
         )
-        bare = [Operand(residual, Gradient(0, Source.ZERO))]
+        bare = [Operand(tiles, Gradient(0, Source.ZERO))]
         total = compressor.dequantize(step, bare, bits, tf.stack([words, words]))
-        own.accumulator.assign_add(total[: own.weight.shape[0]] / 8)
+        shape = own.weight.shape
+        own.accumulator.assign_add(tf.reshape(total[: shape.num_elements()], shape) / 8)
 
 
 def _operand(
