@@ -30,16 +30,46 @@ def allocate(
     return [Slice(arena, edges[i], edges[i + 1], shape) for i, shape in enumerate(shapes)]
 
 
+def read_all(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    """With one gather for each arena, as a slice by itself takes several ops."""
+    values = {id(each): each.read_value() for each in variables if not isinstance(each, Slice)}
+    for slices in _by_arena(variables):
+        with tf.device(slices[0].device):
+            rows = np.concatenate([np.arange(*each.rows) for each in slices])
+            flat = tf.reshape(slices[0].holder.sparse_read(rows), [-1])
+            sizes = [each.shape.num_elements() for each in slices]
+            parts = tf.split(flat, [n for size in sizes for n in (size, -size % _ROW)])[::2]
+            for each, part in zip(slices, parts, strict=True):
+                values[id(each)] = part if each.shape.rank == 1 else tf.reshape(part, each.shape)
+    return [values[id(each)] for each in variables]
+
+
+def clear_all(variables: Sequence[tf.Variable]) -> None:
+    """Writes zeros. `variables` must include all slices of the arenas that they lie in."""
+    own = [each for each in variables if not isinstance(each, Slice)]
+    for variable in (*own, *(slices[0].holder for slices in _by_arena(variables))):
+        with tf.device(variable.device):
+            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+
+
+def _by_arena(variables: Sequence[tf.Variable]) -> list[list[Slice]]:
+    slices: dict[int, list[Slice]] = {}
+    for each in variables:
+        if isinstance(each, Slice):
+            slices.setdefault(id(each.holder), []).append(each)
+    return list(slices.values())
+
+
 class Slice(VirtualVariable):
     """Whole rows of an arena. TensorFlow's row ops touch nothing else, and copy nothing else."""
 
     def __init__(self, arena: tf.Variable, first: int, end: int, shape: tf.TensorShape) -> None:
         super().__init__(arena, shape, arena.dtype)
-        self._rows, self.offset = (first, end), first * _ROW
+        self.rows, self.offset = (first, end), first * _ROW
 
     def read_value(self) -> tf.Tensor:
         with tf.device(self.device):
-            rows, size = self.holder.sparse_read(tf.range(*self._rows)), self.shape.num_elements()
+            rows, size = self.holder.sparse_read(tf.range(*self.rows)), self.shape.num_elements()
             if size % _ROW:
                 rows = tf.reshape(rows, [-1])[:size]
             return tf.reshape(rows, self.shape)
@@ -52,11 +82,11 @@ class Slice(VirtualVariable):
             if tf.executing_eagerly() and interface.is_host(self.device):
                 # Loading comes this way, where a scatter takes a tenth of the time.
                 tf.raw_ops.ResourceScatterUpdate(
-                    resource=self.holder.handle, indices=tf.range(*self._rows), updates=rows
+                    resource=self.holder.handle, indices=tf.range(*self.rows), updates=rows
                 )
                 return
             # Not a scatter: in deterministic mode, a GPU would send the whole arena to the host.
-            first, end, stride = ([each] for each in (*self._rows, 1))
+            first, end, stride = ([each] for each in (*self.rows, 1))
             tf.raw_ops.ResourceStridedSliceAssign(
                 ref=self.holder.handle, begin=first, end=end, strides=stride, value=rows
             )

@@ -22,6 +22,7 @@ from tf_fusedopt._distribution.exchange.reduction import (
     reduce_gradients,
     sender_of,
 )
+from tf_fusedopt._ops import arena
 from tf_fusedopt._ops.interface import (
     Buffers,
     Gradient,
@@ -86,9 +87,9 @@ class Rounds(Exchange):
             yield replace(row, placement=Placement.DIVERGING, merge=Merge.MEAN) if is_own else row
         own: dict[str, Any] = {"placement": Placement.REPLICA, "saved": Saved.LISTED}
         for index in (i for i, each in enumerate(variables) if not is_overwritten(each)):
-            yield Row(ANCHOR, index, saved=Saved.LISTED)
-            yield Row(_MOMENTUM, index, saved=Saved.LISTED)
-            yield Row(_RESIDUAL, index, merge=Merge.MEAN, is_held_back=True, **own)
+            yield Row(ANCHOR, index, saved=Saved.LISTED, in_arena=True)
+            yield Row(_MOMENTUM, index, saved=Saved.LISTED, in_arena=True)
+            yield Row(_RESIDUAL, index, merge=Merge.MEAN, is_held_back=True, in_arena=True, **own)
         yield flags(_TRAINED, len(variables), merge=Merge.MAX, **own)
         yield Row(_LEFT_OUT, None, (), tf.float32, merge=Merge.MEAN, **own)
         yield Row(ROUND, None, (), tf.int64, saved=Saved.LISTED, is_optional=True)
@@ -110,7 +111,7 @@ class Rounds(Exchange):
     def _run(self, communicator: Communicator, replicas: Sequence[Replica]) -> None:
         first = replicas[0]
         is_open, is_last = _has_reached(replicas, 1, self.every - 1)
-        tf.cond(is_open, lambda: None, lambda: _take_anchors(replicas))
+        tf.cond(is_open, lambda: None, lambda: self._take_anchors(replicas))
         steps = [each.on_accumulators(each.as_whole_batch(communicator.size)) for each in replicas]
         skips_together = first.plan.may_overflow and first.plan.settings.skip_nonfinite
         totals: Sequence[tf.Tensor | None] = [None] * len(replicas)
@@ -130,6 +131,38 @@ class Rounds(Exchange):
             _when(is_over, exchange)
 
         _when(is_last, exchange_unless_skipped if skips_together else exchange)
+
+    def _take_anchors(self, replicas: Sequence[Replica]) -> None:
+        """Only now, as the weights may have been assigned since the last exchange."""
+        first, *others = replicas
+        anchors = _anchors_of(first)
+        with tf.device(first.state.device):
+            arena.clear_all(anchors)
+            # A moving average without momentum is a copy of the weight, or of its master.
+            buffers = [replace(b, average=b.of_exchange.get(ANCHOR)) for b in first.state.buffers]
+            if anchors:
+                calls.update(first.plan.of_exchange(), self.step(first, rules.drift), buffers, [])
+        for replica in others:
+            for own, common in zip(_anchors_of(replica), anchors, strict=True):
+                with tf.device(own.device):
+                    own.assign(common, read_value=False)
+
+    def step(self, replica: Replica, rule: Rule, rate: float = 0, divisor: int = 1) -> Step:
+        """One of the exchange's own, with no clip, decay or groups."""
+        inner, switches = replica.step, {"nesterov": 1, "momentum_masking": 0}
+        values = dict.fromkeys(("weight_decay", "clip_limit", "l1", "l2", "ema_momentum"), 0.0)
+        values |= {"momentum": self.momentum, **switches}
+        vector = tf.constant(list(map(float, values.values())), tf.float64)
+        return Step(
+            Settings(rule),
+            Hyperparameters(list(values), vector, switches),
+            # Far from the updates' own numbers, which pick the random bits for rounding.
+            replica.state["micro_step"] + 2**31,
+            tf.constant(rate, tf.float64),
+            tf.constant(divisor, tf.float64),
+            inner.exclusions,
+            tf.ones(inner.scales.shape, tf.float64),
+        )
 
     def _exchange(
         self, communicator: Communicator, replicas: Sequence[Replica], sent: int = 0
@@ -157,15 +190,8 @@ def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
     tf.cond(condition, action, lambda: None)
 
 
-def _take_anchors(replicas: Sequence[Replica]) -> None:
-    """Only now, as the weights may have been assigned since the last exchange."""
-    for copies in zip(*(replica.state.buffers for replica in replicas), strict=True):
-        if ANCHOR in copies[0].of_exchange:
-            with tf.device(copies[0].device):
-                common = View(copies[0]).read_weight()
-            for own in copies:
-                with tf.device(own.device):
-                    own.of_exchange[ANCHOR].assign(common, read_value=False)
+def _anchors_of(replica: Replica) -> list[tf.Variable]:
+    return [own.of_exchange[ANCHOR] for own in replica.state.buffers if own.of_exchange]
 
 
 def _agreed_square_sums(
@@ -214,6 +240,7 @@ class _Part:
             for index, own in enumerate(buffers)
             if rounds.compresses(own)
         }
+        self._step = functools.partial(rounds.step, replica)
         with tf.device(self._state.device):
             self._zero = tf.constant(0, tf.float64)
             self._before = {i: View(buffers[i]).read_weight() for i in self._own if rounds.follow}
@@ -225,11 +252,13 @@ class _Part:
     def sender(self) -> Sender:
         state = self._state
         with tf.device(state.device):
-            whole = [
-                Gradient(i, Source.DENSE, own.of_exchange.get(_RESIDUAL, own.weight).read_value())
-                for i, own in enumerate(self._buffers)
-                if i not in self.keep
-            ]
+            sent = {
+                index: own.of_exchange.get(_RESIDUAL, own.weight)
+                for index, own in enumerate(self._buffers)
+                if index not in self.keep
+            }
+            values = arena.read_all(list(sent.values()))
+            whole = [Gradient(i, Source.DENSE, each) for i, each in zip(sent, values, strict=True)]
             trained = tf.cast(state[_TRAINED], tf.float32)
             left_out = state[_LEFT_OUT].read_value()
             sender = sender_of(self._replica, whole, trained=trained, left_out=left_out)
@@ -255,7 +284,8 @@ class _Part:
             step = self._step(rules.heavy_ball, rounds.rate, self._replicas)
             step = replace(step, active=self._active)
             sums = [*self._sums_of_entries(gathered), *self._sums_of_the_rest()]
-            done = self._update(step, self._with_slots(momentum=_MOMENTUM), sums)
+            buffers = self._with_accumulators(ANCHOR, self._with_slots(momentum=_MOMENTUM))
+            done = self._update(step, buffers, sums)
             self._replica.constrain(step, sums, done)
             for index, before in self._before.items():
                 self._follow(step, index, before)
@@ -266,24 +296,30 @@ class _Part:
 
     def _sums_of_entries(self, gathered: tf.Tensor) -> list[Gradient]:
         """They take the anchors' memory, which is free until the next round begins."""
+        if not self.keep:
+            return []
+        arena.clear_all(_anchors_of(self._replica))
         sums = list(self._buffers)
         for index in self.keep:
-            own, anchor = sums[index], self._own[index][ANCHOR]
-            anchor.assign(tf.zeros(anchor.shape, anchor.dtype), read_value=False)
-            sums[index] = Buffers(own.name, own.device, anchor)
+            sums[index] = Buffers(sums[index].name, sums[index].device, self._own[index][ANCHOR])
         adding = self._step(rules.dgc, rate=-1)
         given = self.keep, self._zero, gathered, self._replicas
         entries.scatter(self._kernels, adding, sums, *given)
-        return [Gradient(i, Source.DENSE, sums[i].weight.read_value()) for i in self.keep]
+        return [Gradient(index, Source.ACCUMULATED) for index in self.keep]
 
-    def _sums_of_the_rest(self) -> Iterator[Gradient]:
+    def _sums_of_the_rest(self) -> list[Gradient]:
+        sums = [each for each in self._reduced.gradients if each.index in self._own]
         for gradient in self._reduced.gradients:
-            own = self._buffers[gradient.index]
-            if (residual := own.of_exchange.get(_RESIDUAL)) is None:  # It is overwritten.
-                own.weight.assign(tf.cast(gradient.values, own.weight.dtype), read_value=False)
-                continue
-            View(own).write(residual, tf.zeros([], residual.dtype), self._active[gradient.index])
-            yield gradient
+            if gradient.index not in self._own:  # It is overwritten.
+                weight = self._buffers[gradient.index].weight
+                weight.assign(tf.cast(gradient.values, weight.dtype), read_value=False)
+        if sums:
+            # Their residuals were sent whole. A step empties what it takes for an accumulator.
+            step = replace(self._step(rules.idle), active=self._active)
+            step = replace(step, scales=tf.zeros_like(step.scales))
+            buffers = self._with_accumulators(_RESIDUAL, self._with_slots())
+            self._update(step, buffers, [Gradient(g.index, Source.ACCUMULATED) for g in sums])
+        return sums
 
     def _follow(self, step: Step, index: int, before: tf.Tensor) -> None:
         assert self._rounds.follow
@@ -298,24 +334,11 @@ class _Part:
             for own in self._buffers
         ]
 
+    @staticmethod
+    def _with_accumulators(role: str, buffers: Sequence[Buffers]) -> list[Buffers]:
+        return [replace(own, accumulator=own.of_exchange.get(role), marks=None) for own in buffers]
+
     def _update(
         self, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
     ) -> tf.Tensor:
         return calls.update(self._kernels, step, buffers, gradients, total=self._zero)
-
-    def _step(self, rule: Rule, rate: float = 0, divisor: int = 1) -> Step:
-        """One of the exchange's own, with no clip, decay or groups."""
-        inner, switches = self._replica.step, {"nesterov": 1, "momentum_masking": 0}
-        values = dict.fromkeys(("weight_decay", "clip_limit", "l1", "l2", "ema_momentum"), 0.0)
-        values |= {"momentum": self._rounds.momentum, **switches}
-        vector = tf.constant(list(map(float, values.values())), tf.float64)
-        return Step(
-            Settings(rule),
-            Hyperparameters(list(values), vector, switches),
-            # Far from the updates' own numbers, which pick the random bits for rounding.
-            self._state["micro_step"] + 2**31,
-            tf.constant(rate, tf.float64),
-            tf.constant(divisor, tf.float64),
-            inner.exclusions,
-            tf.ones(inner.scales.shape, tf.float64),
-        )

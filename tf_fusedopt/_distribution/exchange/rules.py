@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tf_fusedopt._ops.rule import Update, rule
+from tf_fusedopt._ops.rule import Rule, Update, rule
 from tf_fusedopt._ops.scalar import Scalar
 
 
@@ -28,3 +28,7 @@ def dgc(step: Update, momentum: Scalar, nesterov: bool, momentum_masking: bool) 
 def drift(step: Update) -> tf.Tensor:
     step.slots["residual"] += step.slots["anchor"] - step.undecayed
     return step.slots["anchor"]
+
+
+# For a step whose scales are 0. Not among `RULES`, as the kernel is another rule's.
+idle = Rule("idle", (), lambda step: step.undecayed, (), kernel="sgd")
