@@ -1,6 +1,8 @@
 """A rule of the user's own. test_combinations.py takes AdEMAMix through every pair of features."""
 
+import gc
 import inspect
+import weakref
 
 import keras
 import numpy as np
@@ -9,6 +11,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
+from tests.devices import ON_GPUS
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -73,11 +76,41 @@ def test_xla_fuses_it_in_a_step_that_is_not_compiled():
         calls = [op for op in graph.get_operations() if "_XlaMustCompile" in op.node_def.attr]
         return len(calls), sum(op.type == "Sqrt" for op in graph.get_operations())
 
-    assert compiled_calls() == (1, 0)
-    assert compiled_calls(lazy=True) == (1, 1)
+    assert compiled_calls() == (1 if ON_GPUS else 3, 0)
+    assert compiled_calls(lazy=True) == (1 if ON_GPUS else 2, 1)
     assert compiled_calls(implementation="portable") == (0, 3)
     with pytest.raises(RuntimeError, match="AdEMAMix, which has no kernel"):
         compiled_calls(implementation="native")
+
+
+def test_equal_traces_share_a_program_that_holds_no_variable():
+    """XLA compiles once for each name, and never frees a program."""
+    factor = 2.0
+
+    def formula(step):
+        step.slots["m"] += step.gradient
+        return step.weight - step.rate * step.slots["m"] * factor
+
+    def stepped():
+        weights = [tf.Variable(tf.zeros(2)) for _ in range(3)]
+        optimizer = rule_with(formula)(1.0, state_dtype="bfloat16")
+        optimizer.add_group(weights[1:2], learning_rate_scale=3.0)
+        step = tf.function(lambda: optimizer.apply([tf.ones(2)] * 3, weights))
+        step()
+        assert_close(weights, [[-factor * scale] * 2 for scale in (1, 3, 1)])
+        operations = step.get_concrete_function().graph.get_operations()
+        names = {
+            op.get_attr("f").name for op in operations if "_XlaMustCompile" in op.node_def.attr
+        }
+        return names, weakref.ref(weights[0].handle)
+
+    (first, handle), (second, _) = stepped(), stepped()
+    assert len(first) == 1
+    assert second == first
+    gc.collect()
+    assert handle() is None
+    factor = 5.0
+    assert stepped()[0] != first
 
 
 def test_the_constructor_and_the_config_follow_from_the_defaults(tmp_path):

@@ -1,0 +1,68 @@
+"""The private names of TensorFlow's traced functions."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import func_graph
+
+# By the digest of its ops. None holds a variable, and XLA would keep its program anyway.
+_functions: dict[str, Any] = {}
+
+
+def call_compiled(action: Callable[[], tf.Tensor]) -> tf.Tensor:
+    """In a graph, as `tf.function(action, jit_compile=True)()`, but equal traces compile once.
+
+    XLA knows a function by its name, and keeps each program until the process ends.
+    """
+    traced = tf.function(action, jit_compile=True, autograph=False).get_concrete_function()
+    if traced.graph._functions:  # Each trace names its branches anew.
+        return traced()
+    definition = _without_names(traced.function_def)
+    digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()
+    if digest not in _functions:
+        name = definition.signature.name = f"fused_{digest}"
+        context.context().add_function_def(definition)
+        options = atomic_function.CallOptions(is_stateful=definition.signature.is_stateful)
+        _functions[digest] = atomic_function.AtomicFunction(
+            name, context.context(), traced.function_type, call_options=options
+        )
+    (result,) = _functions[digest].call_flat(*traced.captured_inputs)
+    # Its cycles would keep the trace until a full collection.
+    func_graph.dismantle_func_graph(traced.graph)
+    return result
+
+
+def _without_names(original: Any) -> Any:
+    """A copy of a `FunctionDef`, whose arguments and ops are named by their places."""
+    definition = type(original)()
+    definition.CopyFrom(original)
+    signature, nodes = definition.signature, definition.node_def
+    names = {each.name: f"n{i}" for i, each in enumerate([*signature.input_arg, *nodes])}
+
+    def renamed(reference: str) -> str:
+        name, colon, output = reference.partition(":")
+        return names[name] + colon + output
+
+    signature.name = ""
+    for argument in signature.input_arg:
+        argument.name = names[argument.name]
+    for attributes in definition.arg_attr.values():
+        attributes.attr.pop("_user_specified_name", None)
+    for node in nodes:
+        data = [renamed(each) for each in node.input if each[0] != "^"]
+        control = sorted(f"^{names[each[1:]]}" for each in node.input if each[0] == "^")
+        node.name, node.input[:] = names[node.name], data + control
+        node.attr.pop("_class", None)
+        node.ClearField("experimental_debug_info")
+    for output, reference in list(definition.ret.items()):
+        definition.ret[output] = renamed(reference)
+    signature.control_output[:] = sorted(map(names.__getitem__, definition.control_ret.values()))
+    definition.control_ret.clear()
+    definition.control_ret.update({name: name for name in signature.control_output})
+    return definition
