@@ -271,3 +271,20 @@ def test_the_exchange_cannot_change_once_it_has_state():
     for other in (None, fo.Quantized(8), fo.LocalUpdates()):
         with pytest.raises(ValueError, match="`exchange` cannot change"):
             optimizer.exchange = other
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_more_variables_bring_few_more_ops_and_no_more_state_to_capture(name):
+    """Those decide how long a model with thousands of variables waits for its first step."""
+
+    def size_of_step(count):
+        weights = [tf.Variable(tf.zeros([32] * (1 + i % 2))) for i in range(count)]
+        optimizer = fo.FusedAdam(exchange=KINDS[name])
+        step = tf.function(lambda gradients: optimizer.apply(gradients, weights), autograph=False)
+        traced = step.get_concrete_function([tf.ones(each.shape) for each in weights])
+        graph = traced.graph.as_graph_def()
+        ops = len(graph.node) + sum(len(each.node_def) for each in graph.library.function)
+        return np.array([ops, len(traced.captured_inputs)])
+
+    ops, captured = (size_of_step(30) - size_of_step(10)) / 20
+    assert ops <= 4 and captured == 1
