@@ -115,16 +115,16 @@ def test_equal_traces_share_a_program_that_holds_no_variable():
 
 def test_a_shared_program_gets_each_variables_own_rows_and_random_bits():
     def trained(implementation):
-        weights = [keras.Variable(np.ones(64, "float32")) for _ in range(3)]
-        options = {"state_dtype": "bfloat16", "gradient_accumulation_steps": 2, "clipnorm": 64.0}
+        weights = [keras.Variable(np.ones(4096, "float32")) for _ in range(3)]
+        options = {"state_dtype": "bfloat16", "gradient_accumulation_steps": 2, "clipnorm": 512.0}
         optimizer = rule_with(momentum)(
             0.5, weight_decay=0.5, implementation=implementation, **options
         )
         optimizer.exclude_from_weight_decay(weights[1:2])
         step = stepper(optimizer, weights, "graph")
         for _ in range(2):
-            step(*[np.arange(64) / 1024 + 1] * 3)
-        return [*weights, *optimizer.variables[2:5]]
+            step(*[np.arange(4096) / 4096 + 1] * 3)
+        return [*weights, *optimizer.variables]
 
     assert_close(trained("auto"), trained("portable"))
 
