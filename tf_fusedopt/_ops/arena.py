@@ -44,14 +44,6 @@ def read_all(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
     return [values[id(each)] for each in variables]
 
 
-def clear_all(variables: Sequence[tf.Variable]) -> None:
-    """Writes zeros. `variables` must include all slices of the arenas that they lie in."""
-    own = [each for each in variables if not isinstance(each, Slice)]
-    for variable in (*own, *(slices[0].holder for slices in _by_arena(variables))):
-        with tf.device(variable.device):
-            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
-
-
 def _by_arena(variables: Sequence[tf.Variable]) -> list[list[Slice]]:
     slices: dict[int, list[Slice]] = {}
     for each in variables:

@@ -137,7 +137,9 @@ class Rounds(Exchange):
         first, *others = replicas
         anchors = _anchors_of(first)
         with tf.device(first.state.device):
-            arena.clear_all(anchors)
+            self.clear(
+                first, ANCHOR, [i for i, b in enumerate(first.state.buffers) if b.of_exchange]
+            )
             # A moving average without momentum is a copy of the weight, or of its master.
             buffers = [replace(b, average=b.of_exchange.get(ANCHOR)) for b in first.state.buffers]
             if anchors:
@@ -146,6 +148,19 @@ class Rounds(Exchange):
             for own, common in zip(_anchors_of(replica), anchors, strict=True):
                 with tf.device(own.device):
                     own.assign(common, read_value=False)
+
+    def clear(
+        self, replica: Replica, role: str, indices: Sequence[int], active: tf.Tensor | None = None
+    ) -> None:
+        """In one call for all variables: a step empties what it takes for an accumulator."""
+        if not indices:
+            return
+        step = self.step(replica, rules.idle)
+        step = replace(step, active=active, scales=tf.zeros_like(step.scales))
+        buffers = _with_accumulators(role, replica.state.buffers)
+        gradients = [Gradient(index, Source.ACCUMULATED) for index in indices]
+        zero = tf.constant(0, tf.float64)
+        calls.update(replica.plan.of_exchange(), step, buffers, gradients, total=zero)
 
     def step(self, replica: Replica, rule: Rule, rate: float = 0, divisor: int = 1) -> Step:
         """One of the exchange's own, with no clip, decay or groups."""
@@ -188,6 +203,10 @@ def _has_reached(replicas: Sequence[Replica], *updates: int) -> list[tf.Tensor]:
 
 def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
     tf.cond(condition, action, lambda: None)
+
+
+def _with_accumulators(role: str, buffers: Sequence[Buffers]) -> list[Buffers]:
+    return [replace(own, accumulator=own.of_exchange.get(role), marks=None) for own in buffers]
 
 
 def _anchors_of(replica: Replica) -> list[tf.Variable]:
@@ -284,7 +303,7 @@ class _Part:
             step = self._step(rules.heavy_ball, rounds.rate, self._replicas)
             step = replace(step, active=self._active)
             sums = [*self._sums_of_entries(gathered), *self._sums_of_the_rest()]
-            buffers = self._with_accumulators(ANCHOR, self._with_slots(momentum=_MOMENTUM))
+            buffers = _with_accumulators(ANCHOR, self._with_slots(momentum=_MOMENTUM))
             done = self._update(step, buffers, sums)
             self._replica.constrain(step, sums, done)
             for index, before in self._before.items():
@@ -296,9 +315,7 @@ class _Part:
 
     def _sums_of_entries(self, gathered: tf.Tensor) -> list[Gradient]:
         """They take the anchors' memory, which is free until the next round begins."""
-        if not self.keep:
-            return []
-        arena.clear_all(_anchors_of(self._replica))
+        self._rounds.clear(self._replica, ANCHOR, list(self.keep))
         sums = list(self._buffers)
         for index in self.keep:
             sums[index] = Buffers(sums[index].name, sums[index].device, self._own[index][ANCHOR])
@@ -313,12 +330,7 @@ class _Part:
             if gradient.index not in self._own:  # It is overwritten.
                 weight = self._buffers[gradient.index].weight
                 weight.assign(tf.cast(gradient.values, weight.dtype), read_value=False)
-        if sums:
-            # Their residuals were sent whole. A step empties what it takes for an accumulator.
-            step = replace(self._step(rules.idle), active=self._active)
-            step = replace(step, scales=tf.zeros_like(step.scales))
-            buffers = self._with_accumulators(_RESIDUAL, self._with_slots())
-            self._update(step, buffers, [Gradient(g.index, Source.ACCUMULATED) for g in sums])
+        self._rounds.clear(self._replica, _RESIDUAL, [g.index for g in sums], self._active)
         return sums
 
     def _follow(self, step: Step, index: int, before: tf.Tensor) -> None:
@@ -333,10 +345,6 @@ class _Part:
             replace(own, slots={name: own.of_exchange.get(role) for name, role in roles.items()})
             for own in self._buffers
         ]
-
-    @staticmethod
-    def _with_accumulators(role: str, buffers: Sequence[Buffers]) -> list[Buffers]:
-        return [replace(own, accumulator=own.of_exchange.get(role), marks=None) for own in buffers]
 
     def _update(
         self, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
