@@ -137,9 +137,7 @@ class Rounds(Exchange):
         first, *others = replicas
         anchors = _anchors_of(first)
         with tf.device(first.state.device):
-            self.clear(
-                first, ANCHOR, [i for i, b in enumerate(first.state.buffers) if b.of_exchange]
-            )
+            self.clear_anchors(first)
             # A moving average without momentum is a copy of the weight, or of its master.
             buffers = [replace(b, average=b.of_exchange.get(ANCHOR)) for b in first.state.buffers]
             if anchors:
@@ -148,6 +146,20 @@ class Rounds(Exchange):
             for own, common in zip(_anchors_of(replica), anchors, strict=True):
                 with tf.device(own.device):
                     own.assign(common, read_value=False)
+
+    def clear_anchors(self, replica: Replica) -> None:
+        """An arena holds nothing else, so one plain op clears it."""
+        arenas, others = {}, []
+        for index, own in enumerate(replica.state.buffers):
+            anchor = own.of_exchange.get(ANCHOR)
+            if isinstance(anchor, arena.Slice):
+                arenas[id(anchor.holder)] = anchor.holder
+            elif anchor is not None:
+                others.append(index)
+        for each in arenas.values():
+            with tf.device(each.device):
+                each.assign(tf.zeros(each.shape, each.dtype), read_value=False)
+        self.clear(replica, ANCHOR, others)
 
     def clear(
         self, replica: Replica, role: str, indices: Sequence[int], active: tf.Tensor | None = None
@@ -315,7 +327,8 @@ class _Part:
 
     def _sums_of_entries(self, gathered: tf.Tensor) -> list[Gradient]:
         """They take the anchors' memory, which is free until the next round begins."""
-        self._rounds.clear(self._replica, ANCHOR, list(self.keep))
+        if self.keep:
+            self._rounds.clear_anchors(self._replica)
         sums = list(self._buffers)
         for index in self.keep:
             sums[index] = Buffers(sums[index].name, sums[index].device, self._own[index][ANCHOR])
