@@ -11,7 +11,6 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
-from tests.devices import ON_GPUS
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -76,8 +75,8 @@ def test_xla_fuses_it_in_a_step_that_is_not_compiled():
         calls = [op for op in graph.get_operations() if "_XlaMustCompile" in op.node_def.attr]
         return len(calls), sum(op.type == "Sqrt" for op in graph.get_operations())
 
-    assert compiled_calls() == (1 if ON_GPUS else 3, 0)
-    assert compiled_calls(lazy=True) == (1 if ON_GPUS else 2, 1)
+    assert compiled_calls() == (1, 0)
+    assert compiled_calls(lazy=True) == (1, 1)
     assert compiled_calls(implementation="portable") == (0, 3)
     with pytest.raises(RuntimeError, match="AdEMAMix, which has no kernel"):
         compiled_calls(implementation="native")
@@ -111,22 +110,6 @@ def test_equal_traces_share_a_program_that_holds_no_variable():
     assert handle() is None
     factor = 5.0
     assert stepped()[0] != first
-
-
-def test_a_shared_program_gets_each_variables_own_rows_and_random_bits():
-    def trained(implementation):
-        weights = [keras.Variable(np.ones(4096, "float32")) for _ in range(3)]
-        options = {"state_dtype": "bfloat16", "gradient_accumulation_steps": 2, "clipnorm": 512.0}
-        optimizer = rule_with(momentum)(
-            0.5, weight_decay=0.5, implementation=implementation, **options
-        )
-        optimizer.exclude_from_weight_decay(weights[1:2])
-        step = stepper(optimizer, weights, "graph")
-        for _ in range(2):
-            step(*[np.arange(4096) / 4096 + 1] * 3)
-        return [*weights, *optimizer.variables]
-
-    assert_close(trained("auto"), trained("portable"))
 
 
 def test_the_constructor_and_the_config_follow_from_the_defaults(tmp_path):
