@@ -147,7 +147,8 @@ typedef struct FoStep {
   const double* scales;
 
   // Output: the squared norm of the gradient before clipping, or 0 where nothing needs it. It is
-  // finite exactly when every element is. Null where the result is another array,
+  // finite exactly when every element is, and otherwise a NaN that names a tensor (step/passes.h).
+  // Null where the result is another array,
   // and may be for FO_ACCUMULATE.
   double* square_sum;
 

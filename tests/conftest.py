@@ -52,7 +52,6 @@ def implementation(request):
 
 @pytest.fixture(scope="session")
 def mirrored():
-    # One for all tests: a second strategy would use the first one's collective keys again.
     return tf.distribute.MirroredStrategy([devices.FIRST, devices.SECOND])
 
 

@@ -84,6 +84,7 @@ class Oracle:
     momentum_product: float = 1.0
     warmup_steps: int = 0
     warmed_rates: list = field(default_factory=list)
+    mean_start: int = 0  # The first update in the schedule-free mean.
     beta_2_decay: float = -0.8
     epsilon_1: float = 1e-30
     epsilon_2: float = 1e-3
@@ -147,6 +148,14 @@ class Oracle:
                 self._close_window(loss_scale)
             self.micro_steps += 1
 
+    def replace(self, values):
+        """Something else has assigned all weights."""
+        self.mean_start = self.iterations
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.value, weight.average = np.array(value, np.float64), np.array(value, np.float64)
+            if self.rule == "schedule_free_adamw":
+                weight.slots[0] = np.array(weight.value)
+
     def _accumulate(self, weight, gradient, loss_scale, count):
         if gradient is None:
             return
@@ -179,8 +188,10 @@ class Oracle:
             self.warmed_rates.append(self._warmed(self._rate()))
             if self.use_ema:
                 self._average()
-            for weight in updated:
-                if weight.constraint:
+            frequency = self.use_ema and self.ema_overwrite_frequency
+            is_overwritten = frequency and (self.iterations + 1) % frequency == 0
+            for weight in self.weights:
+                if weight.constraint and (weight.has_gradient or is_overwritten):
                     weight.value = weight.constraint(weight.value)
         for weight in self.weights:
             weight.clear_window()
@@ -330,7 +341,7 @@ class Oracle:
         z = np.where((weight.slots[0] == 0) & (weight.slots[1] == 0), weight.value, weight.slots[0])
         x = (weight.value - (1 - beta) * z) / beta
         direction = g / (np.sqrt(v / correction) + self.epsilon) + decay * weight.value
-        z = z - self._warmed(rate) * direction
+        z = (weight.constraint or np.array)(z - self._warmed(rate) * direction)
         return (1 - beta) * z + beta * (x + (z - x) * self.share), [z, v]
 
     def _warmed(self, rate):
@@ -342,7 +353,7 @@ class Oracle:
     def share(self):
         """Of the next update in the schedule-free mean."""
         rates = [*self.warmed_rates, self._warmed(self._rate())]
-        weights = np.maximum.accumulate(rates) ** 2
+        weights = np.maximum.accumulate(rates)[self.mean_start :] ** 2
         return weights[-1] / weights.sum() if weights.any() else 1.0
 
     def _adafactor(self, weight, g, rate, decay):

@@ -94,6 +94,7 @@ class Spec:
     adapts: bool = True
     missing: tuple = ()  # The micro-steps in which its gradient is None.
     scales: tuple | None = None  # Of the rate and of the decay, in a group of its own.
+    constraint: object = None  # A function of a tensor, or of an array.
     used_as: str | None = None  # The dtype of its gradient, as under a mixed policy.
 
 
@@ -121,7 +122,9 @@ class Scenario:
     mode: str = "eager"
     strategy: object = None
     dynamic_scale: bool = False
-    overflows: tuple = ()  # The micro-steps with an inf on the last replica.
+    overflows: tuple = ()  # The micro-steps with a `fault` on the last replica.
+    fault: float = math.inf
+    replaced_at: int | None = None  # The micro-step before which `set_weights` brings others.
     changes: str = "fixed"  # How each real hyperparameter shrinks halfway: see `_change`.
     counts: tuple = (None,)  # Of the micro-steps, in turn.
     steps: int = 4
@@ -146,6 +149,8 @@ class Scenario:
         for micro_step in range(self.steps):
             if self.oracle.micro_steps == self._halfway and self.changes != "fixed":
                 self._change()
+            if micro_step == self.replaced_at:
+                self._replace_weights()
             fed = [self._feed(micro_step, replica) for replica in range(self.replicas)]
             missing = tuple(micro_step in spec.missing for spec in self.specs)
             count = self.counts[micro_step % len(self.counts)]
@@ -158,6 +163,17 @@ class Scenario:
                 self._follow_rounding(before)
         self._compare()
         return self
+
+    def _replace_weights(self):
+        layer = keras.Layer()
+        layer.variables_of_the_scenario = self.variables
+        values = [(self._exact(spec.shape) + 1 / 64) / 4 for spec in self.specs]
+        # An element that keeps its 16 bits also keeps its master.
+        values = [
+            new + (new == old) / 32 for new, old in zip(values, layer.get_weights(), strict=True)
+        ]
+        layer.set_weights(values)
+        self.oracle.replace(values)
 
     def _follow_rounding(self, before):
         follow_rounding(self.optimizer._state.replicas[0].buffers, self.oracle, before)
@@ -191,6 +207,7 @@ class Scenario:
 
     def _variable(self, spec):
         variable = keras.Variable(self._exact(spec.shape) + 1 / 64, dtype=spec.dtype)
+        variable.constraint = spec.constraint
         if spec.regularized:
             variable.regularizer = keras.regularizers.L1L2(*LAYER_PENALTY)
         return variable
@@ -217,13 +234,15 @@ class Scenario:
         options = {"learning_rate": float(np.float32(0.05)), **own, **self.options}
         scaled = options.pop("loss_scale_factor", None) or self.dynamic_scale
         options = {name: value for name, value in options.items() if name not in FORMATS}
-        options.setdefault("skip_nonfinite", bool(scaled) or self.replicas > 1)
+        has_reason = scaled or self.replicas > 1 or options.get("global_clipnorm")
+        options.setdefault("skip_nonfinite", bool(has_reason))
         weights = [
             oracle.Weight(
                 copies(variable)[0],
                 LAYER_PENALTY if spec.regularized else None,
                 spec.decays,
                 spec.adapts,
+                spec.constraint,
                 orthogonalized=len(spec.shape) == 2,
                 **scales_of(spec),
             )
@@ -237,8 +256,10 @@ class Scenario:
             shape = (LOOKUPS, *spec.shape[1:]) if spec.sparse else spec.shape
             indices = self.random.integers(0, spec.shape[0], LOOKUPS) if spec.sparse else None
             fed.append((np.array(self._exact(shape)), indices))
+        if math.isfinite(self.fault):  # A spike's sum with other values is not exact in 16 bits.
+            fed[0][0].flat[-1] = 0
         if micro_step in self.overflows and replica == self.replicas - 1:
-            fed[0][0].flat[-1] = math.inf
+            fed[0][0].flat[-1] = self.fault
         return fed
 
     def _step_function(self):
@@ -292,12 +313,7 @@ class Scenario:
             assert_close([optimizer.grad_norm], [expected.grad_norm])
         first, *others = optimizer._state.replicas
         for buffers, weight in zip(first.buffers, expected.weights, strict=True):
-            full = buffers.weight.numpy()
-            if buffers.master is not None:  # It is still zero in rows that were never touched.
-                full = np.where(
-                    buffers.master.numpy() == 0, np.float32(full), buffers.master.numpy()
-                )
-            assert_same_bits([buffers.weight.numpy()], [tf.cast(full, buffers.weight.dtype)])
+            full = View(buffers).read_weight()
             slots = [buffers.slots[name] for name in sorted(buffers.slots, key=_place_in_oracle)]
             assert_close([full, *slots], [weight.value, *weight.slots[: len(slots)]])
             if buffers.average is not None:
@@ -334,6 +350,8 @@ def follow_rounding(all_buffers, expected, before):
         if buffers.rounds_weight:
             unit = 2**-10 if buffers.weight.dtype == tf.float16 else 2**-7
             bound += unit * (np.abs(weight.value) + np.abs(start))
+            if expected.ema_overwrite_frequency:  # The portable path averages a rounded weight.
+                bound += unit * (1 - expected.ema_momentum) * weight.last_step
         if np.any(bound):
             weight.value = follow(View(buffers).read_weight(), weight.value, bound)
             if buffers.average is not None:

@@ -1,8 +1,11 @@
 """Every pair of features meets in some case, and every case matches the oracle."""
 
+import math
+import random
 from inspect import signature
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -36,6 +39,7 @@ AVERAGES = {
 }
 STATES = {"wide": {}, "halves": {"state_dtype": "bfloat16"}, "bytes": {"state_dtype": "int8"}}
 MASTERS = {"whole": {}, **{name: {"master_weights": name} for name in ("remainder", "none")}}
+FAULTS = {"nan": math.nan, "overflow": math.inf, "spike": 256.0}
 # test_narrow_state.py has their errors.
 REFUSED = {
     ("full_rmsprop", "halves"),
@@ -56,9 +60,25 @@ FACTORS = {
     "master": ["whole", "remainder", "none"],
     "calls": ["onecall", "early"],
     "rows": ["dense", "sparse", "lazy"],
+    "constraint": ["free", "constrained"],
+    "fault": list(FAULTS),
+    "weights": ["kept", "replaced"],
     "mode": ["eager", "graph", "xla"],
     "strategy": ["alone", "onedevice", "mirrored"],
 }
+
+
+def non_negative(weight):
+    return (weight + abs(weight)) / 2
+
+
+def pruned(weight):
+    return weight * [float(column % 3 > 0) for column in range(weight.shape[-1])]
+
+
+def unit(weight):
+    squares = tf.reduce_sum(weight**2, 0) if tf.is_tensor(weight) else np.sum(weight**2, 0)
+    return weight / squares**0.5
 
 
 def exists(case):
@@ -110,7 +130,12 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
     if case["groups"] == "grouped":
         specs[0].scales, specs[1].scales, specs[2].scales = (0.5, 2.0), (1.5, 0.25), (0.0, 0.5)
     strategies = {"mirrored": mirrored, "onedevice": tf.distribute.OneDeviceStrategy(SECOND)}
+    if case["constraint"] == "constrained":
+        specs[0].constraint, specs[1].constraint, specs[2].constraint = non_negative, pruned, unit
     skips = case["scale"] != "unscaled" or case["strategy"] == "mirrored"
+    if not (skips or case["clip"] == "globalclip" or case["fault"] == "spike"):
+        options["skip_nonfinite"] = True
+    chance = random.Random("-".join(case.values()))
     Scenario(
         case["rule"],
         specs,
@@ -119,7 +144,9 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         case["mode"],
         strategies.get(case["strategy"]),
         dynamic_scale=case["scale"] == "dynamic",
-        overflows=(window,) if skips else (),
+        overflows=(chance.randrange(3 * window),),
+        fault=FAULTS[case["fault"]],
+        replaced_at=window * chance.randrange(2, 5) if case["weights"] == "replaced" else None,
         changes=case["changes"],
         counts=(3, 6) if case["window"] == "counted2" else (None,),
         steps=5 * window + 1,

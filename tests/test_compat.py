@@ -11,6 +11,7 @@ import tf_fusedopt as fo
 from tests.helpers import ROOT, assert_same_bits, fit, regression_data, small_model
 from tf_fusedopt import _compat, _compat_saving
 from tf_fusedopt._fit import hooks
+from tf_fusedopt._fit.adapter import fit_of
 
 
 def test_the_optimizers_base(mirrored):
@@ -196,8 +197,8 @@ class Seeing(keras.Model):
 
 def samples_seen(prepare, **options):
     model, callback = Seeing(), keras.callbacks.Callback()
-    model.compile(run_eagerly=True)
-    model.seen, callback.on_train_begin = [], lambda _: prepare(_compat.running_fit().epochs)
+    model.compile(fo.FusedSGD(), run_eagerly=True)
+    model.seen, callback.on_train_begin = [], lambda _: prepare(fit_of(model).epochs)
     model.fit(np.arange(8), np.arange(8), 1, 2, verbose=0, callbacks=[callback], **options)
     return list(model.seen)
 
@@ -215,8 +216,6 @@ def test_an_epoch_that_ends_early(steps, expected):
                     return epochs.end_early(batch)
                 yield first, last, batch
 
-        epochs.claim()  # Where Horovod has been imported, our own hook has come first.
-        assert not _compat.running_fit().epochs.claim()
         epochs.filter(first_two)
         epochs.after_each(lambda: left.append(epochs.steps))
 
@@ -291,17 +290,20 @@ def test_keras_wrappers_save_only_their_own_variables():
     assert store["3"] == 2**15
 
 
-def test_the_running_fit_and_the_model_in_a_file(tmp_path):
+def test_the_model_in_a_file(tmp_path):
     seen, model = [], small_model()
 
     class Recorder(keras.optimizers.SGD):
         def save_own_variables(self, store):
-            seen.extend([_compat_saving.model_in_file(), _compat.running_fit()[:2]])
+            seen.append(_compat_saving.model_in_file())
 
-    saving = keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True)
-    fit(model, Recorder(), "eager", initial_epoch=1, callbacks=[saving])
-    assert seen == [model, (model, 1)]
-    assert _compat.running_fit() is _compat_saving.model_in_file() is None
+        load_own_variables = save_own_variables
+
+    model.compile(Recorder())
+    model.save_weights(tmp_path / "a.weights.h5")
+    model.load_weights(tmp_path / "a.weights.h5")
+    assert seen == [model, model]
+    assert _compat_saving.model_in_file() is None
 
 
 def test_no_other_module_imports_private_packages():

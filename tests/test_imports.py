@@ -7,7 +7,19 @@ import re
 from tests.helpers import ROOT, run_code
 
 PARTS = [
-    *("_keras_2", "_compat", "_compat_saving", "_ops", "_state", "_graph", "_step"),
+    *(
+        "_keras_2",
+        "_interrupts",
+        "_compat",
+        "_compat_saving",
+        "_compat_multi",
+        "_compat_collectives",
+        "_compat_functions",
+        "_ops",
+        "_state",
+        "_graph",
+        "_step",
+    ),
     *("_distribution", "_optimizer", "_rules", "_fit", "horovod", "_commands"),
 ]
 
@@ -65,7 +77,7 @@ def test_only_the_index_walks_a_graph():
     assert walking == {"index.py"}
 
 
-def test_importing_replaces_one_method_of_keras():
+def test_importing_replaces_four_methods_of_keras():
     code = """
         import inspect, sys, keras, horovod.tensorflow.keras
 
@@ -75,6 +87,6 @@ def test_importing_replaces_one_method_of_keras():
         import tf_fusedopt.horovod
 
         now = {(c, n): v for c in classes for n, v in vars(c).items() if inspect.isfunction(v)}
-        print([name for (c, name), each in now.items() if before.get((c, name)) is not each])
+        print(sorted(name for (c, name), each in now.items() if before.get((c, name)) is not each))
     """
-    assert run_code(code).strip() == "['compile']"
+    assert run_code(code).strip() == "['compile', 'fit', 'load_weights', 'set_weights']"

@@ -15,6 +15,8 @@ from tf_fusedopt._distribution import batch_statistics as _layers  # noqa: F401 
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._distribution.xla import jit_compile
 from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `compile`.
+from tf_fusedopt._fit import fitting as _fitting  # noqa: F401  It hooks `fit`.
+from tf_fusedopt._fit import loading as _loading  # noqa: F401  It hooks Keras's files.
 from tf_fusedopt._fit.backup import MultiWorkerBackup
 from tf_fusedopt._fit.swap_ema import SwapEMAWeights
 from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer

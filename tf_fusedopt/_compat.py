@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -18,6 +18,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import distribute_lib, mirrored_run
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import resource_variable_ops
@@ -79,6 +80,14 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
     """Keras decides when to swap. Subclasses say how."""
 
+    @property
+    def _is_swapped(self) -> bool:
+        return self._ema_weights_in_model
+
+    @_is_swapped.setter
+    def _is_swapped(self, value: bool) -> None:
+        self._ema_weights_in_model = value
+
     def _swap(self) -> None:
         raise NotImplementedError
 
@@ -109,10 +118,6 @@ class Epochs:
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator
-
-    def claim(self) -> bool:
-        """True only the first time."""
-        return vars(self._iterator).setdefault("claimed_by", self) is self
 
     @property
     def steps(self) -> int | None:
@@ -227,8 +232,13 @@ def copy_for_async_checkpoint(owner: Any, read: Callable[[], tf.Tensor], object_
 
 def optimizers_in(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
     """The optimizer, and all that it wraps."""
-    inner = getattr(optimizer, "optimizers", None) or [getattr(optimizer, "inner_optimizer", None)]
-    return [optimizer, *(one for each in inner if each is not None for one in optimizers_in(each))]
+    return [optimizer, *(one for each in wrapped_by(optimizer) for one in optimizers_in(each))]
+
+
+def wrapped_by(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """A loss scale's inner optimizer, or the parts of a `MultiOptimizer`."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return list(getattr(optimizer, "optimizers", ())) if inner is None else [inner]
 
 
 def averaged_variables(optimizer: keras.optimizers.Optimizer) -> list[tuple[Any, Any]]:
@@ -292,10 +302,10 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def replace_compile(method: Callable[..., None]) -> None:
-    """Where it is defined. Keras does not compile a loaded model whose class overrides it."""
-    trainer: Any = next(each for each in keras.Model.__mro__ if "compile" in vars(each))
-    trainer.compile = method
+def replace_method(name: str, method: Callable[..., Any]) -> None:
+    """A model's, where it is defined. Keras compiles no loaded model that overrides `compile`."""
+    owner = next(each for each in keras.Model.__mro__ if name in vars(each))
+    setattr(owner, name, method)
 
 
 def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
@@ -370,6 +380,10 @@ def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
 def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     """Overrides `initial_epoch` of the `fit` that is beginning, as `BackupAndRestore` does."""
     model._initial_epoch = epoch
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    return model._initial_epoch
 
 
 def set_choice_of_xla(model: keras.Model, choice: Any) -> None:
@@ -485,23 +499,20 @@ def callers(*functions: Callable[..., Any]) -> list[Mapping[str, Any]]:
     return [frame.f_locals for frame in frames if frame.f_code in codes]
 
 
-class RunningFit(NamedTuple):
-    model: keras.Model
-    first_epoch: int
-    callbacks: Any  # A `CallbackList`, once the model makes its `train_function`.
-    epochs: Epochs
-    validation: Any  # How often it validates, and how many steps. None if it does not.
-
-
-def running_fit() -> RunningFit | None:
-    """Keras tells neither optimizers nor callbacks where it begins, until it has begun."""
-    for own in callers(keras.Model.fit):
-        first_epoch = own["self"]._initial_epoch or own["initial_epoch"]
-        epochs, validation = Epochs(own.get("epoch_iterator")), None
-        if own["validation_data"] is not None:
-            validation = own["validation_freq"], own["validation_steps"]
-        return RunningFit(own["self"], first_epoch, own["callbacks"], epochs, validation)
-    return None
+@contextlib.contextmanager
+def unchecked_numerics() -> Iterator[None]:
+    """Hides our ops from `enable_check_numerics`. They mark with NaN, and deal with it."""
+    state = eager_context.context()._thread_local_data
+    callbacks = state.op_callbacks
+    state.op_callbacks = [
+        each
+        for each in callbacks
+        if type(getattr(each, "__self__", None)).__name__ != "CheckNumericsCallback"
+    ]
+    try:
+        yield
+    finally:
+        state.op_callbacks = callbacks
 
 
 def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from posixpath import join
 from typing import Any
 
@@ -21,11 +24,73 @@ _WRAPPED, _BESIDE = "inner_optimizer", "fused_state"
 _spare_ids = itertools.count(-1, -1)
 
 
+# Keras's walk over a model and all that it holds, which saves or loads each of them.
+Walk = Callable[[], None]
+# Walks without loading. Takes what to call with the store of each optimizer, and which layers
+# hold any of those.
+DryRun = Callable[[Callable[[Any, Any], None], Callable[[keras.Layer], bool]], None]
+
+_root: ContextVar[Any] = ContextVar("root", default=None)  # Of the walk that is running.
+_keras_save, _keras_load = saving_lib._save_state, saving_lib._load_state
+
+
 def model_in_file() -> keras.Layer | None:
     """The one that Keras is saving or loading. It does not tell the optimizers that it holds."""
-    walks = _compat.callers(saving_lib._save_state, saving_lib._load_state)
-    root = walks[-1]["saveable"] if walks else None
+    root = _root.get()
     return root if isinstance(root, keras.Layer) else None
+
+
+def hook_files(on_load: Callable[[Any, Walk, DryRun], None]) -> None:
+    """Keras then loads any weights file by `on_load(root, walk, dry_run)`."""
+
+    def save(saveable: Any, *arguments: Any, **options: Any) -> None:
+        with _walking(saveable):
+            _keras_save(saveable, *arguments, **options)
+
+    def load(saveable: Any, *arguments: Any, **options: Any) -> None:
+        walk = functools.partial(_keras_load, saveable, *arguments, **options)
+        if _root.get() is not None:
+            _visit.get()(saveable, walk)
+            return
+        with _walking(saveable):
+            on_load(saveable, walk, functools.partial(_dry_run, walk))
+
+    saving_lib._save_state, saving_lib._load_state = save, load
+
+
+_visit: ContextVar[Callable[[Any, Walk], None]] = ContextVar(
+    "visit", default=lambda saveable, walk: walk()
+)
+
+
+def _dry_run(
+    walk: functools.partial[None],
+    look: Callable[[Any, Any], None],
+    holds_any: Callable[[keras.Layer], bool],
+) -> None:
+    def visit(saveable: Any, walk: Walk) -> None:
+        if not isinstance(saveable, keras.Layer) or holds_any(saveable):
+            with _compat.overridden(saveable, load_own_variables=functools.partial(look, saveable)):
+                walk()
+
+    given = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
+    root, store, skipped = given["saveable"], given["weights_store"], given.get("visited_saveables")
+    # With no record of failures, Keras raises the first.
+    bare = functools.partial(_keras_load, root, store, None, "", False, set(skipped or ()))
+    token = _visit.set(visit)
+    try:
+        visit(root, bare)
+    finally:
+        _visit.reset(token)
+
+
+@contextlib.contextmanager
+def _walking(saveable: Any) -> Iterator[None]:
+    token = _root.set(saveable if _root.get() is None else _root.get())
+    try:
+        yield
+    finally:
+        _root.reset(token)
 
 
 def entry_to_write(store: Any) -> Any:
@@ -80,6 +145,7 @@ class Leaf(tf.__internal__.tracking.Trackable):
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read
 
+    @_compat.unchecked_numerics()
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         value = self._read()
         with tf.device("CPU:0"):
@@ -187,9 +253,8 @@ def fit_to_checkpoints(wrapper: keras.optimizers.Optimizer) -> None:
         return None if is_hidden else type(wrapper)._lookup_dependency(wrapper, name, *cached)
 
     def children(*arguments: Any, **options: Any) -> dict[str, Any]:
-        inner = {
-            f"optimizer_{i}": each for i, each in enumerate(getattr(wrapper, "optimizers", ()))
-        }
+        parts = () if hasattr(wrapper, _WRAPPED) else _compat.wrapped_by(wrapper)
+        inner = {f"optimizer_{i}": each for i, each in enumerate(parts)}
         return type(wrapper)._trackable_children(wrapper, *arguments, **options) | inner
 
     vars(wrapper).update(_lookup_dependency=lookup, _trackable_children=children)

@@ -98,6 +98,14 @@ struct Accumulate {
   }
 };
 
+// A square sum that is not finite becomes a NaN with the tensor's key in its payload. Sums pass
+// that on, so the host can name the variable later. tf_fusedopt/_ops/nonfinite.py reads it.
+FO_INLINE double Marked(double square_sum, const FoTensor& tensor) {
+  constexpr uint64_t kExponent = 0x7ff0000000000000, kMark = 0x7ffa000000000000;
+  const bool is_finite = (BitCast<uint64_t>(square_sum) & kExponent) != kExponent;
+  return is_finite ? square_sum : BitCast<double>(kMark | static_cast<uint32_t>(tensor.key));
+}
+
 // Returns {the gradient's square sum, 0}.
 struct Measure {
   static FO_INLINE Walk WalkOf(const FoStep&, const FoTensor& tensor) {
@@ -114,7 +122,7 @@ struct Measure {
     WalkPacks<P>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
       sum.Add(regularize.Read<P>(tensor, place), place.count);
     });
-    return {sum.Total(), 0};
+    return {Marked(sum.Total(), tensor), 0};
   }
 };
 

@@ -288,3 +288,18 @@ def test_more_variables_bring_few_more_ops_and_no_more_state_to_capture(name):
 
     ops, captured = (size_of_step(30) - size_of_step(10)) / 20
     assert ops <= 4 and captured == 1
+
+
+def test_a_checkpoint_that_lacks_a_residual_resumes_with_an_empty_one(tmp_path):
+    """Release 0.3 kept none for a lazy table."""
+
+    def trained(exchange, epochs):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Embedding(64, 16)])
+        model.compile(fo.FusedAdam(lazy=True, exchange=exchange), "mse")
+        backup, rows = fo.MultiWorkerBackup(tmp_path), np.arange(4)[:, None]
+        model.fit(rows, np.ones((4, 1, 16)), epochs=epochs, verbose=0, callbacks=[backup])
+        return model
+
+    trained(None, 2)
+    assert int(trained(fo.Quantized(), 3).optimizer.iterations) == 3

@@ -64,6 +64,13 @@ def test_a_step_that_never_scales_its_loss_is_refused():
     assert_same_bits(model.weights, before)
 
 
+def test_a_loaded_model_refuses_such_a_step_too(tmp_path):
+    compiled(fo.FusedSGD(), "mse").save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="scale_loss"):
+        model.optimizer.apply(list(map(tf.ones_like, model.weights)), model.weights)
+
+
 def test_every_argument_reaches_the_inner_optimizer():
     values = {"learning_rate": 0.5, "amsgrad": True, "lazy": True, "use_ema": True}
     values |= {"weight_decay": 0.2, "clipnorm": 2.0, "clipvalue": None, "global_clipnorm": None}

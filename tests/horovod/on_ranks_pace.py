@@ -17,7 +17,7 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
 )
-from tf_fusedopt._distribution import pace
+from tf_fusedopt._fit import pace
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -253,3 +253,10 @@ def test_the_warm_up_reaches_the_parts_under_mixed_float16():
     assert isinstance(model.optimizer, fo.LossScaleOptimizer)
     assert_close([p.learning_rate for p in parts], [0.0075, 0.03])
     assert_alike_on_all_ranks(model.weights)
+
+
+def test_fit_ends_the_round_of_a_part_that_a_callable_map_gives():
+    model = net()
+    parts = fo.FusedSGD(0.1, exchange=fo.LocalUpdates(30)), fo.FusedSGD(0.1)
+    fit_shard(model, hvd.DistributedOptimizer(multi(*parts, "callable")))
+    assert_alike_on_all_ranks(model.weights)

@@ -102,7 +102,7 @@ def test_compression_halves_the_payload_and_micro_steps_send_nothing():
         optimizer = hvd.DistributedOptimizer(fo.FusedSGD(), **options)
         optimizer.apply([tf.ones(1000)], [tf.Variable(tf.ones(1000))])
         sent.append(int(optimizer.bytes_sent))
-    assert sent == [4000 + 80, 2000 + 80, 0]  # 80 bytes show that the ranks are in step.
+    assert sent == [4000 + 640, 2000 + 640, 0]  # 640 bytes show that the ranks are in step.
 
 
 def test_lazy_rows_in_a_window_and_16_bit_weights(mode):

@@ -67,7 +67,7 @@ def test_an_overflow_on_the_second_replica_skips_all(wrapper, inner, mirrored):
     step(4.0, 4.0)
     step(4.0, np.inf)
     assert copies(weight) == [-2, -2]
-    assert copies(optimizer.dynamic_scale) == [2 if wrapper is fo.LossScaleOptimizer else 4] * 2
+    assert copies(optimizer.dynamic_scale) == [2, 2]
 
 
 def test_a_repeated_row_is_summed_first(implementation, mode):
@@ -135,7 +135,7 @@ def test_ema_and_constraints_run_once_per_update(implementation, mode):
         seen.append(float(weight))
     optimizer.finalize_variable_values([weight])
     assert seen == [16, 7, 7, 2.5]
-    assert float(weight) == (14 + 5) / 2
+    assert float(weight) == (14 + 5) / 2 / 2  # The average obeys the constraint too.
 
 
 def test_none_on_a_windows_last_micro_step_loses_nothing(implementation, mode):

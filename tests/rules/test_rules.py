@@ -108,6 +108,9 @@ def test_fit_matches_stock_keras(cls, options, implementation, mode):
     pairs = zip(models, twins(cls, options, implementation), strict=True)
     ours, stock = (fit(model, optimizer, mode) for model, optimizer in pairs)
     assert_close([ours["loss"]], [stock["loss"]])
+    if options.get("use_ema"):  # Keras leaves the constraint off the final average.
+        kernel = models[1].weights[0]
+        kernel.assign(kernel.constraint(kernel))
     assert_close(models[0].weights, models[1].weights)
     # The layout too: saved state is positional.
     assert_close(models[0].optimizer.variables, models[1].optimizer.variables, 1e-4)

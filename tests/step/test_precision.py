@@ -41,7 +41,9 @@ def test_a_skip_leaves_nadams_momentum_product(mode):
     assert_same_bits(snapshot(optimizer.variables), before)
 
 
-@pytest.mark.parametrize("clip", [{}, {"clipvalue": 1.0}, {"global_clipnorm": 1.0}])
+@pytest.mark.parametrize(
+    "clip", [{}, {"clipvalue": 1.0}, {"global_clipnorm": 1.0, "skip_nonfinite": False}]
+)
 def test_without_a_reason_to_skip_nan_is_not_hidden(clip, implementation):
     weight, optimizer = tf.Variable(1.0), fo.FusedSGD(implementation=implementation, **clip)
     stepper(optimizer, [weight])(np.nan)

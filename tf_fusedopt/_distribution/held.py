@@ -12,7 +12,7 @@ import keras
 from tf_fusedopt import _compat
 from tf_fusedopt._distribution import world
 from tf_fusedopt._distribution.communicator import Communicator
-from tf_fusedopt._distribution.optimizers import communicator_of
+from tf_fusedopt._distribution.optimizers import communicator_of, fused_in
 from tf_fusedopt._state.variables import backing
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -82,6 +82,20 @@ def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
         if _was_distributed(each) or name.rpartition(".")[2] != COMPILED
     }
     return meant or held
+
+
+def trainers_of(model: keras.Model) -> list[Optimizer]:
+    """`model.optimizer`, and the others that a `train_step` of the model's own may use."""
+    compiled = getattr(model, COMPILED, None)
+    trainers = [] if compiled is None else [compiled]
+    if type(model).train_step is not keras.Model.train_step:
+        trainers += (each for each in stepped_by_fit(model).values() if each is not compiled)
+    return trainers
+
+
+def fused_of(model: keras.Model) -> list[Any]:
+    """The fused optimizers among and inside its `trainers_of`."""
+    return [each for outer in trainers_of(model) for each in fused_in(outer)]
 
 
 def _was_distributed(optimizer: Optimizer) -> bool:

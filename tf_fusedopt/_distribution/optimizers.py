@@ -27,6 +27,12 @@ def fused_in(optimizer: Any) -> list[Any]:
     return list(filter(is_fused, _compat.optimizers_in(optimizer)))
 
 
+def may_hold_fused(optimizer: Any) -> bool:
+    """A `MultiOptimizer` whose map is a function shows its parts only when it is built."""
+    held = _compat.optimizers_in(optimizer)
+    return any(is_fused(each) or getattr(each, "optimizers", None) == [] for each in held)
+
+
 def innermost(optimizer: Optimizer) -> Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 

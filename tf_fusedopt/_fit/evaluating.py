@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt import _compat
+from tf_fusedopt._distribution import held
 from tf_fusedopt._fit import hooks
+from tf_fusedopt._fit.adapter import Fit, fit_of
 from tf_fusedopt._rules.schedule_free_adamw import FusedScheduleFreeAdamW
 
 _READING = (
@@ -25,9 +26,15 @@ def attach(model: keras.Model) -> None:
             hooks.around(model, name, _with_averages)
 
 
+def begin(fit: Fit) -> None:
+    if _optimizers_of(fit.model):
+        attach(fit.model)  # Those in attributes may have come after `compile`.
+        fit.add_first(_EndEpoch())
+        fit.add_last(_BeginEpoch())
+
+
 def _optimizers_of(model: keras.Model) -> list[FusedScheduleFreeAdamW]:
-    held = _compat.optimizers_in(model.optimizer)
-    return [each for each in held if isinstance(each, FusedScheduleFreeAdamW)]
+    return [each for each in held.fused_of(model) if isinstance(each, FusedScheduleFreeAdamW)]
 
 
 class _EndEpoch(keras.callbacks.Callback):
@@ -47,16 +54,10 @@ class _BeginEpoch(keras.callbacks.Callback):
 
 
 def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
-    function, fit = make(*arguments, **options), _compat.running_fit()
-    if fit is None or fit.model is not model:
+    if fit_of(model) is None:
         for each in _optimizers_of(model):
             each.train()
-    elif not _has_ours(fit.callbacks):
-        first, last = _EndEpoch(), _BeginEpoch()
-        fit.callbacks.callbacks = [first, *fit.callbacks.callbacks, last]
-        first.set_model(model)
-        last.set_model(model)
-    return function
+    return make(*arguments, **options)
 
 
 def _has_ours(callbacks: Any) -> bool:

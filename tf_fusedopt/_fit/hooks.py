@@ -13,12 +13,15 @@ import keras
 
 def around(model: keras.Model, name: str, hook: Callable[..., Any]) -> None:
     """The method becomes `hook(model, method, *arguments)`, unless it has that hook already."""
-    method = getattr(model, name)
-    hooks = getattr(method, "hooks", ())
-    if hook not in hooks:
+    if not has(model, name, hook):
+        method = getattr(model, name)
         hooked: Any = functools.wraps(method)(functools.partial(hook, model, method))
-        hooked.hooks = (*hooks, hook)
+        hooked.hooks = (*getattr(method, "hooks", ()), hook)
         vars(model)[name] = hooked
+
+
+def has(model: keras.Model, name: str, hook: Callable[..., Any]) -> bool:
+    return hook in getattr(getattr(model, name), "hooks", ())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from tf_fusedopt._distribution import (
     agreement,
     batch_statistics,
     held,
-    pace,
     stock,
     weighting,
     world,
@@ -23,7 +22,8 @@ from tf_fusedopt._distribution import (
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import communicator_of
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
-from tf_fusedopt._fit import hooks
+from tf_fusedopt._fit import hooks, pace
+from tf_fusedopt._fit.adapter import Fit
 
 # Beside the optimizer's config, where Keras ignores it. A stock class would refuse it inside.
 SAVED_ARGUMENTS = "distribution"
@@ -37,7 +37,6 @@ class TeamCallback(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         _keras_2.refuse(model)
         super().set_model(model)
-        hooks.around(model, "make_train_function", _make_train_function)
 
     def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
         """At the start of `fit`, before any `on_train_begin`. It may reorder `callbacks`."""
@@ -45,7 +44,6 @@ class TeamCallback(keras.callbacks.Callback):
 
 def attach(model: keras.Model) -> None:
     """After each `compile`."""
-    hooks.around(model, "make_train_function", _make_train_function)
     hooks.around(model, _compat.MAKE_FUNCTION, _make_function)
     hooks.around(model, "get_compile_config", _get_compile_config)
     if is_mirrored(model.distribute_strategy):
@@ -54,6 +52,10 @@ def attach(model: keras.Model) -> None:
     if model.distribute_strategy.num_replicas_in_sync > 1:
         hooks.around(model, _compat.BUILD_ON_BATCH, _build_on_batch)
         _connect_stock_optimizers(model)
+
+
+def is_attached(model: keras.Model) -> bool:
+    return hooks.has(model, _compat.MAKE_FUNCTION, _make_function)
 
 
 def is_mirrored(strategy: tf.distribute.Strategy) -> bool:
@@ -130,17 +132,16 @@ def _trainers_of(model: keras.Model, is_meant: bool = True) -> Communicator | No
     return held.communicator_in(model) or everyone
 
 
-def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
-    function, fit = make(*arguments, **options), _compat.running_fit()
-    if fit is None or fit.model is not model or not fit.epochs.claim():
-        return function
+def begin(fit: Fit) -> None:
     listed = fit.callbacks.callbacks
-    listed[:] = (each for each in listed if not isinstance(each, pace.Pace))  # It may be reused.
     ours = [each for each in listed if isinstance(each, TeamCallback)]
+    if not (ours or is_attached(fit.model)):
+        return
+    if is_attached(fit.model) and fit.model.distribute_strategy.num_replicas_in_sync > 1:
+        _connect_stock_optimizers(fit.model)  # A custom `compile` may have added some.
     for each in ours:
         each.prepare(listed, fit.epochs)
-    communicator = _trainers_of(model, is_meant=bool(ours))
+    communicator = _trainers_of(fit.model, is_meant=bool(ours))
     if communicator and communicator.processes > 1:
         communicating = [type(each).__name__ for each in ours if each.communicates]
-        listed.append(pace.Pace(fit, communicator, communicating))
-    return function
+        fit.add_last(pace.Pace(fit, communicator, communicating))

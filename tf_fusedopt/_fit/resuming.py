@@ -9,15 +9,13 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat, _compat_saving
-from tf_fusedopt._distribution.optimizers import fused_in
+from tf_fusedopt._distribution import held
+from tf_fusedopt._distribution.optimizers import fused_in, may_hold_fused
 from tf_fusedopt._fit import hooks
+from tf_fusedopt._fit.adapter import Fit
 from tf_fusedopt._optimizer import selector
 from tf_fusedopt._optimizer.base import FusedOptimizer
 from tf_fusedopt._state import listing
-
-
-class _Refusal(BaseException):
-    """Keras catches any `Exception` of one object, and goes on to load the others."""
 
 
 def attach(model: keras.Model) -> None:
@@ -28,46 +26,35 @@ def attach(model: keras.Model) -> None:
         elif fused_in(each):
             _compat_saving.fit_to_checkpoints(each)
     hooks.around(model, "make_train_function", _make_train_function)
-    hooks.around(model, "load_weights", _load_weights)
     hooks.around(model, "get_compile_config", _get_compile_config)
     hooks.around(model, "get_state_tree", _get_state_tree)
     hooks.around(model, "set_state_tree", _set_state_tree)
 
 
+def begin(fit: Fit) -> None:
+    """State that was loaded before the build resumes if this `fit` has a later first epoch."""
+    model = fit.model
+    has_hidden_parts = may_hold_fused(model.optimizer) and not fused_in(model.optimizer)
+    if has_hidden_parts and held.trains_alone(model) and held.has_all_weights(model):
+        held.build(model.optimizer, model.trainable_weights)
+    for optimizer in held.fused_of(model):
+        keeper = optimizer._keeper
+        fit.on_exit.enter_context(_compat.overridden(keeper, first_epoch=lambda: fit.first_epoch))
+        _begin_run(optimizer)
+
+
 def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
-    """`fit` calls it just before its callbacks begin, and `train_on_batch` before each step."""
+    """`train_on_batch` calls it before each step."""
     for each in fused_in(model.optimizer):
-        each._begin_run()
-        each._keeper.settle()
-        each._keeper.build_to_resume()  # Callbacks, such as a broadcast, then find all state.
+        _begin_run(each)
     return make(*arguments, **options)
 
 
-def _load_weights(model: keras.Model, load: Any, *arguments: Any, **options: Any) -> Any:
-    """Checks the optimizer's state first, so that a damaged file changes no weight."""
-    optimizer = getattr(model, "optimizer", None)
-    inner, load_own = getattr(optimizer, "inner_optimizer", optimizer), model.load_own_variables
-    is_skipped = any(each in (optimizer, inner) for each in options.get("objects_to_skip") or ())
-    if not isinstance(inner, FusedOptimizer) or is_skipped:
-        return load(*arguments, **options)
-
-    def load_own_variables(store: Any) -> None:
-        try:
-            inner._keeper.check(_compat_saving.Entries(store, "optimizer"))
-        except ValueError as error:
-            raise _Refusal(error) from None
-        _compat_saving.opened(store, "")  # Back to the model's own entry.
-        load_own(store)
-
-    try:
-        with _compat.overridden(model, load_own_variables=load_own_variables):
-            return load(*arguments, **options)
-    except _Refusal as refusal:
-        raise ValueError(
-            f"{refusal} Nothing was loaded. To take the weights alone, load them before `compile`."
-        ) from None
-    finally:
-        inner._keeper.end_load()
+def _begin_run(optimizer: FusedOptimizer) -> None:
+    optimizer._follower.follow()
+    optimizer._begin_run()
+    optimizer._keeper.settle()
+    optimizer._keeper.build_to_resume()  # Callbacks, such as a broadcast, then find all state.
 
 
 def _get_compile_config(model: keras.Model, get: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Ends a round of local updates before `fit` validates, or ends an epoch."""
+"""Ends a round of local updates before `fit` validates, ends an epoch, or is left by an error."""
 
 from __future__ import annotations
 
@@ -6,15 +6,23 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt import _compat
 from tf_fusedopt._distribution import held
-from tf_fusedopt._distribution.optimizers import with_own_weights
-from tf_fusedopt._fit import hooks
+from tf_fusedopt._distribution.optimizers import communicator_of, with_own_weights
+from tf_fusedopt._fit.adapter import Fit
 
 
-def attach(model: keras.Model) -> None:
-    """After each `compile`."""
-    hooks.around(model, "make_train_function", _make_train_function)
+def begin(fit: Fit) -> None:
+    """Whatever the optimizers, as the first step may yet bring one."""
+    fit.add_first(_Synchronize())
+    fit.on_exit.callback(end_rounds_of_this_process, fit.model)
+
+
+def end_rounds_of_this_process(model: keras.Model) -> None:
+    """Not those of several processes, as the others may not be here."""
+    for optimizer in _optimizers_of(model):
+        communicator = communicator_of(optimizer)
+        if communicator and communicator.local_replicas > 1 and communicator.processes == 1:
+            optimizer.synchronize()
 
 
 def _optimizers_of(model: keras.Model) -> list[Any]:
@@ -30,12 +38,3 @@ class _Synchronize(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.on_test_begin()
-
-
-def _make_train_function(model: keras.Model, make: Any, *arguments: Any, **options: Any) -> Any:
-    function, fit = make(*arguments, **options), _compat.running_fit()
-    if fit is not None and fit.model is model and _optimizers_of(model):
-        listed, first = fit.callbacks.callbacks, _Synchronize()
-        first.set_model(model)
-        listed[:] = first, *(each for each in listed if not isinstance(each, _Synchronize))
-    return function

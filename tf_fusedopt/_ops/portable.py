@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import interface
+from tf_fusedopt._ops import interface, nonfinite
 from tf_fusedopt._ops.interface import Clip, Gradient, Operand, Source, Step
 from tf_fusedopt._ops.narrow import stored_of
 from tf_fusedopt._ops.rule import Update, square_sum_of
@@ -36,14 +36,15 @@ def accumulate(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
 
 def measure(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
     def total() -> tf.Tensor:
-        sums = [_zero()]
+        sums, indices = [], []
         for operand in operands:
             if operand.gradient.source != Source.ABSENT:
                 view = view_of(operand)
                 own = square_sum_of(view.counted_once(unclipped_gradient(step, operand, view)))
                 active = step.is_active(operand.gradient.index)
                 sums.append(own if active is None else tf.where(active, own, 0))
-        return tf.add_n(sums)
+                indices.append(operand.gradient.index)
+        return tf.reduce_sum(nonfinite.marked(sums, indices)) if sums else _zero()
 
     return _at_window_end(step, operands, total)
 
@@ -165,11 +166,14 @@ def read_update(
 ) -> Update:
     """`own_sum` is the square sum of the variable's gradient, if the view has only a piece."""
     g, index = unclipped_gradient(step, operand, view), operand.gradient.index
-    rule = step.settings.rule
+    rule, weight = step.settings.rule, view.read_weight()
+    slots = {name: view.read(operand.buffers.slots[name]) for name in rule.slots}
+    for name in rule.weight_copies:  # The weight may have got its value after the build.
+        slots[name] = tf.where(tf.equal(step.update_number(), 1), weight, slots[name])
     return Update(
-        undecayed=view.read_weight(),
+        undecayed=weight,
         gradient=clipped(step, view, g, square_sum, own_sum),
-        slots={name: view.read(operand.buffers.slots[name]) for name in rule.slots},
+        slots=slots,
         rate=tf.cast(step.rate_of(index), view.dtype),
         decay=_decay_of(step, operand, rule.decay, view.dtype) if operand.decayed else None,
         adapts=~step.exclusions[index, 1],

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import portable
+from tf_fusedopt._ops import nonfinite, portable
 from tf_fusedopt._ops.interface import Operand, Step
 from tf_fusedopt._ops.rule import square_sum_of, square_sums_of
 from tf_fusedopt._ops.views import Span
@@ -19,7 +19,8 @@ def measure_pieces(step: Step, operands: Sequence[Operand]) -> tf.Tensor:
         own = square_sum_of(portable.unclipped_gradient(step, operand, Span(operand.buffers)))
         active = step.is_active(operand.gradient.index)
         sums.append(own if active is None else tf.where(active, own, 0))
-    return tf.pad(tf.stack(sums)[:, None], [[0, 0], [0, 1]])
+    indices = [operand.gradient.index for operand in operands]
+    return tf.pad(nonfinite.marked(sums, indices)[:, None], [[0, 0], [0, 1]])
 
 
 def probe_pieces(

@@ -37,6 +37,7 @@ class Rule:
     native_update: Callable[..., tf.Tensor] | None = None
     multiplies_matrices: bool = False  # Then a branch skips its update inside a window.
     has_trust_ratio: bool = False  # Whether it calls `Update.trust`.
+    weight_copies: tuple[str, ...] = ()  # The slots that the first update finds at the weight.
     rests: bool = False  # Whether, without slots, a gradient of 0 leaves the weight as it is.
     # For the self-check: the hyperparameters for which a number in (0, 1) will not do.
     sample: Mapping[str, Any] = field(default_factory=dict)

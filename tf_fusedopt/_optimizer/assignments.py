@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_fusedopt._graph import regularizers
 from tf_fusedopt._optimizer.hyperparameters import is_set, is_source
+from tf_fusedopt._state.header import damaged
 from tf_fusedopt._state.table import Row, Saved
 from tf_fusedopt._state.variables import assign_copies
 
@@ -44,14 +45,22 @@ class Assignments:
         table = self._table()
         return Row(ROLE, None, table.shape, tf.float64, table, saved=Saved.IN_TREE, take=self.take)
 
-    def take(self, table: np.ndarray) -> None:
-        """What it does not hold goes back to the script's value."""
+    def values_in(self, table: np.ndarray) -> dict[str, Any]:
+        """Raises `ValueError` if one is not what its argument takes."""
         numbers = dict(np.reshape(table, (-1, 2)).tolist())
         found = {name: numbers[_key(name)] for name in self._lines() if _key(name) in numbers}
         values: dict[str, Any] = {n: None if math.isnan(x) else x for n, x in found.items()}
-        if _COEFFICIENTS[0] in values:
-            l1, l2 = map(values.pop, _COEFFICIENTS)
-            values[_REGULARIZER] = keras.regularizers.L1L2(l1, l2) if l1 or l2 else None
+        try:
+            if values.keys() & _COEFFICIENTS:
+                l1, l2 = (values.pop(name, None) for name in _COEFFICIENTS)
+                values[_REGULARIZER] = keras.regularizers.L1L2(l1, l2) if l1 or l2 else None
+            return {name: self._optimizer._checked(name, value) for name, value in values.items()}
+        except ValueError as error:
+            raise damaged(f"a hyperparameter in it cannot hold ({error})") from None
+
+    def take(self, table: np.ndarray) -> None:
+        """What it does not hold goes back to the script's value."""
+        values = self.values_in(table)
         self.assign(self._compiled | values)
         self._names = set(values)
         self._write()

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat_saving, _keras_2
+from tf_fusedopt import _compat, _compat_saving, _interrupts, _keras_2
 from tf_fusedopt._distribution import world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange.rounds import ROUND
@@ -26,13 +26,16 @@ from tf_fusedopt._optimizer.hyperparameters import is_set
 from tf_fusedopt._optimizer.keeper import Keeper
 from tf_fusedopt._optimizer.public import refuse_horovods_wrapper, refuse_overrides
 from tf_fusedopt._optimizer.reassigning import Reassignable
+from tf_fusedopt._optimizer.skips import Skips
 from tf_fusedopt._state import checkpoint, listing
 from tf_fusedopt._state.allocator import allocate
+from tf_fusedopt._state.following import Follower
 from tf_fusedopt._state.header import Header
 from tf_fusedopt._state.layout import STATISTICS, Layout
 from tf_fusedopt._state.saved import Held
 from tf_fusedopt._state.state import State
-from tf_fusedopt._state.variables import assign_copies, copies_of
+from tf_fusedopt._state.variables import copies_of, value_of
+from tf_fusedopt._step.constraints import constrain
 
 
 class FusedOptimizer(Reassignable):
@@ -55,8 +58,9 @@ class FusedOptimizer(Reassignable):
             setattr(self, name, value)
         self._require_fit_of_exchange()
         self._strategy, self._keeper = tf.distribute.get_strategy(), Keeper(self)
+        self._follower, self._skips = Follower(), Skips()
         self._communicator = world.communicator_under(self._strategy)
-        with tf.init_scope():
+        with tf.init_scope(), _compat.unchecked_numerics():
             self._state = State(Layout("", (), False, 1, False), allocate(STATISTICS))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,6 +77,7 @@ class FusedOptimizer(Reassignable):
         return tf.convert_to_tensor(self._state["skipped_steps"])
 
     @property
+    @_compat.unchecked_numerics()
     def grad_norm(self) -> tf.Tensor | None:
         """The last update's global norm before clipping, or None if steps do not compute it."""
         measures = self.built and self._built.measures
@@ -133,15 +138,17 @@ class FusedOptimizer(Reassignable):
         if not (self.use_ema and self.built):
             return
         indices = [self._index_of(variable) for variable in var_list]
-        for replica in self._state.replicas:
-            has_averages = replica["micro_step"] >= self._layout().window
-            for buffers in (replica.buffers[index] for index in indices):
-                if buffers.average is not None:
-                    view = View(buffers)
-                    with tf.device(buffers.device):
-                        view.write_weight(
-                            tf.where(has_averages, buffers.average, view.read_weight())
-                        )
+        if not self._follower.is_in_fit:
+            self._follower.note(indices)  # A custom loop may put the present weights back.
+        with _interrupts.deferred(), self._follower.own_change():
+            for replica in self._state.replicas:
+                has_averages = replica["micro_step"] >= self._layout().window
+                for index in indices:
+                    if (buffers := replica.buffers[index]).average is not None:
+                        view = View(buffers, has_averages)
+                        with tf.device(buffers.device):
+                            view.write_weight(view.read(buffers.average))
+                            constrain(view, self._built.variables[index].constraint)
 
     def summary(self, print_fn: Callable[[str], object] | None = print) -> str:
         """Prints and returns a table of each variable's path, state, decay and transport.
@@ -165,10 +172,15 @@ class FusedOptimizer(Reassignable):
             print_fn(text)
         return text
 
-    def _weights_were_replaced(self) -> None:
-        """By a file whose state it cannot use."""
-        if self.built and self._exchange().own_weights:
-            assign_copies(self._state[ROUND], 0)
+    def _applied_and_skipped(self) -> tuple[float, float]:
+        """The numbers of updates so far. One that only some replicas skip counts in part."""
+        applied = int(value_of(self._micro_step)) // (self.gradient_accumulation_steps or 1)
+        skipped = float(value_of(self._state["skipped_steps"]))
+        if self.built and self._built.skips_alone:
+            # Such a step counts all the same, and the skips are known when the round ends.
+            skipped /= self._communicator.size
+            return applied - int(value_of(self._state[ROUND])) - skipped, skipped
+        return applied, skipped
 
     def _keeping_assignments(self, load: Callable[[], None]) -> None:
         values, scales = self._begin_run().values(), dict(self._groups.assigned)
@@ -199,6 +211,7 @@ class FusedOptimizer(Reassignable):
         listing.assign_list(self.name, self._state.entries, self._positional, list(weights))
         self._keeper.forget()
 
+    @_compat.unchecked_numerics()
     def save_own_variables(self, store: Any) -> None:
         self._keeper.save(store)
 

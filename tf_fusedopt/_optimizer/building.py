@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,12 +22,15 @@ from tf_fusedopt._optimizer.assignments import Assignments
 from tf_fusedopt._optimizer.declaration import Declared
 from tf_fusedopt._optimizer.exchanges import LocalUpdates, Quantized
 from tf_fusedopt._optimizer.selector import Selector
+from tf_fusedopt._optimizer.skips import Skips
+from tf_fusedopt._state import following
 from tf_fusedopt._state import variables as variable_state
 from tf_fusedopt._state.allocator import settle_formats
-from tf_fusedopt._state.layout import COUNTS, Layout, Slot, rows_of
+from tf_fusedopt._state.layout import COUNTS, SQUARE_SUMS, Layout, Slot, rows_of
 from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.state import State, build_state
+from tf_fusedopt._state.table import THE_WEIGHT
 from tf_fusedopt._state.variables import copies_of, path_of
 from tf_fusedopt._step import deferral
 from tf_fusedopt._step.resident import ResidentGradients
@@ -45,8 +48,10 @@ class _Built:
     sparse: set[int] = field(default_factory=set)
     regularizer_paths: dict[int, str] = field(default_factory=dict)
     measures: bool = False
+    skips_alone: bool = False  # Whether a replica leaves out a local update by itself.
     formats_are_open: bool = False  # Until the first step: see `_settle_formats`.
     under_xla: bool = False  # Whether `choices` are those for XLA.
+    end_round: Callable[[], None] | None = None  # Traced at its first use.
     resident: ResidentGradients = field(default_factory=ResidentGradients)
 
 
@@ -54,6 +59,8 @@ class Buildable(Declared):
     _communicator: Communicator
     _state: State
     _built: _Built
+    _follower: following.Follower
+    _skips: Skips
     _assignments: Assignments | None = None  # Once the run has begun.
 
     @tf.autograph.experimental.do_not_convert
@@ -70,6 +77,7 @@ class Buildable(Declared):
         else:
             replica.merge_call(lambda _: self._build(given))
 
+    @_compat.unchecked_numerics()
     def _build(self, given: Sequence[Any]) -> None:
         distinct = {self._key(each): variable_state.checked(each) for each in given}
         variables = list(distinct.values())
@@ -91,11 +99,12 @@ class Buildable(Declared):
             rows += self._more_rows(variables)
             variable_state.require_fixed_shapes(variables, {row.index for row in rows})
             values = self._hyperparameters()
-            rows += [hyperparameters.row_for(values), *self._groups.rows()]
+            rows += [hyperparameters.row_for(values), *self._groups.rows(), SQUARE_SUMS]
             rows += [COUNTS] * (layout.window > 1) + [self._begin_run().row()]
             state = build_state(
                 self.name, layout, self._state.entries, rows, variables, native, self._micro_step
             )
+            self._start_at_weights(state)
             index_of = {key: index for index, key in enumerate(distinct)}
             built = _Built(variables, index_of, choices, list(values))
             built.formats_are_open = any(row.dense_format is not None for row in rows)
@@ -109,8 +118,21 @@ class Buildable(Declared):
         if self.lazy:
             planning.warn_of_regularized(variables)
 
+    def _start_at_weights(self, state: State) -> None:
+        """Our own rules' slots and the anchors get their values in the step that needs them."""
+        for entry in state.entries:
+            row = entry.row
+            if row.on_new_weight is not THE_WEIGHT or row.index is None:
+                continue
+            is_set_now = row.role == "average" or (row.slot and not self._rule().kernel)
+            # A weight that the present trace has created gets its value only afterwards.
+            if is_set_now and state.replicas[0].buffers[row.index].weight.is_initialized():
+                following.restart(entry, state)
+
     def _take_over(self, built: _Built, state: State) -> None:
         self._built, self._state = built, state
+        self._follower.bind(state, built.variables)
+        self._skips.bind([each[SQUARE_SUMS.role] for each in state.replicas], built.variables)
         self._groups.bind(state)
         self._exclusions.bind(state["exclusions"])
         self._begin_run().variable = state[assignments.ROLE]
@@ -177,6 +199,7 @@ class Buildable(Declared):
             *(self.state_dtype, self.master_weights, self.accumulator_dtype),
             exchange=exchange.name,
             own_state=exchange.own_state,
+            own_weights=exchange.own_weights,
             slot_prefix="" if rule.kernel else "slot_",
             sharding=self._sharding() if self.shard_state else None,
         )

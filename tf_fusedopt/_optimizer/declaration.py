@@ -15,6 +15,7 @@ from tf_fusedopt._optimizer.hyperparameters import is_set, is_source
 from tf_fusedopt._state.layout import Slot
 from tf_fusedopt._state.precision import STATE_DTYPES
 from tf_fusedopt._state.table import Row
+from tf_fusedopt._step.constraints import ConstrainSlots
 
 COMMON: arguments.Checks = {**arguments.COMMON, "exchange": exchanges.checked}
 
@@ -110,6 +111,10 @@ class Declared(_compat_saving.CheckpointedOptimizer):
         """For a rule whose slots would pull back a weight that an exchange has moved."""
         copies = [name for run in self._slots() for name, slot in run.items() if slot.holds_weight]
         return ShiftedCopies(tuple(copies)) if copies else None
+
+    def _constrain_slots(self) -> ConstrainSlots | None:
+        """For a rule that takes the weights from a slot, which must then obey their constraints."""
+        return None
 
     def _more_rows(self, variables: Sequence[Any]) -> Sequence[Row]:
         """State that is no slot. A step finds a row with no index in `replica.state[role]`."""

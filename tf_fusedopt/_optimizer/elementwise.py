@@ -102,7 +102,8 @@ def _rules_of(cls: Any) -> dict[str | None, Rule]:
         return {
             k: rule(k, *slots, **cls._RULE_OPTIONS)(cls.formula) for k, slots in kernels.items()
         }
-    return {None: rule(cls.__name__, *cls.slots, kernel=None)(cls.formula)}
+    copies = tuple(name for name, slot in cls.slots.items() if slot.holds_weight)
+    return {None: rule(cls.__name__, *cls.slots, kernel=None, weight_copies=copies)(cls.formula)}
 
 
 def _require_whole(cls: Any) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -14,10 +15,10 @@ import tensorflow as tf
 
 from tf_fusedopt import _compat, _compat_saving
 from tf_fusedopt._compat_saving import Entries, Restoration
-from tf_fusedopt._ops.formats import Format
-from tf_fusedopt._optimizer import assignments
+from tf_fusedopt._optimizer import assignments, open_round
 from tf_fusedopt._optimizer.assignments import Assignments
 from tf_fusedopt._state import checkpoint, loading, weights_file
+from tf_fusedopt._state.following import Follower
 from tf_fusedopt._state.loading import Loading, MismatchError
 from tf_fusedopt._state.saved import Array, Held, SavedState
 from tf_fusedopt._state.variables import assign_copies, value_of
@@ -30,14 +31,13 @@ class Kept(Protocol):
 
     name: str
     built: bool
+    _follower: Follower
 
     def _held(self) -> Held: ...
 
     def _begin_run(self) -> Assignments: ...
 
     def _keeping_assignments(self, load: Callable[[], None]) -> None: ...
-
-    def _weights_were_replaced(self) -> None: ...
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,10 +56,10 @@ class Keeper:
     def __init__(self, optimizer: Kept) -> None:
         self._optimizer = optimizer
         self.model: Callable[[], keras.Model | None] = lambda: None  # Whose `compile` was given it.
+        self.first_epoch: Callable[[], int] = lambda: 0  # Of the `fit` that is training it.
         # The values of the wrappers' own variables. They are used only together with ours.
         self.of_wrappers: dict[Any, Mapping[int, np.ndarray]] = {}
         self._checked: SavedState | None = None
-        self._after_the_weights: SavedState | None = None
         self._waiting: _Waiting | None = None
         self._tree: tuple[Any, checkpoint.Tree] | None = None
 
@@ -83,31 +83,46 @@ class Keeper:
                 f"only if each process saves and loads a file of its own. {loading.ALL_RANKS}.",
                 stacklevel=2,
             )
+        if open_round.lacks_other_processes(saved):
+            warnings.warn(
+                f"Optimizer '{self._optimizer.name}' is inside a round of local updates, and this "
+                "file holds only this process's progress in it. Call `optimizer.synchronize()` on "
+                f"all processes first, or save at the end of an epoch. {loading.ALL_RANKS}.",
+                stacklevel=2,
+            )
         weights_file.write(store, saved)
 
-    def check(self, entries: Entries) -> None:
-        """Before Keras loads the first weight. `end_load` must follow."""
-        self._checked = weights_file.read(entries, _compat_saving.model_in_file())
-
-    def end_load(self) -> None:
-        saved, self._checked, self._after_the_weights = self._after_the_weights, None, None
-        if saved:
-            self.load_now(saved)
+    @contextlib.contextmanager
+    def loading(self, store: Any) -> Iterator[None]:
+        """Checks its state at once, and loads it at the end, when the weights have their values."""
+        saved = weights_file.read(Entries(store), _compat_saving.model_in_file())
+        self._check_assignments(saved)
+        self._checked = saved
+        try:
+            yield
+        finally:
+            self._checked = None
+        self._load(saved)
 
     def load(self, store: Any) -> None:
-        saved = self._checked or weights_file.read(Entries(store), _compat_saving.model_in_file())
+        if self._checked is None:
+            self._load(weights_file.read(Entries(store), _compat_saving.model_in_file()))
+
+    def _check_assignments(self, saved: SavedState) -> None:
+        # Another rule may have other limits for an argument of that name.
+        is_ours = saved.header and saved.header.rule == self._optimizer._held().header.rule
+        if is_ours and (table := saved.arrays.get(assignments.ROLE)):
+            self._optimizer._begin_run().values_in(table.read())
+
+    def _load(self, saved: SavedState) -> None:
         self._drop_waiting()
         held = self._optimizer._held()
         if conflict := saved.header and saved.header.conflict_with(held.header):
             self._refuse(conflict)
-        elif not self._optimizer.built:
-            if saved.arrays:
-                self._wait(saved.in_memory())
-        elif self._checked and _converts_remainders(saved, held):
-            # That takes the weights, and Keras may load some of them after the optimizer.
-            self._after_the_weights = saved.in_memory()
-        else:
+        elif self._optimizer.built:
             self.load_now(saved)
+        elif saved.arrays:
+            self._wait(saved.in_memory())
 
     def load_now(self, saved: SavedState) -> None:
         try:
@@ -121,6 +136,7 @@ class Keeper:
 
         def check() -> tuple[SavedState, Loading | None]:
             saved, held = checkpoint.read(restoration, self.model), self._optimizer._held()
+            self._check_assignments(saved)
             self._drop_waiting()
             earlier_head.extend(map(value_of, held.head))  # TensorFlow restores these itself.
             if conflict := saved.header and saved.header.conflict_with(held.header):
@@ -145,7 +161,7 @@ class Keeper:
         if (waiting := self._waiting) is None or waiting.resumes:
             return
         if resumes is None:
-            resumes = (fit := _compat.running_fit()) is not None and fit.first_epoch > 0
+            resumes = self.first_epoch() > 0
         with tf.init_scope():
             if resumes:
                 waiting.resumes = True
@@ -257,6 +273,7 @@ class Keeper:
         except MismatchError as mismatch:
             raise _unfit(str(mismatch)) from None
 
+    @_compat.unchecked_numerics()
     def _run(
         self, plan: Loading, saved: SavedState, restoration: Restoration | None = None
     ) -> None:
@@ -266,6 +283,8 @@ class Keeper:
                 restoration, dict(zip(plan.indices, held.trained, strict=False))
             )
         plan.run()
+        open_round.restore_weights(saved, held, plan.indices)
+        self._optimizer._follower.forget()
         self._load_wrappers()
         self.forget()
         if restoration:
@@ -298,7 +317,6 @@ class Keeper:
 
     def _refuse(self, reason: str) -> None:
         self.forget()
-        self._optimizer._weights_were_replaced()
         warnings.warn(
             f"Skipping the saved state of optimizer '{self._optimizer.name}': {reason}.",
             stacklevel=2,
@@ -316,15 +334,6 @@ def _unfit(reason: str) -> ValueError:
         f"The checkpoint's optimizer state does not fit: {reason}. To start afresh, restore the "
         "model before `compile`, and leave the optimizer out of the checkpoint."
     )
-
-
-def _converts_remainders(saved: SavedState, held: Held) -> bool:
-    def remainders(state: SavedState) -> set[str]:
-        return {key for key in state.arrays if state.format_of(key) is Format.REMAINDER}
-
-    if not (saved.header and (before := remainders(saved))):
-        return False
-    return before != remainders(held.saved()) or saved.header.sharding != held.header.sharding
 
 
 def _cautions(saved: SavedState, held: Held, is_checkpoint: bool) -> list[str]:

@@ -9,8 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _compat, _compat_saving, _keras_2
-from tf_fusedopt._distribution import agreement, world
-from tf_fusedopt._distribution.loss_scaling import finite_everywhere
+from tf_fusedopt._distribution import agreement
 from tf_fusedopt._distribution.optimizers import communicator_of, fused_in
 from tf_fusedopt._optimizer import arguments, wrappers
 from tf_fusedopt._optimizer.base import FusedOptimizer
@@ -22,6 +21,7 @@ from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 _PASSED_ON = frozenset(
     {"exclude_from_layer_adaptation", "add_group", "groups", "summary", "synchronize"}
     | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
+    | {"optimizers"}  # Keras's callbacks know a `MultiOptimizer` by it.
 )
 
 
@@ -49,7 +49,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         **legacy: What Keras's class takes from older configs, such as `dynamic=True`.
     """
 
-    _awaits_scaled_loss = False
+    _is_unasked = _awaits_scaled_loss = False
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         """One that the user did not ask for, and whose custom step may not know of it."""
         with _compat.in_strategy_of(inner):
             wrapper = cls(inner, name="loss_scale_optimizer")
-        wrapper._awaits_scaled_loss = True
+        wrapper._is_unasked = wrapper._awaits_scaled_loss = True
         return wrapper
 
     @classmethod
@@ -107,6 +107,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 ours.step_counter.assign(given.step_counter)
             if inner.built:
                 ours.build(_compat.trained_variables(inner))
+        ours._is_unasked = ours._awaits_scaled_loss = getattr(given, "_is_unasked", False)
         return ours
 
     def __str__(self) -> str:
@@ -199,11 +200,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return self.iterations
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
-        # Keras asks the first replica only, and takes it that the others agree.
-        communicator = communicator_of(self) or world.communicator_under(
-            tf.distribute.get_strategy()
-        )
-        return finite_everywhere(communicator, super().check_finite(grads))
+        return wrappers.check_finite(self, grads)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         # Keras's leaves out the inner optimizer's, which `variables` lists.
@@ -219,7 +216,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         wrappers.load(self, store)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "min_scale": self.min_scale}
+        config = {**super().get_config(), "min_scale": self.min_scale}
+        if self._is_unasked:
+            config["automatic"] = True
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> LossScaleOptimizer:
+        config = dict(config)
+        is_unasked = config.pop("automatic", False)
+        wrapper = super().from_config(config, custom_objects)
+        wrapper._is_unasked = wrapper._awaits_scaled_loss = is_unasked
+        return wrapper
 
 
 @functools.cache

@@ -14,6 +14,10 @@ from tf_fusedopt._optimizer.stepping import Stepping
 from tf_fusedopt._state import variables as variable_state
 
 
+class ScheduledRateError(ValueError, TypeError):
+    """Keras's optimizers raise a `TypeError` for it."""
+
+
 class Reassignable(Stepping):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._check_of(name) is None:
@@ -63,6 +67,14 @@ class Reassignable(Stepping):
         if not tf.is_tensor(value):
             value = arguments.learning_rate(value)
         old = self._rate_source
+        if isinstance(old, keras.optimizers.schedules.LearningRateSchedule) and not callable(value):
+            raise ScheduledRateError(
+                f"`learning_rate` cannot change to {value!r}, as it follows a "
+                f"{type(old).__name__}. `ReduceLROnPlateau` and `LearningRateScheduler` need an "
+                "optimizer whose rate is a number. To scale a schedule, call `group = "
+                "optimizer.add_group(model.trainable_weights)` before training, and assign "
+                "`group.learning_rate_scale` from a callback."
+            )
         if (
             self.built
             and self._built.traced

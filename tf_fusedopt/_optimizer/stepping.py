@@ -8,18 +8,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _interrupts
 from tf_fusedopt._distribution import agreement
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.exchange import rules
 from tf_fusedopt._distribution.exchange.protocol import run_step
+from tf_fusedopt._distribution.exchange.rounds import ROUND
 from tf_fusedopt._graph import early
-from tf_fusedopt._ops.interface import Hyperparameters, Settings, Source
+from tf_fusedopt._ops.interface import Clip, Hyperparameters, Settings, Source
 from tf_fusedopt._ops.selection import Choice
 from tf_fusedopt._optimizer import hyperparameters, planning, summary
 from tf_fusedopt._optimizer.building import Buildable
 from tf_fusedopt._state.state import ReplicaState
-from tf_fusedopt._state.variables import path_of
+from tf_fusedopt._state.variables import path_of, value_of
 from tf_fusedopt._step import counts, deferral
 from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.intake import for_another_graph, take_gradients
@@ -53,6 +54,7 @@ class Stepping(Buildable):
     def _takes_count(self) -> bool:
         return bool(self.gradient_accumulation_steps) and self.accumulation_reduction == "mean"
 
+    @_compat.unchecked_numerics()
     def _apply(
         self,
         grads: Sequence[Any],
@@ -66,6 +68,7 @@ class Stepping(Buildable):
         communicator.require_context()
         count = counts.offered_to(self, count)
         self._keeper.settle()
+        self._follower.follow()
         given = list(zip(indices := self._indices_for(grads, variables), grads, strict=True))
         for selector in self._selectors():
             selector.warn_of_lost()
@@ -92,8 +95,11 @@ class Stepping(Buildable):
         built.sparse.update(g.index for g in request.gradients if g.source == Source.SPARSE)
         built.regularizer_paths |= summary.regularizer_paths(request.gradients, built.variables)
         built.measures = plan.settings.measures
+        built.skips_alone = exchange.own_weights and not plan.may_overflow
         step = functools.partial(run_step, plan, exchange, communicator, self._state.replicas)
-        communicator.merge_call(step, request)
+        with _interrupts.deferred():
+            # A strategy runs it on another thread.
+            communicator.merge_call(_compat.unchecked_numerics()(step), request)
 
     def _request(self, plan: Plan, given: Sequence[tuple[int, Any]], count: Any) -> Request:
         built, state = self._built, self._state.replicas[self._communicator.position()]
@@ -122,18 +128,31 @@ class Stepping(Buildable):
 
         Call it on every rank or worker. Between rounds, and with another exchange, it does nothing.
         """
-        if not (self.built and (exchange := self._exchange()).own_weights):
+        if not (self.built and self._exchange().own_weights):
             return
+        built = self._built
         if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
             replica.merge_call(lambda _: self.synchronize())
-            return
+        elif not tf.executing_eagerly():
+            self._end_round()
+        elif value_of(self._state[ROUND]) > 0:
+            self._follower.follow()
+            # As one op, the round ends whole or not at all. Only once a step is traced can the
+            # arguments no longer change in a way that a trace would miss.
+            if built.traced and built.end_round is None:
+                built.end_round = tf.function(self._end_round, autograph=False)
+            with _interrupts.deferred():
+                (built.end_round or self._end_round)()
+
+    @_compat.unchecked_numerics()
+    def _end_round(self) -> None:
         plan = self._plan(self._communicator, loss_scale=None)
         with _compat.in_strategy_of(self):
             replicas = [
                 Replica(plan, state, Request([], *self._numbers(state), []))
                 for state in self._state.replicas
             ]
-            exchange.synchronize(self._communicator, replicas)
+            self._exchange().synchronize(self._communicator, replicas)
 
     def _all_choices(self) -> list[tuple[Choice, Choice]]:
         """For each variable: what runs its rule, and what runs the exchange's own kernels."""
@@ -171,7 +190,8 @@ class Stepping(Buildable):
         is_scaled = bool(loss_scale or self.loss_scale_factor or self._is_scaled_by_keras)
         may_overflow = is_scaled or bool(skip_nonfinite)
         if skip_nonfinite is None:
-            skip_nonfinite = communicator.size > 1 or is_scaled or layout.own_state
+            has_norm = planning.clip_of(self, self._once_set) == Clip.GLOBAL_NORM
+            skip_nonfinite = communicator.size > 1 or is_scaled or layout.own_state or has_norm
         settings = self._settings(skip_nonfinite)
         built = self._built
         plans = planning.plan_variables(
@@ -184,7 +204,15 @@ class Stepping(Buildable):
             divisor *= settings.window
         if communicator.averages:
             divisor *= communicator.size
-        return Plan(settings, plans, divisor, loss_scale, built.sparse, may_overflow)
+        return Plan(
+            settings,
+            plans,
+            divisor,
+            loss_scale,
+            built.sparse,
+            may_overflow,
+            self._constrain_slots(),
+        )
 
     def _settings(self, skip_nonfinite: bool) -> Settings:
         window, frequency = self.gradient_accumulation_steps, self.ema_overwrite_frequency

@@ -10,8 +10,10 @@ from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._ops.interface import Buffers
 from tf_fusedopt._ops.views import Span, View
 from tf_fusedopt._state.state import ReplicaState, State
+from tf_fusedopt._step.constraints import Constraint, constrained
 
 Gather = Callable[[Sequence[tf.Tensor]], tf.Tensor]  # Joins all replicas' pieces, given ours.
+Constraints = Sequence[Constraint | None]  # One for each variable.
 
 
 def z_of(slots: Mapping[str, tf.Tensor], weight: tf.Tensor) -> tf.Tensor:
@@ -30,22 +32,25 @@ def share_z(state: State, communicator: Communicator) -> None:
                 own.slots["momentum"].assign(y + total / communicator.size, read_value=False)
 
 
-def to_average(state: State, beta_1: float, gather: Gather, keeps: bool) -> None:
+def to_average(
+    state: State, beta_1: float, gather: Gather, constraints: Constraints, keeps: bool
+) -> None:
     state.training_weights.clear()
     for index, replica, y, slots in _whole(state, gather):
         if keeps:
             state.training_weights.setdefault(index, y.numpy())
-        _write(replica, index, _average(y, slots, beta_1))
+        dtype = replica.buffers[index].weight.dtype
+        _write(replica, index, constrained(_average(y, slots, beta_1), dtype, constraints[index]))
 
 
-def to_training(state: State, beta_1: float, gather: Gather) -> None:
+def to_training(state: State, beta_1: float, gather: Gather, constraints: Constraints) -> None:
     for index, replica, x, slots in _whole(state, gather):
-        y = x + (z_of(slots, x) - x) * (1 - beta_1)
+        dtype, constraint = replica.buffers[index].weight.dtype, constraints[index]
+        y = constrained(x + (z_of(slots, x) - x) * (1 - beta_1), dtype, constraint)
         if (kept := state.training_weights.get(index)) is not None and beta_1:
             # The way there and back rounds. Something else may have assigned the weight meanwhile.
-            dtype = replica.buffers[index].weight.dtype
-            same = tf.cast(_average(tf.constant(kept), slots, beta_1), dtype) == tf.cast(x, dtype)
-            y = tf.where(same, kept, y)
+            expected = constrained(_average(tf.constant(kept), slots, beta_1), dtype, constraint)
+            y = tf.where(tf.cast(expected, dtype) == tf.cast(x, dtype), kept, y)
         _write(replica, index, y)
     state.training_weights.clear()
 

@@ -1,22 +1,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _interrupts
 from tf_fusedopt._distribution.exchange.rounds import ROUND
+from tf_fusedopt._ops.interface import Step
 from tf_fusedopt._ops.rule import Update
 from tf_fusedopt._ops.scalar import Scalar
+from tf_fusedopt._ops.views import View
 from tf_fusedopt._optimizer import arguments, hyperparameters
 from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer
 from tf_fusedopt._optimizer.public import serializable
 from tf_fusedopt._rules import averaging
-from tf_fusedopt._state import loading
 from tf_fusedopt._state.layout import Slot
 from tf_fusedopt._state.table import Row, Saved
-from tf_fusedopt._state.variables import assign_copies, value_of
+from tf_fusedopt._state.variables import assign_copies, path_of, value_of
+from tf_fusedopt._step.constraints import ConstrainSlots, Constraint, constrained
 
 
 def _warmed(rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor) -> tf.Tensor:
@@ -33,6 +36,17 @@ def _share(values: Any, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     return 1 / tf.where(values["mean_count"] > 0, values["mean_count"] * fading + 1, number)
 
 
+def _constrain_z(step: Step, view: View, constraint: Constraint) -> tf.Tensor:
+    """So x is a mean of points that obey it. y follows as if z had stepped to there."""
+    buffers, values = view.buffers, step.hyperparameters
+    z = view.read(buffers.slots["momentum"])
+    allowed = constrained(z, buffers.weight.dtype, constraint)
+    part_of_z = tf.cast(1 - values["beta_1"] * (1 - values["share"]), z.dtype)
+    view.write(buffers.slots["momentum"], allowed)
+    return (allowed - z) * part_of_z
+
+
+_EMPTY_MEAN = 1e-30  # A count of 0 stands for Keras's state, which has none.
 _SCALARS = {
     "peak_rate": lambda values, _: values["next_peak"],
     "mean_count": lambda values, _: 1 / values["share"],
@@ -108,8 +122,20 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
         return y + ((z - y) * share - delta * (1 - beta_1 + beta_1 * share))
 
     def _more_rows(self, variables: Sequence[Any]) -> Sequence[Row]:
-        options: dict[str, Any] = {"saved": Saved.LISTED, "is_optional": True}
-        return [Row(name, None, (), tf.float64, **options) for name in _SCALARS]
+        constrained = [each for each in variables if each.constraint is not None]
+        if constrained and self.shard_state:
+            raise ValueError(
+                f"{type(self).__name__} cannot take `shard_state=True` with the constraint of "
+                f"'{path_of(constrained[0])}', as it constrains the whole of z too."
+            )
+        rows = {
+            n: Row(n, None, (), tf.float64, saved=Saved.LISTED, is_optional=True) for n in _SCALARS
+        }
+        rows["mean_count"] = replace(rows["mean_count"], on_new_weight=_EMPTY_MEAN)
+        return list(rows.values())
+
+    def _constrain_slots(self) -> ConstrainSlots:
+        return _constrain_z
 
     def eval(self) -> None:
         """Puts the average x in the weights. Call it on every rank if the state is sharded, or the
@@ -121,8 +147,10 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
     def train(self) -> None:
         """Puts y back in the weights. A step does so too, but its gradient is then that at x."""
         if self._is_averaged():
-            averaging.to_training(self._state, self._present_beta(), self._gather)
-            assign_copies(self._state["averaged"], 0)
+            with _interrupts.deferred(), self._follower.own_change():
+                beta_1 = self._present_beta()
+                averaging.to_training(self._state, beta_1, self._gather, self._constraints())
+                assign_copies(self._state["averaged"], 0)
 
     def synchronize(self) -> None:
         has_rounds = self.built and self._exchange().own_weights
@@ -147,17 +175,16 @@ class FusedScheduleFreeAdamW(ElementwiseOptimizer):
             return False
         # At 0 the weights are z, and nothing holds x.
         if beta_1 := self._present_beta():
-            if self._exchange().own_weights and not keeps:
-                with _compat.in_strategy_of(self):
-                    averaging.share_z(self._state, self._communicator)
-            averaging.to_average(self._state, beta_1, self._gather, keeps)
-            assign_copies(self._state["averaged"], 1)
+            with _interrupts.deferred(), self._follower.own_change():
+                if self._exchange().own_weights and not keeps:
+                    with _compat.in_strategy_of(self):
+                        averaging.share_z(self._state, self._communicator)
+                averaging.to_average(self._state, beta_1, self._gather, self._constraints(), keeps)
+                assign_copies(self._state["averaged"], 1)
         return bool(beta_1)
 
-    def _weights_were_replaced(self) -> None:
-        # z belongs to the earlier ones, and would pull them back.
-        if self.built:
-            loading.start_afresh(self._held())
+    def _constraints(self) -> list[Constraint | None]:
+        return [each.constraint for each in self._built.variables]
 
     def _is_averaged(self) -> bool:
         return self.built and bool(value_of(self._state["averaged"]))

@@ -17,7 +17,7 @@ from tf_fusedopt._state.contents import checked_arrays
 from tf_fusedopt._state.header import Header
 from tf_fusedopt._state.saved import GONE, Array, Held, SavedState, owners_within
 from tf_fusedopt._state.table import Saved
-from tf_fusedopt._state.variables import backing
+from tf_fusedopt._state.variables import backing, copies_of
 
 _HEADER = "header"
 Describe = Callable[[], Header | None]
@@ -49,7 +49,9 @@ class Tree:
     def of_held(cls, held: Held, describe: Describe) -> Tree:
         def leaf(variable: Any) -> Any:
             own = backing(variable)
-            return Leaf(lambda: as_stored(own).stored) if as_stored(own).format else variable
+            # Our own scalars and tables may mark with NaN, which a `Leaf` reads unchecked.
+            is_plain = isinstance(variable, keras.Variable) and not as_stored(own).format
+            return variable if is_plain else Leaf(lambda: as_stored(copies_of(own)[0]).stored)
 
         variables = held.variables(Saved.IN_CHECKPOINT)
         return cls({key: leaf(each) for key, each in variables.items()}, describe)

@@ -137,8 +137,12 @@ class Header:
         return is_partial and not is_own and not self.lacks_other_workers(current)
 
 
+class DamagedError(ValueError, OSError):
+    """`BackupAndRestore` takes its second copy after an `OSError`."""
+
+
 def damaged(how: str) -> ValueError:
-    return ValueError(f"The optimizer's saved state is damaged: {how}.")
+    return DamagedError(f"The optimizer's saved state is damaged: {how}.")
 
 
 def require_known_version(version: int) -> None:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_fusedopt._ops.formats import Format
 from tf_fusedopt._state import precision
 from tf_fusedopt._state.shards import Sharding
-from tf_fusedopt._state.table import Merge, Placement, Row, Saved
+from tf_fusedopt._state.table import THE_WEIGHT, Merge, Placement, Row, Saved
 from tf_fusedopt._state.variables import is_overwritten
 
 ACCUMULATOR = "gradient_accumulator"
@@ -24,6 +24,10 @@ COUNTS = Row(
     is_optional=True,
 )
 SPANS = Row("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
+# The sum of all squared norms so far. See `_ops/nonfinite.py`.
+SQUARE_SUMS = Row(
+    "square_sums", None, (), tf.float64, placement=Placement.REPLICA, saved=Saved.NEVER
+)
 # They exist before the build.
 STATISTICS = (
     Row("skipped_steps", None, (), tf.int64),
@@ -42,8 +46,8 @@ class Slot:
         narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
         holds_rate: Whether it is a sum of steps with the rate in them, which Horovod's
             `momentum_correction` then scales along with the rate.
-        holds_weight: Whether it is a point among the weights, such as a slow copy, which an
-            exchange of `LocalUpdates` then moves along with the weight.
+        holds_weight: Whether it is a point among the weights, such as a slow copy. It then starts
+            at the weight, starts again when that is replaced, and moves with it in an exchange.
     """
 
     __module__ = "tf_fusedopt"
@@ -87,6 +91,7 @@ class Layout:
     accumulator_dtype: str = "float32"
     exchange: str = ""
     own_state: bool = False  # Whether that lets slots or residuals differ between replicas.
+    own_weights: bool = False  # Whether it lets the weights differ too.
     slot_prefix: str = ""  # Keeps the roles of a user's slots apart from ours.
     sharding: Sharding | None = None  # Of the slots and the masters.
 
@@ -104,7 +109,10 @@ def rows_of(
     """The positional ones come in Keras's order. `sends` is whether there is an exchange."""
     trained = {i: each for i, each in enumerate(variables) if not is_overwritten(each)}
     if layout.use_ema:
-        yield from (Row("average", i, saved=Saved.BY_POSITION, in_arena=True) for i in trained)
+        for index in trained:
+            yield Row(
+                "average", index, saved=Saved.BY_POSITION, in_arena=True, on_new_weight=THE_WEIGHT
+            )
     if layout.window > 1:
         yield from _window_rows(layout, variables, sends)
     yield from _slot_rows(layout, variables, state_dtypes)
@@ -119,6 +127,8 @@ def rows_of(
                 saved=Saved.LISTED,
                 in_arena=True,
                 format=format,
+                # Unlike a whole master, a remainder cannot tell that it is stale.
+                on_new_weight=0 if format is Format.REMAINDER else None,
             )
 
     # Read only in the middle of a window. True is right for state that Keras saved there.
@@ -165,6 +175,7 @@ def _slot_rows(
                         ),
                         saved=Saved.BY_POSITION,
                         slot=name,
+                        on_new_weight=THE_WEIGHT if slot.holds_weight else None,
                         in_arena=True,
                     )
                     format = precision.slot_format(state_dtype, slot.signed, variable)

@@ -60,7 +60,12 @@ class State:
     @property
     def named(self) -> dict[str, tf.Variable]:
         """What a weights file holds beside the positional state."""
-        return self.by_name(Saved.BY_POSITION, Saved.BY_NAME, Saved.LISTED, Saved.IN_TREE)
+        named = self.by_name(Saved.BY_POSITION, Saved.BY_NAME, Saved.LISTED, Saved.IN_TREE)
+        for replica in self.replicas[1:] if self.layout.own_weights else ():
+            # The model saves only the first replica's.
+            for index, buffers in enumerate(replica.buffers):
+                named[own_weight_key(index, replica.position)] = buffers.weight
+        return named
 
     def by_name(self, *kinds: Saved) -> dict[str, tf.Variable]:
         chosen = (each.named() for each in self.entries if each.row.saved in kinds)
@@ -82,6 +87,10 @@ class State:
         """One for each variable, as a stock optimizer lists them."""
         found = {each.row.index: each.positional for each in self.entries if each.row.role == role}
         return [found.get(index) for index in range(len(self.replicas[0].buffers))]
+
+
+def own_weight_key(index: int, position: int) -> str:
+    return f"weight_{index}_replica_{position}"
 
 
 def build_state(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, Literal
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_fusedopt._ops.formats import Format
 
 Span = tuple[int, int]  # Where a piece begins and ends in its flattened variable.
+THE_WEIGHT: Final = "the weight"
 
 
 class Placement(enum.Enum):
@@ -62,6 +63,8 @@ class Row:
     # If it is `DIVERGING`: the role of the flags that tell for which variables it has diverged.
     diverged: str | None = None
     is_held_back: bool = False  # Whether it holds steps that its replica has yet to send.
+    # If it holds a weight: where it starts again when that is replaced. See following.py.
+    on_new_weight: float | Literal["the weight"] | None = None
     per_variable: bool = False  # Whether its first axis begins with an entry for each variable.
     is_optional: bool = False  # Whether a list or a checkpoint of all ranks may lack it.
     # For a row in which the script has a say: takes a saved value, in the place of an assignment.

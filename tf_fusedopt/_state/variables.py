@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._ops.narrow import MirroredNarrow
 
 
@@ -33,6 +34,7 @@ def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
     return variable.copies if isinstance(variable, MirroredNarrow) else (variable,)
 
 
+@_compat.unchecked_numerics()
 def value_of(variable: Any) -> np.ndarray:
     """The first replica's, also while a function is being traced."""
     with tf.init_scope():
@@ -82,6 +84,7 @@ def require_mirrored(variables: Sequence[Any], strategy: tf.distribute.Strategy)
             )
 
 
+@_compat.unchecked_numerics()
 def assign_copies(variable: Any, value: Any) -> None:
     """Unlike `assign` on a distributed variable, this works in any context."""
     for copy in copies_of(variable):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._ops.interface import Step
 
 
@@ -75,6 +76,7 @@ def _key(optimizer: Any) -> tuple[int, int]:
         return id(optimizer), int(context.replica_id_in_sync_group) if context else 0
 
 
+@_compat.unchecked_numerics()
 def checked(given: Any) -> tf.Tensor:
     """As float64. A traced one that turns out negative gives NaN, as XLA drops assertions."""
     is_number = tf.is_tensor(given) or np.asarray(given).dtype.kind in "iuf"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_fusedopt import _compat
 from tf_fusedopt._state.variables import backing
 
 
@@ -78,7 +79,7 @@ class Deferral:
         # Ahead of an `apply`, its turn would differ from that in a process without XLA.
         if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
             return total(operand)
-        with self.graph.outer_graph.as_default():
+        with self.graph.outer_graph.as_default(), _compat.unchecked_numerics():
             stand_in = tf.constant(math.nan, operand.dtype, operand.shape)
         self.sums.append(Sum(total, operand, stand_in))
         return stand_in

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-
-import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Settings
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._ops.selection import NATIVE, OVERWRITE, Choice
+from tf_fusedopt._step.constraints import ConstrainSlots, Constraint
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 
 
@@ -21,7 +20,7 @@ class VariablePlan:
     decayed: bool = False  # By `weight_decay`, unless excluded.
     regularized: bool = False  # By the optimizer's `regularizer`, unless excluded.
     lazy: bool = False  # If its gradient is sparse.
-    constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
+    constraint: Constraint | None = None
 
     @property
     def overwritten(self) -> bool:
@@ -40,6 +39,7 @@ class Plan:
     loss_scale: DynamicLossScale | None
     sparse: Collection[int]  # The variables that have had a sparse gradient, on any replica.
     may_overflow: bool  # Whether that is expected, as with a loss scale.
+    constrain_slots: ConstrainSlots | None = None
 
     def of_exchange(self) -> Plan:
         """For the calls that an exchange makes with rules of its own."""

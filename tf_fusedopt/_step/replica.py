@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import tensorflow as tf
 
 from tf_fusedopt._ops.interface import Gradient, Hyperparameters, Source, Step, after, both
-from tf_fusedopt._ops.narrow import Remainder
 from tf_fusedopt._ops.views import View
-from tf_fusedopt._state.layout import COUNTS
+from tf_fusedopt._state.layout import COUNTS, SQUARE_SUMS
 from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._step import calls, counts
+from tf_fusedopt._step.constraints import amend_update, constrain
 from tf_fusedopt._step.plan import Plan
 
 
@@ -128,6 +128,8 @@ class Replica:
     ) -> None:
         """Applies the constraints, and counts the step: with `always_counts` also a skipped one."""
         with tf.device(self.state.device):
+            updated = list(updated)
+            self._constrain_slots(step, updated, square_sum)
             self.constrain(step, updated, square_sum)
             with tf.control_dependencies([square_sum]):
                 counted = square_sum
@@ -135,13 +137,33 @@ class Replica:
                     counted = tf.where(tf.math.is_finite(square_sum), square_sum, 0)
                 self._advance_scalars(counted)
                 self._record_norm(square_sum)
+                self.record(square_sum)
                 self._count(counted)
 
     def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
+        """Those weights that this step has changed, by an update or by their average."""
+        present, frequency = {each.index for each in updated}, step.settings.ema_overwrite_frequency
+        for index, variable in enumerate(self.plan.variables):
+            if variable.constraint is None:
+                continue
+            buffers = self.state.buffers[index]
+            changed = step.is_active(index) if index in present else tf.constant(False)
+            if changed is not None and frequency and buffers.average is not None:
+                changed |= tf.equal(step.update_number() % frequency, 0)
+            elif index not in present:
+                continue
+            constrain(View(buffers, both(step.applies(square_sum), changed)), variable.constraint)
+
+    def _constrain_slots(
+        self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor
+    ) -> None:
+        if (constrain_slots := self.plan.constrain_slots) is None:
+            return
         for index in dict.fromkeys(gradient.index for gradient in updated):
             if (constraint := self.plan.variables[index].constraint) is not None:
                 gate = both(step.applies(square_sum), step.is_active(index))
-                _constrain(View(self.state.buffers[index], gate), constraint)
+                view = View(self.state.buffers[index], gate)
+                amend_update(step, index, view, constrain_slots(step, view, constraint))
 
     def _advance_scalars(self, square_sum: tf.Tensor) -> None:
         step = self.step
@@ -161,24 +183,23 @@ class Replica:
 
     def _count(self, square_sum: tf.Tensor) -> None:
         state, settings, closes = self.state, self.step.settings, self.step.closes_window()
-        # An update that fails must not be counted.
-        one = after(square_sum, tf.constant(1, tf.int64))
         if not settings.skip_nonfinite:
+            # An update that fails must not be counted.
+            one = after(square_sum, tf.constant(1, tf.int64))
             state["micro_step"].assign_add(one, read_value=False)
             return
-        skipped = ~tf.math.is_finite(square_sum)
-        skips = tf.cast(skipped, tf.int64)
-        # A skipped window goes back to its start.
-        state["micro_step"].assign_add(one - skips * settings.window, read_value=False)
-        state["skipped_steps"].assign_add(skips, read_value=False)
+        is_finite = tf.math.is_finite(square_sum)
+
+        def count(name: str, if_finite: int, if_skipped: int) -> None:
+            numbers = (tf.constant(each, tf.int64) for each in (if_finite, if_skipped))
+            state[name].assign_add(tf.where(is_finite, *numbers), read_value=False)
+
+        count("micro_step", 1, 1 - settings.window)  # A skipped window goes back to its start.
+        count("skipped_steps", 0, 1)
         if self.plan.loss_scale is not None:
-            self.plan.loss_scale.adjust(state.position, closes, skipped)
+            self.plan.loss_scale.adjust(state.position, closes, ~is_finite)
 
-
-def _constrain(view: View, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:
-    weight, master = view.buffers.weight, view.buffers.master
-    before = weight.read_value()
-    value = tf.cast(constraint(before), weight.dtype)
-    if isinstance(master, Remainder):  # Unlike a whole master, it cannot tell that it is stale.
-        view.write(master.stored, tf.zeros([], tf.int16), tf.not_equal(value, before))
-    view.write(weight, value)
+    def record(self, square_sum: tf.Tensor) -> None:
+        """Keeps the name of a gradient that was not finite, for `fit` to report."""
+        if self.step.settings.skip_nonfinite:
+            self.state[SQUARE_SUMS.role].assign_add(square_sum, read_value=False)

@@ -88,6 +88,7 @@ def broadcast_global_variables(root_rank: int) -> NoReturn:
     )
 
 
+@_compat.unchecked_numerics()
 def broadcast_state(
     variables: Sequence[tf.Variable],
     optimizers: Sequence[keras.optimizers.Optimizer],

@@ -123,6 +123,8 @@ class Inventory:
 def _fits(subject: str, saved: str | None, now: str | None) -> bool:
     if saved == now or _OPTIONAL.search(subject):
         return True
+    if saved is None and "_gradient_residual_" in subject:  # Nothing was held back yet.
+        return True
     if saved is None or now is None or not re.search(r"optimizer_\d+$", subject):
         return False
     # An optimizer's state takes any dtype, and is cut anew.

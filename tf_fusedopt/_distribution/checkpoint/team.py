@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from tf_fusedopt import _keras_2
+from tf_fusedopt import _compat, _keras_2
 from tf_fusedopt._distribution import held
 from tf_fusedopt._distribution.checkpoint import files
 from tf_fusedopt._distribution.checkpoint import model as saved_model
@@ -29,6 +29,7 @@ class _Team:
         self.share, first = self.communicator.share, self.communicator.rank
         self.ranks = range(first, first + self.communicator.local_replicas)
 
+    @_compat.unchecked_numerics()
     def each(self, action: Callable[[], Result]) -> Result:
         try:
             result, report = action(), None

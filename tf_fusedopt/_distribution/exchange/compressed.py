@@ -24,7 +24,7 @@ from tf_fusedopt._distribution.exchange.reduction import (
 )
 from tf_fusedopt._distribution.exchange.rules import heavy_ball
 from tf_fusedopt._distribution.lockstep import Check
-from tf_fusedopt._ops import portable
+from tf_fusedopt._ops import nonfinite, portable
 from tf_fusedopt._ops.interface import Buffers, Clip, Gradient, Source
 from tf_fusedopt._state.layout import flags
 from tf_fusedopt._state.table import Merge, Placement, Row
@@ -160,10 +160,8 @@ class _Part:
         state = self._replica.state
         with tf.device(state.device), tf.control_dependencies(reduced.checks):
             self._step = step_after(self._replica, reduced)
-            is_finite, nan = (
-                tf.equal(reduced.extras["overflows"], 0),
-                tf.constant(math.nan, tf.float64),
-            )
+            is_finite = tf.equal(reduced.extras["overflows"], 0)
+            nan = nonfinite.nan_after(self._own_sum)
             mean_norm = tf.minimum(reduced.extras["norm"], tf.float32.max)
             self._agreed_sum = tf.where(is_finite, tf.cast(mean_norm, tf.float64) ** 2, nan)
             own_sum = tf.where(is_finite, self._own_sum, nan)

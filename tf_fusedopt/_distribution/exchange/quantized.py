@@ -29,7 +29,7 @@ from tf_fusedopt._distribution.exchange.reduction import (
     sender_of,
     step_after,
 )
-from tf_fusedopt._ops import native, packed, portable_pieces
+from tf_fusedopt._ops import native, nonfinite, packed, portable_pieces
 from tf_fusedopt._ops.interface import Buffers, Clip, Gradient, Operand, Source, Step
 from tf_fusedopt._ops.views import compute_dtype
 from tf_fusedopt._state import shards
@@ -177,6 +177,7 @@ class _Part:
     def _measured(self) -> dict[str, tf.Tensor]:
         """Whether its gradient overflows, and its share of the mean square of norm over limit."""
         step, extras = self._replica.step, {}
+        self._nan = tf.constant(math.nan, tf.float64)
         is_clipped = step.settings.clip != Clip.NONE and bool(self._residuals)
         if not (is_clipped or step.settings.skip_nonfinite):
             return {}
@@ -189,6 +190,7 @@ class _Part:
         else:
             squares = total = self._square_sum(scaled, self._gradients)
         if step.settings.skip_nonfinite:
+            self._nan = nonfinite.nan_after(total)
             # Not `~(a < b)`, which Grappler turns into `a >= b`. A NaN would pass that.
             extras["overflows"] = tf.where(total < _MAX_SQUARE_SUM, 0.0, 1.0)
         if is_clipped:
@@ -222,7 +224,7 @@ class _Part:
         self._reduced, self._step = reduced, step_after(self._replica, reduced)
         with tf.device(self.device), tf.control_dependencies(self._checks):
             is_finite = tf.equal(reduced.extras.get("overflows", 0), 0)
-            self._zero_or_nan = tf.where(is_finite, tf.constant(0, tf.float64), math.nan)
+            self._zero_or_nan = tf.where(is_finite, tf.constant(0, tf.float64), self._nan)
             scales = self._residual_factors(reduced.extras.get("excess"))
         step = _for_any_rule(self._replica.as_whole_batch(self._replicas))
         self._codec_step = replace(step, active=self._step.active, scales=scales)

@@ -22,7 +22,7 @@ from tf_fusedopt._distribution.exchange.reduction import (
     reduce_gradients,
     sender_of,
 )
-from tf_fusedopt._ops import arena
+from tf_fusedopt._ops import arena, nonfinite
 from tf_fusedopt._ops.interface import (
     Buffers,
     Gradient,
@@ -35,7 +35,7 @@ from tf_fusedopt._ops.interface import (
 from tf_fusedopt._ops.rule import Rule
 from tf_fusedopt._ops.views import View
 from tf_fusedopt._state.layout import flags
-from tf_fusedopt._state.table import Merge, Placement, Row, Saved
+from tf_fusedopt._state.table import THE_WEIGHT, Merge, Placement, Row, Saved
 from tf_fusedopt._state.variables import is_overwritten
 from tf_fusedopt._step import calls
 from tf_fusedopt._step.plan import Plan
@@ -87,9 +87,17 @@ class Rounds(Exchange):
             yield replace(row, placement=Placement.DIVERGING, merge=Merge.MEAN) if is_own else row
         own: dict[str, Any] = {"placement": Placement.REPLICA, "saved": Saved.LISTED}
         for index in (i for i, each in enumerate(variables) if not is_overwritten(each)):
-            yield Row(ANCHOR, index, saved=Saved.LISTED, in_arena=True)
-            yield Row(_MOMENTUM, index, saved=Saved.LISTED, in_arena=True)
-            yield Row(_RESIDUAL, index, merge=Merge.MEAN, is_held_back=True, in_arena=True, **own)
+            yield Row(ANCHOR, index, saved=Saved.LISTED, in_arena=True, on_new_weight=THE_WEIGHT)
+            yield Row(_MOMENTUM, index, saved=Saved.LISTED, in_arena=True, on_new_weight=0)
+            yield Row(
+                _RESIDUAL,
+                index,
+                merge=Merge.MEAN,
+                is_held_back=True,
+                in_arena=True,
+                on_new_weight=0,
+                **own,
+            )
         yield flags(_TRAINED, len(variables), merge=Merge.MAX, **own)
         yield Row(_LEFT_OUT, None, (), tf.float32, merge=Merge.MEAN, **own)
         yield Row(ROUND, None, (), tf.int64, saved=Saved.LISTED, is_optional=True)
@@ -238,7 +246,7 @@ def _agreed_square_sums(
     agreed = []
     for replica, own, (total,) in zip(replicas, sums, communicator.sum(overflows), strict=True):
         with tf.device(replica.state.device):
-            agreed.append(tf.where(total[0] > 0, tf.constant(float("nan"), tf.float64), own))
+            agreed.append(tf.where(total[0] > 0, nonfinite.nan_after(own), own))
     return agreed
 
 

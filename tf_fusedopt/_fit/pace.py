@@ -16,6 +16,7 @@ from tf_fusedopt._distribution import agreement, held
 from tf_fusedopt._distribution.batch_statistics import is_synchronized
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import communicator_of, innermost
+from tf_fusedopt._fit.adapter import Fit
 from tf_fusedopt._state.variables import value_of
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -42,14 +43,11 @@ class Pace(keras.callbacks.Callback):
     some processes only.
     """
 
-    def __init__(
-        self, fit: _compat.RunningFit, communicator: Communicator, communicating: Sequence[str]
-    ) -> None:
+    def __init__(self, fit: Fit, communicator: Communicator, communicating: Sequence[str]) -> None:
         """`communicating` names the callbacks that have collectives."""
         super().__init__()
         self._callbacks, self._epochs, self._communicator = fit.callbacks, fit.epochs, communicator
-        self.set_model(fit.model)
-        self.set_params(fit.callbacks.params)
+        self._fit = fit
         facts: dict[str, Any] = {"`fit`'s callbacks that communicate": sorted(communicating)}
         layers = _compat.all_layers(fit.model)
         facts["the synchronized layers"] = sum(map(is_synchronized, layers))
@@ -65,8 +63,7 @@ class Pace(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         """By now the other callbacks have said where to resume."""
-        fit, epochs = _compat.running_fit(), (self.params or {}).get("epochs", np.inf)
-        is_done = fit is not None and fit.first_epoch >= epochs
+        is_done = self._fit.first_epoch >= (self.params or {}).get("epochs", np.inf)
         agreement.require_alike(self._communicator, {"`fit` having no epoch left": is_done})
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -1,0 +1,52 @@
+"""Applies a variable's constraint to its weight, and to what a rule takes the weight from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_fusedopt._ops.interface import Step
+from tf_fusedopt._ops.narrow import Remainder
+from tf_fusedopt._ops.views import View
+
+Constraint = Callable[[tf.Tensor], tf.Tensor]
+# A rule's own part, after its update. It returns how far that would have moved the weight.
+ConstrainSlots = Callable[[Step, View, Constraint], tf.Tensor]
+
+
+def constrain(view: View, constraint: Constraint | None) -> None:
+    if constraint is None:
+        return
+    weight, master = view.buffers.weight, view.buffers.master
+    before = weight.read_value()
+    value = tf.cast(constraint(before), weight.dtype)
+    if isinstance(master, Remainder):  # Unlike a whole master, it cannot tell that it is stale.
+        view.write(master.stored, tf.zeros([], tf.int16), tf.not_equal(value, before))
+    view.write(weight, value)
+
+
+def amend_update(step: Step, index: int, view: View, change: tf.Tensor) -> None:
+    """As if the update had moved the weight by that much more, before it was averaged."""
+    change *= tf.cast(step.scales[index, 0] != 0, change.dtype)
+    if (average := view.buffers.average) is not None:
+        number, frequency = step.update_number(), step.settings.ema_overwrite_frequency
+        share = tf.where(
+            tf.equal(number, 1), tf.ones([], tf.float64), 1 - step.hyperparameters["ema_momentum"]
+        )
+        in_average = change * tf.cast(share, change.dtype)
+        view.write(average, view.read(average) + in_average)
+        if frequency:
+            change = tf.where(tf.equal(number % frequency, 0), in_average, change)
+    view.write_weight(view.read_weight() + change, seed=step.seed_for(index))
+
+
+def constrained(value: tf.Tensor, dtype: tf.DType, constraint: Constraint | None) -> tf.Tensor:
+    """A constraint sees the weight's `dtype`. What it leaves alone keeps its precision."""
+    if constraint is None:
+        return value
+    rounded = tf.cast(value, dtype)
+    result = tf.cast(constraint(rounded), dtype)
+    if dtype == value.dtype:
+        return result
+    return tf.where(tf.equal(result, rounded), value, tf.cast(result, value.dtype))
