@@ -35,7 +35,7 @@ class Weight:
     def __post_init__(self):
         self.value = np.array(self.value, np.float64)
         self.slots = [np.zeros_like(self.value) for _ in range(3)]
-        self.average = np.zeros_like(self.value)
+        self.average = np.array(self.value)
         self.clear_window()
 
     def clear_window(self):

@@ -92,6 +92,7 @@ class _Training:
         for variable, state, rule in zip(case.variables, self.states, self.rules, strict=True):
             weight = Weight(_weight_of(state), variable.penalty, variable.decays, variable.adapts)
             weight.rate_scale, weight.decay_scale = variable.scales
+            weight.average = np.zeros_like(weight.value)  # As the bare kernels get it.
             oracle.start_slots(weight)
             oracle.weights.append(weight)
             for i in range(backend.library.rule(rule).slots):
