@@ -157,3 +157,16 @@ def test_the_collectives_do_not_grow_with_the_variables():
 def test_without_the_wrapper_it_is_refused():
     with pytest.raises(ValueError, match="would train alone"):
         fo.DistributedFusedLAMB().apply([tf.ones(1)], [tf.Variable([1.0])])
+
+
+def test_all_shards_of_z_follow_weights_that_the_root_has_set():
+    model, (x, y) = small_model(), regression_data()
+    first = model.get_weights()
+    optimizer = hvd.DistributedOptimizer(fo.FusedScheduleFreeAdamW(0.05, shard_state=True))
+    model.compile(optimizer, "mse")
+    model.fit(x, y, 8, verbose=0, shuffle=False)
+    if hvd.rank() == 0:
+        model.set_weights(first)
+    optimizer.learning_rate = 0.0
+    model.fit(x, y, 8, verbose=0, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert_close(model.weights, first)

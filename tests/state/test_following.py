@@ -165,6 +165,34 @@ def test_a_callback_that_sets_weights_is_a_part_of_training():
     assert_close(ours.weights, stock.weights)
 
 
+@pytest.mark.filterwarnings("ignore:Skipping")
+def test_a_swap_by_a_file_in_a_callback_changes_nothing(tmp_path):
+    models, path = [small_model(), small_model()], tmp_path / "first.weights.h5"
+    models[0].save_weights(path)
+
+    def swap(epoch, logs):
+        present = models[0].get_weights()
+        models[0].load_weights(path)
+        models[0].set_weights(present)
+
+    fit(models[0], HOLDERS["ema"](), callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=swap)])
+    fit(models[1], HOLDERS["ema"]())
+    assert_same_bits(models[0].weights, models[1].weights)
+
+
+def test_state_that_waits_for_the_build_follows_too(tmp_path):
+    saved, model = small_model(), small_model()
+    fit(saved, HOLDERS["ema"]())
+    model.compile(HOLDERS["ema"](), "mse")
+    tf.train.Checkpoint(model=model).read(tf.train.Checkpoint(model=saved).write(tmp_path / "a"))
+    new = shifted(model)
+    model.set_weights(new)
+    model.optimizer.learning_rate = 0.0
+    model.fit(*regression_data(), verbose=0)
+    assert int(model.optimizer.iterations) == 9
+    assert_close(model.weights, new)
+
+
 def test_swapped_averages_obey_their_constraint_and_training_goes_on_as_it_was():
     norms, models = [], [small_model(kernel_constraint="unit_norm") for _ in range(2)]
     record = keras.callbacks.LambdaCallback(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -133,6 +135,17 @@ def settle(optimizer: Optimizer, resumes: bool | None = None) -> None:
 def forget_waiting_state(optimizer: Optimizer) -> None:
     for each in fused_in(optimizer):
         each._keeper.forget()
+
+
+@contextlib.contextmanager
+def shards_following_weights(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Around a broadcast of the weights, which does not bring the shards that hold them."""
+    sharded = [each for outer in optimizers for each in fused_in(outer) if each.shard_state]
+    for each in sharded:
+        each._follower.note()
+    yield
+    for each in sharded:
+        each._follower.follow()
 
 
 def start_afresh(optimizer: Optimizer) -> None:

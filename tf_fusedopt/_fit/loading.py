@@ -19,7 +19,7 @@ _ADVICE = (
 
 
 def _load(root: Any, walk: _compat_saving.Walk, dry_run: _compat_saving.DryRun) -> None:
-    with replacing.weights_of(root, in_fit_too=True), contextlib.ExitStack() as checked:
+    with replacing.weights_of(root, is_load=True), contextlib.ExitStack() as checked:
 
         def check(saveable: Any, store: Any) -> None:
             if is_fused(saveable):

@@ -11,6 +11,7 @@ from tf_fusedopt import _compat
 from tf_fusedopt._distribution import held
 from tf_fusedopt._distribution.optimizers import fused_in
 from tf_fusedopt._fit.adapter import Fit
+from tf_fusedopt._state.variables import value_of
 
 # Not their subclasses, which may do anything else too.
 _CALLBACKS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
@@ -60,6 +61,7 @@ class _ForOptimizer(keras.callbacks.Callback):
         self._callback.on_epoch_begin(epoch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        own = dict(logs)
-        self._callback.on_epoch_end(epoch, own)
-        logs[f"learning_rate_{self._optimizer.name}"] = own["learning_rate"]
+        self._callback.on_epoch_end(epoch, dict(logs))
+        logs[f"learning_rate_{self._optimizer.name}"] = float(
+            value_of(self._optimizer._rate_source)
+        )

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -19,11 +20,15 @@ from tf_fusedopt._optimizer import assignments, open_round
 from tf_fusedopt._optimizer.assignments import Assignments
 from tf_fusedopt._state import checkpoint, loading, weights_file
 from tf_fusedopt._state.following import Follower
+from tf_fusedopt._state.layout import Layout
 from tf_fusedopt._state.loading import Loading, MismatchError
 from tf_fusedopt._state.saved import Array, Held, SavedState
 from tf_fusedopt._state.variables import assign_copies, value_of
 
 LACKS_SHARDS = "This file holds only this process's shard"
+
+# Those whose state holds a weight, and waits only for the build.
+resuming_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
 
 
 class Kept(Protocol):
@@ -34,6 +39,8 @@ class Kept(Protocol):
     _follower: Follower
 
     def _held(self) -> Held: ...
+
+    def _layout(self) -> Layout: ...
 
     def _begin_run(self) -> Assignments: ...
 
@@ -165,6 +172,8 @@ class Keeper:
         with tf.init_scope():
             if resumes:
                 waiting.resumes = True
+                if self._optimizer._layout().holds_weights:
+                    resuming_keepers.add(self)
                 self._resume(self._load_head)
                 self.finish_build()
                 return
@@ -211,6 +220,7 @@ class Keeper:
         if self._tree and isinstance(self._tree[0], _Waiting):
             self._tree = None  # It holds all arrays.
         self._waiting = None
+        resuming_keepers.discard(self)
         self.of_wrappers.clear()
 
     def in_checkpoint(self) -> Mapping[str, Any]:

@@ -94,6 +94,11 @@ class Follower:
             _assign(self._shared_values)
             self._shared_values = []
 
+    def awaits_earlier_weights(self) -> bool:
+        """Whether some were swapped out since the last step."""
+        is_swapped = any(each.earlier for each in self._records.values())
+        return is_swapped and self._step == self._present_step()
+
     def forget(self) -> None:
         self._records, self._shared_values = {}, []
 
@@ -147,7 +152,7 @@ class Follower:
 
     def _note_assignment(self) -> None:
         if tf.executing_eagerly():
-            self._assigned_at = self._present_step()
+            self._assigned_at, self._shared_values = self._present_step(), []
 
 
 def restart(entry: Entry, state: State) -> None:

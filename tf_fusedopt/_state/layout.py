@@ -95,6 +95,11 @@ class Layout:
     slot_prefix: str = ""  # Keeps the roles of a user's slots apart from ours.
     sharding: Sharding | None = None  # Of the slots and the masters.
 
+    @property
+    def holds_weights(self) -> bool:
+        slots = (slot for run in self.slot_runs for slot in run.values())
+        return self.use_ema or self.own_weights or any(slot.holds_weight for slot in slots)
+
 
 def accumulator_row(index: int, variable: Any) -> Row:
     merge = Merge.MAX if is_overwritten(variable) else Merge.TOTAL

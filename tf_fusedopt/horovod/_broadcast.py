@@ -22,6 +22,7 @@ from tf_fusedopt._distribution.optimizers import (
     parts_of,
     settle,
     sharding_of,
+    shards_following_weights,
     start_afresh,
     take_own_values,
     with_own_weights,
@@ -118,7 +119,11 @@ def broadcast_state(
         shared += [each for part in parts for each in derived_state(part)]
 
     kept = {k: v for part in parts for k, v in _own_in_round(part, root_rank, process_set).items()}
-    for variable in shared:
+    state = {id(entry.variable) for table in tables for entry in table}
+    with shards_following_weights(optimizers):
+        for variable in (each for each in shared if id(each) not in state):
+            _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
+    for variable in (each for each in shared if id(each) in state):
         _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
     for part in parts:
         table = list(entries_of(part).values())
