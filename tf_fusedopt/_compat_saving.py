@@ -75,13 +75,24 @@ def _dry_run(
 
     given = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
     root, store, skipped = given["saveable"], given["weights_store"], given.get("visited_saveables")
-    # With no record of failures, Keras raises the first.
-    bare = functools.partial(_keras_load, root, store, None, "", False, set(skipped or ()))
+    errors: dict[int, tuple[Any, Exception]] = {}  # Keras notes each, and goes on.
+    bare = functools.partial(
+        _keras_load,
+        root,
+        store,
+        assets_store=None,
+        inner_path="",
+        visited_saveables=set(skipped or ()),
+        failed_saveables=set(),
+        error_msgs=errors,
+    )
     token = _visit.set(visit)
     try:
         visit(root, bare)
     finally:
         _visit.reset(token)
+    for _, error in errors.values():
+        raise error
 
 
 @contextlib.contextmanager
