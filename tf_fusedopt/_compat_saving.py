@@ -68,14 +68,22 @@ def _dry_run(
     look: Callable[[Any, Any], None],
     holds_any: Callable[[keras.Layer], bool],
 ) -> None:
+    errors: list[Exception] = []
+
+    def load_own_variables(saveable: Any, store: Any) -> None:
+        try:
+            look(saveable, store)
+        except Exception as error:  # Keras would try it again under another name, and forget.
+            errors.append(error)
+
     def visit(saveable: Any, walk: Walk) -> None:
         if not isinstance(saveable, keras.Layer) or holds_any(saveable):
-            with _compat.overridden(saveable, load_own_variables=functools.partial(look, saveable)):
+            own = functools.partial(load_own_variables, saveable)
+            with _compat.overridden(saveable, load_own_variables=own):
                 walk()
 
     given = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
     root, store, skipped = given["saveable"], given["weights_store"], given.get("visited_saveables")
-    errors: dict[int, tuple[Any, Exception]] = {}  # Keras notes each, and goes on.
     bare = functools.partial(
         _keras_load,
         root,
@@ -84,15 +92,15 @@ def _dry_run(
         inner_path="",
         visited_saveables=set(skipped or ()),
         failed_saveables=set(),
-        error_msgs=errors,
+        error_msgs={},
     )
     token = _visit.set(visit)
     try:
         visit(root, bare)
     finally:
         _visit.reset(token)
-    for _, error in errors.values():
-        raise error
+    if errors:
+        raise errors[0]
 
 
 @contextlib.contextmanager
