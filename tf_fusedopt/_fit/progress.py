@@ -69,14 +69,13 @@ class _Watch:
         self._has_warned = self._has_stepped = self._has_ended_a_window = False
 
     def start(self) -> None:
-        self._applied, self._skipped = self._optimizer._applied_and_skipped()
-        self._halvings_left = self._present_halvings()
+        self._read_counters()
         self._skips.take_culprit()
 
     def check(self) -> None:
         applied, skipped, halvings = self._applied, self._skipped, self._halvings_left
         culprit = self._skips.take_culprit()
-        self.start()
+        self._read_counters()
         has_applied, skipped = self._applied > applied, self._skipped - skipped
         self._has_stepped = True
         self._has_ended_a_window |= has_applied or skipped > 0
@@ -119,6 +118,10 @@ class _Watch:
                 "steps for one, and it was shorter. The gradients so far count in the next `fit`.",
                 stacklevel=1,
             )
+
+    def _read_counters(self) -> None:
+        self._applied, self._skipped = self._optimizer._applied_and_skipped()
+        self._halvings_left = self._present_halvings()
 
     def _present_halvings(self) -> int:
         if self._scale is None:

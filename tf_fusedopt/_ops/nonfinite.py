@@ -1,7 +1,7 @@
 """A squared norm that is not finite tells whose it is, at no cost to a healthy step.
 
-It is a NaN with the variable's index in its payload, which every float64 sum passes on, on a GPU
-too. custom_ops/step/passes.h makes the same.
+It is a NaN with the variable's index in its payload, which float64 sums pass on. A device that
+drops the payload loses only the name. custom_ops/step/passes.h makes the same.
 """
 
 from __future__ import annotations

@@ -50,6 +50,8 @@ def _parts_of(plan: Plan, gradient: Gradient, buffers: Buffers) -> Sequence[Grad
 def measure(
     plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
 ) -> tf.Tensor:
+    if not gradients:
+        return tf.zeros([], tf.float64)
     calls = sort(plan, step, buffers, gradients)
     with _rows_checked(calls):
         return tf.add_n([_measure(call) for call in calls])

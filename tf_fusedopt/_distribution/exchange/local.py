@@ -69,6 +69,4 @@ def square_sum(
 
 
 def _measure(replica: Replica, step: Step, gradients: Sequence[Gradient]) -> tf.Tensor:
-    if not gradients:
-        return tf.constant(0, tf.float64)
     return calls.measure(replica.plan, step, replica.state.buffers, gradients)

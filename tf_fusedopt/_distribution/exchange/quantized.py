@@ -201,8 +201,6 @@ class _Part:
         return extras
 
     def _square_sum(self, step: Step, gradients: Sequence[Gradient]) -> tf.Tensor:
-        if not gradients:
-            return tf.zeros([], tf.float64)
         return calls.measure(self._replica.plan, step, self._buffers, gradients)
 
     def _square_sums_of_matrices(self, step: Step) -> tf.Tensor:
