@@ -4,6 +4,7 @@ import os
 import runpy
 import shutil
 import sys
+import time
 
 import keras
 import numpy as np
@@ -113,9 +114,15 @@ def own_backup():
 
 
 def test_a_rank_dies_before_it_commits(monkeypatch):
+    def die(folder, manifest):
+        # Worker 0 may still be receiving the last collective, which would then fail.
+        while not files.is_complete(workers().folder / "killed0" / folder.name):
+            time.sleep(0.01)
+        os.kill(os.getpid(), 9)
+
     def in_the_second_epoch(epoch, logs):
         if epoch == 1 and workers().process == 1:
-            monkeypatch.setattr(files, "commit", lambda *_: os.kill(os.getpid(), 9))
+            monkeypatch.setattr(files, "commit", die)
 
     train(keras.callbacks.LambdaCallback(on_epoch_begin=in_the_second_epoch), own_backup())
 
