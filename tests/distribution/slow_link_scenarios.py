@@ -1,5 +1,7 @@
 """What `Quantized` and `LocalUpdates` must do in `fit`, on every kind of distribution."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -189,6 +191,22 @@ def a_checkpoint_resumes_exactly_at_any_step(world, name):
         restore_checkpoint(resumed, folder / str(done))
         world.fit(resumed, (x[12 * done :], y[12 * done :]), 12)
         assert_same_bits(everything(resumed), everything(model))
+
+
+@scenario()
+def a_weights_file_warns_if_it_lacks_other_processes_part_of_a_round(world):
+    model = compiled(world, lambda: fo.FusedSGD(exchange=fo.LocalUpdates(2)))
+    warned = []
+
+    def save(batch, logs):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.save_weights(world.folder / f"in_round_{world.process}.weights.h5")
+        warned.append(any("inside a round" in str(each.message) for each in caught))
+
+    saving = keras.callbacks.LambdaCallback(on_train_batch_end=save)
+    world.fit(model, regression_data(24), 12, callbacks=[saving])
+    assert warned == [world.processes > 1, False]
 
 
 @scenario()
