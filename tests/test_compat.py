@@ -1,6 +1,9 @@
 """The private names that tf_fusedopt/_compat*.py lean on still mean what they are taken to."""
 
+import importlib.util
 import re
+import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -8,10 +11,24 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import ROOT, assert_same_bits, fit, regression_data, small_model
-from tf_fusedopt import _compat, _compat_saving
+from tests.helpers import ROOT, assert_same_bits, fit, regression_data, run_code, small_model
+from tf_fusedopt import _compat, _compat_names, _compat_saving
 from tf_fusedopt._fit import hooks
 from tf_fusedopt._fit.adapter import fit_of
+
+# Keras's source has these too.
+NOT_CHECKED = {
+    "_tf_shuffle",  # It only tells that Keras shuffles alike by itself.
+    "_path",  # Ours.
+    # TensorFlow's.
+    "_class",
+    "_copy_trackable_to_cpu",
+    "_export_to_saved_model_graph",
+    "_restore_from_tensors",
+    "_serialize_to_tensors",
+    "_trackable_children",
+    "_write_object_proto",
+}
 
 
 def test_the_optimizers_base(mirrored):
@@ -310,3 +327,53 @@ def test_no_other_module_imports_private_packages():
     for path in (ROOT / "tf_fusedopt").rglob("*.py"):
         private = re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text())
         assert not private or path.name.startswith("_compat"), path
+
+
+def renamed(source, name):
+    return re.sub(rf"\b{name}\b", f"{name}_v2", source)
+
+
+def test_each_renamed_or_moved_name_is_refused(tmp_path, monkeypatch):
+    for module, names in _compat_names.PRIVATE_NAMES.items():
+        spec = importlib.util.find_spec(f"keras.src.{module}")
+        for name in names:
+            path = tmp_path / f"{module}.{name}.py"
+            path.write_text(renamed(Path(spec.origin).read_text(), name))
+            loader = type(spec.loader)(spec.name, str(path))
+            with monkeypatch.context() as patch:
+                patch.setattr(_compat_names, "PRIVATE_NAMES", {module: names})
+                _compat_names.require_private_names()
+                patch.setattr(spec, "loader", loader)
+                with pytest.raises(ImportError, match=f"no `{name}` in {spec.name}"):
+                    _compat_names.require_private_names()
+    monkeypatch.setitem(_compat_names.PRIVATE_NAMES, "moved.away", ["_name"])
+    with pytest.raises(ImportError, match=r"no `_name` in keras\.src\.moved\.away"):
+        _compat_names.require_private_names()
+
+
+@pytest.mark.parametrize("name", ["_all_reduce_sum_gradients", "_keras_mask", "_h5_entry_path"])
+def test_the_import_names_the_keras_to_install(name, tmp_path):
+    shutil.copytree(Path(keras.__file__).parent, tmp_path / "keras")
+    for path in tmp_path.rglob("*.py"):
+        if name in (source := path.read_text()):
+            path.write_text(renamed(source, name))
+    code = f"""
+        import sys
+        sys.path.insert(0, "{tmp_path}")
+        try:
+            import tf_fusedopt
+        except ImportError as error:
+            print(error)
+    """
+    assert re.search(f"no `{name}` in .* pip install 'keras>=3.12,<3.17'", run_code(code))
+
+
+def test_every_private_name_of_keras_is_checked():
+    def private_names_in(paths):
+        return {name for path in paths for name in re.findall(r"\b_[a-z]\w+", path.read_text())}
+
+    ours = private_names_in((ROOT / "tf_fusedopt").glob("_compat*.py"))
+    of_keras = private_names_in(Path(keras.__file__).parent.glob("src/**/*.py"))
+    checked = {name for names in _compat_names.PRIVATE_NAMES.values() for name in names}
+    assert "_h5_entry_path" in ours & of_keras
+    assert (ours & of_keras) - checked - NOT_CHECKED == set()

@@ -3,13 +3,19 @@
 The names in `__all__` are the public API. Modules whose names begin with `_` may change.
 """
 
+# The checks of Keras come before the imports that rely on them.
+# ruff: noqa: E402
+
 import keras as _keras
+
+from tf_fusedopt import _compat_names
 
 if _keras.backend.backend() != "tensorflow":
     raise ImportError(
         f"tf_fusedopt needs Keras's TensorFlow backend, but it is '{_keras.backend.backend()}'. "
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
+_compat_names.require_private_names()
 
 from tf_fusedopt._distribution import batch_statistics as _layers  # noqa: F401  Models hold them.
 from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
