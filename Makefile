@@ -27,14 +27,15 @@ test test-all: built
 	CUDA_VISIBLE_DEVICES= $(RUN_TESTS)
 	SOFTGPU_DEVICES=2 $(DEV)/python -m tests.softgpu $(RUN_TESTS) $(MAY_FIND_NONE)
 	$(if $(REAL_GPUS),$(RUN_TESTS) $(MAY_FIND_NONE))
-	$(if $(TESTS),,CUDA_VISIBLE_DEVICES= $(OLDEST)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(CORE_TESTS))
+
+test-all: $(if $(TESTS),,test-oldest)
 
 test-oldest: library-oldest
-	$(OLDEST)/pytest $(PYTEST_FLAGS) $(or $(TESTS),-m "not long" $(CORE_TESTS))
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/pytest $(PYTEST_FLAGS) $(or $(TESTS),$(CORE_TESTS))
 
 # Side by side, as each spends much of its time on one core.
 built:
-	$(MAKE) -j3 --output-sync $(if $(TESTS),,lint) library library-oldest softgpu horovod $(if $(REAL_GPUS),.venv-dev/.cuda)
+	$(MAKE) -j3 --output-sync $(if $(TESTS),,lint) library softgpu horovod $(if $(REAL_GPUS),.venv-dev/.cuda)
 
 lint: .venv-dev/.ready
 	$(DEV)/ruff check .
