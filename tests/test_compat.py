@@ -20,6 +20,7 @@ from tf_fusedopt._fit.adapter import fit_of
 NOT_CHECKED = {
     "_tf_shuffle",  # It only tells that Keras shuffles alike by itself.
     "_path",  # Ours.
+    "_replace",  # A named tuple's.
     # TensorFlow's.
     "_class",
     "_copy_trackable_to_cpu",
