@@ -10,6 +10,7 @@ PARTS = [
     *(
         "_keras_2",
         "_interrupts",
+        "_context",
         "_compat_names",
         "_compat",
         "_compat_saving",

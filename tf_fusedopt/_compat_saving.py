@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras.src.saving import saving_lib
 from tensorflow.python.checkpoint import restore
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _context
 
 POSITIONAL, TRAINED, NAMED = "_variables", "_trainable_variables", "_fused_state"
 _OURS = (POSITIONAL, TRAINED, NAMED, "_model_variables_moving_average")
@@ -94,22 +94,14 @@ def _dry_run(
         failed_saveables=set(),
         error_msgs={},
     )
-    token = _visit.set(visit)
-    try:
+    with _context.setting(_visit, visit):
         visit(root, bare)
-    finally:
-        _visit.reset(token)
     if errors:
         raise errors[0]
 
 
-@contextlib.contextmanager
-def _walking(saveable: Any) -> Iterator[None]:
-    token = _root.set(saveable if _root.get() is None else _root.get())
-    try:
-        yield
-    finally:
-        _root.reset(token)
+def _walking(saveable: Any) -> contextlib.AbstractContextManager[None]:
+    return _context.setting(_root, saveable if _root.get() is None else _root.get())
 
 
 def entry_to_write(store: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _context
 from tf_fusedopt._graph import randomness, splitting
 from tf_fusedopt._graph.index import Index
 from tf_fusedopt._state.variables import initialized_at_once
@@ -129,11 +129,8 @@ class _Compiler:
         if isinstance(decision.obstacle, _Communicates):
             return _run_in_clusters(step)
         if isinstance(decision.obstacle, _RunsReplicas):
-            token = _around_replicas.set(self)
-            try:
+            with _context.setting(_around_replicas, self):
                 return step()
-            finally:
-                _around_replicas.reset(token)
         self._give_up(decision.obstacle)
         return step()
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _context
 from tf_fusedopt._distribution import weighting, world
 from tf_fusedopt._distribution.communicator import Communicator
 from tf_fusedopt._distribution.optimizers import fused_in
@@ -100,7 +100,7 @@ def _counting(model: keras.Model, plain_step: _compat.Step) -> _compat.Step:
         elif not takers:
             return plain_step(data)
         batch = _Batch(model, data, communicator, kinds)
-        with hooks.setting(_batch, batch), counts.offered(takers, batch.count):
+        with _context.setting(_batch, batch), counts.offered(takers, batch.count):
             return plain_step(data)
 
     return step

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -22,13 +20,3 @@ def around(model: keras.Model, name: str, hook: Callable[..., Any]) -> None:
 
 def has(model: keras.Model, name: str, hook: Callable[..., Any]) -> bool:
     return hook in getattr(getattr(model, name), "hooks", ())
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Brings a value past Keras's method, to the code of ours that it calls."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

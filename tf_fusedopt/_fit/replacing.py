@@ -10,9 +10,8 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _context
 from tf_fusedopt._distribution import held
-from tf_fusedopt._fit import hooks
 from tf_fusedopt._fit.adapter import Fit
 from tf_fusedopt._optimizer.keeper import resuming_keepers
 from tf_fusedopt._state.following import followers
@@ -42,7 +41,7 @@ def weights_of(layer: Any, is_load: bool) -> Iterator[None]:
     for follower, indices in affected:
         follower.note(indices)
     try:
-        with hooks.setting(_is_replacing, True):
+        with _context.setting(_is_replacing, True):
             yield
     finally:
         for follower, indices in affected:

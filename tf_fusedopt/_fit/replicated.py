@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _keras_2
+from tf_fusedopt import _compat, _context, _keras_2
 from tf_fusedopt._distribution import (
     agreement,
     batch_statistics,
@@ -102,7 +102,7 @@ def _make_function(model: keras.Model, make: Any, plain_step: _compat.Step) -> C
         batch_statistics.synchronize_keras_layers()
 
     def step(data: Any) -> Any:
-        with hooks.setting(batch_statistics.training, _trainers_of(model) or Communicator()):
+        with _context.setting(batch_statistics.training, _trainers_of(model) or Communicator()):
             if communicator.local_replicas == 1:
                 return plain_step(data)
             with _compat.keeping_added_losses(model):

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _compat_saving
+from tf_fusedopt import _compat, _compat_saving, _context
 from tf_fusedopt._distribution import held
 from tf_fusedopt._distribution.optimizers import fused_in, may_hold_fused
 from tf_fusedopt._fit import hooks
@@ -58,14 +58,14 @@ def _begin_run(optimizer: FusedOptimizer) -> None:
 
 
 def _get_compile_config(model: keras.Model, get: Any) -> Any:
-    with hooks.setting(selector.described_model, model):
+    with _context.setting(selector.described_model, model):
         return get()
 
 
 def _get_state_tree(model: keras.Model, get: Any, *arguments: Any, **options: Any) -> Any:
     for each in fused_in(model.optimizer):
         each._keeper.build_to_resume()
-    with hooks.setting(listing.is_for_tree, True):
+    with _context.setting(listing.is_for_tree, True):
         return get(*arguments, **options)
 
 
@@ -78,5 +78,5 @@ def _set_state_tree(model: keras.Model, set_: Any, state_tree: Any) -> None:
             model.optimizer.variables
         ):
             model.optimizer.build(model.trainable_weights)
-    with hooks.setting(listing.is_for_tree, True):
+    with _context.setting(listing.is_for_tree, True):
         set_(state_tree)

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt import _compat, _context
 from tf_fusedopt._state.variables import backing
 
 
@@ -48,13 +48,8 @@ class Deferral:
         """At the start of the compiled part."""
         self.graph, self.calls, self.sums = tf.compat.v1.get_default_graph(), [], []
 
-    @contextlib.contextmanager
-    def activated(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
+    def activated(self) -> contextlib.AbstractContextManager[None]:
+        return _context.setting(_active, self)
 
     def will_write(self) -> set[int]:
         """The `id` of each weight that the calls so far will update."""

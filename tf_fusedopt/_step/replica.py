@@ -137,7 +137,7 @@ class Replica:
                     counted = tf.where(tf.math.is_finite(square_sum), square_sum, 0)
                 self._advance_scalars(counted)
                 self._record_norm(square_sum)
-                self.record(square_sum)
+                self._record_square_sum(square_sum)
                 self._count(counted)
 
     def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
@@ -199,7 +199,7 @@ class Replica:
         if self.plan.loss_scale is not None:
             self.plan.loss_scale.adjust(state.position, closes, ~is_finite)
 
-    def record(self, square_sum: tf.Tensor) -> None:
+    def _record_square_sum(self, square_sum: tf.Tensor) -> None:
         """Keeps the name of a gradient that was not finite, for `fit` to report."""
         if self.step.settings.skip_nonfinite:
             self.state[SQUARE_SUMS.role].assign_add(square_sum, read_value=False)
