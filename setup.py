@@ -36,7 +36,7 @@ class WheelForAnyPython(bdist_wheel):
 requirements = [tensorflow.requirement, target.KERAS_REQUIREMENT, target.NUMPY_REQUIREMENT, "rich"]
 if tensorflow.has_cuda and present_gpus() and target.comes_with_the_install():
     requirements.append("tensorflow[and-cuda]")
-version, chosen = read_attr("tf_fusedopt.__version__"), target.chosen_version()
+version, chosen = read_attr("tf_fusedopt._version.__version__"), target.chosen_version()
 
 setup(
     version=f"{version}+tf{chosen}" if chosen else version,

@@ -34,7 +34,7 @@ _MODELS = ("kernel-model", "gpu-counts")
 
 
 def _machine() -> str:
-    from tf_fusedopt._ops import library
+    from tf_fusedopt._backends import library
 
     cpu = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     packages = {"TensorFlow": "tensorflow", "Keras": "keras", "PyTorch": "torch"}

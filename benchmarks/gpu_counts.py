@@ -97,7 +97,7 @@ def _measure(setting: Setting, case: Case) -> Result:
     is_mirrored = setting.gpus > 1
     strategy = tf.distribute.MirroredStrategy() if is_mirrored else tf.distribute.get_strategy()
     # The self-check would compare what skipped kernels have left in memory.
-    with mock.patch("tf_fusedopt._ops.self_check.quick_check", return_value=None):
+    with mock.patch("tf_fusedopt._backends.self_check.quick_check", return_value=None):
         with strategy.scope():
             model = compiled_decoder(setting, case)
         totals = count_steps(model, _STEPS).totals

@@ -22,7 +22,7 @@ from benchmarks.output import print_table, three_digits
 from benchmarks.recipe import Recipe
 from custom_ops.builder.cuda import require_toolkit
 from tests.gpu_check import exported
-from tf_fusedopt import _compat
+from tf_fusedopt import _contexts
 
 _WIDTH, _BLOCKS = 1024, 3
 # That of the smallest matrix. With one sentence in the batch, no activation is as large.
@@ -48,10 +48,10 @@ def export(recipe: Recipe) -> tuple[dict[str, Any], int]:
     keras.backend.clear_session()
     model, batch = recipe.prepare(_WIDTH, _BLOCKS, jit_compile=True)
     batch = tuple(map(tf.constant, batch))
-    with _compat.overridden(model, _make_function=lambda step: step):
+    with _contexts.overridden(model, _make_function=lambda step: step):
         model.make_train_function()
     function = tf.function(model.train_function, jit_compile=True, autograph=False)
-    with mock.patch("tf_fusedopt._ops.interface.is_host", return_value=False):
+    with mock.patch("tf_fusedopt._backends.interface.is_host", return_value=False):
         concrete = function.get_concrete_function(batch)
         text = function.experimental_get_compiler_ir(batch)(stage="hlo")
     # StableHLO has no copy, and XLA puts back those that it needs.

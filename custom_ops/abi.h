@@ -29,7 +29,8 @@ enum FoType {
 enum FoSlotFormat {
   FO_FLOATS,
   FO_HALVES,  // bfloat16
-  // A code for each element, padded to whole blocks, and then a scale for each block.
+  // "int8", a block-scaled 8-bit float: a code for each element, padded to whole blocks, and then a
+  // scale for each block.
   FO_SIGNED_BYTES,
   FO_UNSIGNED_BYTES,
 };
@@ -46,17 +47,18 @@ enum FoStage {
   FO_ACCUMULATE,  // accumulator += (gradient + layer regularizer) / divisor
   FO_MEASURE,     // Only square_sum is written: for a step that spans several calls.
   FO_UPDATE,      // Unscale, regularize, check, clip, update, average.
-  // Deep Gradient Compression, after an FO_UPDATE with the rule "dgc". Sources are FO_ZERO.
-  FO_SELECT,   // Moves each tensor's `entries` largest residuals into `packed`.
-  FO_SCATTER,  // weight -= learning_rate / divisor * each replica's entries in `packed`
-  // FO_UPDATE on pieces of tensors whose other pieces lie on other replicas. Between these three,
+  // Top-k compression. Sources are FO_ZERO. For FO_SELECT, a tensor's `weight` is its float32 error
+  // feedback. Its first slot is null, or a momentum that is zeroed wherever a value is sent.
+  FO_SELECT,   // Moves the `top_k` values of largest magnitude into `packed`, with their indices.
+  FO_SCATTER,  // weight -= learning_rate / divisor * each replica's values in `packed`
+  // FO_UPDATE on shards of tensors whose other shards lie on other replicas. Between these three,
   // the caller adds up `sums` over the replicas. Sources are FO_DENSE, and no rule is factored.
-  FO_MEASURE_PIECES,  // sums = {gradient, 0}
-  FO_PROBE_PIECES,  // For a trust ratio. Takes those as given_sums, and sums = {weight, direction}.
-  FO_APPLY_PIECES,  // Takes both tables as given_sums, one after the other, and updates.
-  // A tensor's `weight` is its float32 residual. step/quantization.h has the codes' format.
-  // Only `entries` tiles from `first_tile` take part. Its factor is the first of its `scales`.
-  FO_QUANTIZE,    // residual += gradient * factor / divisor. Its rounded value moves into `packed`.
+  FO_MEASURE_SHARDS,  // sums = {gradient, 0}
+  FO_PROBE_SHARDS,  // For a trust ratio. Takes those as given_sums, and sums = {weight, direction}.
+  FO_APPLY_SHARDS,  // Takes both tables as given_sums, one after the other, and updates.
+  // A tensor's `weight` is its float32 error feedback. step/quantization.h has the codes' format.
+  // Only `tile_count` tiles from `first_tile` take part. Its factor is the first of its `scales`.
+  FO_QUANTIZE,    // weight += gradient * factor / divisor. Its rounded value moves into `packed`.
   FO_DEQUANTIZE,  // values = divisor / factor * the sum of `packed`'s replicas, in their order
 };
 
@@ -90,6 +92,9 @@ enum FoSetting {
   FO_HYPERPARAMETERS,  // The rule's own, from here on.
 };
 
+// The id of the empty rule, which has no slots or hyperparameters: for stages that run no rule.
+enum { FO_NO_RULE = -1 };
+
 enum { FO_MAX_SLOTS = 3, FO_BLOCK = 16, FO_SEGMENT = 1 << 16 };
 
 // An entry of `rows` with this value is padding.
@@ -101,7 +106,7 @@ typedef struct FoTensor {
   void* slots[FO_MAX_SLOTS];
   float* average;     // Null without EMA.
   void* accumulator;  // One of 16 bits is rounded stochastically.
-  uint8_t* marks;     // One for each row: was it present in this window? May be null.
+  uint8_t* marks;     // One for each row: has a micro-step had it since the update? May be null.
   const void* gradient;
   const int64_t* rows;  // Ascending. Entries with the same row are summed.
   float* run_sums;      // Null from the caller. See step/sparse.h.
@@ -113,7 +118,11 @@ typedef struct FoTensor {
   // The last two axes, or 0. A factored rule's second slot lacks the last, and its third the other.
   // For codes, the matrix is the whole tensor.
   int64_t matrix_rows, columns;
-  int64_t entries;                     // The length of `rows`, or how many it sends.
+  union {
+    int64_t entries;     // The length of `rows`.
+    int64_t top_k;       // How many values it sends.
+    int64_t tile_count;  // For codes.
+  };
   uint8_t weight_type;                 // FoType
   uint8_t gradient_type;               // FoType
   uint8_t source;                      // FoSource
@@ -130,30 +139,29 @@ typedef struct FoStep {
   int32_t rule;   // From fo_find_rule.
   int32_t clip;   // FoClip
   int32_t skip_nonfinite;
-  int64_t window;                   // Micro-steps per update. Only the last measures and updates.
+  int64_t accumulation_steps;       // Micro-steps per update. Only the last measures and updates.
   int64_t ema_overwrite_frequency;  // 0: never.
 
   const int64_t* micro_step;  // Counted from 0.
   const float* learning_rate;
-  const float* divisor;  // Of the gradient, such as the loss scale times the window.
+  const float* divisor;  // Of the gradient, such as the loss scale times accumulation_steps.
   const double* settings;
   // Each of the next five may be null.
   const float* penalties;          // [tensor_count][2]: the gradient gains p0 * sign(w) + p1 * 2w.
   const uint8_t* exclusions;       // [tensor_count][2]: from decay, from layer adaptation.
   const uint8_t* active;           // [tensor_count]: 0 makes the source FO_ABSENT.
   const double* given_square_sum;  // The whole step's, when other calls hold part of it.
-  // [tensor_count][2]: factors on the rate, and on FO_WEIGHT_DECAY, FO_L1 and FO_L2. Where the
-  // first is 0, the slots advance and the rule leaves the weight as it is.
+  // [tensor_count][2]: factors on the learning rate, and on FO_WEIGHT_DECAY, FO_L1 and FO_L2.
+  // Where the first is 0, the slots advance and the rule leaves the weight as it is.
   const double* scales;
 
   // Output: the squared norm of the gradient before clipping, or 0 where nothing needs it. It is
   // finite exactly when every element is, and otherwise a NaN that names a tensor (step/passes.h).
-  // Null where the result is another array,
-  // and may be for FO_ACCUMULATE.
+  // Null where the result is another array, and may be for FO_ACCUMULATE.
   double* square_sum;
 
-  // [replicas][packed_words]: tensor after tensor, its entries or its codes. step/compression.h has
-  // the entries' format. A tensor that is skipped sends zeros.
+  // [replicas][packed_words]: tensor after tensor, its top-k values and indices
+  // (step/compression.h) or its codes. A tensor that is skipped sends zeros.
   uint32_t* packed;
   int64_t replicas;
   int64_t packed_words;
@@ -186,6 +194,7 @@ typedef struct FoThreads {
 
 // Functions that return int give 0 on success.
 
+// The empty name gives FO_NO_RULE.
 FO_EXPORT int fo_find_rule(const char* name, FoRule* rule);
 
 // These two give names with spaces between them, or null for bad input. The text lasts until the

@@ -59,6 +59,6 @@ def mirrored():
 def small_buckets(monkeypatch):
     """Of 64 float32 elements."""
     for name in ("_BUCKET_BYTES", "_GPU_BUCKET_BYTES"):
-        monkeypatch.setattr(f"tf_fusedopt._distribution.exchange.packing.{name}", 256)
+        monkeypatch.setattr(f"tf_fusedopt._distributed.exchanges.packing.{name}", 256)
     for name in ("_CPU_BUCKET_ELEMENTS", "_GPU_BUCKET_ELEMENTS"):
         monkeypatch.setattr(f"tf_fusedopt._state.shards.{name}", 64)

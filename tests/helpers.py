@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._core.optimizer import FusedOptimizer
 
 ROOT = Path(__file__).resolve().parents[1]
 OPTIMIZERS = [

@@ -17,8 +17,8 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 
 BEFORE, AFTER = range(5), range(5, 8)
 ROUTES = ("keras", "weights.h5", "checkpoint", "list", "tree")
@@ -324,7 +324,7 @@ def arrays_in(path):
 
 def assert_has_positional_state(model, folder):
     """All that can be compared for 0.2, whose list goes on with other variables."""
-    state = positional_state(model.optimizer)
+    state = keras_state_of(model.optimizer)
     for one, other in zip(state, arrays_in(folder / "list.npz")[: len(state)], strict=True):
         assert one.numpy().tobytes() == other.tobytes(), one.name
 

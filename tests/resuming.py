@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests import devices
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
 
 FORMATS = ("keras", "weights.h5", "checkpoint")
 BEFORE, AFTER = range(5), range(5, 9)
@@ -50,7 +50,7 @@ def train(model, steps):
         model.train_function(
             iter(model.distribute_strategy.experimental_distribute_dataset(dataset))
         )
-    kept = [*model.weights, *positional_state(model.optimizer), model.optimizer.skipped_steps]
+    kept = [*model.weights, *keras_state_of(model.optimizer), model.optimizer.skipped_steps]
     return [np.asarray(value.numpy(), np.float64) for value in kept]
 
 

@@ -16,10 +16,12 @@ import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
 from tests import oracle
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
-from tf_fusedopt import _compat
-from tf_fusedopt._ops.narrow import format_of
-from tf_fusedopt._ops.views import View
-from tf_fusedopt._optimizer import arguments
+from tf_fusedopt import _arguments
+from tf_fusedopt._backends.low_precision import format_of
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 
 # Epsilon is large, so that a gradient near zero does not magnify rounding.
 RULES = {
@@ -184,9 +186,9 @@ class Scenario:
 
     def _later_values(self):
         cls, _, own = RULES[self.rule]
-        checks = arguments.OF_KERAS | cls._ARGUMENTS
+        checks = _arguments.OF_KERAS | cls._ARGUMENTS
         given = {**own, **self.options}.items()
-        return {n: v * 0.875 for n, v in given if isinstance(checks.get(n), arguments.Real) and v}
+        return {n: v * 0.875 for n, v in given if isinstance(checks.get(n), _arguments.Real) and v}
 
     def _change(self):
         for name, value in self._later_values().items():
@@ -265,7 +267,7 @@ class Scenario:
     def _step_function(self):
         def replica_step(fed, missing, count):
             graph = tf.compat.v1.get_default_graph()
-            assert _compat.is_traced_for_xla(graph) == (self.mode == "xla")
+            assert tf_internals.is_traced_for_xla(graph) == (self.mode == "xla")
             with tf.GradientTape() as tape:
                 terms = [
                     self._loss(variable, *own)

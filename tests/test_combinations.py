@@ -101,9 +101,9 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:`lazy=True` does not apply")
 @pytest.mark.parametrize(("case", "implementation"), CASES)
 def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 30)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 30)
     if case["calls"] == "early":
-        monkeypatch.setattr("tf_fusedopt._graph.early.BUCKET_BYTES", 1)
+        monkeypatch.setattr("tf_fusedopt._graph.optimizer_in_backward.BUCKET_BYTES", 1)
     options = {
         **STATES[case["state"]],
         **MASTERS[case["master"]],

@@ -12,9 +12,13 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import ROOT, assert_same_bits, fit, regression_data, run_code, small_model
-from tf_fusedopt import _compat, _compat_names, _compat_saving
-from tf_fusedopt._fit import hooks
-from tf_fusedopt._fit.adapter import fit_of
+from tf_fusedopt._compat import (
+    keras_internals,
+    saving_internals,
+    tf_internals,
+)
+from tf_fusedopt._keras import hooks
+from tf_fusedopt._keras.adapter import fit_of
 
 # Keras's source has these too.
 NOT_CHECKED = {
@@ -39,7 +43,7 @@ def test_the_optimizers_base(mirrored):
     assert optimizer._strategy is mirrored
     assert optimizer._micro_step is optimizer.iterations
     assert len({optimizer._key(each) for each in (weight, weight.value, *weight.value.values)}) == 1
-    ((variable, average),) = _compat.averaged_variables(optimizer)
+    ((variable, average),) = keras_internals.averaged_variables(optimizer)
     assert variable is weight
     assert average is optimizer.variables[2]
 
@@ -47,7 +51,7 @@ def test_the_optimizers_base(mirrored):
 def test_the_swap_callbacks_hooks():
     calls = []
 
-    class Recorder(_compat.KerasSwapEMAWeights):
+    class Recorder(keras_internals.KerasSwapEMAWeights):
         def _swap(self):
             calls.append("swap")
 
@@ -65,7 +69,7 @@ def test_keras_wrappers_are_seen_at_work():
 
     class Recorder(keras.optimizers.SGD):
         def apply(self, grads, trainable_variables=None):
-            seen.append(_compat.wrappers_at_work("apply"))
+            seen.append(keras_internals.wrappers_at_work("apply"))
 
     for optimizer in (Recorder(), keras.optimizers.LossScaleOptimizer(Recorder())):
         optimizer.apply([tf.constant(1.0)], [keras.Variable(1.0)])
@@ -81,7 +85,7 @@ def test_the_entries_of_a_weights_file(tmp_path):
 
     class Recorder(keras.optimizers.SGD):
         def load_own_variables(self, store):
-            entries = _compat_saving.Entries(store)
+            entries = saving_internals.Entries(store)
             rate = entries.innermost().readers(beside=False)["1"]()
             seen.append((entries.is_of_wrapper(), float(np.asarray(rate))))
 
@@ -126,10 +130,10 @@ def test_the_order_of_ops_and_what_a_call_only_reads():
     read, written = tf.Variable(1.0), tf.Variable(1.0)
     inner = tf.function(lambda: written.assign_add(read + 0.0))
     graph = tf.function(lambda: inner()).get_concrete_function().graph
-    order = [_compat.creation_order(op) for op in graph.get_operations()]
+    order = [tf_internals.creation_order(op) for op in graph.get_operations()]
     assert order == sorted(set(order))
     (call,) = (op for op in graph.get_operations() if op.type == "StatefulPartitionedCall")
-    (position,) = _compat.read_only_inputs(call)
+    (position,) = tf_internals.read_only_inputs(call)
     assert any(
         outer is read.handle and own is call.inputs[position] for outer, own in graph.captures
     )
@@ -140,24 +144,26 @@ def test_which_ops_wait_for_earlier_ones_and_an_added_edge():
 
     def step():
         made.extend([tf.timestamp().op, tf.random.uniform([]).op, tf.timestamp().op])
-        _compat.add_control_input(tf.constant(1.0, name="later").op, made[1])
+        tf_internals.add_control_input(tf.constant(1.0, name="later").op, made[1])
 
     graph = tf.function(step, autograph=False).get_concrete_function().graph
-    assert [_compat.keeps_program_order(op) for op in made] == [True, False, True]
+    assert [tf_internals.keeps_program_order(op) for op in made] == [True, False, True]
     assert [op.control_inputs for op in made] == [[], [], made[:1]]
     assert graph.get_operation_by_name("later").control_inputs == [made[1]]
 
 
 def test_which_ops_xla_compiles():
-    assert all(map(_compat.xla_compiles, ["MatMul", "While", "Assert", "StatefulPartitionedCall"]))
-    assert not any(map(_compat.xla_compiles, ["EagerPyFunc", "StringJoin"]))
+    assert all(
+        map(tf_internals.xla_compiles, ["MatMul", "While", "Assert", "StatefulPartitionedCall"])
+    )
+    assert not any(map(tf_internals.xla_compiles, ["EagerPyFunc", "StringJoin"]))
 
 
 def test_whether_a_trace_is_for_xla():
     seen = []
 
     def look():
-        seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
+        seen.append(tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()))
 
     for jit_compile in (False, True):
         tf.function(lambda: tf.function(lambda: look())(), jit_compile=jit_compile)()
@@ -168,20 +174,20 @@ def test_the_state_of_a_stock_optimizer():
     model, optimizer = small_model(), keras.optimizers.AdamW(gradient_accumulation_steps=2)
     optimizer.exclude_from_weight_decay(model.weights[:1], ["bias"])
     twin = keras.optimizers.AdamW(1.0, weight_decay=1.0)
-    _compat.copy_stock_exclusions(optimizer, twin)
+    keras_internals.copy_exclusions(optimizer, twin)
     twin.apply([tf.zeros(weight.shape) for weight in model.weights], model.weights)
     assert [bool(np.any(weight)) for weight in model.weights[::2]] == [True, False]
     optimizer.apply([tf.ones(2)], model.weights[3:])
-    assert _compat.trained_variables(optimizer)[0] is model.weights[3]
-    assert _compat.stock_index_of(twin, model.weights[2]) == 2
-    assert np.all(_compat.stock_accumulators(optimizer)[0].numpy() == 1)
-    assert (int(_compat.micro_step_of(optimizer)), int(optimizer.iterations)) == (1, 0)
+    assert keras_internals.trained_variables(optimizer)[0] is model.weights[3]
+    assert keras_internals.stock_index_of(twin, model.weights[2]) == 2
+    assert np.all(keras_internals.accumulators_of(optimizer)[0].numpy() == 1)
+    assert (int(keras_internals.micro_step_of(optimizer)), int(optimizer.iterations)) == (1, 0)
 
 
 def test_a_models_layers_and_first_epoch():
     model = keras.Sequential([small_model()])
-    assert {"hidden", "head"} <= {layer.name for layer in _compat.all_layers(model)}
-    _compat.set_first_epoch(model, 2)
+    assert {"hidden", "head"} <= {layer.name for layer in keras_internals.all_layers(model)}
+    keras_internals.set_first_epoch(model, 2)
     assert len(fit(model, "sgd", epochs=3)["loss"]) == 1
 
 
@@ -190,17 +196,17 @@ def test_the_hooks_in_fit():
 
     def without_xla(model, make, step):
         def recorded(data):
-            seen.append(_compat.is_traced_for_xla(tf.compat.v1.get_default_graph()))
+            seen.append(tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()))
             return step(data)
 
-        with _compat.without_xla(model):
+        with keras_internals.without_xla(model):
             return make(recorded)
 
     def first_batch(model, build, iterator):
-        seen.append(len(_compat.Epochs(iterator).first_batch()))
+        seen.append(len(keras_internals.Epochs(iterator).first_batch()))
 
-    hooks.around(model, _compat.MAKE_FUNCTION, without_xla)
-    hooks.around(model, _compat.BUILD_ON_BATCH, first_batch)
+    hooks.around(model, keras_internals.MAKE_FUNCTION, without_xla)
+    hooks.around(model, keras_internals.BUILD_ON_BATCH, first_batch)
     fit(model, "sgd", "xla", epochs=1)
     assert seen[0] == 2
     assert set(seen[1:]) == {False}
@@ -253,7 +259,7 @@ def test_arrays_are_shuffled_alike_whatever_the_seed():
 def test_the_statistics_of_a_batch(monkeypatch):
     stock = keras.layers.BatchNormalization
     monkeypatch.setattr(stock, "_moments", stock._moments)  # So that the hook is taken out.
-    _compat.hook_batch_statistics(
+    keras_internals.hook_batch_statistics(
         lambda layer, own, *given: (own(*given)[0] + 1, tf.constant([0.999]))
     )
     assert np.allclose(stock()(tf.ones([2, 3, 1]), training=True), -1)
@@ -262,9 +268,9 @@ def test_the_statistics_of_a_batch(monkeypatch):
 def test_a_stock_optimizer_that_does_not_reduce(mirrored):
     with mirrored.scope():
         weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
-    with _compat.in_strategy_of(optimizer):
+    with keras_internals.in_strategy_of(optimizer):
         assert tf.distribute.get_strategy() is mirrored
-    _compat.leave_gradients_unreduced(optimizer)
+    keras_internals.leave_gradients_unreduced(optimizer)
     mirrored.run(lambda: optimizer.apply([tf.constant(1.0)], [weight]))
     assert weight.numpy() == -1
 
@@ -274,11 +280,11 @@ def test_a_replica_keeps_its_added_losses_and_can_hide_its_strategy(mirrored):
 
     def on_replica():
         context = tf.distribute.get_replica_context()
-        with _compat.keeping_added_losses(model):
+        with keras_internals.keeping_added_losses(model):
             model._clear_losses()
             model.add_loss(tf.cast(context.replica_id_in_sync_group, tf.float32))
             context.all_reduce("SUM", tf.ones([]))
-            with _compat.as_on_one_device():
+            with tf_internals.as_on_one_device():
                 return sum(model.losses) + keras.losses.MeanSquaredError()([0.0], [2.0])
 
     assert mirrored.experimental_local_results(mirrored.run(on_replica)) == (4, 5)
@@ -286,18 +292,18 @@ def test_a_replica_keeps_its_added_losses_and_can_hide_its_strategy(mirrored):
 
 def test_a_variable_that_no_strategy_mirrors(mirrored):
     with mirrored.scope():
-        variable = _compat.UnmirroredVariable(1.0)
+        variable = tf_internals.UnmirroredVariable(1.0)
     assert type(variable) is type(tf.Variable(1.0))
 
 
 def test_functions_trace_again(monkeypatch):
-    module = _compat.function_context
+    module = keras_internals.function_context
     monkeypatch.setattr(module, "make_function_context", module.make_function_context)
     function = tf.function(lambda: tf.constant(1), autograph=False)
     for count in (1, 2, 3):
         function(), function()
         assert function.experimental_get_tracing_count() == count
-        _compat.forget_traces()
+        tf_internals.forget_traces()
 
 
 def test_keras_wrappers_save_only_their_own_variables():
@@ -313,7 +319,7 @@ def test_the_model_in_a_file(tmp_path):
 
     class Recorder(keras.optimizers.SGD):
         def save_own_variables(self, store):
-            seen.append(_compat_saving.model_in_file())
+            seen.append(saving_internals.model_in_file())
 
         load_own_variables = save_own_variables
 
@@ -321,7 +327,7 @@ def test_the_model_in_a_file(tmp_path):
     model.save_weights(tmp_path / "a.weights.h5")
     model.load_weights(tmp_path / "a.weights.h5")
     assert seen == [model, model]
-    assert _compat_saving.model_in_file() is None
+    assert saving_internals.model_in_file() is None
 
 
 def test_no_other_module_imports_private_packages():

@@ -46,7 +46,7 @@ def import_graph():
 
 def test_imports_have_no_cycle_and_run_one_way():
     graph = import_graph()
-    assert "tf_fusedopt._step.replica" in graph["tf_fusedopt._distribution.exchange.protocol"]
+    assert "tf_fusedopt._step.replica" in graph["tf_fusedopt._distributed.exchanges.base"]
     graphlib.TopologicalSorter(graph).prepare()
     for name, imported in graph.items():
         if (part := name.split(".")[1]) in PARTS:

@@ -11,7 +11,7 @@ import pytest
 import setuptools
 
 from tests.helpers import ROOT, finish, run_code, start_python
-from tf_fusedopt._ops import library
+from tf_fusedopt._backends import library
 
 BUILD_SYSTEM = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
 BACKEND = f"import {BUILD_SYSTEM['build-backend']} as backend"

@@ -9,7 +9,7 @@ import pytest
 
 from custom_ops.builder.compiler import cache_folder
 from tests.helpers import finish, run_code, start_python
-from tf_fusedopt._compat_names import TESTED_KERAS
+from tf_fusedopt._compat.names import TESTED_KERAS
 
 LAST_PATCHES = {"3.12": 4, "3.13": 2, "3.14": 1, "3.15": 1, "3.16": 0}
 RELEASES = [f"{minor}.{patch}" for minor, last in LAST_PATCHES.items() for patch in range(last + 1)]

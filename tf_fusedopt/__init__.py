@@ -3,50 +3,46 @@
 The names in `__all__` are the public API. Modules whose names begin with `_` may change.
 """
 
-# The checks of Keras come before the imports that rely on them.
-# ruff: noqa: E402
+# The check of the backend comes before the imports that rely on it.
 
 import keras as _keras
-
-from tf_fusedopt import _compat_names
 
 if _keras.backend.backend() != "tensorflow":
     raise ImportError(
         f"tf_fusedopt needs Keras's TensorFlow backend, but it is '{_keras.backend.backend()}'. "
         "Set KERAS_BACKEND=tensorflow before Keras is imported."
     )
-_compat_names.require_private_names()
 
-from tf_fusedopt._distribution import batch_statistics as _layers  # noqa: F401  Models hold them.
-from tf_fusedopt._distribution.workers import MultiWorkerMirroredStrategy
-from tf_fusedopt._distribution.xla import jit_compile
-from tf_fusedopt._fit import compiling as _compiling  # noqa: F401  It hooks `compile`.
-from tf_fusedopt._fit import fitting as _fitting  # noqa: F401  It hooks `fit`.
-from tf_fusedopt._fit import loading as _loading  # noqa: F401  It hooks Keras's files.
-from tf_fusedopt._fit.backup import MultiWorkerBackup
-from tf_fusedopt._fit.swap_ema import SwapEMAWeights
-from tf_fusedopt._optimizer.elementwise import ElementwiseOptimizer
-from tf_fusedopt._optimizer.exchanges import LocalUpdates, Quantized
-from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
-from tf_fusedopt._rules.adadelta import FusedAdadelta
-from tf_fusedopt._rules.adafactor import FusedAdafactor
-from tf_fusedopt._rules.adagrad import FusedAdagrad
-from tf_fusedopt._rules.adam import FusedAdam, FusedAdamW
-from tf_fusedopt._rules.adamax import FusedAdamax
-from tf_fusedopt._rules.dgc import DGCMomentum
-from tf_fusedopt._rules.ftrl import FusedFtrl
-from tf_fusedopt._rules.lamb import FusedLAMB
-from tf_fusedopt._rules.lars import FusedLARS
-from tf_fusedopt._rules.lion import FusedLion
-from tf_fusedopt._rules.muon import FusedMuon
-from tf_fusedopt._rules.nadam import FusedNadam
-from tf_fusedopt._rules.rmsprop import FusedRMSprop
-from tf_fusedopt._rules.schedule_free_adamw import FusedScheduleFreeAdamW
-from tf_fusedopt._rules.sgd import FusedSGD
-from tf_fusedopt._rules.sharded_lamb import DistributedFusedLAMB
-from tf_fusedopt._state.layout import Slot
+from tf_fusedopt._backends.rule import Slot
+from tf_fusedopt._core.elementwise import ElementwiseOptimizer
+from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
+from tf_fusedopt._distributed import batch_statistics as _layers  # noqa: F401  Models hold them.
+from tf_fusedopt._distributed.exchanges.local_updates import LocalUpdates
+from tf_fusedopt._distributed.exchanges.quantized import Quantized
+from tf_fusedopt._distributed.workers import MultiWorkerMirroredStrategy
+from tf_fusedopt._distributed.xla import jit_compile
+from tf_fusedopt._keras import patches as _patches
+from tf_fusedopt._keras.backup import MultiWorkerBackup
+from tf_fusedopt._keras.swap_ema import SwapEMAWeights
+from tf_fusedopt._optimizers.adadelta import FusedAdadelta
+from tf_fusedopt._optimizers.adafactor import FusedAdafactor
+from tf_fusedopt._optimizers.adagrad import FusedAdagrad
+from tf_fusedopt._optimizers.adam import FusedAdam, FusedAdamW
+from tf_fusedopt._optimizers.adamax import FusedAdamax
+from tf_fusedopt._optimizers.dgc import DGCMomentum
+from tf_fusedopt._optimizers.ftrl import FusedFtrl
+from tf_fusedopt._optimizers.lamb import FusedLAMB
+from tf_fusedopt._optimizers.lars import FusedLARS
+from tf_fusedopt._optimizers.lion import FusedLion
+from tf_fusedopt._optimizers.muon import FusedMuon
+from tf_fusedopt._optimizers.nadam import FusedNadam
+from tf_fusedopt._optimizers.rmsprop import FusedRMSprop
+from tf_fusedopt._optimizers.schedule_free import FusedScheduleFreeAdamW
+from tf_fusedopt._optimizers.sgd import FusedSGD
+from tf_fusedopt._optimizers.sharded_lamb import DistributedFusedLAMB
+from tf_fusedopt._version import __version__ as __version__
 
-__version__ = "0.3.0"
+_patches.install()
 
 __all__ = [
     "DGCMomentum",

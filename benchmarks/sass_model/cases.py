@@ -18,7 +18,7 @@ _HYPERPARAMETERS = {
     "momentum": (0.9, 0),
     "lion": (0.9, 0.99),
     "lamb": (0.9, 0.999, 1e-7, 1),
-    "dgc": (0.9, 0, 1),
+    abi.NO_RULE: (),
 }
 _MICRO_STEP = 10_000
 _SQUARE_SUM = 4.0
@@ -84,6 +84,7 @@ class Case:
 
         if self.stage == abi.SELECT:
             tensor.source, tensor.keep = abi.ZERO, size // _ELEMENTS_PER_ENTRY
+            arrays["weight"] = arrays["slot_0"].copy()  # The error feedback.
         elif self.stage == abi.UPDATE and self.accumulator:
             tensor.source = abi.ACCUMULATED
         elif self.sparse:
@@ -97,8 +98,6 @@ class Case:
 
     def _add_slots(self, tensor: abi.Tensor, random: np.random.Generator, size: int) -> None:
         moments = [random.normal(0, 1e-3, size), random.uniform(1e-7, 1e-6, size)]
-        if self.rule == "dgc":  # Its second slot is a residual.
-            moments[1] = moments[0]
         if self.state == "int8":  # Codes and scales for moments of about those sizes.
             signed = random.integers(90, 120, size) | random.integers(0, 2, size) << 7
             slots = [_with_scales(signed, 104), _with_scales(random.integers(220, 245, size), 77)]
@@ -106,7 +105,7 @@ class Case:
         else:
             slots = [_stored(moment, self.state) for moment in moments]
             formats = (abi.FLOATS,) * 2 if self.state == "float32" else (abi.HALVES,) * 2
-        count = 1 if self.rule in ("momentum", "lion") else 2
+        count = 1 if self.rule in ("momentum", "lion") or self.stage == abi.SELECT else 2
         tensor.arrays.update(zip(abi.SLOTS, slots[:count], strict=False))
         tensor.slot_formats = formats[:count]
 
@@ -166,5 +165,5 @@ CASES = (
     Case("The norm of float32 gradients", stage=abi.MEASURE, gradient="float32"),
     Case("The norm of float16 gradients", stage=abi.MEASURE, gradient="float16"),
     Case("The norm of bfloat16 gradients", stage=abi.MEASURE),
-    Case("DGC's entries", "dgc", abi.SELECT),
+    Case("DGC's entries", abi.NO_RULE, abi.SELECT),
 )

@@ -1,3 +1,4 @@
+// Checks the types and shapes of an op's buffers, and fills an FoStep with them.
 #include "binding/call.h"
 
 #include <type_traits>
@@ -64,6 +65,9 @@ std::string BindWeight(const Buffer& weight, int64_t stage, int64_t word, FoTens
   if (!HasKernels(weight.type)) {
     return "it must be float32, float16 or bfloat16, but is " + Text(weight.type);
   }
+  if (TakesErrorFeedback(stage) && weight.type != FO_FLOAT32) {
+    return "it is " + Text(weight.type) + ", but error feedback must be float32";
+  }
   const bool meets_rule = stage >= FO_UPDATE && (word & kSourceMask) != FO_ABSENT;
   tensor.master_format = MasterFormatIn(word);
   const bool keeps_precision = (word & kHasMaster) || tensor.master_format == FO_NO_MASTER;
@@ -90,26 +94,27 @@ std::string BindWeight(const Buffer& weight, int64_t stage, int64_t word, FoTens
   return "";
 }
 
-std::string CutOut(const int64_t* span, Buffer& weight) {
-  if (span[0] < 0 || span[1] < span[0] || span[1] > Product(weight.shape)) {
-    return "its span does not lie within it";
+std::string CutOut(const int64_t* range, Buffer& weight) {
+  if (range[0] < 0 || range[1] < range[0] || range[1] > Product(weight.shape)) {
+    return "its shard range does not lie within it";
   }
-  weight.data = static_cast<char*>(weight.data) + span[0] * (weight.type == FO_FLOAT32 ? 4 : 2);
-  weight.shape = {span[1] - span[0]};
+  weight.data = static_cast<char*>(weight.data) + range[0] * (weight.type == FO_FLOAT32 ? 4 : 2);
+  weight.shape = {range[1] - range[0]};
   return "";
 }
 
 // An exchange's own state, in the place of a weight. It takes the shape of its gradient, if any.
-std::string TakeFromArena(const Attributes& given, const Signature::Variable& variable,
-                          const Buffer* gradient, Buffer& weight) {
+std::string TakeFromFlatBuffer(const Attributes& attributes, const Signature::Variable& variable,
+                               const Buffer* gradient, Buffer& weight) {
   const int64_t i = variable.tensor;
-  const int64_t size = HasCodes(given.stage) ? given.keep[3 * i + 1] * given.keep[3 * i + 2]
-                                             : given.spans[2 * i + 1];
+  const int64_t size = HasCodes(attributes.stage)
+                           ? attributes.keep[3 * i + 1] * attributes.keep[3 * i + 2]
+                           : attributes.shard_ranges[2 * i + 1];
   if (weight.type != FO_FLOAT32 || size < 0 || variable.offset > Product(weight.shape) - size) {
-    return "it must lie within an arena of float32";
+    return "it must lie within a flat buffer of float32";
   }
   weight.data = static_cast<char*>(weight.data) + variable.offset * sizeof(float);
-  const bool is_dense = (given.layout[i] & kSourceMask) == FO_DENSE;
+  const bool is_dense = (attributes.layout[i] & kSourceMask) == FO_DENSE;
   weight.shape = is_dense && Product(gradient->shape) == size ? gradient->shape : Shape{size};
   return "";
 }
@@ -137,17 +142,20 @@ std::string BindState(const Signature& signature, const Signature::Variable& var
   if (signature.is_factored() && variable.role == Signature::kSlot) {
     if (shape.size() < 2) return "a factored rule needs at least two axes";
     if (variable.format != FO_FLOATS && (tensor.matrix_rows < 2 || tensor.columns < 2)) {
-      return "a factored rule needs two rows and two columns for a narrow slot";
+      return "a factored rule needs two rows and two columns for a low-precision slot";
     }
     if (variable.slot > 0) shape.erase(shape.end() - variable.slot);
   }
+  // One of the error feedback and the momentum may be in a flat buffer, and the other have a shape.
+  const bool is_masked_momentum = signature.attributes().stage == FO_SELECT;
+  if (is_masked_momentum && Product(buffer.shape) == tensor.size) shape = buffer.shape;
   const auto bind = [&](const char* what, auto*& pointer, FoType type = FO_FLOAT32) {
     char* data = static_cast<char*>(buffer.data);
     std::string problem;
     if (variable.offset < 0) {
       problem = Expect(what, buffer, type, shape);
     } else if (buffer.type != type || variable.offset > Product(buffer.shape) - Product(shape)) {
-      problem = std::string(what) + " must lie within an arena of " + Text(type);
+      problem = std::string(what) + " must lie within a flat buffer of " + Text(type);
     } else {
       data += variable.offset * (type == FO_FLOAT32 ? 4 : type == FO_UINT8 ? 1 : 2);
     }
@@ -161,8 +169,9 @@ std::string BindState(const Signature& signature, const Signature::Variable& var
     case Signature::kSlot: {
       const FoType types[] = {FO_FLOAT32, FO_BFLOAT16, FO_UINT8, FO_UINT8};
       tensor.slot_formats[variable.slot] = variable.format;
-      if (variable.format >= FO_SIGNED_BYTES)
+      if (variable.format >= FO_SIGNED_BYTES) {
         shape = {(tensor.size + FO_BLOCK - 1) / FO_BLOCK * (FO_BLOCK + 1)};
+      }
       return bind("its slot", tensor.slots[variable.slot], types[variable.format]);
     }
     case Signature::kAverage:
@@ -190,7 +199,7 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
   step_.rule = signature.rule().id;
   step_.clip = attributes.clip;
   step_.skip_nonfinite = attributes.skip_nonfinite;
-  step_.window = attributes.window;
+  step_.accumulation_steps = attributes.accumulation_steps;
   step_.ema_overwrite_frequency = attributes.ema_overwrite_frequency;
   if (signature.Result().shape.empty()) step_.square_sum = static_cast<double*>(result);
   step_.tensors = tensors_.data();
@@ -205,9 +214,11 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
     if (variable.role == Signature::kWeight) {
       weight = handles[variable.handle];
       const int64_t word = attributes.layout[variable.tensor];
-      if (variable.offset >= 0) problem = TakeFromArena(attributes, variable, next_input, weight);
-      if (problem.empty() && TakesPieces(step_.stage)) {
-        problem = CutOut(&attributes.spans[2 * variable.tensor], weight);
+      if (variable.offset >= 0) {
+        problem = TakeFromFlatBuffer(attributes, variable, next_input, weight);
+      }
+      if (problem.empty() && TakesShards(step_.stage)) {
+        problem = CutOut(&attributes.shard_ranges[2 * variable.tensor], weight);
       }
       if (problem.empty()) problem = BindWeight(weight, step_.stage, word, tensor);
       if (problem.empty()) problem = BindGradient(next_input, weight.shape, tensor);
@@ -218,33 +229,34 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
     if (!problem.empty()) return signature.Describe(variable.tensor, problem);
   }
   if (Packs(step_.stage)) return BindPacked(signature, inputs.back(), result);
-  return TakesPieces(step_.stage) ? BindSums(inputs.back(), result) : "";
+  return TakesShards(step_.stage) ? BindSums(inputs.back(), result) : "";
 }
 
 std::string Call::BindSums(const Buffer& last_input, void* result) {
   if (ReturnsSums(step_.stage)) step_.sums = static_cast<double*>(result);
-  if (step_.stage == FO_MEASURE_PIECES) return "";
+  if (step_.stage == FO_MEASURE_SHARDS) return "";
   step_.given_sums = static_cast<double*>(last_input.data);
   Shape shape{step_.tensor_count, 2};
-  if (step_.stage == FO_APPLY_PIECES) shape.insert(shape.begin(), 2);
+  if (step_.stage == FO_APPLY_SHARDS) shape.insert(shape.begin(), 2);
   return Expect("given_sums", last_input, FO_FLOAT64, shape);
 }
 
 std::string Call::BindPacked(const Signature& signature, const Buffer& last_input, void* result) {
   for (size_t i = 0; i < tensors_.size(); ++i) {
     FoTensor& tensor = tensors_[i];
-    const Attributes& given = signature.attributes();
-    const int64_t begin = given.spans[2 * i], length = given.spans[2 * i + 1] - begin;
+    const Attributes& attributes = signature.attributes();
+    const int64_t begin = attributes.shard_ranges[2 * i];
+    const int64_t length = attributes.shard_ranges[2 * i + 1] - begin;
     if (HasCodes(step_.stage)) {
-      const int64_t* const keep = &given.keep[3 * i];
+      const int64_t* const keep = &attributes.keep[3 * i];
       tensor.bits = keep[0], tensor.matrix_rows = keep[1], tensor.columns = keep[2];
-      tensor.first_tile = begin, tensor.entries = length;
+      tensor.first_tile = begin, tensor.tile_count = length;
       if (tensor.matrix_rows * tensor.columns != tensor.size) {
         return signature.Describe(i, "its rows and columns must make all of it");
       }
     } else {
-      if (length != tensor.size) return signature.Describe(i, "its span must be all of it");
-      tensor.entries = given.keep[i];
+      if (length != tensor.size) return signature.Describe(i, "its shard range must be all of it");
+      tensor.top_k = attributes.keep[i];
     }
   }
   const bool sends = ReturnsWords(step_.stage);

@@ -25,7 +25,8 @@ enum LayoutBits : int64_t {
   kRoundedNorm = 1 << 10,
   kSlotFormatShift = 11,  // Two bits for each slot's FoSlotFormat.
   kMasterFormatShift = 17,
-  kLayoutEnd = 1 << 19,
+  kHasMomentum = 1 << 19,  // For FO_SELECT: the tensor has slot 0.
+  kLayoutEnd = 1 << 20,
   kKeyShift = 32,  // FoTensor::key is the upper half.
 };
 
@@ -37,27 +38,32 @@ inline int MasterFormatIn(int64_t word) { return word >> kMasterFormatShift & 3;
 inline bool Compresses(int64_t stage) { return stage == FO_SELECT || stage == FO_SCATTER; }
 inline bool HasCodes(int64_t stage) { return stage >= FO_QUANTIZE; }
 inline bool Packs(int64_t stage) { return Compresses(stage) || HasCodes(stage); }
-inline bool TakesPieces(int64_t stage) { return stage >= FO_MEASURE_PIECES && !HasCodes(stage); }
+inline bool TakesShards(int64_t stage) { return stage >= FO_MEASURE_SHARDS && !HasCodes(stage); }
 inline bool ReturnsWords(int64_t stage) { return stage == FO_SELECT || stage == FO_QUANTIZE; }
+inline bool TakesErrorFeedback(int64_t stage) { return stage == FO_SELECT || HasCodes(stage); }
+inline bool RunsRule(int64_t stage) {
+  return stage == FO_UPDATE || stage == FO_PROBE_SHARDS || stage == FO_APPLY_SHARDS;
+}
 inline bool ReturnsFloats(int64_t stage) { return ReturnsWords(stage) || stage == FO_DEQUANTIZE; }
 inline bool ReturnsSums(int64_t stage) {
-  return stage == FO_MEASURE_PIECES || stage == FO_PROBE_PIECES;
+  return stage == FO_MEASURE_SHARDS || stage == FO_PROBE_SHARDS;
 }
 
 struct Attributes {
   int64_t stage;
-  std::string rule;
+  std::string rule;  // Empty if the stage Packs, named if it RunsRule, and otherwise either.
   int64_t clip;
   bool skip_nonfinite;
-  int64_t window;
+  int64_t accumulation_steps;  // The attribute `window`.
   int64_t ema_overwrite_frequency;
   std::vector<int64_t> layout;
-  // For each tensor its entries. Or three numbers: the bits of its codes, its rows and its columns.
+  // For each tensor the k of its top-k. Or three numbers: the bits of its codes, its rows and its
+  // columns.
   std::vector<int64_t> keep;
-  // Where each piece begins and ends in its flat weight. A tensor with entries is one whole piece.
-  // With codes they count tiles.
-  std::vector<int64_t> spans;
-  // For each variable: its first element in an arena, or -1. May be empty. See Signature::Handle.
+  // The attribute `spans`: where each shard begins and ends in its flat weight. For top-k that is
+  // the whole tensor, and for codes they count tiles.
+  std::vector<int64_t> shard_ranges;
+  // For each variable: its first element in a flat buffer, or -1. May be empty.
   std::vector<int64_t> offsets;
   int64_t waits;                   // The number of inputs that only say what must have run before.
   std::vector<std::string> names;  // For messages. May be empty.
@@ -65,8 +71,8 @@ struct Attributes {
 
 // The inputs begin with these, named as in FoStep; an empty one stands for null. Then come the
 // `waits`, and for each tensor its gradient if it is FO_DENSE, or its gradient and rows if it is
-// FO_SPARSE. FO_SCATTER and FO_DEQUANTIZE end with `packed`, and FO_PROBE_PIECES and
-// FO_APPLY_PIECES with `given_sums`. `packed` passes as float32, as a GPU keeps int32 on the host.
+// FO_SPARSE. FO_SCATTER and FO_DEQUANTIZE end with `packed`, and FO_PROBE_SHARDS and
+// FO_APPLY_SHARDS with `given_sums`. `packed` passes as float32, as a GPU keeps int32 on the host.
 enum FixedInput {
   kMicroStep,
   kLearningRate,
@@ -97,10 +103,10 @@ class Signature {
     int slot;
     int format;  // Of a slot or a master.
     int64_t handle;
-    int64_t offset;  // In its arena, or -1.
+    int64_t offset;  // In its flat buffer, or -1.
   };
   // The op takes one handle for each variable, but only one for all of a role, or of a slot, that
-  // have an offset and one format. That arena stands in the place of the first of them.
+  // have an offset and one format. That flat buffer stands in the place of the first of them.
   struct Handle {
     int64_t tensor;
     bool written;
@@ -115,7 +121,7 @@ class Signature {
   Buffer Result() const;
   const FoRule& rule() const { return rule_; }
   // See FoTensor::matrix_rows.
-  bool is_factored() const { return attributes_.rule == "factored_adafactor"; }
+  bool is_factored() const { return is_factored_; }
   const std::vector<Variable>& variables() const { return variables_; }
   const std::vector<Handle>& handles() const { return handles_; }
 
@@ -123,21 +129,24 @@ class Signature {
   std::string Describe(const FoError& error) const { return Describe(error.tensor, error.message); }
 
  private:
+  std::string ParseRule();
   std::string AddTensor(int64_t tensor);
   std::string CheckFormats(int64_t word) const;
   void AddVariable(int64_t tensor, Role role, int slot, bool written);
   std::string CheckOffsets() const;
   std::string ParseKeep();
-  std::string ParseSpans();
-  std::string ParseEntries(int64_t tensor, int64_t size);
+  std::string ParseShardRanges();
+  std::string ParseTopK(int64_t tensor, int64_t size);
   std::string ParseCodes(int64_t tensor, int64_t begin, int64_t end);
 
   Attributes attributes_;
   FoRule rule_;
+  bool is_factored_ = false, can_be_lazy_ = true;
+  int low_precision_slots_ = 0;
   std::vector<Variable> variables_;
   std::vector<Handle> handles_;
-  std::optional<int64_t> arenas_[kMarks + 1][FO_MAX_SLOTS]
-                                [FO_UNSIGNED_BYTES + 1];  // Their handles.
+  // Their handles, by role, slot and format.
+  std::optional<int64_t> flat_buffers_[kMarks + 1][FO_MAX_SLOTS][FO_UNSIGNED_BYTES + 1];
   size_t input_count_ = kFixedInputs;
   int64_t packed_words_ = 0, values_ = 0;
 };

@@ -43,15 +43,15 @@ const char* fo_variables_of(int64_t stage, const char* rule, int64_t layout_word
   Attributes attributes{};
   attributes.stage = stage;
   attributes.rule = rule;
-  attributes.window = 1;
+  attributes.accumulation_steps = 1;
   attributes.layout = {layout_word};
   if (Compresses(stage)) attributes.keep = {1};
   if (HasCodes(stage)) attributes.keep = {2, 1, 1};
-  if (Packs(stage) || TakesPieces(stage)) attributes.spans = {0, 1};
+  if (Packs(stage) || TakesShards(stage)) attributes.shard_ranges = {0, 1};
   Signature signature;
   if (!signature.Parse(attributes).empty()) return nullptr;
 
-  Names slots, names;
+  Names slots{"momentum"}, names;  // With no rule, the one slot is that of kHasMomentum.
   AllRules::Visit(signature.rule().id,
                   [&](auto tag) { slots = Split(decltype(tag)::Type::kSlotNames); });
   const char* const roles[] = {"weight", "master", "", "average", "accumulator", "marks"};

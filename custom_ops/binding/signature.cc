@@ -1,6 +1,8 @@
+// Checks an op's attributes, and works out which inputs and variables they call for.
 #include <utility>
 
 #include "binding/call.h"
+#include "rules/registry.h"
 #include "step/compression.h"
 #include "step/quantization.h"
 
@@ -8,86 +10,114 @@ namespace fusedopt {
 
 std::string Signature::Parse(Attributes attributes) {
   attributes_ = std::move(attributes);
-  const Attributes& given = attributes_;
-  if (given.stage < FO_ACCUMULATE || given.stage > FO_DEQUANTIZE) return "unknown stage";
-  if (fo_find_rule(given.rule.c_str(), &rule_) != 0) return "unknown rule '" + given.rule + "'";
-  if (given.clip < FO_CLIP_NONE || given.clip > FO_CLIP_GLOBAL_NORM) return "unknown clip";
-  if (given.window < 1) return "window must be at least 1";
-  if (given.ema_overwrite_frequency < 0) return "ema_overwrite_frequency must not be negative";
-  if (given.waits < 0 || given.waits > INT32_MAX) return "waits must be a number of inputs";
-  input_count_ += given.waits;
-  if (!given.names.empty() && given.names.size() != given.layout.size()) {
+  if (attributes_.stage < FO_ACCUMULATE || attributes_.stage > FO_DEQUANTIZE) {
+    return "unknown stage";
+  }
+  if (std::string problem = ParseRule(); !problem.empty()) return problem;
+  if (attributes_.clip < FO_CLIP_NONE || attributes_.clip > FO_CLIP_GLOBAL_NORM) {
+    return "unknown clip";
+  }
+  if (attributes_.accumulation_steps < 1) return "window must be at least 1";
+  if (attributes_.ema_overwrite_frequency < 0) {
+    return "ema_overwrite_frequency must not be negative";
+  }
+  if (attributes_.waits < 0 || attributes_.waits > INT32_MAX) {
+    return "waits must be a number of inputs";
+  }
+  input_count_ += attributes_.waits;
+  if (!attributes_.names.empty() && attributes_.names.size() != attributes_.layout.size()) {
     return "names must be empty or as long as layout";
   }
-  for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
+  for (size_t tensor = 0; tensor < attributes_.layout.size(); ++tensor) {
     const std::string problem = AddTensor(tensor);
     if (!problem.empty()) return Describe(tensor, problem);
   }
   std::string problem = CheckOffsets();
-  if (problem.empty()) problem = ParseSpans();
+  if (problem.empty()) problem = ParseShardRanges();
   return problem.empty() ? ParseKeep() : problem;
+}
+
+std::string Signature::ParseRule() {
+  const std::string& name = attributes_.rule;
+  if (fo_find_rule(name.c_str(), &rule_) != 0) return "unknown rule '" + name + "'";
+  if (Packs(attributes_.stage) && !name.empty()) {
+    return "this op runs no rule, so rule must be empty, but is '" + name + "'";
+  }
+  if (RunsRule(attributes_.stage) && rule_.id == FO_NO_RULE) return "this op needs a rule";
+  AllRules::Visit(rule_.id, [&](auto tag) {
+    using Rule = typename decltype(tag)::Type;
+    is_factored_ = Rule::kProbing == Probing::kAfterFactors;
+    can_be_lazy_ = kCanBeLazy<Rule>;
+    low_precision_slots_ = kLowPrecisionSlots<Rule>;
+  });
+  return "";
 }
 
 std::string Signature::CheckOffsets() const {
   if (!attributes_.offsets.empty() && attributes_.offsets.size() != variables_.size()) {
     return "offsets must be empty or have an entry for each variable";
   }
-  // Only spans tell a weight's size, if its buffer does not.
-  const bool has_spans = TakesPieces(attributes_.stage) || Packs(attributes_.stage);
+  // Only its shard range tells a weight's size, if its buffer does not.
+  const bool has_ranges = TakesShards(attributes_.stage) || Packs(attributes_.stage);
   for (const Variable& variable : variables_) {
-    const bool may_lie_in_arena = variable.role == kWeight ? has_spans : variable.role != kMarks;
-    if (variable.offset < -1 || (variable.offset >= 0 && !may_lie_in_arena)) {
+    const bool may_have_offset = variable.role == kWeight ? has_ranges : variable.role != kMarks;
+    if (variable.offset < -1 || (variable.offset >= 0 && !may_have_offset)) {
       return Describe(variable.tensor, "it has an offset that it cannot have");
     }
   }
   return "";
 }
 
-std::string Signature::ParseSpans() {
-  const Attributes& given = attributes_;
-  if (!TakesPieces(given.stage) && !Packs(given.stage)) {
-    return given.spans.empty() ? "" : "this op takes no spans";
+std::string Signature::ParseShardRanges() {
+  if (!TakesShards(attributes_.stage) && !Packs(attributes_.stage)) {
+    return attributes_.shard_ranges.empty() ? "" : "this op takes no spans";
   }
-  if (is_factored()) return "a factored rule takes no pieces";
-  if (given.spans.size() != 2 * given.layout.size()) return "spans must be twice as long as layout";
-  if (Packs(given.stage)) return "";
-  for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
-    if ((given.layout[tensor] & (kSourceMask | kHasAverage | kHasMarks)) != FO_DENSE) {
+  if (is_factored()) return "a factored rule takes no shards";
+  if (attributes_.shard_ranges.size() != 2 * attributes_.layout.size()) {
+    return "spans must be twice as long as layout";
+  }
+  if (Packs(attributes_.stage)) return "";
+  for (size_t tensor = 0; tensor < attributes_.layout.size(); ++tensor) {
+    if ((attributes_.layout[tensor] & (kSourceMask | kHasAverage | kHasMarks)) != FO_DENSE) {
       return Describe(tensor, "its layout must have a dense gradient, and no average or marks");
     }
   }
-  input_count_ += given.stage != FO_MEASURE_PIECES;
+  input_count_ += attributes_.stage != FO_MEASURE_SHARDS;
   return "";
 }
 
 std::string Signature::ParseKeep() {
-  const Attributes& given = attributes_;
-  if (!Packs(given.stage)) return given.keep.empty() ? "" : "this op takes no keep";
-  if (Compresses(given.stage) && given.rule != "dgc") return "this op needs the rule 'dgc'";
-  if (given.keep.size() != given.layout.size() * (HasCodes(given.stage) ? 3 : 1)) {
+  if (!Packs(attributes_.stage)) return attributes_.keep.empty() ? "" : "this op takes no keep";
+  if (attributes_.keep.size() !=
+      attributes_.layout.size() * (HasCodes(attributes_.stage) ? 3 : 1)) {
     return "keep must be as long as layout, or for codes three times";
   }
-  for (size_t tensor = 0; tensor < given.layout.size(); ++tensor) {
-    const int64_t begin = given.spans[2 * tensor], end = given.spans[2 * tensor + 1];
+  for (size_t tensor = 0; tensor < attributes_.layout.size(); ++tensor) {
+    const int64_t begin = attributes_.shard_ranges[2 * tensor];
+    const int64_t end = attributes_.shard_ranges[2 * tensor + 1];
     if (begin < 0 || end < begin || end > int64_t{1} << 40) {
-      return Describe(tensor, "its span does not lie within it");
+      return Describe(tensor, "its shard range does not lie within it");
     }
-    const std::string problem =
-        HasCodes(given.stage) ? ParseCodes(tensor, begin, end) : ParseEntries(tensor, end - begin);
+    const std::string problem = HasCodes(attributes_.stage) ? ParseCodes(tensor, begin, end)
+                                                            : ParseTopK(tensor, end - begin);
     if (!problem.empty()) return Describe(tensor, problem);
   }
-  input_count_ += !ReturnsWords(given.stage);
+  input_count_ += !ReturnsWords(attributes_.stage);
   return "";
 }
 
-std::string Signature::ParseEntries(int64_t tensor, int64_t size) {
+std::string Signature::ParseTopK(int64_t tensor, int64_t size) {
   const int64_t keep = attributes_.keep[tensor];
-  if ((attributes_.layout[tensor] & kSourceMask) != FO_ZERO) {
-    return "its layout must have no gradient";
+  const int64_t word = attributes_.layout[tensor];
+  if ((word & kSourceMask) != FO_ZERO) return "its layout must have no gradient";
+  const bool has_other_state =
+      (word & (kHasMaster | kHasAverage | kHasMarks)) || MasterFormatIn(word) != FO_WHOLE_MASTER;
+  if (attributes_.stage == FO_SELECT && has_other_state) {
+    return "its layout must have only error feedback, and perhaps a momentum";
   }
   if (size > UINT32_MAX) return "only tensors of fewer than 2^32 elements can be compressed";
   if (keep < 0 || keep > size) return "its keep must be between 0 and its size";
-  packed_words_ += WordsOfEntries(size, keep);
+  packed_words_ += WordsOfTopK(size, keep);
   return "";
 }
 
@@ -96,14 +126,14 @@ std::string Signature::ParseCodes(int64_t tensor, int64_t begin, int64_t end) {
   const int64_t bits = keep[0], rows = keep[1], columns = keep[2];
   const int64_t word = attributes_.layout[tensor] & UINT32_MAX;
   if (word != FO_ZERO && (word != FO_DENSE || attributes_.stage != FO_QUANTIZE)) {
-    return "its layout must have only a residual, and to quantize perhaps a dense gradient";
+    return "its layout must have only error feedback, and to quantize perhaps a dense gradient";
   }
   if (bits != 2 && bits != 4 && bits != 8) return "its codes must have 2, 4 or 8 bits";
   if (rows < 1 || columns < 1 || rows > (int64_t{1} << 36) / columns) {
     return "its rows and columns must make 1 to 2^36 elements";
   }
   const Tiles tiles(rows, columns, bits);
-  if (end > tiles.count) return "its span does not lie within it";
+  if (end > tiles.count) return "its shard range does not lie within it";
   packed_words_ += (end - begin) * tiles.words();
   values_ += PaddedValues(rows * columns);
   return "";
@@ -120,8 +150,9 @@ Buffer Signature::Result() const {
 std::string Signature::AddTensor(int64_t tensor) {
   const int64_t word = attributes_.layout[tensor];
   const int64_t source = word & kSourceMask;
-  if (word < 0 || (word & UINT32_MAX) >= kLayoutEnd || source > FO_ACCUMULATED)
+  if (word < 0 || (word & UINT32_MAX) >= kLayoutEnd || source > FO_ACCUMULATED) {
     return "unknown layout";
+  }
   if (std::string problem = CheckFormats(word); !problem.empty()) return problem;
   const bool accumulates = attributes_.stage == FO_ACCUMULATE;
   const bool updates = attributes_.stage == FO_UPDATE;
@@ -132,8 +163,11 @@ std::string Signature::AddTensor(int64_t tensor) {
   if (((word >> kFlagShift) & FO_LAZY) && !knows_rows) {
     return "its layout is lazy, with neither rows nor marks";
   }
-  if (((word >> kFlagShift) & FO_LAZY) && attributes_.rule.find("adafactor") != std::string::npos) {
-    return "its layout is lazy, which Adafactor cannot be";
+  if (((word >> kFlagShift) & FO_LAZY) && !can_be_lazy_) {
+    return "its layout is lazy, which the rule '" + attributes_.rule + "' cannot be";
+  }
+  if ((word & kHasMomentum) && attributes_.stage != FO_SELECT) {
+    return "its layout has a momentum to mask, which only FusedOptSelect takes";
   }
 
   const auto add = [&](Role role, bool written, int slot = 0) {
@@ -141,13 +175,12 @@ std::string Signature::AddTensor(int64_t tensor) {
   };
   const int64_t stage = attributes_.stage;
   const bool moves_weight =
-      updates || stage == FO_SCATTER || stage == FO_APPLY_PIECES || stage == FO_QUANTIZE;
-  const bool moves_slots =
-      updates || stage == FO_SELECT || stage == FO_PROBE_PIECES || stage == FO_APPLY_PIECES;
-  const bool has_slots = moves_slots && source != FO_ABSENT;
+      updates || stage == FO_SCATTER || stage == FO_APPLY_SHARDS || ReturnsWords(stage);
+  const int rule_slots = RunsRule(stage) && source != FO_ABSENT ? rule_.slots : 0;
+  const int slots = word & kHasMomentum ? 1 : rule_slots;
   add(kWeight, moves_weight);
   if (word & kHasMaster) add(kMaster, moves_weight);
-  for (int slot = 0; has_slots && slot < rule_.slots; ++slot) add(kSlot, moves_slots, slot);
+  for (int slot = 0; slot < slots; ++slot) add(kSlot, true, slot);
   if (word & kHasAverage) add(kAverage, updates);
   if (accumulates || source == FO_ACCUMULATED) add(kAccumulator, accumulates || updates);
   if (word & kHasMarks) add(kMarks, accumulates || updates);
@@ -165,9 +198,8 @@ std::string Signature::CheckFormats(int64_t word) const {
     const int format = SlotFormatIn(word, slot);
     const bool is_bytes = format >= FO_SIGNED_BYTES;
     if (is_bytes && ((word >> kFlagShift) & FO_LAZY)) return "its layout is lazy, with 8-bit slots";
-    // Other passes than the rule's take these as they are.
-    const bool is_fixed = (attributes_.rule == "dgc" || is_factored()) && slot > 0;
-    if ((format != FO_FLOATS && is_fixed) || (is_bytes && is_factored())) {
+    const bool needs_floats = slot >= low_precision_slots_ && slot < rule_.slots;
+    if ((format != FO_FLOATS && needs_floats) || (is_bytes && is_factored())) {
       return "its layout has a slot in a format that the rule cannot use";
     }
   }
@@ -181,8 +213,8 @@ void Signature::AddVariable(int64_t tensor, Role role, int slot, bool written) {
                                        : 0;
   const auto& offsets = attributes_.offsets;
   const int64_t offset = variables_.size() < offsets.size() ? offsets[variables_.size()] : -1;
-  std::optional<int64_t> own;
-  std::optional<int64_t>& handle = offset < 0 ? own : arenas_[role][slot][format];
+  std::optional<int64_t> unshared;
+  std::optional<int64_t>& handle = offset < 0 ? unshared : flat_buffers_[role][slot][format];
   if (!handle) {
     handle = handles_.size();
     handles_.push_back({tensor, written});  // Whether a role is written depends on the stage alone.

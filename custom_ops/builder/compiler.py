@@ -131,7 +131,7 @@ def _with_own_headers(source: Path, search: Sequence[Path]) -> list[Path]:
     for path in found:
         for name in _QUOTED_INCLUDE.findall(path.read_text()):
             candidates = (folder / name for folder in (path.parent, *search))
-            header = next((each.resolve() for each in candidates if each.is_file()), None)
+            header = next((file.resolve() for file in candidates if file.is_file()), None)
             if header and header not in found:
                 found.append(header)
     return found

@@ -34,8 +34,11 @@ def cpu_units(extra_flags: Sequence[str] = (), machine: str | None = None) -> li
     command = (*host_compiler(), *FLAGS, *_KERNEL_FLAGS, *extra_flags)
     variants = _X86_INSTRUCTION_SETS if (machine or platform.machine()) == "x86_64" else ()
     kernels = [
-        Unit(source, command + own + flags)
-        for source, own in (("cpu/kernels.cc", ()), ("cpu/codes.cc", ("-ftree-vectorize",)))
+        Unit(source, command + vectorize + flags)
+        for source, vectorize in (
+            ("cpu/kernels.cc", ()),
+            ("cpu/codes.cc", ("-ftree-vectorize",)),
+        )
         for flags in ((), *variants)
     ]
     return kernels + [Unit(source, command) for source in _SOURCES]

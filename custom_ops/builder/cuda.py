@@ -53,7 +53,7 @@ class Toolkit:
 
     @property
     def targets(self) -> list[str]:
-        return [*(f"sm_{each}" for each in self.architectures), f"compute_{self.oldest}"]
+        return [*(f"sm_{number}" for number in self.architectures), f"compute_{self.oldest}"]
 
     def units(self) -> list[Unit]:
         command = (
@@ -174,7 +174,7 @@ def _examine(nvcc: str, architectures: str, gpus: Sequence[Gpu]) -> Toolkit:
             )
     host_flags = _working_host_flags(nvcc)
     listed = re.findall(r"\bsm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))
-    known = sorted({int(each) for each in listed if int(each) >= OLDEST_ARCHITECTURE})
+    known = sorted({int(number) for number in listed if int(number) >= OLDEST_ARCHITECTURE})
     chosen = _choose(architectures, gpus, known)
     return Toolkit(nvcc, found[1], _find_runtime(nvcc), tuple(sorted(chosen)), known[0], host_flags)
 
@@ -219,7 +219,7 @@ def _choose(request: str, gpus: Sequence[Gpu], known: list[int]) -> set[int]:
             hint = "" if OLDEST_ARCHITECTURE in known else " sm_70 needs CUDA 12: see docs/gpu.md."
             raise BuildError(
                 f"TF_FUSEDOPT_CUDA_ARCHS has {word!r}. With this nvcc, choose from "
-                f"{', '.join(f'sm_{each}' for each in known)}, or give 'all'.{hint}"
+                f"{', '.join(f'sm_{number}' for number in known)}, or give 'all'.{hint}"
             )
         chosen.add(int(found[1] + found[2]))
     default = {gpu.architecture for gpu in gpus} or set(_DEFAULT_ARCHITECTURES)

@@ -44,7 +44,8 @@ def downloaded_nvcc(gpus: Sequence[Gpu]) -> str | None:
 
 
 def _release_for(gpus: Sequence[Gpu]) -> str:
-    return next(each for each in (_OF_WHEELS, *_OF_CONDA) if all(gpu.runs(each) for gpu in gpus))
+    releases = (_OF_WHEELS, *_OF_CONDA)
+    return next(release for release in releases if all(gpu.runs(release) for gpu in gpus))
 
 
 async def _install_from_conda(release: str, home: Path) -> None:

@@ -94,12 +94,13 @@ def _installed_for(python: tuple[str, ...]) -> tuple[metadata.Distribution | Non
     """TensorFlow, under any of its distributions' names, and each distribution's version."""
     installed = list(metadata.distributions(path=_evaluate(python, "sys", "sys.path")))
     tensorflows = (
-        each
-        for each in installed
-        if (each.read_text("top_level.txt") or "").split() == ["tensorflow"]
+        package
+        for package in installed
+        if (package.read_text("top_level.txt") or "").split() == ["tensorflow"]
     )
     # Of two with one name, Python imports the first.
-    return next(tensorflows, None), {each.name: each.version for each in reversed(installed)}
+    versions = {package.name: package.version for package in reversed(installed)}
+    return next(tensorflows, None), versions
 
 
 def _require_supported(tensorflow: metadata.Distribution, versions: dict[str, str]) -> None:

@@ -1,3 +1,5 @@
+// Quantizes and dequantizes tiles on the CPU. step/quantization.h has the format.
+//
 // Plain loops along a row, which the compiler vectorizes. As in kernels.cc, nothing here may leave
 // a symbol that another instruction set's copy also defines.
 #include "cpu/codes.h"
@@ -75,12 +77,13 @@ FO_INLINE void QuantizeTile(const FoTensor& tensor, float factor, const Tiles& t
     }
     const uint8_t byte = bytes[tiles.width + i] = scale::RowByte(top, largest);
     const float of_row = C::RowScale(top, byte), inverse = 1 / of_row;
-    float* const residual = static_cast<float*>(tensor.weight) + tile.first + i * tensor.columns;
+    float* const error_feedback =
+        static_cast<float*>(tensor.weight) + tile.first + i * tensor.columns;
     ForEachRun(tiles, i, width, [&](int begin, int end, int offset, int place) FO_LAMBDA {
       for (int j = begin; j < end; ++j) {
         const int32_t code = C::Nearest(row[j] * inverses[j], inverse);
         codes[j + offset] |= C::Placed(code, place);
-        residual[j] = row[j] - code * (of_row * of_column[j]);
+        error_feedback[j] = row[j] - code * (of_row * of_column[j]);
       }
     });
   }
@@ -126,7 +129,7 @@ void BaselineCodec(
     int64_t first_value) {
   const FoTensor tensor = step.tensors[index];  // A copy stays in registers.
   const Tiles tiles(tensor);
-  const float factor = ResidualFactor(step, index);
+  const float factor = ErrorFeedbackFactor(step, index);
   VisitCodes(tensor.bits, [&](auto codes) FO_LAMBDA {
     using C = decltype(codes);
     for (int64_t number = begin; number < end; ++number) {

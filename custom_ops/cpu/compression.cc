@@ -1,3 +1,5 @@
+// Top-k compression, FO_SELECT and FO_SCATTER, on the CPU.
+//
 // A sample gives a threshold that a few more than k elements pass. One pass collects those, and the
 // choice among them is exact. So the sample decides the time, and never the result.
 #include "cpu/compression.h"
@@ -21,7 +23,7 @@ uint64_t Candidate(int64_t index, float value) {
 }
 
 constexpr int64_t kScanChunkElements = 1 << 18;
-constexpr int64_t kEntriesPerShare = 4096;
+constexpr int64_t kValuesPerShare = 4096;
 constexpr int64_t kLeastSamples = 1024, kElementsPerSample = 512;
 
 uint32_t KthLargest(std::vector<uint32_t>& magnitudes, int64_t k) {
@@ -32,7 +34,7 @@ uint32_t KthLargest(std::vector<uint32_t>& magnitudes, int64_t k) {
 
 uint32_t GuessThreshold(const FoTensor& tensor) {
   const int64_t count = std::max(kLeastSamples, tensor.size / kElementsPerSample);
-  const double expected = 1.0 * count * tensor.entries / tensor.size;
+  const double expected = 1.0 * count * tensor.top_k / tensor.size;
   // Four deviations of room: a guess that is too high costs a second pass.
   const int64_t rank = expected + 4 * std::sqrt(expected) + 4;
   if (rank > count || tensor.size <= count) return 0;
@@ -40,7 +42,7 @@ uint32_t GuessThreshold(const FoTensor& tensor) {
   for (int64_t i = 0; i < count; ++i) {
     // Multiples of the golden ratio, which fall in step with no row length.
     const uint64_t fraction = i * 0x9e3779b97f4a7c15ull >> 32;
-    samples[i] = Magnitude(Residual(tensor)[fraction * tensor.size >> 32]);
+    samples[i] = Magnitude(ErrorFeedback(tensor)[fraction * tensor.size >> 32]);
   }
   return KthLargest(samples, rank);
 }
@@ -87,12 +89,12 @@ void KeepLargest(const Candidates& above, int64_t k, uint64_t* chosen) {
 
 // Fails if fewer than k elements reach the threshold, which cannot happen at 0.
 bool Choose(const FoTensor& tensor, const Candidates& above, uint32_t threshold, uint64_t* chosen) {
-  const size_t k = tensor.entries;
+  const size_t k = tensor.top_k;
   if (above.size() >= k) {
     KeepLargest(above, k, chosen);
     return true;
   }
-  const float* values = Residual(tensor);
+  const float* values = ErrorFeedback(tensor);
   Candidates ties;
   for (int64_t i = 0; i < tensor.size && above.size() + ties.size() < k; ++i) {
     if (Magnitude(values[i]) == threshold) ties.push_back(Candidate(i, values[i]));
@@ -101,9 +103,8 @@ bool Choose(const FoTensor& tensor, const Candidates& above, uint32_t threshold,
   return above.size() + ties.size() == k;
 }
 
-void WriteEntries(const FoStep& step, const FoTensor& tensor, const Candidates& chosen,
-                  uint32_t* words) {
-  for (const uint64_t candidate : chosen) *words++ = TakeEntry(step, tensor, candidate >> 32);
+void WriteTopK(const FoTensor& tensor, const Candidates& chosen, uint32_t* words) {
+  for (const uint64_t candidate : chosen) *words++ = TakeValue(tensor, candidate >> 32);
   for (int64_t base = FO_SEGMENT; base < tensor.size; base += FO_SEGMENT) {
     *words++ = std::lower_bound(chosen.begin(), chosen.end(), Candidate(base, 0)) - chosen.begin();
   }
@@ -118,14 +119,14 @@ struct Cut {
   Cut(const FoStep& step, int64_t (*part_size)(const FoTensor&)) {
     for (int64_t index = 0; index < step.tensor_count; ++index) {
       const FoTensor& tensor = step.tensors[index];
-      if (tensor.entries > 0 && TakesPart(step, index)) {
+      if (tensor.top_k > 0 && TakesPart(step, index)) {
         for (int64_t begin = 0, size = part_size(tensor); begin < tensor.size; begin += size) {
           parts.push_back({index, begin, std::min(begin + size, tensor.size)});
         }
         elements += tensor.size;
       }
       first_part.push_back(parts.size());
-      first_word.push_back(first_word.back() + WordsOfEntries(tensor.size, tensor.entries));
+      first_word.push_back(first_word.back() + WordsOfTopK(tensor.size, tensor.top_k));
     }
   }
 
@@ -148,7 +149,7 @@ void Select(const FoStep& step, const FoThreads* threads) {
   std::vector<Candidates> found(cut.parts.size());
   ParallelFor(threads, helpers, found.size(), [&](int64_t i) {
     const auto [index, begin, end] = cut.parts[i];
-    found[i] = CollectAbove(Residual(step.tensors[index]), begin, end, thresholds[index]);
+    found[i] = CollectAbove(ErrorFeedback(step.tensors[index]), begin, end, thresholds[index]);
   });
   ParallelFor(threads, helpers, step.tensor_count, [&](int64_t index) {
     const FoTensor& tensor = step.tensors[index];
@@ -157,22 +158,22 @@ void Select(const FoStep& step, const FoThreads* threads) {
       std::fill(words, step.packed + cut.first_word[index + 1], 0);
       return;
     }
-    Candidates above, chosen(tensor.entries);
+    Candidates above, chosen(tensor.top_k);
     for (int64_t i = cut.first_part[index]; i < cut.first_part[index + 1]; ++i) {
       above.insert(above.end(), found[i].begin(), found[i].end());
     }
     if (!Choose(tensor, above, thresholds[index], chosen.data())) {
-      Choose(tensor, CollectAbove(Residual(tensor), 0, tensor.size, 0), 0, chosen.data());
+      Choose(tensor, CollectAbove(ErrorFeedback(tensor), 0, tensor.size, 0), 0, chosen.data());
     }
-    WriteEntries(step, tensor, chosen, words);
+    WriteTopK(tensor, chosen, words);
   });
 }
 
 void Scatter(const FoStep& step, const FoThreads* threads) {
   const Cut cut(step, [](const FoTensor& tensor) {
-    return tensor.size / (tensor.entries / kEntriesPerShare + 1) + 1;
+    return tensor.size / (tensor.top_k / kValuesPerShare + 1) + 1;
   });
-  const int64_t helpers = step.replicas * step.packed_words / kEntriesPerShare;
+  const int64_t helpers = step.replicas * step.packed_words / kValuesPerShare;
   ParallelFor(threads, helpers, cut.parts.size(), [&](int64_t i) {
     const auto [index, begin, end] = cut.parts[i];
     for (int64_t replica = 0; replica < step.replicas; ++replica) {

@@ -1,3 +1,4 @@
+// Top-k compression on the CPU. step/compression.h has the format of what is sent.
 #ifndef FUSEDOPT_CPU_COMPRESSION_H_
 #define FUSEDOPT_CPU_COMPRESSION_H_
 

@@ -1,3 +1,5 @@
+// Compiles each pass of each rule for one instruction set.
+//
 // Nothing here may leave a symbol that another instruction set's copy also defines: the linker
 // would keep one for both. So this file uses no standard containers or algorithms.
 #include "cpu/kernels.h"
@@ -80,9 +82,9 @@ Kernels BaselineKernels(int rule) {
   AllRules::Visit(rule, [&](auto tag) FO_LAMBDA {
     using Rule = typename decltype(tag)::Type;
     if constexpr (Rule::kProbing == Probing::kAfterFactors) {
-      kernels.factors[0] = kKernel<AdvanceRows>;
+      kernels.factors[0] = kKernel<AdvanceRows<Rule>>;
       kernels.factors[1] = kKernel<SumBands>;
-      kernels.factors[2] = kKernel<AdvanceColumns>;
+      kernels.factors[2] = kKernel<AdvanceColumns<Rule>>;
       kernels.factors[3] = kKernel<MultiplyFactors>;
     }
     if constexpr (Rule::kProbing != Probing::kNone) kernels.probe = kKernel<Probe<Rule>>;

@@ -14,7 +14,7 @@ struct Chunk {
 // The most that is widened at a time, unless a pass goes by rows. Slots of bytes never do.
 constexpr int64_t kTileElements = 2048;
 
-// What a pass that takes no narrow tensor does with one's arrays. See cpu/staging.h.
+// What a pass that takes only float32 does with low-precision arrays. See cpu/staging.h.
 struct Uses {
   bool is_staged;
   int slots;  // How many it reads.

@@ -1,3 +1,4 @@
+// Shares a loop's items between the calling thread and helpers from its pool.
 #include "cpu/parallel.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// A parallel loop on the caller's thread pool.
 #ifndef FUSEDOPT_CPU_PARALLEL_H_
 #define FUSEDOPT_CPU_PARALLEL_H_
 

@@ -1,3 +1,4 @@
+// Gradient quantization on the CPU: cuts the tensors into tasks for cpu/codes.h.
 #ifndef FUSEDOPT_CPU_QUANTIZATION_H_
 #define FUSEDOPT_CPU_QUANTIZATION_H_
 
@@ -23,13 +24,13 @@ inline void RunCodec(const FoStep& step, const FoThreads* threads) {
   for (int64_t index = 0; index < step.tensor_count; ++index) {
     const FoTensor& tensor = step.tensors[index];
     const Tiles tiles(tensor);
-    const int64_t words = tensor.entries * tiles.words(), values = PaddedValues(tensor.size);
+    const int64_t words = tensor.tile_count * tiles.words(), values = PaddedValues(tensor.size);
     if (!quantizes) std::fill_n(step.values + first_value + tensor.size, values - tensor.size, 0);
     if (quantizes && !TakesPart(step, index)) {
       std::fill_n(step.packed + first_word, words, 0);
     } else {
       const int64_t first = quantizes ? tensor.first_tile : 0;
-      const int64_t end = quantizes ? first + tensor.entries : tiles.count;
+      const int64_t end = quantizes ? first + tensor.tile_count : tiles.count;
       const int64_t per_task = kElementsPerTask / (tiles.height * tiles.width);
       for (int64_t begin = first; begin < end; begin += per_task) {
         tasks.push_back({index, begin, std::min(begin + per_task, end), first_word, first_value});

@@ -48,7 +48,7 @@ class Runner {
       RunPass(kernels_.accumulate, 0, count);
       return 0;
     }
-    if (!ClosesWindow(step_)) return 0;
+    if (!IsLastMicroStep(step_)) return 0;
     const double square_sum = MeasureGradients();
     if (step_.stage == FO_SCATTER) Scatter(step_, threads_);
     if (step_.stage != FO_UPDATE) return square_sum;
@@ -63,21 +63,21 @@ class Runner {
     return square_sum;
   }
 
-  void RunOnPieces() {
+  void RunOnShards() {
     const int64_t count = step_.tensor_count;
     const double square_sum = MeasureGradients();
-    for (int64_t i = 0; i < count && step_.stage != FO_MEASURE_PIECES; ++i) {
+    for (int64_t i = 0; i < count && step_.stage != FO_MEASURE_SHARDS; ++i) {
       sums_[i] = {square_sum, step_.given_sums[2 * i], 0, 0};
-      if (step_.stage != FO_APPLY_PIECES) continue;
+      if (step_.stage != FO_APPLY_SHARDS) continue;
       const double* probed = step_.given_sums + 2 * (count + i);
       sums_[i].weight = probed[0], sums_[i].direction = probed[1];
     }
-    if (step_.stage == FO_APPLY_PIECES) {
+    if (step_.stage == FO_APPLY_SHARDS) {
       RunPass(kernels_.apply, 0, count);
-      *step_.square_sum = ClosesWindow(step_) ? square_sum : 0;
+      *step_.square_sum = IsLastMicroStep(step_) ? square_sum : 0;
       return;
     }
-    const bool probes = step_.stage == FO_PROBE_PIECES;
+    const bool probes = step_.stage == FO_PROBE_SHARDS;
     if (probes && kernels_.probe.run) ProbeTensors(0, count);
     for (int64_t i = 0; i < count; ++i) {
       step_.sums[2 * i] = probes ? sums_[i].weight : sums_[i].gradient;
@@ -145,7 +145,7 @@ class Runner {
         const Chunk& chunk = chunks_[i];
         const FoTensor& tensor = step_.tensors[chunk.tensor];
         const Sums& sums = sums_[chunk.tensor];
-        partials_[i] = kernel.uses.is_staged && IsNarrow(tensor)
+        partials_[i] = kernel.uses.is_staged && IsLowPrecision(tensor)
                            ? RunStaged(kernels_, kernel, step_, chunk, sums)
                            : kernel.run(step_, tensor, chunk, sums);
       }
@@ -195,8 +195,8 @@ int fo_cpu_run(const FoStep* step, const FoThreads* threads, FoError* error) {
     fusedopt::cpu::Select(*step, threads);
   } else if (step->stage >= FO_QUANTIZE) {
     fusedopt::cpu::RunCodec(*step, threads);
-  } else if (step->stage >= FO_MEASURE_PIECES) {
-    fusedopt::cpu::Runner(*step, threads).RunOnPieces();
+  } else if (step->stage >= FO_MEASURE_SHARDS) {
+    fusedopt::cpu::Runner(*step, threads).RunOnShards();
   } else {
     const double square_sum = fusedopt::cpu::Runner(*step, threads).Run();
     if (step->square_sum) *step->square_sum = square_sum;

@@ -1,3 +1,4 @@
+// Runs a pass on low-precision state, one float32 tile at a time. See cpu/staging.h.
 #include "cpu/staging.h"
 
 #include <algorithm>
@@ -12,13 +13,13 @@ class Stager {
          int64_t capacity)
       : kernels_(kernels), kernel_(kernel), tensor_(tensor), seed_(SeedOf(step, tensor)) {
     thread_local std::vector<Line> lines;
-    const size_t each = RoundUpToBlocks(capacity) / FO_BLOCK;
-    lines.resize(std::max(lines.size(), kArrays * each));
+    const size_t per_array = RoundUpToBlocks(capacity) / FO_BLOCK;
+    lines.resize(std::max(lines.size(), kArrays * per_array));
     for (int array = 0; array < kArrays; ++array) {
-      const bool is_narrow = array == kWeightArray
-                                 ? tensor.master_format != FO_WHOLE_MASTER
-                                 : array < kernel.uses.slots && tensor.slot_formats[array];
-      tiles_[array] = is_narrow ? lines[array * each].values : nullptr;
+      const bool is_low_precision = array == kWeightArray
+                                        ? tensor.master_format != FO_WHOLE_MASTER
+                                        : array < kernel.uses.slots && tensor.slot_formats[array];
+      tiles_[array] = is_low_precision ? lines[array * per_array].values : nullptr;
     }
   }
 
@@ -60,7 +61,7 @@ Partial RunStaged(const Kernels& kernels, const Kernel& kernel, const FoStep& st
                   const Chunk& chunk, const Sums& sums) {
   const FoTensor& tensor = step.tensors[chunk.tensor];
   // Then the kernel touches neither the weight nor the slots.
-  if (!IsActive(step, chunk.tensor) || IsSkipped(step, sums) || !ClosesWindow(step)) {
+  if (!IsActive(step, chunk.tensor) || IsSkipped(step, sums) || !IsLastMicroStep(step)) {
     return kernel.run(step, tensor, chunk, sums);
   }
   const auto in_halves =
@@ -77,9 +78,9 @@ Partial RunStaged(const Kernels& kernels, const Kernel& kernel, const FoStep& st
                      by_rows ? item + 1 : std::min(item + kTileElements, chunk.end)};
     const int64_t first = by_rows ? RowOf(walk, tensor, item, rows) * tensor.row_size : item;
     if (first < 0) continue;
-    const Partial own =
+    const Partial partial =
         stager.Run(step, part, sums, first, by_rows ? first + tensor.row_size : part.end);
-    total = {total.first + own.first, total.second + own.second};
+    total = {total.first + partial.first, total.second + partial.second};
   }
   return total;
 }

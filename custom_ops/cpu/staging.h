@@ -1,6 +1,7 @@
-// Runs a pass on a narrow tensor: a tile is widened to float32 in the first-level cache, updated by
-// the ordinary kernel, and narrowed again. One loop for every mix of formats is half as fast, and
-// slow to compile for each rule. Only bfloat16 slots beside a float32 weight gain from their own.
+// Runs a pass on low-precision state: a tile is widened to float32 in the first-level cache,
+// updated by the ordinary kernel, and narrowed again. One loop for every mix of formats is half as
+// fast, and slow to compile for each rule. Only bfloat16 slots beside a float32 weight gain from
+// their own.
 #ifndef FUSEDOPT_CPU_STAGING_H_
 #define FUSEDOPT_CPU_STAGING_H_
 

@@ -1,4 +1,5 @@
-// Between a narrow array and a tile of float32, for cpu/staging.h. It is a part of kernels.cc.
+// Converts between a low-precision array and a tile of float32, for cpu/staging.h. It is a part of
+// kernels.cc.
 #ifndef FUSEDOPT_CPU_TILES_H_
 #define FUSEDOPT_CPU_TILES_H_
 

@@ -35,8 +35,8 @@ struct AnyFormats {
   }
 };
 
-// That asking takes some 40 instructions an element, which narrow state has too few bytes to hide.
-// In bytes, a rule's second slot is taken to be one that is never negative.
+// That asking takes some 40 instructions an element, which low-precision state has too few bytes to
+// hide. In bytes, a rule's second slot is taken to be one that is never negative.
 template <FoSlotFormat kSlots, FoType kWeight, FoMasterFormat kMaster, bool kIsSparse>
 struct FixedFormats : AnyFormats {
   static constexpr int kSecondSlot = kSlots == FO_SIGNED_BYTES ? FO_UNSIGNED_BYTES : kSlots;
@@ -77,10 +77,6 @@ struct FormList {
 
 // Only the common rules get fixed formats, as each kernel adds to the time of every install.
 template <class Rule>
-constexpr bool kIsCommon = std::is_same_v<Rule, Adam<false>> || std::is_same_v<Rule, Momentum> ||
-                           std::is_same_v<Rule, Lion> || std::is_same_v<Rule, Lamb>;
-
-template <class Rule>
 using FastFormsOf = std::conditional_t<
     kIsCommon<Rule>,
     FormList<Dense<FO_SIGNED_BYTES>, Dense<FO_SIGNED_BYTES, FO_BFLOAT16, FO_REMAINDER>,
@@ -96,14 +92,13 @@ using FastFormsOf = std::conditional_t<
 template <class Pass, class Form>
 constexpr int kResidentBlocks = Form::kIsFast ? 3 : 1;
 template <class Rule>
-constexpr int kResidentBlocks<Apply<Rule, true>, AnyFormats> = kElementSlots<Rule> == 1 ? 4 : 3;
-template <>
-inline constexpr int kResidentBlocks<Apply<MomentumCorrection, true>, AnyFormats> = 4;
-template <bool kFactored>
-constexpr int kResidentBlocks<Probe<Adafactor<kFactored>, true>, AnyFormats> = 4;
-template <FoType kWeight, FoMasterFormat kMaster>
-constexpr int kResidentBlocks<Apply<Adam<false>, true>, Dense<FO_SIGNED_BYTES, kWeight, kMaster>> =
-    4;
+constexpr int kResidentBlocks<Apply<Rule, true>, AnyFormats> =
+    kElementSlots<Rule> == 1 || kOnlyDecaysWeight<Rule> ? 4 : 3;
+template <class Rule>
+constexpr int kResidentBlocks<Probe<Rule, true>, AnyFormats> = Probe<Rule>::kRead == 1 ? 4 : 3;
+template <class Rule, FoType kWeight, FoMasterFormat kMaster>
+constexpr int kResidentBlocks<Apply<Rule, true>, Dense<FO_SIGNED_BYTES, kWeight, kMaster>> =
+    Rule::kSlots == 2 && Rule::kProbing == Probing::kNone ? 4 : 3;
 
 inline bool IsAligned(const FoTensor& tensor) {
   const auto aligned = [](const void* array, int element_bytes) {

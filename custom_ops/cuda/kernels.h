@@ -11,7 +11,6 @@
 #include "cuda/any_rule.h"
 #include "cuda/form.h"
 #include "cuda/plan.h"
-#include "rules/ftrl.h"
 #include "step/passes.h"
 
 namespace fusedopt::cuda {
@@ -23,8 +22,8 @@ template <class Pass>
 constexpr int kSumsOf = 0;
 template <>
 inline constexpr int kSumsOf<Measure> = 1;
-template <class Rule, bool kNarrow>
-constexpr int kSumsOf<Probe<Rule, kNarrow>> = 2;
+template <class Rule, bool kLowPrecision>
+constexpr int kSumsOf<Probe<Rule, kLowPrecision>> = 2;
 
 // What all threads of a tensor's probe and update would otherwise compute alike.
 struct alignas(sizeof(Partial)) Prepared {
@@ -165,7 +164,8 @@ static __global__ void __launch_bounds__(kThreads, 1)
   __shared__ double total;
   const double measured = SumRange<1>(workspace.partials, 0, count).first;
   if (threadIdx.x == 0) {
-    const bool given = step.given_square_sum && step.stage != FO_ACCUMULATE && ClosesWindow(step);
+    const bool given =
+        step.given_square_sum && step.stage != FO_ACCUMULATE && IsLastMicroStep(step);
     *step.square_sum = total = given ? *step.given_square_sum : measured;
   }
   if (!workspace.prepared) return;

@@ -47,7 +47,7 @@ __device__ __forceinline__ void QuantizeTile(const FoStep& step, const CodeJob& 
     return;
   }
 
-  float* const residual = static_cast<float*>(tensor.weight);
+  float* const error_feedback = static_cast<float*>(tensor.weight);
   float values[kSummedRows][kPerLane] = {};
   const auto for_each_element = [&](auto visit) FO_LAMBDA {
     FO_UNROLL for (int i = 0; i < kSummedRows; ++i) {
@@ -59,8 +59,8 @@ __device__ __forceinline__ void QuantizeTile(const FoStep& step, const CodeJob& 
       }
     }
   };
-  for_each_element([&](float& value, int64_t at) FO_LAMBDA { value = residual[at]; });
-  const float factor = ResidualFactor(step, job.index) / *step.divisor;
+  for_each_element([&](float& value, int64_t at) FO_LAMBDA { value = error_feedback[at]; });
+  const float factor = ErrorFeedbackFactor(step, job.index) / *step.divisor;
   const auto add_gradient = [&](int type) FO_LAMBDA {
     if (tensor.source != FO_DENSE || tensor.gradient_type != type) return;
     for_each_element([&](float& value, int64_t at)
@@ -118,7 +118,7 @@ __device__ __forceinline__ void QuantizeTile(const FoStep& step, const CodeJob& 
       if (k * kWarpSize < left) codes[row * tiles.width + k * kWarpSize + lane] = code;
     }
   }
-  for_each_element([&](float& value, int64_t at) FO_LAMBDA { residual[at] = value; });
+  for_each_element([&](float& value, int64_t at) FO_LAMBDA { error_feedback[at] = value; });
   __syncthreads();
 
   if (thread < tiles.header_words) words[thread] = thread == 0 ? top : scale_words[thread - 1];
@@ -138,7 +138,7 @@ __device__ __forceinline__ void DequantizeTile(const FoStep& step, const CodeJob
                                                const Tile& tile) {
   const Tiles& tiles = job.tiles;
   float* const values = step.values + job.first_value + tile.first;
-  const float factor = *step.divisor / ResidualFactor(step, job.index);
+  const float factor = *step.divisor / ErrorFeedbackFactor(step, job.index);
   const int64_t replicas = tile.is_sent ? step.replicas : 0;
   const int down = tiles.code_words / tiles.width, right = tiles.code_words % tiles.width;
   for (int word = threadIdx.x; word < tiles.code_words; word += kThreads) {
@@ -197,11 +197,11 @@ void LaunchCodes(const FoStep& step, Stream& stream) {
   for (int64_t index = 0; index < step.tensor_count; ++index) {
     const FoTensor& tensor = step.tensors[index];
     const Tiles tiles(tensor);
-    const int64_t blocks = quantizes ? tensor.entries : tiles.count;
+    const int64_t blocks = quantizes ? tensor.tile_count : tiles.count;
     if (tensor.bits == kBits && blocks > 0) {
       filler.Add({tensor, tiles, index, first_word, first_value}, blocks);
     }
-    first_word += tensor.entries * tiles.words(), first_value += PaddedValues(tensor.size);
+    first_word += tensor.tile_count * tiles.words(), first_value += PaddedValues(tensor.size);
   }
   filler.Flush();
 }

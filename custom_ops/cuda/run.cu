@@ -16,7 +16,7 @@ namespace fusedopt::cuda {
 namespace {
 
 bool RunsRule(const FoStep& step) {
-  return step.stage == FO_UPDATE || step.stage == FO_PROBE_PIECES || step.stage == FO_APPLY_PIECES;
+  return step.stage == FO_UPDATE || step.stage == FO_PROBE_SHARDS || step.stage == FO_APPLY_SHARDS;
 }
 
 // The scratch is an array of Partial: two for each tensor, then room to prepare each tensor, then
@@ -31,7 +31,7 @@ int64_t ScratchPartials(const FoStep& step) {
   AllRules::Visit(step.rule, [&](auto tag) {
     using Rule = typename decltype(tag)::Type;
     if constexpr (Rule::kProbing != Probing::kNone) {
-      if (step.stage != FO_UPDATE && step.stage != FO_PROBE_PIECES) return;
+      if (step.stage != FO_UPDATE && step.stage != FO_PROBE_SHARDS) return;
       chunks = std::max(chunks, Plan(step, Probe<Rule>::WalkOf).chunk_count());
     }
   });
@@ -55,18 +55,18 @@ class Runner {
     if (!step_.square_sum) step_.square_sum = &probed_->first;
   }
 
-  void RunOnPieces() {
+  void RunOnShards() {
     Partial* const sums = reinterpret_cast<Partial*>(step_.sums);
     const Partial* const given = reinterpret_cast<const Partial*>(step_.given_sums);
     if (RunsRule(step_)) workspace_.measured = given;
     stream_.Launch(Prepare, 1, kThreads, step_, workspace_, int64_t{0});
-    if (step_.stage == FO_MEASURE_PIECES) {
+    if (step_.stage == FO_MEASURE_SHARDS) {
       SumByTensor(LaunchPass<Measure>(), sums);
       return;
     }
     AllRules::Visit(step_.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
-      if (step_.stage == FO_APPLY_PIECES) {
+      if (step_.stage == FO_APPLY_SHARDS) {
         workspace_.probed = given + step_.tensor_count;
         LaunchPass<Apply<Rule, true>>();
       } else if constexpr (Rule::kProbing != Probing::kNone) {
@@ -105,9 +105,9 @@ class Runner {
   template <class Rule>
   void Update() {
     if constexpr (Rule::kProbing == Probing::kAfterFactors) {
-      LaunchGeneral<AdvanceRows>();
+      LaunchGeneral<AdvanceRows<Rule>>();
       LaunchGeneral<SumBands>();
-      LaunchGeneral<AdvanceColumns>();
+      LaunchGeneral<AdvanceColumns<Rule>>();
       LaunchGeneral<MultiplyFactors>();
     }
     if constexpr (Rule::kProbing != Probing::kNone) {
@@ -194,7 +194,7 @@ int fo_cuda_run(const FoStep* step, void* scratch, void* stream, FoError* error)
     fusedopt::cuda::RunCodec(*step, queue);
   } else {
     fusedopt::cuda::Runner runner(*step, static_cast<fusedopt::Partial*>(scratch), queue);
-    step->stage >= FO_MEASURE_PIECES ? runner.RunOnPieces() : runner.Run();
+    step->stage >= FO_MEASURE_SHARDS ? runner.RunOnShards() : runner.Run();
   }
   return queue.Close();
 }

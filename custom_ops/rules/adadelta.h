@@ -1,3 +1,4 @@
+// Adadelta: scales a step by the ratio of two running root mean squares.
 #ifndef FUSEDOPT_RULES_ADADELTA_H_
 #define FUSEDOPT_RULES_ADADELTA_H_
 

@@ -1,3 +1,4 @@
+// Adafactor: keeps a matrix's second moment as one value for each row and each column.
 #ifndef FUSEDOPT_RULES_ADAFACTOR_H_
 #define FUSEDOPT_RULES_ADAFACTOR_H_
 
@@ -55,6 +56,10 @@ struct Adafactor {
 
   float rate, capped_rate, share, epsilon_1, epsilon_2, threshold;
 };
+
+// Its factors and its root mean squares are over the whole tensor.
+template <bool kFactored>
+constexpr bool kCanBeLazy<Adafactor<kFactored>> = false;
 
 }  // namespace fusedopt
 

@@ -1,3 +1,4 @@
+// Adagrad: divides the gradient by the root of the sum of its past squares.
 #ifndef FUSEDOPT_RULES_ADAGRAD_H_
 #define FUSEDOPT_RULES_ADAGRAD_H_
 

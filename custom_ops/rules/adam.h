@@ -1,3 +1,4 @@
+// Adam and AdamW, with or without AMSGrad.
 #ifndef FUSEDOPT_RULES_ADAM_H_
 #define FUSEDOPT_RULES_ADAM_H_
 
@@ -5,7 +6,7 @@
 
 namespace fusedopt {
 
-// A rate is 1 - beta, which keeps its precision in float32 where 0.999 does not.
+// rate_1 and rate_2 are 1 - beta, which keeps its precision in float32 where 0.999 does not.
 template <class V>
 FO_INLINE void AdvanceMoments(V g, V* slots, float rate_1, float rate_2) {
   slots[0] = slots[0] + (g - slots[0]) * rate_1;
@@ -35,6 +36,9 @@ struct Adam {
 
   float rate, rate_1, rate_2, epsilon, alpha;
 };
+
+template <>
+inline constexpr bool kIsCommon<Adam<false>> = true;
 
 }  // namespace fusedopt
 

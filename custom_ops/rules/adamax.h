@@ -1,3 +1,4 @@
+// Adamax: Adam with a decaying maximum in the place of the second moment.
 #ifndef FUSEDOPT_RULES_ADAMAX_H_
 #define FUSEDOPT_RULES_ADAMAX_H_
 

@@ -1,3 +1,5 @@
+// Ends a round of local updates: the weight returns to its anchor, and what the replica has moved
+// alone goes into the error feedback (the slot "residual").
 #ifndef FUSEDOPT_RULES_DRIFT_H_
 #define FUSEDOPT_RULES_DRIFT_H_
 
@@ -5,7 +7,6 @@
 
 namespace fusedopt {
 
-// Ends a round of local updates: what the replica has moved alone goes into its residual.
 struct Drift {
   static constexpr const char* kName = "drift";
   FO_NAME_SLOTS("anchor residual");

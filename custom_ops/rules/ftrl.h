@@ -1,3 +1,4 @@
+// FTRL: follow the regularized leader, with L1 and L2 terms of its own.
 #ifndef FUSEDOPT_RULES_FTRL_H_
 #define FUSEDOPT_RULES_FTRL_H_
 

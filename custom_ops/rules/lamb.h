@@ -1,3 +1,4 @@
+// LAMB: Adam's direction, scaled by a trust ratio for each tensor.
 #ifndef FUSEDOPT_RULES_LAMB_H_
 #define FUSEDOPT_RULES_LAMB_H_
 
@@ -47,6 +48,9 @@ struct Lamb {
   float rate, rate_1, rate_2, epsilon, unbias_1, unbias_2;
   bool decay_in_trust_ratio;
 };
+
+template <>
+inline constexpr bool kIsCommon<Lamb> = true;
 
 }  // namespace fusedopt
 

@@ -1,3 +1,4 @@
+// LARS: SGD with momentum, scaled by a trust ratio for each tensor.
 #ifndef FUSEDOPT_RULES_LARS_H_
 #define FUSEDOPT_RULES_LARS_H_
 

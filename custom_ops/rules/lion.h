@@ -1,3 +1,4 @@
+// Lion: steps by the sign of a mix of the momentum and the gradient.
 #ifndef FUSEDOPT_RULES_LION_H_
 #define FUSEDOPT_RULES_LION_H_
 
@@ -26,6 +27,9 @@ struct Lion {
 
   float rate, beta_1, rate_1, beta_2, rate_2;
 };
+
+template <>
+inline constexpr bool kIsCommon<Lion> = true;
 
 }  // namespace fusedopt
 

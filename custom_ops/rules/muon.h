@@ -1,3 +1,5 @@
+// Muon's AdamW for the variables that are not matrices.
+//
 // Muon's matrices need no rule of their own: "heavy_ball" advances their momentum, TensorFlow
 // orthogonalizes the direction, and "sgd" applies it.
 #ifndef FUSEDOPT_RULES_MUON_H_

@@ -1,3 +1,4 @@
+// Nadam: Adam with Nesterov momentum.
 #ifndef FUSEDOPT_RULES_NADAM_H_
 #define FUSEDOPT_RULES_NADAM_H_
 

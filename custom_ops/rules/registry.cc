@@ -1,3 +1,4 @@
+// Finds a rule by its name.
 #include "rules/registry.h"
 
 #include <cstring>
@@ -5,6 +6,10 @@
 #include "abi.h"
 
 int fo_find_rule(const char* name, FoRule* rule) {
+  if (*name == 0) {
+    *rule = {FO_NO_RULE, 0, 0};
+    return 0;
+  }
   bool found = false;
   for (int id = 0; id < fusedopt::AllRules::kCount; ++id) {
     fusedopt::AllRules::Visit(id, [&](auto tag) {

@@ -10,6 +10,7 @@
 #include "rules/dgc.h"
 #include "rules/drift.h"
 #include "rules/ftrl.h"
+#include "rules/heavy_ball.h"
 #include "rules/lamb.h"
 #include "rules/lars.h"
 #include "rules/lion.h"
@@ -30,7 +31,7 @@ template <class... Rules>
 struct RuleList {
   static constexpr int kCount = sizeof...(Rules);
 
-  // Calls visit(RuleTag<Rule>{}) for the rule at position `id`. Host only.
+  // Calls visit(RuleTag<Rule>{}) for the rule at position `id`, if there is one. Host only.
   template <class Visitor>
   __attribute__((always_inline)) static inline void Visit(int id, Visitor visit) {
     int position = 0;

@@ -1,3 +1,4 @@
+// RMSprop, with or without momentum and centering.
 #ifndef FUSEDOPT_RULES_RMSPROP_H_
 #define FUSEDOPT_RULES_RMSPROP_H_
 

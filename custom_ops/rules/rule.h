@@ -4,17 +4,22 @@
 //   struct Rule {
 //     static constexpr const char* kName;
 //     FO_NAME_SLOTS("momentum velocity");
-//     FO_NAME_HYPERPARAMETERS(beta_1, beta_2);  // As the Python arguments. Or
-//     FO_NO_HYPERPARAMETERS. static constexpr Probing kProbing; Rule(const Hyperparameters&, float
-//     learning_rate, int64_t update_number); template <class V> void Update(V& w, V g, V* slots,
-//     PerTensor tensor) const;
+//     FO_NAME_HYPERPARAMETERS(beta_1, beta_2);  // As in Python. Or FO_NO_HYPERPARAMETERS.
+//     static constexpr Probing kProbing;
+//
+//     Rule(const Hyperparameters&, float learning_rate, int64_t update_number);
+//     template <class V> void Update(V& w, V g, V* slots, PerTensor tensor) const;
 //
 //     // Unless kProbing is kNone:
 //     template <class V> Probed<V> Probe(V w, V g, V* slots, float decay) const;
 //     double Trust(Norms norms, float decay) const;
+//
+//     // If kProbing is kAfterFactors:
+//     template <class V> V Advanced(V velocity, V mean_square) const;
 //   };
 //
 // V has + - * /, converts from float, and offers Sqrt, Max, Sign and what rules/power.h lists.
+// Other code names no rule: it reads kProbing and the traits below, which a rule may specialize.
 #ifndef FUSEDOPT_RULES_RULE_H_
 #define FUSEDOPT_RULES_RULE_H_
 
@@ -73,13 +78,25 @@ enum class Probing {
   kAfterFactors,  // step/factors.h advances the slots. Probe and Update only read the first.
 };
 
-// The slots with an entry for each element of the weight. They come first.
+// The slots with a value for each element of the weight. They come first.
 template <class Rule>
 constexpr int kElementSlots = Rule::kProbing == Probing::kAfterFactors ? 1 : Rule::kSlots;
 
 // Where this holds, a weight with no decay need not be written.
 template <class Rule>
 constexpr bool kOnlyDecaysWeight = false;
+
+// How many slots may be stored in low precision. They come first, and the rest are float32.
+template <class Rule>
+constexpr int kLowPrecisionSlots = kElementSlots<Rule>;
+
+// Whether it can update only the rows that a sparse gradient has.
+template <class Rule>
+constexpr bool kCanBeLazy = true;
+
+// A widely used rule gets a GPU kernel for each format of its state. See cuda/form.h.
+template <class Rule>
+constexpr bool kIsCommon = false;
 
 struct PerTensor {
   float decay;

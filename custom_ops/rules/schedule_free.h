@@ -1,3 +1,4 @@
+// Schedule-free AdamW: averages its iterates, and so needs no learning rate schedule.
 #ifndef FUSEDOPT_RULES_SCHEDULE_FREE_H_
 #define FUSEDOPT_RULES_SCHEDULE_FREE_H_
 

@@ -1,3 +1,4 @@
+// SGD, plain and with Keras's momentum, whose slot includes the learning rate.
 #ifndef FUSEDOPT_RULES_SGD_H_
 #define FUSEDOPT_RULES_SGD_H_
 
@@ -40,6 +41,9 @@ struct Momentum {
   float rate, momentum;
   bool nesterov;
 };
+
+template <>
+inline constexpr bool kIsCommon<Momentum> = true;
 
 }  // namespace fusedopt
 

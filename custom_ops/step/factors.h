@@ -1,11 +1,10 @@
-// Adafactor's four passes before its probe, in their order. They advance the mean squares of each
-// matrix's rows and columns, and fill the velocity with the product of the two.
+// The four passes before a factored rule's probe, in their order. They advance the mean squares of
+// each matrix's rows and columns, and fill the velocity with the product of the two.
 //
 // A row need not begin at an aligned address, even where its tensor does.
 #ifndef FUSEDOPT_STEP_FACTORS_H_
 #define FUSEDOPT_STEP_FACTORS_H_
 
-#include "rules/adafactor.h"
 #include "step/passes.h"
 
 namespace fusedopt {
@@ -29,8 +28,8 @@ struct Matrices : MatrixShape {
 template <class P>
 FO_INLINE Share TeamOf(Share share) {
   const int teams = share.threads / P::kTeam, team = share.thread / P::kTeam;
-  const int64_t each = (share.end - share.begin + teams - 1) / teams;
-  const int64_t begin = share.begin + team * each, end = begin + each;
+  const int64_t per_team = (share.end - share.begin + teams - 1) / teams;
+  const int64_t begin = share.begin + team * per_team, end = begin + per_team;
   return {begin, end < share.end ? end : share.end, share.thread % P::kTeam, P::kTeam};
 }
 
@@ -77,16 +76,17 @@ struct FactorPass {
   }
 
   static FO_INLINE bool Runs(const FoStep& step, int64_t index, const Sums& sums) {
-    return ClosesWindow(step) && IsActive(step, index) && !IsSkipped(step, sums);
+    return IsLastMicroStep(step) && IsActive(step, index) && !IsSkipped(step, sums);
   }
 };
 
+template <class Rule>
 struct AdvanceRows : FactorPass<Walk::kMatrixRows> {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
     if (!Runs(step, index, sums)) return {};
-    const auto rule = MakeRule<Adafactor<true>>(step, index);
+    const auto rule = MakeRule<Rule>(step, index);
     const FinishedGradient gradient(step, tensor, index, sums);
     const Matrices m(tensor);
     const Share team = TeamOf<P>(share);
@@ -127,12 +127,13 @@ struct SumBands : FactorPass<Walk::kBands> {
   }
 };
 
+template <class Rule>
 struct AdvanceColumns : FactorPass<Walk::kMatrices> {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
     if (!Runs(step, index, sums)) return {};
-    const auto rule = MakeRule<Adafactor<true>>(step, index);
+    const auto rule = MakeRule<Rule>(step, index);
     const Matrices m(tensor);
     WalkItems<P>(m.columns, share, [&](int64_t matrix, int64_t column, int count) FO_LAMBDA {
       P sum = 0.0f;

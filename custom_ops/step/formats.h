@@ -1,5 +1,6 @@
-// The narrow formats, lane by lane. W holds bits: it is uint32_t, or a vector of those.
-// tf_fusedopt/_ops/formats.py has the same arithmetic, and docs/memory.md describes the formats.
+// The formats of low-precision state, lane by lane: bfloat16, and "int8", which is a block-scaled
+// 8-bit float. W holds bits: it is uint32_t, or a vector of those.
+// tf_fusedopt/_backends/formats.py has the same arithmetic, and docs/memory.md describes them.
 #ifndef FUSEDOPT_STEP_FORMATS_H_
 #define FUSEDOPT_STEP_FORMATS_H_
 
@@ -57,7 +58,7 @@ FO_INLINE uint32_t Mix(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// The arrays that can be narrow: the slots, and then the weight with its master.
+// The arrays that can be in low precision: the slots, and then the weight with its master.
 constexpr int kWeightArray = FO_MAX_SLOTS, kArrays = FO_MAX_SLOTS + 1;
 
 // An array's seed in one update is this, plus its number, mixed again.

@@ -5,11 +5,11 @@
 //   FO_MEASURE      Measure
 //   FO_UPDATE       Measure if NeedsMeasure, step/factors.h and Probe if the rule has
 //                   them, Apply, Average, ClearMarks
-//   FO_*_PIECES     Measure, Probe or Apply alone
+//   FO_*_SHARDS     Measure, Probe or Apply alone
 //
-// WalkOf says what a pass visits, from host data alone. Whether a chunk then does anything (is the
-// window closed, is the step skipped?) is read on the device, so the host never waits for it.
-// Probe and Apply take narrow tensors only with kNarrow, so that float32 state pays nothing for it.
+// WalkOf says what a pass visits, from host data alone. Whether a chunk then does anything (is this
+// the last micro-step, is the step skipped?) is read on the device, so the host never waits for it.
+// Probe and Apply take low-precision state only with kLowPrecision, so float32 state pays nothing.
 // `index` is the tensor's position in the step. Run never follows FoStep::tensors.
 #ifndef FUSEDOPT_STEP_PASSES_H_
 #define FUSEDOPT_STEP_PASSES_H_
@@ -23,7 +23,7 @@ struct Partial {
 };
 
 FO_INLINE bool NeedsMeasure(const FoStep& step) {
-  if (step.stage != FO_UPDATE) return step.stage == FO_MEASURE || step.stage == FO_MEASURE_PIECES;
+  if (step.stage != FO_UPDATE) return step.stage == FO_MEASURE || step.stage == FO_MEASURE_SHARDS;
   if (step.clip == FO_CLIP_NORM) return true;
   return !step.given_square_sum && (step.skip_nonfinite || step.clip == FO_CLIP_GLOBAL_NORM);
 }
@@ -99,7 +99,7 @@ struct Accumulate {
 };
 
 // A square sum that is not finite becomes a NaN with the tensor's key in its payload. Sums pass
-// that on, so the host can name the variable later. tf_fusedopt/_ops/nonfinite.py reads it.
+// that on, so the host can name the variable later. tf_fusedopt/_backends/nonfinite.py reads it.
 FO_INLINE double Marked(double square_sum, const FoTensor& tensor) {
   constexpr uint64_t kExponent = 0x7ff0000000000000, kMark = 0x7ffa000000000000;
   const bool is_finite = (BitCast<uint64_t>(square_sum) & kExponent) != kExponent;
@@ -116,7 +116,7 @@ struct Measure {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums&) {
-    if (!ClosesWindow(step) || !IsActive(step, index)) return {};
+    if (!IsLastMicroStep(step) || !IsActive(step, index)) return {};
     const Regularize regularize(Regularizers(step, index), tensor);
     typename P::SquareSum sum;
     WalkPacks<P>(WalkOf(step, tensor), tensor, share, [&](Place place) FO_LAMBDA {
@@ -127,7 +127,7 @@ struct Measure {
 };
 
 // What a rule takes of one pack, all fetched at once.
-template <class P, bool kNarrow>
+template <class P, bool kLowPrecision>
 struct Operands {
   FO_INLINE Operands(const FoTensor& tensor, Place place, int slot_count, bool with_gradient) {
     if (with_gradient) gradient.Fetch(tensor, place);
@@ -138,12 +138,12 @@ struct Operands {
   }
 
   FetchedGradient<P> gradient;
-  FetchedWeight<P, kNarrow> weight;
-  FetchedSlot<P, kNarrow> slots[FO_MAX_SLOTS];
+  FetchedWeight<P, kLowPrecision> weight;
+  FetchedSlot<P, kLowPrecision> slots[FO_MAX_SLOTS];
 };
 
 // Returns the square sums {weight, direction}.
-template <class Rule, bool kNarrow = false>
+template <class Rule, bool kLowPrecision = false>
 struct Probe {
   static constexpr int kRead = Rule::kProbing == Probing::kReadOnly ? 0 : kElementSlots<Rule>;
   static constexpr int kMoved = Rule::kProbing == Probing::kAfterFactors ? 0 : kRead;
@@ -167,8 +167,8 @@ struct Probe {
     const bool rounds = tensor.weight_type != FO_FLOAT32 && (tensor.flags & FO_ROUNDED_NORM);
     typename P::SquareSum weight_sum, direction_sum;
     const uint32_t seed = TensorSeed(scalars.update_number, tensor.key);
-    WalkPacks<P, kNarrow>(UpdatedPart(tensor), tensor, share, [&](Place place) FO_LAMBDA {
-      const Operands<P, kNarrow> operands(tensor, place, kRead, true);
+    WalkPacks<P, kLowPrecision>(UpdatedPart(tensor), tensor, share, [&](Place place) FO_LAMBDA {
+      const Operands<P, kLowPrecision> operands(tensor, place, kRead, true);
       P g = operands.gradient.Value(tensor, place);
       const P w = operands.weight.Value(tensor, place);
       // Made for each pack, as a GPU needs the registers for the two sums.
@@ -178,7 +178,7 @@ struct Probe {
       FO_UNROLL for (int i = 0; i < kRead; ++i) {
         slots[i] = operands.slots[i].Value(tensor, i, place);
       }
-      const Storage<P, kNarrow> storage(tensor, place, seed);
+      const Storage<P, kLowPrecision> storage(tensor, place, seed);
       const Probed<P> probed = rule.Probe(w, g, slots, decay);
       FO_UNROLL for (int i = 0; i < kMoved; ++i) storage.StoreSlot(i, slots[i]);
       weight_sum.Add(rounds ? probed.weight.RoundedTo(tensor.weight_type) : probed.weight,
@@ -189,7 +189,7 @@ struct Probe {
   }
 };
 
-template <class Rule, bool kNarrow = false>
+template <class Rule, bool kLowPrecision = false>
 struct Apply {
   static constexpr bool kMovesSlots =
       Rule::kProbing == Probing::kNone || Rule::kProbing == Probing::kReadOnly;
@@ -221,18 +221,18 @@ struct Apply {
     const Regularize regularize(scalars.regularizers, tensor);
     const MovingAverage& advance = scalars.advance;
     const bool averages = tensor.average && walk == Walk::kElements;
-    PerTensor own{scalars.DecayOf(tensor), 1};
+    PerTensor per_tensor{scalars.DecayOf(tensor), 1};
     if constexpr (Rule::kProbing != Probing::kNone) {
       const Norms norms{sqrt(sums.weight), sqrt(sums.direction), tensor.size, scalars.adapts};
-      own.trust = rule.Trust(norms, own.decay);
+      per_tensor.trust = rule.Trust(norms, per_tensor.decay);
     }
     const bool frozen = scalars.is_frozen;
-    const bool moves = !frozen && (!OnlyDecaysWeight(rule) || own.decay != 0);
+    const bool moves = !frozen && (!OnlyDecaysWeight(rule) || per_tensor.decay != 0);
     const bool stores_weight = moves || (averages && advance.overwrites());
     const uint32_t seed = TensorSeed(scalars.update_number, tensor.key);
 
-    WalkPacks<P, kNarrow>(walk, tensor, share, [&](Place place) FO_LAMBDA {
-      const Operands<P, kNarrow> operands(tensor, place, SlotCount(rule), kReadsGradient);
+    WalkPacks<P, kLowPrecision>(walk, tensor, share, [&](Place place) FO_LAMBDA {
+      const Operands<P, kLowPrecision> operands(tensor, place, SlotCount(rule), kReadsGradient);
       P average = averages ? LoadFloats<P>(tensor.average, place) : P(0.0f);
       P g = kReadsGradient ? operands.gradient.Value(tensor, place) : P(0.0f);
       P w = operands.weight.Value(tensor, place);
@@ -243,9 +243,9 @@ struct Apply {
       }
 
       if (averages && frozen) average = advance(average, w);
-      rule.Update(w, g, slots, own);
+      rule.Update(w, g, slots, per_tensor);
 
-      const Storage<P, kNarrow> storage(tensor, place, seed);
+      const Storage<P, kLowPrecision> storage(tensor, place, seed);
       FO_UNROLL for (int i = 0; i < (kMovesSlots ? Rule::kSlots : 0); ++i) {
         if (i < SlotCount(rule)) storage.StoreSlot(i, slots[i]);
       }
@@ -271,7 +271,7 @@ struct Average {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t index,
                                Share share, const Sums& sums) {
-    if (!ClosesWindow(step) || IsSkipped(step, sums)) return {};
+    if (!IsLastMicroStep(step) || IsSkipped(step, sums)) return {};
     if (IsActive(step, index) && UpdatedPart(tensor) == Walk::kElements) return {};
     const MovingAverage advance(step);
     const uint32_t seed = SeedOf(step, tensor);
@@ -293,7 +293,7 @@ struct ClearMarks {
   template <class P>
   static FO_INLINE Partial Run(const FoStep& step, const FoTensor& tensor, int64_t, Share share,
                                const Sums&) {
-    if (!ClosesWindow(step)) return {};
+    if (!IsLastMicroStep(step)) return {};
     for (int64_t i = share.begin + share.thread; i < share.end; i += share.threads) {
       tensor.marks[i] = 0;
     }

@@ -1,4 +1,4 @@
-// What the backends share of FO_QUANTIZE and FO_DEQUANTIZE.
+// Gradient quantization: what the backends share of FO_QUANTIZE and FO_DEQUANTIZE.
 //
 // A matrix is cut into equal tiles, and zeros fill those at its edges. An element is sent as a
 // signed code, which stands for that many times its row's scale times its column's. So neither a
@@ -58,7 +58,7 @@ struct Tile {
     first_word = place * tiles.words();
     height = tensor.matrix_rows - row < tiles.height ? tensor.matrix_rows - row : tiles.height;
     width = tensor.columns - column < tiles.width ? tensor.columns - column : tiles.width;
-    is_sent = place >= 0 && place < tensor.entries;
+    is_sent = place >= 0 && place < tensor.tile_count;
   }
 
   int64_t first, first_word;  // Among the tensor's elements, and among its words.
@@ -66,7 +66,7 @@ struct Tile {
   bool is_sent;
 };
 
-FO_INLINE float ResidualFactor(const FoStep& step, int64_t index) {
+FO_INLINE float ErrorFeedbackFactor(const FoStep& step, int64_t index) {
   return step.scales ? step.scales[2 * index] : 1;
 }
 

@@ -17,13 +17,14 @@ struct Sums {
 
 FO_INLINE bool IsFinite(double value) { return value - value == 0; }
 
-FO_INLINE bool ClosesWindow(const FoStep& step) {
-  return step.window == 1 || *step.micro_step % step.window == step.window - 1;
+FO_INLINE bool IsLastMicroStep(const FoStep& step) {
+  return step.accumulation_steps == 1 ||
+         *step.micro_step % step.accumulation_steps == step.accumulation_steps - 1;
 }
 
 // Counted from 1. Unsigned, so that the largest count wraps and does not overflow.
 FO_INLINE int64_t UpdateNumber(const FoStep& step) {
-  return static_cast<uint64_t>(*step.micro_step / step.window) + 1;
+  return static_cast<uint64_t>(*step.micro_step / step.accumulation_steps) + 1;
 }
 
 FO_INLINE bool IsSkipped(const FoStep& step, const Sums& sums) {
@@ -52,7 +53,7 @@ FO_INLINE float LearningRate(const FoStep& step, int64_t index) {
   return step.scales ? *step.learning_rate * step.scales[2 * index] : *step.learning_rate;
 }
 
-// A rate of 0 would not do: a momentum that holds the rate would go on moving the weight.
+// A learning rate of 0 would not do: a momentum that includes it would go on moving the weight.
 FO_INLINE bool IsFrozen(const FoStep& step, int64_t index) {
   return step.scales && step.scales[2 * index] == 0;
 }
@@ -115,11 +116,11 @@ struct Regularizers {
 // Divides a gradient and adds the regularizers.
 class Regularize {
  public:
-  FO_INLINE Regularize(const Regularizers& given, const FoTensor& tensor) : scale_(given.scale) {
+  FO_INLINE Regularize(const Regularizers& all, const FoTensor& tensor) : scale_(all.scale) {
     if (tensor.flags & FO_PENALIZED) {
-      of_sign_ = given.layer_of_sign, of_weight_ = given.layer_of_weight;
+      of_sign_ = all.layer_of_sign, of_weight_ = all.layer_of_weight;
     }
-    if (tensor.flags & FO_REGULARIZED) of_sign_ += given.of_sign, of_weight_ += given.of_weight;
+    if (tensor.flags & FO_REGULARIZED) of_sign_ += all.of_sign, of_weight_ += all.of_weight;
     has_l1_ = of_sign_ != 0;
     has_l2_ = of_weight_ != 0;
   }
@@ -208,7 +209,7 @@ struct Scalars {
         advance(step),
         weight_decay(MayDecay(step, index) ? ScaledDecay(step, FO_WEIGHT_DECAY, index) : 0),
         update_number(UpdateNumber(step)),
-        is_due(ClosesWindow(step) && IsActive(step, index)),
+        is_due(IsLastMicroStep(step) && IsActive(step, index)),
         is_skipped(IsSkipped(step, sums)),
         is_frozen(IsFrozen(step, index)),
         adapts(MayAdapt(step, index)) {}

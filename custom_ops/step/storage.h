@@ -26,7 +26,7 @@ FO_INLINE void StoreFloats(void* data, Place place, P value) {
   value.Store(data, FO_FLOAT32, place.offset, place.count);
 }
 
-FO_INLINE bool IsNarrow(const FoTensor& tensor) {
+FO_INLINE bool IsLowPrecision(const FoTensor& tensor) {
   return tensor.master_format | tensor.slot_formats[0] | tensor.slot_formats[1] |
          tensor.slot_formats[2];
 }
@@ -57,8 +57,8 @@ struct Fetched {
   FO_INLINE uint32_t Scale(const uint8_t* scale) const { return *scale; }
 };
 
-// A pass that is compiled without kNarrow takes no tensor that IsNarrow.
-template <class P, bool kNarrow = true>
+// A pass that is compiled without kLowPrecision takes no tensor that IsLowPrecision.
+template <class P, bool kLowPrecision = true>
 class FetchedWeight {
  public:
   FO_INLINE void Fetch(const FoTensor& tensor, Place place) {
@@ -83,7 +83,7 @@ class FetchedWeight {
 
  private:
   static FO_INLINE bool HasRemainder(const FoTensor& tensor) {
-    return kNarrow && tensor.master_format == FO_REMAINDER;
+    return kLowPrecision && tensor.master_format == FO_REMAINDER;
   }
 
   static FO_INLINE bool HasMaster(const FoTensor& tensor) {
@@ -105,11 +105,11 @@ FO_INLINE int64_t ScaleOffset(const FoTensor& tensor, int64_t element) {
   return RoundUpToBlocks(tensor.size) + static_cast<uint64_t>(element) / FO_BLOCK;
 }
 
-template <class P, bool kNarrow = true>
+template <class P, bool kLowPrecision = true>
 class FetchedSlot {
  public:
   FO_INLINE void Fetch(const FoTensor& tensor, int slot, Place place) {
-    const int format = kNarrow ? tensor.slot_formats[slot] : int{FO_FLOATS};
+    const int format = kLowPrecision ? tensor.slot_formats[slot] : int{FO_FLOATS};
     const void* data = tensor.slots[slot];
     if (format < FO_SIGNED_BYTES) return stored_.Fetch(data, BytesOfSlot(format), place);
     stored_.Fetch(data, 1, place);
@@ -118,7 +118,7 @@ class FetchedSlot {
 
   FO_INLINE P Value(const FoTensor& tensor, int slot, Place place) const {
     const void* data = tensor.slots[slot];
-    if constexpr (kNarrow) {
+    if constexpr (kLowPrecision) {
       const int format = tensor.slot_formats[slot];
       if (format == FO_SIGNED_BYTES) return Decoded<true>(tensor, data, place);
       if (format == FO_UNSIGNED_BYTES) return Decoded<false>(tensor, data, place);
@@ -178,7 +178,7 @@ FO_INLINE P RoundedPack(P value, int type, P random) {
 }
 
 // Stores one pack of a tensor.
-template <class P, bool kNarrow>
+template <class P, bool kLowPrecision>
 class Storage {
  public:
   FO_INLINE Storage(const FoTensor& tensor, Place place, uint32_t seed)
@@ -186,14 +186,14 @@ class Storage {
 
   FO_INLINE void StoreWeight(P w) const {
     if (tensor_.weight_type == FO_FLOAT32) return StoreFloats(tensor_.weight, place_, w);
-    if constexpr (kNarrow) {
+    if constexpr (kLowPrecision) {
       if (tensor_.master_format == FO_NO_MASTER) {
         const int type = tensor_.weight_type;
         return StoreExactly(tensor_.weight, type, place_, Rounded(w, type, kWeightArray));
       }
     }
     w.Store(tensor_.weight, tensor_.weight_type, place_.offset, place_.count);
-    if constexpr (kNarrow) {
+    if constexpr (kLowPrecision) {
       if (tensor_.master_format == FO_REMAINDER) {
         return P::MapBits([](auto full, auto half) FO_LAMBDA { return RemainderOf(full, half); }, w,
                           w.RoundedTo(FO_BFLOAT16))
@@ -205,7 +205,7 @@ class Storage {
 
   FO_INLINE void StoreSlot(int i, P value) const {
     void* data = tensor_.slots[i];
-    if constexpr (kNarrow) {
+    if constexpr (kLowPrecision) {
       const int format = tensor_.slot_formats[i];
       if (format == FO_SIGNED_BYTES) return StoreBytes<true>(data, value, i);
       if (format == FO_UNSIGNED_BYTES) return StoreBytes<false>(data, value, i);

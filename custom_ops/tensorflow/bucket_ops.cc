@@ -35,7 +35,7 @@ class JoinOp : public tf::OpKernel {
       next += tensor.size;
     }
     FoStep step{};
-    step.stage = FO_ACCUMULATE, step.window = 1;
+    step.stage = FO_ACCUMULATE, step.rule = FO_NO_RULE, step.accumulation_steps = 1;
     step.divisor = static_cast<const float*>(divisor.data());
     step.tensors = tensors.data(), step.tensor_count = tensors.size();
     OP_REQUIRES_OK(context, Device::Run(context, Signature(), &step));

@@ -8,16 +8,16 @@
 #include "binding/call.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
-// Expands DECLARE(op name, FoStage) for each op.
+// Expands DECLARE(op name, FoStage) for each op. In these names, a piece is a shard.
 #define FO_FOR_EACH_OP(DECLARE)                        \
   DECLARE("FusedOptAccumulate", FO_ACCUMULATE);        \
   DECLARE("FusedOptMeasure", FO_MEASURE);              \
   DECLARE("FusedOptUpdate", FO_UPDATE);                \
   DECLARE("FusedOptSelect", FO_SELECT);                \
   DECLARE("FusedOptScatter", FO_SCATTER);              \
-  DECLARE("FusedOptMeasurePieces", FO_MEASURE_PIECES); \
-  DECLARE("FusedOptProbePieces", FO_PROBE_PIECES);     \
-  DECLARE("FusedOptApplyPieces", FO_APPLY_PIECES);     \
+  DECLARE("FusedOptMeasurePieces", FO_MEASURE_SHARDS); \
+  DECLARE("FusedOptProbePieces", FO_PROBE_SHARDS);     \
+  DECLARE("FusedOptApplyPieces", FO_APPLY_SHARDS);     \
   DECLARE("FusedOptQuantize", FO_QUANTIZE);            \
   DECLARE("FusedOptDequantize", FO_DEQUANTIZE)
 
@@ -50,12 +50,12 @@ inline absl::Status ReadSignature(tf::OpKernelConstruction* context, FoStage sta
   TF_RETURN_IF_ERROR(context->GetAttr("rule", &attributes.rule));
   TF_RETURN_IF_ERROR(context->GetAttr("clip", &attributes.clip));
   TF_RETURN_IF_ERROR(context->GetAttr("skip_nonfinite", &attributes.skip_nonfinite));
-  TF_RETURN_IF_ERROR(context->GetAttr("window", &attributes.window));
+  TF_RETURN_IF_ERROR(context->GetAttr("window", &attributes.accumulation_steps));
   TF_RETURN_IF_ERROR(
       context->GetAttr("ema_overwrite_frequency", &attributes.ema_overwrite_frequency));
   TF_RETURN_IF_ERROR(context->GetAttr("layout", &attributes.layout));
   TF_RETURN_IF_ERROR(context->GetAttr("keep", &attributes.keep));
-  TF_RETURN_IF_ERROR(context->GetAttr("spans", &attributes.spans));
+  TF_RETURN_IF_ERROR(context->GetAttr("spans", &attributes.shard_ranges));
   TF_RETURN_IF_ERROR(context->GetAttr("offsets", &attributes.offsets));
   TF_RETURN_IF_ERROR(context->GetAttr("waits", &attributes.waits));
   TF_RETURN_IF_ERROR(context->GetAttr("names", &attributes.names));

@@ -27,15 +27,15 @@ std::string BackendConfig(const Attributes& attributes) {
   const auto array = [](const std::vector<int64_t>& values) {
     return absl::StrCat("array<i64", values.empty() ? "" : ": ", absl::StrJoin(values, ", "), ">");
   };
-  return absl::StrCat("{stage = ", attributes.stage, " : i64, rule = \"", attributes.rule,
-                      "\", clip = ", attributes.clip,
-                      " : i64, skip_nonfinite = ", attributes.skip_nonfinite ? "true" : "false",
-                      ", window = ", attributes.window,
-                      " : i64, ema_overwrite_frequency = ", attributes.ema_overwrite_frequency,
-                      " : i64, layout = ", array(attributes.layout),
-                      ", keep = ", array(attributes.keep), ", spans = ", array(attributes.spans),
-                      ", offsets = ", array(attributes.offsets), ", waits = ", attributes.waits,
-                      " : i64}");
+  return absl::StrCat(
+      "{stage = ", attributes.stage, " : i64, rule = \"", attributes.rule,
+      "\", clip = ", attributes.clip,
+      " : i64, skip_nonfinite = ", attributes.skip_nonfinite ? "true" : "false",
+      ", window = ", attributes.accumulation_steps,
+      " : i64, ema_overwrite_frequency = ", attributes.ema_overwrite_frequency,
+      " : i64, layout = ", array(attributes.layout), ", keep = ", array(attributes.keep),
+      ", spans = ", array(attributes.shard_ranges), ", offsets = ", array(attributes.offsets),
+      ", waits = ", attributes.waits, " : i64}");
 }
 
 // A custom call takes no dimension whose size is known only at run time, as the number of sparse

@@ -1,3 +1,4 @@
+// What XLA calls at run time: each handler checks its buffers, and runs the CPU or CUDA kernels.
 #include "xla/handlers.h"
 
 #include <string>
@@ -113,32 +114,34 @@ struct Cuda {
 
 template <class Device>
 ffi::Error Step(typename Device::Argument context, int64_t stage, std::string_view rule,
-                int64_t clip, bool skip_nonfinite, int64_t window, int64_t ema_overwrite_frequency,
-                ffi::Span<const int64_t> layout, ffi::Span<const int64_t> keep,
-                ffi::Span<const int64_t> spans, ffi::Span<const int64_t> offsets, int64_t waits,
-                ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> result,
-                ffi::Result<ffi::AnyBuffer> scratch, ffi::RemainingRets results) {
+                int64_t clip, bool skip_nonfinite, int64_t accumulation_steps,
+                int64_t ema_overwrite_frequency, ffi::Span<const int64_t> layout,
+                ffi::Span<const int64_t> keep, ffi::Span<const int64_t> shard_ranges,
+                ffi::Span<const int64_t> offsets, int64_t waits, ffi::RemainingArgs arguments,
+                ffi::Result<ffi::AnyBuffer> result, ffi::Result<ffi::AnyBuffer> scratch,
+                ffi::RemainingRets results) {
   Signature signature;
   std::vector<Buffer> inputs, variables;
   Call call;
-  std::string problem = signature.Parse({stage,
-                                         std::string(rule),
-                                         clip,
-                                         skip_nonfinite,
-                                         window,
-                                         ema_overwrite_frequency,
-                                         std::vector<int64_t>(layout.begin(), layout.end()),
-                                         std::vector<int64_t>(keep.begin(), keep.end()),
-                                         std::vector<int64_t>(spans.begin(), spans.end()),
-                                         std::vector<int64_t>(offsets.begin(), offsets.end()),
-                                         waits,
-                                         {}});
+  std::string problem =
+      signature.Parse({stage,
+                       std::string(rule),
+                       clip,
+                       skip_nonfinite,
+                       accumulation_steps,
+                       ema_overwrite_frequency,
+                       std::vector<int64_t>(layout.begin(), layout.end()),
+                       std::vector<int64_t>(keep.begin(), keep.end()),
+                       std::vector<int64_t>(shard_ranges.begin(), shard_ranges.end()),
+                       std::vector<int64_t>(offsets.begin(), offsets.end()),
+                       waits,
+                       {}});
   if (problem.empty()) problem = Collect(signature, arguments, results, inputs, variables);
-  const Buffer given = BufferOf(*result), wanted = signature.Result();
-  if (problem.empty() && (given.type != wanted.type || given.shape != wanted.shape)) {
+  const Buffer actual = BufferOf(*result), wanted = signature.Result();
+  if (problem.empty() && (actual.type != wanted.type || actual.shape != wanted.shape)) {
     problem = "the first result has the wrong type or shape";
   }
-  if (problem.empty()) problem = call.Bind(signature, inputs, variables, given.data);
+  if (problem.empty()) problem = call.Bind(signature, inputs, variables, actual.data);
   if (!problem.empty()) return ffi::Error::InvalidArgument(problem);
 
   FoError error;

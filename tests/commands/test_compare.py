@@ -11,9 +11,9 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.helpers import regression_data, small_model
 from tf_fusedopt.__main__ import main
+from tf_fusedopt._backends import library, selection
 from tf_fusedopt._commands import compare, decoder, memory, trial
 from tf_fusedopt._commands.workloads import SavedModel
-from tf_fusedopt._ops import library, selection
 
 CUSTOM = """
 import keras

@@ -11,7 +11,7 @@ from tests.gpu_check import abi, codes, compression, narrow, pieces, sums
 from tests.gpu_check.cases import CASES, EVERY_ARRAY, GROUPS
 from tests.gpu_check.compare import check_case, takes_no_norm
 from tests.gpu_check.shapes import MODELS
-from tf_fusedopt._ops import library
+from tf_fusedopt._backends import library
 
 pytestmark = pytest.mark.softgpu
 

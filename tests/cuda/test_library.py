@@ -34,7 +34,7 @@ print(weight.numpy().tolist())
 library = abi.Library(sys.argv[1])
 print(library.symbols.fo_cuda_build().decode())
 try:
-    library.run_on_gpu(abi.FoStep(stage=abi.UPDATE, window=1), None, None)
+    library.run_on_gpu(abi.FoStep(stage=abi.UPDATE, accumulation_steps=1), None, None)
 except abi.KernelError as error:
     print(error)
 """

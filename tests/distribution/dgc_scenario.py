@@ -12,7 +12,7 @@ from tests import oracle
 from tests.distribution.dgc_oracle import DgcOracle
 from tests.helpers import assert_close, assert_same_bits, in_mode, on_replicas
 from tests.scenario import LAYER_PENALTY, Spec, add_groups, scales_of
-from tf_fusedopt._ops.views import View
+from tf_fusedopt._backends.views import View
 
 OPTIONS = {
     "plain": {},

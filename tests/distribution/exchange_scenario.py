@@ -16,7 +16,7 @@ from tests.helpers import assert_close, assert_same_bits, in_mode, on_replicas, 
 from tests.pairwise import pairwise_cases
 from tests.scenario import RULES
 from tests.test_combinations import CLIPS, LAZY_RULES, MASTERS, REFUSED, STATES
-from tf_fusedopt._ops.views import View
+from tf_fusedopt._backends.views import View
 
 EXCHANGES = {
     **{f"bits{bits}": fo.Quantized(bits) for bits in (2, 4, 8)},

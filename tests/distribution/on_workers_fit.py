@@ -16,7 +16,7 @@ from tests import released
 from tests.distribution.scenarios import OPTIMIZERS, compiled, on_one_device
 from tests.distribution.worlds import workers
 from tests.helpers import assert_close, assert_same_bits, regression_data, small_model
-from tf_fusedopt._distribution.checkpoint import files
+from tf_fusedopt._keras.checkpoint import files
 
 lamb = OPTIMIZERS["clip"]
 

@@ -10,7 +10,7 @@ import tf_fusedopt as fo
 from tests.distribution import dgc_scenario, sharding_scenario
 from tests.distribution.worlds import workers
 from tests.helpers import assert_close, assert_same_bits
-from tf_fusedopt._distribution.world import communicator_under
+from tf_fusedopt._distributed.world import communicator_under
 
 STEPS, SAVED_AT, BATCH = 8, 5, 8
 VOTES = 2500

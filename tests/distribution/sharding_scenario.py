@@ -10,7 +10,7 @@ import tf_fusedopt as fo
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
 from tests.resuming import scope_of
 from tests.scenario import LAYER_PENALTY, RULES, Spec, add_groups
-from tf_fusedopt._ops.views import Span, View
+from tf_fusedopt._backends.views import ShardView, View
 
 OPTIONS = {
     "global": {"global_clipnorm": 2.0, "weight_decay": 0.2, "use_ema": True},
@@ -115,7 +115,8 @@ def _compare(job, whole):
             piece, part = replica.pieces[index], slice(*replica.pieces[index].span)
             wanted = [full, *(np.ravel(slot) for slot in expected.slots.values())]
             assert_close(
-                [Span(piece).read_weight(), *piece.slots.values()], [each[part] for each in wanted]
+                [ShardView(piece).read_weight(), *piece.slots.values()],
+                [each[part] for each in wanted],
             )
             assert_same_bits([piece.weight], copies(job.variables[index])[:1])
             if expected.average is not None:

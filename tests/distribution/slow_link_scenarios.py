@@ -19,7 +19,7 @@ from tests.helpers import (
     regression_data,
     snapshot,
 )
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 
 ON_SLOW_LINKS = []
 PAIRS = cases(["adam", "own"])

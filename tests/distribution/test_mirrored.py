@@ -17,7 +17,7 @@ from tests.helpers import (
     rows,
     small_model,
 )
-from tf_fusedopt._distribution.exchange import packing
+from tf_fusedopt._distributed.exchanges import packing
 
 
 def lamb():

@@ -28,8 +28,8 @@ from tests.helpers import (
     stepper,
 )
 from tests.scenario import RULES
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint
 from tf_fusedopt._graph.index import Index
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint
 
 EVERY_RULE = cases(RULES, implementation=["auto"], mode=["eager"])
 _PLAIN = {"mode": ["xla"], "clip": ["noclip"], "groups": ["ungrouped"], "state": ["wide"]}
@@ -44,7 +44,7 @@ def test_mirrored(scenario, mirrored, tmp_path):
 
 @pytest.mark.parametrize("name", EVERY_RULE)
 def test_every_rule_meets_every_feature(name, mirrored, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 30)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 30)
     check_exchange(Mirrored(mirrored, None), EVERY_RULE[name])
 
 

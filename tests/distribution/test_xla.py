@@ -18,7 +18,9 @@ from tests.helpers import (
     regression_data,
     small_model,
 )
-from tf_fusedopt import _compat
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 from tf_fusedopt._graph import randomness
 
 NOTICE = "Switching XLA off"
@@ -49,7 +51,7 @@ def test_the_choice_is_that_of_one_such_device(mirrored, monkeypatch):
     gpu = tf.config.PhysicalDevice("GPU:0", "GPU")
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
     assert not choice(fo.FusedSGD)  # These replicas are still CPUs.
-    monkeypatch.setattr("tf_fusedopt._ops.interface.is_host", lambda device: False)
+    monkeypatch.setattr("tf_fusedopt._backends.interface.is_host", lambda device: False)
     assert choice(fo.FusedSGD)
     assert not choice(fo.FusedSGD, jit_compile=False)
     assert not choice(fo.FusedSGD, supports_jit=False)
@@ -173,7 +175,7 @@ class Trainer:
     def step(self, x, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum((self.model(x) - y) ** 2) / 8
-        self.is_whole = _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
+        self.is_whole = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
         if loss < 0:  # For AutoGraph.
             x = -x
         weights = self.model.trainable_weights

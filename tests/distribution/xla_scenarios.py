@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.distribution.scenarios import case_of_loss, compiled, normalized, scenario
 from tests.helpers import assert_close, copies, regression_data, small_model, snapshot
-from tf_fusedopt._distribution import xla
+from tf_fusedopt._distributed import xla
 
 UNDER_A_STRATEGY = []
 

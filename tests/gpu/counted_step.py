@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests import softgpu
-from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._core.optimizer import FusedOptimizer
 
 _SCHEDULE = keras.optimizers.schedules.CosineDecay(0.1, 9)
 FEATURES = {

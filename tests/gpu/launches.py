@@ -3,7 +3,7 @@
 import pytest
 
 from tests import softgpu
-from tf_fusedopt._ops import self_check
+from tf_fusedopt._backends import self_check
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from tests import softgpu
+from tf_fusedopt._backends import self_check
 from tf_fusedopt._commands import check
-from tf_fusedopt._ops import self_check
 
 
 @pytest.mark.softgpu

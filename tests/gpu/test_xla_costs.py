@@ -12,7 +12,7 @@ import tf_fusedopt as fo
 from benchmarks import gpu_counts
 from tests import softgpu
 from tests.helpers import ROOT, assert_close
-from tf_fusedopt._ops import self_check
+from tf_fusedopt._backends import self_check
 
 
 @pytest.mark.softgpu

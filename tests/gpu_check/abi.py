@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-ACCUMULATE, MEASURE, UPDATE, SELECT, SCATTER, MEASURE_PIECES, PROBE_PIECES, APPLY_PIECES = range(8)
+ACCUMULATE, MEASURE, UPDATE, SELECT, SCATTER, MEASURE_SHARDS, PROBE_SHARDS, APPLY_SHARDS = range(8)
 QUANTIZE, DEQUANTIZE = 8, 9
+NO_RULE = ""
 CLIPS = (None, "clipvalue", "clipnorm", "global_clipnorm")
 ABSENT, ZERO, DENSE, SPARSE, ACCUMULATED = range(5)
 PENALIZED, DECAYED, REGULARIZED, LAZY, REPLACES = 1, 2, 4, 8, 32
@@ -51,7 +52,7 @@ class FoTensor(ctypes.Structure):
 class FoStep(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("stage", "rule", "clip", "skip_nonfinite")),
-        *((name, c_int64) for name in ("window", "ema_overwrite_frequency")),
+        *((name, c_int64) for name in ("accumulation_steps", "ema_overwrite_frequency")),
         *((name, c_void_p) for name in (*INPUTS, "square_sum", "packed")),
         *((name, c_int64) for name in ("replicas", "packed_words")),
         *((name, c_void_p) for name in ("values", "given_sums", "sums")),
@@ -177,7 +178,7 @@ class Library:
             rule=self.rule(call.rule).id,
             clip=call.clip,
             skip_nonfinite=call.skip_nonfinite,
-            window=call.window,
+            accumulation_steps=call.window,
             ema_overwrite_frequency=call.ema_overwrite_frequency,
             tensors=tensors,
             tensor_count=len(tensors),

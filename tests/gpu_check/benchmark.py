@@ -184,7 +184,7 @@ def _native_step(backend, weights, wanted):
         stage=abi.UPDATE,
         rule=backend.library.rule(rule).id,
         clip=abi.CLIPS.index(wanted.clip),
-        window=1,
+        accumulation_steps=1,
         tensors=tensors,
         tensor_count=len(tensors),
         **{name: buffer.address for name, buffer in scalars.items()},

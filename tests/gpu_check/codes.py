@@ -128,12 +128,12 @@ def check(case, backend):
             "micro_step": np.array(0, np.int64),
             "learning_rate": np.array(1, np.float32),
             "divisor": np.array(_DIVISOR),
-            "settings": backend.library.settings("sgd"),
+            "settings": backend.library.settings(abi.NO_RULE),
             "active": np.array([i not in case.inactive for i in range(len(tensors))]),
             "given_square_sum": np.array(case.square_sum),
             "scales": np.array([[each, 0] for each in factors], np.float64),
         }
-        backend.run(abi.Call(stage, "sgd", inputs, tensors, skip_nonfinite=True, **arrays))
+        backend.run(abi.Call(stage, abi.NO_RULE, inputs, tensors, skip_nonfinite=True, **arrays))
 
     words, sums = np.array(list(map(np.concatenate, words))).view(np.float32), np.concatenate(sums)
     own, values = np.ones_like(words[:1]), np.ones_like(sums)

@@ -1,6 +1,6 @@
 """DGC's three stages on any backend. They take no norm, so float32 NumPy gives their very bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,17 +61,15 @@ def check(case, backend):
     keep = [tensor[2] for tensor in case.tensors]
     takes = [np.isfinite(case.square_sum) and i not in case.inactive for i in range(len(keep))]
 
-    def run(stage, packed=None):
-        tensors = [
-            abi.Tensor(abi.DENSE, 0, state)
-            if stage == abi.UPDATE
-            else abi.Tensor(
-                abi.ZERO, 0, {n: a for n, a in state.items() if n != "gradient"}, keep=k
-            )
-            for state, k in zip(states, keep, strict=True)
-        ]
-        inputs = _inputs(case, backend.library, divisor=_REPLICAS if stage == abi.SCATTER else 1)
-        backend.run(abi.Call(stage, "dgc", inputs, tensors, skip_nonfinite=True, packed=packed))
+    def run(stage, tensors, packed=None):
+        rule = "dgc" if stage == abi.UPDATE else abi.NO_RULE
+        divisor = _REPLICAS if stage == abi.SCATTER else 1
+        inputs = _inputs(case, backend.library.settings(rule, momentum=_MOMENTUM), divisor)
+        backend.run(abi.Call(stage, rule, inputs, tensors, skip_nonfinite=True, packed=packed))
+
+    updated = [abi.Tensor(abi.DENSE, 0, state) for state in states]
+    selected = [to_select(t, k, case.masking) for t, k in zip(updated, keep, strict=True)]
+    scattered = [to_scatter(t, k) for t, k in zip(updated, keep, strict=True)]
 
     own = [_select(*each, case.masking) for each in zip(expected, keep, takes, strict=True)]
     sizes = [tensor[1] for tensor in case.tensors]
@@ -79,9 +77,9 @@ def check(case, backend):
         [_words(*each, n) * took for each, n, took in zip(own, sizes, takes, strict=True)]
     )
     packed = np.ones((1, len(words)), np.float32)
-    run(abi.UPDATE)
-    run(abi.SELECT, packed)
-    _require_equal(case, "the entries", packed[0], words)
+    run(abi.UPDATE, updated)
+    run(abi.SELECT, selected, packed)
+    _require_equal(case, "what is sent", packed[0], words)
 
     # The other replicas' entries meet some of this one's.
     received = [
@@ -89,7 +87,7 @@ def check(case, backend):
         for entries, state, k in zip(own, expected, keep, strict=True)
     ]
     by_tensor = [[_words(*e, n) for e in each] for each, n in zip(received, sizes, strict=True)]
-    run(abi.SCATTER, np.concatenate(by_tensor, axis=1).view(np.float32))
+    run(abi.SCATTER, scattered, np.concatenate(by_tensor, axis=1).view(np.float32))
     for i, (state, wanted) in enumerate(zip(states, expected, strict=True)):
         scale = case.rate_scales[i] if case.rate_scales else 1
         if takes[i] and scale:
@@ -98,14 +96,28 @@ def check(case, backend):
             _require_equal(case, f"{name} of tensor {i}", array, wanted[name])
 
 
-def _inputs(case, library, divisor):
+def to_select(tensor, keep, masking=True):
+    """What SELECT takes of a tensor that the rule "dgc" has updated."""
+    arrays = {"weight": tensor.arrays["slot_1"]}
+    if masking:
+        arrays["slot_0"] = tensor.arrays["slot_0"]
+    formats = tensor.slot_formats[:1] if masking else ()
+    return abi.Tensor(abi.ZERO, 0, arrays, tensor.shifted, keep, formats)
+
+
+def to_scatter(tensor, keep):
+    arrays = {name: tensor.arrays[name] for name in ("weight", "master") if name in tensor.arrays}
+    return replace(tensor, source=abi.ZERO, arrays=arrays, keep=keep, slot_formats=())
+
+
+def _inputs(case, settings, divisor):
     scales = np.array([(scale, 1) for scale in case.rate_scales], np.float64)
     return {
         **({"scales": scales} if case.rate_scales else {}),
         "micro_step": np.array(0, np.int64),
         "learning_rate": np.array(_RATE),
         "divisor": np.array(divisor, np.float32),
-        "settings": library.settings("dgc", momentum=_MOMENTUM, momentum_masking=case.masking),
+        "settings": settings,
         "active": np.array([i not in case.inactive for i in range(len(case.tensors))]),
         "given_square_sum": np.array(case.square_sum),
     }

@@ -7,6 +7,7 @@ import numpy as np
 from tests.gpu_check import abi
 from tests.gpu_check.cases import CHUNK, EVERY_ARRAY
 from tests.gpu_check.compare import MismatchError, bits_of, narrowed, widened
+from tests.gpu_check.compression import to_scatter, to_select
 
 _BYTES = abi.SIGNED_BYTES, abi.UNSIGNED_BYTES, abi.UNSIGNED_BYTES
 # Around a pack, a block, a warp, a tile of the CPU and a chunk.
@@ -153,7 +154,7 @@ def _widened(tensor):
 
 def _step(case, backend, tensors, micro_step):
     values = {"beta_1": 0.5, "beta_2": 0.6, "epsilon": 1e-3, "beta_2_decay": -0.8}
-    values |= {"momentum": 0.5, "momentum_masking": 1, "clip_threshold": 1, "ema_momentum": 0.5}
+    values |= {"momentum": 0.5, "clip_threshold": 1, "ema_momentum": 0.5}
     inputs = {
         "micro_step": np.array(micro_step, np.int64),
         "learning_rate": np.array(0.1, np.float32),
@@ -162,14 +163,12 @@ def _step(case, backend, tensors, micro_step):
     }
     backend.run(abi.Call(abi.UPDATE, case.rule, inputs, tensors))
     if case.rule == "dgc":
-        bare = [abi.Tensor(**vars(each) | {"source": abi.ZERO, "keep": 9}) for each in tensors]
-        for each in bare:
-            each.arrays = {name: own for name, own in each.arrays.items() if name != "gradient"}
-        packed = np.zeros(
-            (1, sum(9 + (t.arrays["weight"].size - 1) // 2**16 for t in bare)), np.float32
-        )
-        for stage in (abi.SELECT, abi.SCATTER):
-            backend.run(abi.Call(stage, "dgc", inputs, bare, packed=packed))
+        inputs["settings"] = backend.library.settings(abi.NO_RULE)
+        words = sum(9 + (tensor.arrays["weight"].size - 1) // 2**16 for tensor in tensors)
+        packed = np.zeros((1, words), np.float32)
+        for stage, operand in ((abi.SELECT, to_select), (abi.SCATTER, to_scatter)):
+            operands = [operand(tensor, keep=9) for tensor in tensors]
+            backend.run(abi.Call(stage, abi.NO_RULE, inputs, operands, packed=packed))
 
 
 def _compare(case, tensor, exact, start):

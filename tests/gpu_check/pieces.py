@@ -60,16 +60,16 @@ def check(case, backend):
             "scales": np.array(_SCALES, np.float64),
             **given,
         }
-        tables = [None if stage == abi.APPLY_PIECES else np.ones((3, 2)) for _ in shards]
+        tables = [None if stage == abi.APPLY_SHARDS else np.ones((3, 2)) for _ in shards]
         for tensors, sums in zip(shards, tables, strict=True):
             clip = abi.CLIPS.index(case.clip)
             backend.run(abi.Call(stage, case.rule, inputs, tensors, clip, True, sums=sums))
-        return None if stage == abi.APPLY_PIECES else sum(tables)
+        return None if stage == abi.APPLY_SHARDS else sum(tables)
 
-    measured = run(abi.MEASURE_PIECES)
+    measured = run(abi.MEASURE_SHARDS)
     total = np.array(measured.sum())
-    probed = run(abi.PROBE_PIECES, given_square_sum=total, given_sums=measured)
-    run(abi.APPLY_PIECES, given_square_sum=total, given_sums=np.stack([measured, probed]))
+    probed = run(abi.PROBE_SHARDS, given_square_sum=total, given_sums=measured)
+    run(abi.APPLY_SHARDS, given_square_sum=total, given_sums=np.stack([measured, probed]))
     for i, weight in enumerate(weights):
         full = "weight" if wholes[i].dtype == np.float32 else "master"
         for name, wanted in zip((full, *slots), (weight.value, *weight.slots), strict=False):

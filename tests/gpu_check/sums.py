@@ -14,9 +14,9 @@ def _accumulate(backend, tensors, divisor):
         "micro_step": np.array(5, np.int64),
         "learning_rate": np.array(0, np.float32),
         "divisor": np.array(divisor, np.float32),
-        "settings": backend.library.settings("sgd"),
+        "settings": backend.library.settings(abi.NO_RULE),
     }
-    backend.run(abi.Call(abi.ACCUMULATE, "sgd", inputs, tensors, window=2))
+    backend.run(abi.Call(abi.ACCUMULATE, abi.NO_RULE, inputs, tensors, window=2))
 
 
 def rounding(backend):

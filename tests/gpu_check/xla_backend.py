@@ -10,17 +10,18 @@ _TARGET = "tf_fusedopt_step"
 # From custom_ops/binding/call.h.
 _FLAG_SHIFT, _SLOT_FORMAT_SHIFT, _MASTER_FORMAT_SHIFT, _KEY_SHIFT = 3, 11, 17, 32
 _LAYOUT_BITS = {"master": 1 << 7, "average": 1 << 8, "marks": 1 << 9}
+_HAS_MOMENTUM = 1 << 19
 _UNALLOCATED = 16
-_WITH_SLOTS = (abi.UPDATE, abi.SELECT, abi.PROBE_PIECES, abi.APPLY_PIECES)
+_WITH_SLOTS = (abi.UPDATE, abi.SELECT, abi.PROBE_SHARDS, abi.APPLY_SHARDS)
 _WRITTEN = {
     abi.ACCUMULATE: ("accumulator", "marks"),
     abi.MEASURE: (),
     abi.UPDATE: abi.STATE,
-    abi.SELECT: abi.SLOTS,
+    abi.SELECT: ("weight", "slot_0"),
     abi.SCATTER: ("weight", "master"),
-    abi.MEASURE_PIECES: (),
-    abi.PROBE_PIECES: abi.SLOTS,
-    abi.APPLY_PIECES: ("weight", "master", *abi.SLOTS),
+    abi.MEASURE_SHARDS: (),
+    abi.PROBE_SHARDS: abi.SLOTS,
+    abi.APPLY_SHARDS: ("weight", "master", *abi.SLOTS),
     abi.QUANTIZE: ("weight",),
     abi.DEQUANTIZE: (),
 }
@@ -81,7 +82,7 @@ class XlaBackend:
             skip_nonfinite=call.skip_nonfinite,
             window=np.int64(call.window),
             ema_overwrite_frequency=np.int64(call.ema_overwrite_frequency),
-            layout=np.array([_layout_of(tensor) for tensor in call.tensors], np.int64),
+            layout=np.array([_layout_of(call.stage, tensor) for tensor in call.tensors], np.int64),
             keep=np.array(keep, np.int64),
             spans=np.array(spans if call.stage >= abi.SELECT else [], np.int64),
             offsets=np.array([], np.int64),
@@ -93,10 +94,12 @@ class XlaBackend:
         return None if first.ndim else float(first)
 
 
-def _layout_of(tensor):
+def _layout_of(stage, tensor):
     bits = sum(bit for name, bit in _LAYOUT_BITS.items() if name in tensor.arrays)
     bits |= sum(each << _SLOT_FORMAT_SHIFT + 2 * i for i, each in enumerate(tensor.slot_formats))
     bits |= tensor.master_format << _MASTER_FORMAT_SHIFT | tensor.key << _KEY_SHIFT
+    if stage == abi.SELECT and "slot_0" in tensor.arrays:
+        bits |= _HAS_MOMENTUM
     return tensor.source | tensor.flags << _FLAG_SHIFT | bits
 
 

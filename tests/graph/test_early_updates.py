@@ -10,7 +10,7 @@ from keras import layers
 
 import tf_fusedopt as fo
 from tests.helpers import assert_same_bits, in_mode, kept_operations, snapshot
-from tf_fusedopt._graph import early
+from tf_fusedopt._graph import optimizer_in_backward
 
 WIDTH, WORDS = 24, 31
 KERNEL_BYTES = 4 * WIDTH * WIDTH
@@ -19,7 +19,7 @@ TOKENS = np.random.default_rng(0).integers(0, WORDS, (4, 5), np.int32)
 
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
-    monkeypatch.setattr(early, "BUCKET_BYTES", KERNEL_BYTES + 200)
+    monkeypatch.setattr(optimizer_in_backward, "BUCKET_BYTES", KERNEL_BYTES + 200)
 
 
 class Network(keras.Model):
@@ -85,7 +85,7 @@ def test_it_has_the_bits_of_one_call(kind, mode, monkeypatch):
         traced = in_mode(mode, step)
         results.append([*(traced(TOKENS) for _ in range(3)), *state()])
         counts.append(len(calls_in(traced)))
-        monkeypatch.setattr(early, "BUCKET_BYTES", 2**30)
+        monkeypatch.setattr(optimizer_in_backward, "BUCKET_BYTES", 2**30)
     assert counts[0] >= 4 > counts[1] == 1
     assert_same_bits(*results)
 
@@ -165,9 +165,11 @@ def test_a_custom_train_step_reads_old_weights_before_apply_and_new_ones_after(m
 def test_under_xla_a_clipped_step_keeps_its_gradients_out_of_temporary_memory(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("tf_fusedopt._graph.early.BUCKET_BYTES", 1)
+    monkeypatch.setattr("tf_fusedopt._graph.optimizer_in_backward.BUCKET_BYTES", 1)
 
-    monkeypatch.setattr("tf_fusedopt._ops.arena.MAX_SLICE_ELEMENTS", 0)  # So that it exports.
+    monkeypatch.setattr(
+        "tf_fusedopt._backends.flat_buffer.MAX_SLICE_ELEMENTS", 0
+    )  # So that it exports.
 
     def run():
         keras.utils.set_random_seed(0)

@@ -14,7 +14,7 @@ import tf_fusedopt.horovod as hvd
 from tests import released
 from tests.helpers import ROOT, assert_close, assert_same_bits, regression_data, rows, snapshot
 from tests.horovod.on_rank import FOLDER, RANK, SIZE, barrier
-from tf_fusedopt._distribution.checkpoint import files
+from tf_fusedopt._keras.checkpoint import files
 
 OPTIMIZERS = {
     "lamb": lambda: fo.LossScaleOptimizer(

@@ -17,7 +17,7 @@ from tests.horovod.on_rank import (
     fit_shard,
     fit_whole,
 )
-from tf_fusedopt._fit import pace
+from tf_fusedopt._keras import uneven_inputs
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -48,8 +48,10 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
 
 @pytest.mark.parametrize("logs_each_step", [False, True])
 def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monkeypatch):
-    votes, cast, seen = [], pace.Pace._cast, []
-    monkeypatch.setattr(pace.Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1])
+    votes, cast, seen = [], uneven_inputs.Pace._cast, []
+    monkeypatch.setattr(
+        uneven_inputs.Pace, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1]
+    )
 
     class Watching(keras.Sequential):
         def train_step(self, data):

@@ -9,7 +9,7 @@ import tf_fusedopt.horovod as hvd
 from tests.fit.test_counts import CROSSENTROPY, LABELS, TOKENS, tagger
 from tests.helpers import assert_close, assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, SIZE, assert_alike_on_all_ranks, fit_shard
-from tf_fusedopt._ops import widening
+from tf_fusedopt._backends import widening
 
 OPTIMIZERS = {
     "dense": lambda **options: fo.FusedSGD(0.5, 0.9, **options),

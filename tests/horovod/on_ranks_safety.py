@@ -30,7 +30,7 @@ from tests.horovod.on_rank import (
     fit_whole,
     randomize,
 )
-from tf_fusedopt._ops import library
+from tf_fusedopt._backends import library
 from tf_fusedopt.horovod import _collectives
 
 

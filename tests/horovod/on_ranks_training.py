@@ -20,7 +20,7 @@ from tests.horovod.on_rank import (
     fit_whole,
     randomize,
 )
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
 
 OPTIMIZERS = {
     "fused": lambda: fo.FusedLAMB(
@@ -231,7 +231,7 @@ def test_a_trained_optimizer_keeps_its_state_and_exclusions(cls):
     expected, model = trained(), trained()
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
     optimizer = hvd.DistributedOptimizer(model.optimizer, **options)
-    assert_same_bits(positional_state(optimizer)[-8:], expected.optimizer.variables[-8:])
+    assert_same_bits(keras_state_of(optimizer)[-8:], expected.optimizer.variables[-8:])
     fit_whole(expected, batch=2 * BATCH)
     fit_shard(model, optimizer)
     assert_close(model.weights, expected.weights)

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from custom_ops.builder.compiler import host_compiler
+from tf_fusedopt._backends import gpu_support, library, portable, selection, self_check
 from tf_fusedopt._commands import check
-from tf_fusedopt._ops import gpu_support, library, portable, selection, self_check
 
 CUDA_13 = "CUDA 13.0 for sm_75 sm_80 sm_90 sm_100 sm_110 sm_120 compute_75"
 _DRIVER = """

@@ -20,7 +20,7 @@ OPTIMIZERS = [fo.FusedSGD, fo.FusedAdamW, fo.FusedLAMB, fo.FusedLARS]
 
 DIGEST = """
 import hashlib, sys, numpy as np, tensorflow as tf, tf_fusedopt as fo
-from tf_fusedopt._ops import library
+from tf_fusedopt._backends import library
 tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
 random, digest = np.random.default_rng(0), hashlib.sha256()
 kinds = [(700001, "float32"), (13, "float32"), (70003, "float16"), (70005, "bfloat16")]

@@ -4,14 +4,16 @@ import functools
 import itertools
 import random
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from tests.gpu_check import abi
 from tests.helpers import assert_same_bits, in_mode, snapshot
-from tf_fusedopt._ops import library
+from tf_fusedopt._backends import library
 
 ZERO, DENSE, SPARSE, PENALIZED, LAZY = 1, 2, 3, 1 << 3, 1 << 6
+HAS_MASTER, HAS_AVERAGE, HAS_MOMENTUM, SLOT_FORMAT_SHIFT = 1 << 7, 1 << 8, 1 << 19, 11
 
 
 @functools.cache
@@ -55,16 +57,19 @@ def test_the_call_that_the_other_tests_damage_is_valid(mode):
     [
         ("rule", None, "tiger", "unknown rule"),
         ("rule", None, "adam", "needs 12 inputs and 6 variables"),
+        ("rule", None, "", "needs a rule"),
         ("window", None, 0, "window"),
         ("clip", None, 9, "clip"),
         ("names", None, ["one"], "names"),
         ("offsets", None, [-1], "an entry for each variable"),
         ("offsets", None, [0, -1, -1, -1], "an offset that it cannot have"),
         ("offsets", None, [-1, -2, -1, -1], "an offset that it cannot have"),
-        ("offsets", None, [-1, 1, -1, -1], "Variable 0: its slot must lie within an arena"),
-        ("offsets", None, [-1, 2**63 - 1, -1, -1], "must lie within an arena"),
+        ("offsets", None, [-1, 1, -1, -1], "Variable 0: its slot must lie within a flat buffer"),
+        ("offsets", None, [-1, 2**63 - 1, -1, -1], "must lie within a flat buffer"),
         ("offsets", None, [-1, 0, -1, 5], "needs 12 inputs and 3 variables"),
         ("layout", 0, -1, "unknown layout"),
+        ("layout", 0, DENSE | 1 << 20, "unknown layout"),
+        ("layout", 0, DENSE | HAS_MOMENTUM, "only FusedOptSelect takes"),
         ("layout", 0, DENSE | LAZY, "neither rows nor marks"),
         ("layout", 0, DENSE | PENALIZED, "penalties are missing"),
         ("inputs", 1, tf.zeros([0]), "learning_rate must be float32 of shape"),
@@ -98,13 +103,16 @@ def test_a_damaged_call_is_refused(key, position, value, message, mode):
 def test_the_library_names_the_operands():
     names = symbols().symbols
     common = b"weight_decay clip_limit l1 l2 ema_momentum"
-    assert names.fo_settings_of(b"sgd") == common
-    assert names.fo_settings_of(b"dgc") == common + b" momentum nesterov momentum_masking"
+    assert names.fo_settings_of(b"sgd") == names.fo_settings_of(b"") == common
+    assert names.fo_settings_of(b"dgc") == common + b" momentum nesterov"
     word = abi.ACCUMULATED | 1 << 7 | 1 << 8 | 1 << 9
     everything = b"weight master velocity average_gradient average accumulator marks"
     assert names.fo_variables_of(abi.UPDATE, b"centered_rmsprop", word) == everything
-    assert names.fo_variables_of(abi.SELECT, b"dgc", ZERO) == b"weight momentum residual"
-    assert names.fo_variables_of(abi.MEASURE_PIECES, b"lamb", DENSE) == b"weight"
+    assert names.fo_variables_of(abi.UPDATE, b"dgc", DENSE) == b"weight momentum residual"
+    assert names.fo_variables_of(abi.SELECT, b"", ZERO) == b"weight"
+    assert names.fo_variables_of(abi.SELECT, b"", ZERO | HAS_MOMENTUM) == b"weight momentum"
+    assert names.fo_variables_of(abi.SCATTER, b"", ZERO | HAS_MASTER) == b"weight master"
+    assert names.fo_variables_of(abi.MEASURE_SHARDS, b"lamb", DENSE) == b"weight"
     assert names.fo_settings_of(b"tiger") is names.fo_settings_of(None) is None
     for arguments in ((99, b"sgd", DENSE), (0, None, DENSE), (0, b"sgd", -1), (3, b"sgd", ZERO)):
         assert names.fo_variables_of(*arguments) is None
@@ -114,7 +122,7 @@ def test_the_library_names_the_operands():
     ("shapes", "offsets", "message"),
     [
         ([[4, 3], [4, 3], [3], [4]], [], r"its slot must be float32 of shape \[4\]"),
-        ([[4, 3], [4, 3], [4], [4]], [-1, -1, -1, 2], "must lie within an arena"),
+        ([[4, 3], [4, 3], [4], [4]], [-1, -1, -1, 2], "must lie within a flat buffer"),
         ([[4], [4], [], []], [], "at least two axes"),
     ],
 )
@@ -125,19 +133,51 @@ def test_factors_of_the_wrong_shape_are_refused(shapes, offsets, message):
         run(call | {"variables": [tf.Variable(tf.ones(shape)) for shape in shapes]})
 
 
+@pytest.mark.parametrize(
+    ("rule", "word", "message"),
+    [
+        ("adafactor", SPARSE | LAZY, "the rule 'adafactor' cannot be"),
+        ("factored_adafactor", SPARSE | LAZY, "the rule 'factored_adafactor' cannot be"),
+        ("factored_adafactor", DENSE | abi.SIGNED_BYTES << SLOT_FORMAT_SHIFT, "cannot use"),
+        ("factored_adafactor", DENSE | abi.HALVES << SLOT_FORMAT_SHIFT + 4, "cannot use"),
+        ("dgc", DENSE | abi.HALVES << SLOT_FORMAT_SHIFT + 2, "cannot use"),
+    ],
+)
+def test_a_layout_that_the_rule_cannot_have_is_refused(rule, word, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        run(valid_call() | {"rule": rule, "layout": [word]})
+
+
+def ruleless_inputs():
+    fixed = valid_call()["inputs"][:9]
+    fixed[3] = settings("")
+    return fixed
+
+
+def test_accumulating_and_measuring_need_no_rule(mode):
+    weight, accumulator = tf.Variable(tf.ones(2)), tf.Variable(tf.ones(2))
+    inputs = [*ruleless_inputs(), tf.constant([3.0, 4.0])]
+    call = {"inputs": inputs, "variables": [weight], "rule": "", "layout": [DENSE]}
+    assert run(call, mode, "fused_opt_measure").numpy() == 25
+    sums = run(call | {"spans": [0, 2]}, mode, "fused_opt_measure_pieces")
+    assert sums.numpy().tolist() == [[25, 0]]
+    run(call | {"variables": [weight, accumulator]}, mode, "fused_opt_accumulate")
+    assert accumulator.numpy().tolist() == [4, 5]
+    for op in ("fused_opt_probe_pieces", "fused_opt_apply_pieces"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="needs a rule"):
+            run(call | {"spans": [0, 2]}, mode, op)
+
+
 def words(*numbers):
     return tf.bitcast(tf.constant([numbers], tf.uint32), tf.float32)
 
 
 def compression_call(op):
-    fixed = valid_call()["inputs"][:9]
-    fixed[3] = settings("dgc")
     packed = [words(1 << 16, 3 << 16)] if op == "scatter" else []
-    variables = [tf.Variable(tf.ones(5)) for _ in range(1 if packed else 3)]
     return {
-        "inputs": fixed + packed,
-        "variables": variables,
-        "rule": "dgc",
+        "inputs": ruleless_inputs() + packed,
+        "variables": [tf.Variable(tf.ones(5))],
+        "rule": "",
         "layout": [ZERO],
         "keep": [2],
         "spans": [0, 5],
@@ -150,9 +190,9 @@ def compression_call(op):
     [
         ({"keep": [6]}, "between 0 and its size"),
         ({"keep": [-1]}, "between 0 and its size"),
-        ({"spans": [0, 4]}, "span must be all of it"),
+        ({"spans": [0, 4]}, "shard range must be all of it"),
         ({"keep": []}, "as long as layout"),
-        ({"rule": "adam"}, "needs the rule 'dgc'"),
+        ({"rule": "dgc"}, "rule must be empty"),
         ({"layout": [0]}, "must have no gradient"),
     ],
 )
@@ -162,24 +202,108 @@ def test_a_damaged_compression_is_refused(op, damage, message, mode):
         run(compression_call(op) | damage, mode, f"fused_opt_{op}")
 
 
+# The two largest are at 1 and 4, and the second has a bit more than bfloat16 holds.
+FEEDBACK, FEEDBACK_LEFT = [1, -8, 2, 3, 4 + 2**-10, 0], [1, 0, 2, 3, 2**-10, 0]
+SENT = [1 << 16 | 0xC100, 4 << 16 | 0x4080]
+
+
+def select(variables, word, mode, offsets=()):
+    changes = {"variables": variables, "layout": [word], "spans": [0, 6], "offsets": offsets}
+    sent = run(compression_call("select") | changes, mode, "fused_opt_select")
+    return sent.numpy().view(np.uint32).tolist()
+
+
+def test_select_moves_the_largest_values_out_of_the_error_feedback(mode):
+    feedback = tf.Variable(FEEDBACK)
+    assert select([feedback], ZERO, mode) == SENT
+    assert feedback.numpy().tolist() == FEEDBACK_LEFT
+
+
+@pytest.mark.parametrize(
+    ("slot_format", "dtype"),
+    [
+        (abi.FLOATS, tf.float32),
+        (abi.HALVES, tf.bfloat16),
+        (abi.SIGNED_BYTES, tf.uint8),
+        (abi.UNSIGNED_BYTES, tf.uint8),
+    ],
+)
+def test_select_zeroes_the_momentum_where_it_sends(slot_format, dtype, mode):
+    size = abi.stored_size(6, slot_format)
+    feedback, momentum = tf.Variable(FEEDBACK), tf.Variable(tf.ones(size, dtype))
+    word = ZERO | HAS_MOMENTUM | slot_format << SLOT_FORMAT_SHIFT
+    assert select([feedback, momentum], word, mode) == SENT
+    assert feedback.numpy().tolist() == FEEDBACK_LEFT
+    assert np.float32(momentum).tolist() == [1, 0, 1, 1, 0] + [1] * (size - 5)
+
+
+@pytest.mark.parametrize("offsets", [[3, -1], [-1, 1], [3, 1]], ids=str)
+def test_select_takes_either_variable_from_a_flat_buffer(offsets, mode):
+    def stored(values, offset):
+        if offset < 0:
+            return np.float32(values).reshape(2, 3)
+        return np.float32([99] * offset + values + [99])
+
+    feedback = tf.Variable(stored(FEEDBACK, offsets[0]))
+    momentum = tf.Variable(stored([1] * 6, offsets[1]))
+    assert select([feedback, momentum], ZERO | HAS_MOMENTUM, mode, offsets) == SENT
+    np.testing.assert_array_equal(feedback, stored(FEEDBACK_LEFT, offsets[0]))
+    np.testing.assert_array_equal(momentum, stored([1, 0, 1, 1, 0, 1], offsets[1]))
+
+
+@pytest.mark.parametrize(
+    ("bits", "variables", "offsets", "message"),
+    [
+        (0, [(6, tf.bfloat16)], [], "error feedback must be float32"),
+        (0, [(6, tf.float32)], [1], "it must lie within a flat buffer"),
+        (0, [(6, tf.float32)] * 2, [], "and 1 variables, but got"),
+        (HAS_MOMENTUM, [(6, tf.float32)], [], "and 2 variables, but got"),
+        (HAS_MOMENTUM, [(6, tf.float32), (5, tf.float32)], [], r"float32 of shape \[6\]"),
+        (HAS_MOMENTUM, [(6, tf.float32), (6, tf.bfloat16)], [], "its slot must be float32"),
+        (HAS_MOMENTUM, [(6, tf.float32)] * 2, [-1, 1], "its slot must lie within a flat buffer"),
+        (
+            HAS_MOMENTUM | abi.SIGNED_BYTES << SLOT_FORMAT_SHIFT,
+            [(6, tf.float32), (6, tf.uint8)],
+            [],
+            r"uint8 of shape \[17\]",
+        ),
+        (HAS_MASTER, [(6, tf.bfloat16), (6, tf.float32)], [], "only error feedback"),
+        (HAS_AVERAGE, [(6, tf.float32)] * 2, [], "only error feedback"),
+    ],
+)
+def test_select_refuses_other_variables(bits, variables, offsets, message, mode):
+    variables = [tf.Variable(tf.ones(size, dtype)) for size, dtype in variables]
+    before = snapshot(variables)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        select(variables, ZERO | bits, mode, offsets)
+    assert_same_bits(snapshot(variables), before)
+
+
+def test_scatter_takes_no_momentum():
+    call = compression_call("scatter") | {"layout": [ZERO | HAS_MOMENTUM]}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="only FusedOptSelect takes"):
+        run(call, op="fused_opt_scatter")
+
+
 @pytest.mark.parametrize("op", ["quantize", "dequantize"])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         ({"keep": [3, 1, 5]}, "2, 4 or 8 bits"),
+        ({"rule": "sgd"}, "rule must be empty"),
+        ({"layout": [ZERO | HAS_MOMENTUM]}, "only FusedOptSelect takes"),
         ({"keep": [2]}, "three times"),
         ({"keep": [2, 0, 5]}, "must make 1 to"),
         ({"keep": [2, 2**40, 2**40]}, "must make 1 to"),
         ({"keep": [2, 2, 3]}, "must make all of it"),
         ({"spans": [0, 2]}, "does not lie within"),
-        ({"offsets": [1]}, "must lie within an arena"),
-        ({"layout": [0]}, "only a residual"),
+        ({"offsets": [1]}, "must lie within a flat buffer"),
+        ({"layout": [0]}, "only error feedback"),
         ({"variables": [tf.Variable(tf.ones(5, tf.float16))]}, "it is float16"),
     ],
 )
 def test_damaged_codes_are_refused(op, damage, message):
-    call = compression_call("select") | {"variables": [tf.Variable(tf.ones(5))]}
-    call |= {"keep": [2, 1, 5], "spans": [0, 1]}
+    call = compression_call("select") | {"keep": [2, 1, 5], "spans": [0, 1]}
     call["inputs"] += [tf.zeros([3, 4])] * (op == "dequantize")
     run(call, op=f"fused_opt_{op}")
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
@@ -202,7 +326,7 @@ def test_pieces_and_parts_out_of_range_are_refused():
     call["inputs"] = [*call["inputs"][:3], settings("lamb"), *call["inputs"][4:9], tf.ones(2)]
     assert run(call | {"spans": [3, 5]}, op="fused_opt_measure_pieces").numpy().tolist() == [[2, 0]]
     for spans in ([4, 6], [-1, 1], [2, 0], [0, 3], [0]):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"span|its gradient"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"spans|range|its gradient"):
             run(call | {"spans": spans}, op="fused_opt_measure_pieces")
     assign = {"vector": tf.range(7.0), "variables": call["variables"]}
     for damage in ({"offsets": [3]}, {"offsets": [-1]}, {"offsets": []}):

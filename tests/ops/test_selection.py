@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import assert_close, finish, rows, run_code, start_python, stepper
-from tf_fusedopt._ops import library, native, portable, selection, self_check
+from tf_fusedopt._backends import library, native, portable, selection, self_check
 
 GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
 

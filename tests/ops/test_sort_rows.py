@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import in_mode
-from tf_fusedopt._ops import native, self_check
+from tf_fusedopt._backends import native, self_check
 
 on_each_device = pytest.mark.parametrize(
     "device", ["CPU:0", pytest.param("GPU:0", marks=pytest.mark.softgpu)]

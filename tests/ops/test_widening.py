@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import assert_same_bits, fit, kept_operations, small_model, snapshot
-from tf_fusedopt._ops import widening
+from tf_fusedopt._backends import widening
 
 POLICIES = pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
 

@@ -21,7 +21,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
 
 WRAPPERS = [fo.LossScaleOptimizer, keras.optimizers.LossScaleOptimizer]
 
@@ -197,7 +197,7 @@ def test_float8_scales_are_overwritten_as_in_keras(window, mode):
         step = stepper(optimizer, [weight, scale], mode)
         step([1.0], [5.0, 2.0])
         step([2.0], [3.0, 4.0])
-        results.append([weight, scale, *positional_state(optimizer)])
+        results.append([weight, scale, *keras_state_of(optimizer)])
     assert_close(*results, tolerance=1e-4)
 
 

@@ -71,7 +71,7 @@ def test_an_interrupt_anywhere_in_the_build_leaves_no_trace():
 
     watched = {
         str(ROOT / "tf_fusedopt" / name)
-        for name in ("_compat.py", "_optimizer/building.py", "_state/state.py")
+        for name in ("_compat.py", "_core/building.py", "_state/state.py")
     }
     lines, expected = run(None)
     # Each of the last lines, in which the optimizer takes the state over.

@@ -20,7 +20,7 @@ from tests.helpers import (
     small_model,
     stepper,
 )
-from tf_fusedopt._ops.formats import Format
+from tf_fusedopt._backends.formats import Format
 
 
 def rule_with(formula, slots=None, defaults=None):

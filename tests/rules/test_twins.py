@@ -20,7 +20,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
 
 # No option is at its default, so that one that is ignored shows.
 OPTIONS = {
@@ -182,7 +182,7 @@ def assert_ends_as(model, expected):
     weights, state = expected
     assert_close(model.weights, weights)
     # The layout too: saved state is positional.
-    ours = positional_state(model.optimizer)
+    ours = keras_state_of(model.optimizer)
     assert [each.shape for each in ours] == [each.shape for each in state]
     assert_close(ours, state, 1e-4)
 

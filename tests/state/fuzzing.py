@@ -25,7 +25,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import snapshot
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 
 ROUTES = ("weights.h5", "keras", "checkpoint", "manifest")
 OPTIMIZERS = (

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import assert_close, assert_same_bits, fit, in_mode, small_model, snapshot
-from tf_fusedopt._ops import arena
+from tf_fusedopt._backends import flat_buffer
 
 SHAPES = [(3, 11), (), (32,), (5,)]
 
@@ -32,15 +32,15 @@ def test_a_step_takes_one_handle_for_each_weight_and_a_few_more():
 
 def test_variables_of_their_own_give_the_same_bits(mode, monkeypatch):
     results = []
-    for limit in (arena.MAX_SLICE_ELEMENTS, 5, 0):
-        monkeypatch.setattr(arena, "MAX_SLICE_ELEMENTS", limit)
+    for limit in (flat_buffer.MAX_SLICE_ELEMENTS, 5, 0):
+        monkeypatch.setattr(flat_buffer, "MAX_SLICE_ELEMENTS", limit)
         optimizer, weights, step = stepped(
             dtype=tf.bfloat16, amsgrad=True, use_ema=True, gradient_accumulation_steps=2
         )
         step = in_mode(mode, step)
         for _ in range(4):
             step()
-        kinds = {isinstance(each.value, arena.Slice) for each in optimizer.variables[2:-1]}
+        kinds = {isinstance(each.value, flat_buffer.Slice) for each in optimizer.variables[2:-1]}
         assert kinds == {limit > 0, limit > 33}
         results.append(snapshot(weights, optimizer.variables))
     assert_same_bits(results[0], results[2])
@@ -121,8 +121,8 @@ def test_accumulators_that_are_sent_are_variables_of_their_own():
     optimizer = fo.DGCMomentum(gradient_accumulation_steps=2, implementation="native")
     optimizer.build([tf.Variable([1.0])])
     (buffers,) = optimizer._state.replicas[0].buffers
-    assert isinstance(buffers.slots["momentum"], arena.Slice)
-    assert not isinstance(buffers.accumulator, arena.Slice)
+    assert isinstance(buffers.slots["momentum"], flat_buffer.Slice)
+    assert not isinstance(buffers.accumulator, flat_buffer.Slice)
 
 
 def test_a_saved_model_holds_a_training_step_only_without_arenas(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import tf_fusedopt as fo
 from tests.helpers import assert_same_bits, snapshot
 from tests.state import fuzzing
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 
 
 @pytest.mark.parametrize(("route", "kind"), zip(fuzzing.ROUTES, [1, 2, 3, 0], strict=True))

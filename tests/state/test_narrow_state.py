@@ -19,7 +19,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
-from tf_fusedopt._ops import formats
+from tf_fusedopt._backends import formats
 
 SIZE = 4096
 NARROW = ["bfloat16", "int8"]

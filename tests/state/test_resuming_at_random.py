@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tests.drawn_runs import DATA, NAMES, STEPS, built, compiled, kind_of, stop_of, train
 from tests.helpers import assert_same_bits, snapshot
-from tf_fusedopt._distribution.optimizers import innermost
+from tf_fusedopt._core.any_optimizer import innermost
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Gradients do not exist")
 SEEDS = range(len(NAMES))
@@ -22,7 +22,7 @@ SEEDS = range(len(NAMES))
 
 @pytest.fixture(autouse=True)
 def _small_variables_take_bytes(monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
 
 
 def checkpoint_of(model):

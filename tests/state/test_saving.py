@@ -224,7 +224,7 @@ def test_a_damaged_file_or_a_later_format_is_named_and_changes_nothing(message, 
 def test_a_checkpoint_of_a_later_format_changes_nothing(tmp_path, monkeypatch):
     source, model = trained(fo.FusedAdam()), compiled(fo.FusedAdam())
     with monkeypatch.context() as patch:
-        patch.setattr("tf_fusedopt._state.header.FORMAT_VERSION", 3)
+        patch.setattr("tf_fusedopt._saving.header.FORMAT_VERSION", 3)
         saved = tf.train.Checkpoint(source).write(str(tmp_path / "tf"))
     before = snapshot(model.weights, model.optimizer.variables)
     with pytest.raises(ValueError, match="Upgrade tf_fusedopt"):
@@ -248,7 +248,7 @@ def test_narrow_state_is_saved_and_loaded_as_it_is_stored(wrapper, path, monkeyp
     )
     with monkeypatch.context() as patch:
         for name in ("from_bytes", "to_bytes", "with_remainder", "remainder_of"):
-            patch.delattr(f"tf_fusedopt._ops.formats.{name}")
+            patch.delattr(f"tf_fusedopt._backends.formats.{name}")
         source.save_weights(path)
         targets[0].load_weights(path)
         tf.train.Checkpoint(targets[1]).read(
@@ -261,7 +261,7 @@ def test_narrow_state_is_saved_and_loaded_as_it_is_stored(wrapper, path, monkeyp
 
 
 def test_a_stock_optimizer_skips_state_in_blocks_and_takes_the_weights(path, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.precision.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
     source, model = trained(fo.FusedAdam(state_dtype="int8")), compiled(keras.optimizers.Adam())
     source.save_weights(path)
     with pytest.warns(UserWarning, match="the saved optimizer has 0 variables"):

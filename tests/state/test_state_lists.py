@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from tests.helpers import OPTIMIZERS, assert_close, assert_same_bits, rows, small_model, snapshot
-from tf_fusedopt._distribution.optimizers import positional_state
+from tf_fusedopt._core.any_optimizer import keras_state_of
 
 TWINS = {
     cls: stock
@@ -35,7 +35,7 @@ def test_a_stock_tree_loads_into_the_twin(cls):
     options = {"use_ema": True} | ({"momentum": 0.9} if "momentum" in cls._ARGUMENTS else {})
     stock, ours = step(built(TWINS[cls], **options)), built(cls, **options)
     ours.set_state_tree(stock.get_state_tree())
-    assert_same_bits(positional_state(ours.optimizer), stock.optimizer.variables)
+    assert_same_bits(keras_state_of(ours.optimizer), stock.optimizer.variables)
 
 
 def test_a_tree_of_format_version_1_loads():

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt._ops import gpu_support, library, self_check
-from tf_fusedopt._ops.rule import RULES
+from tf_fusedopt._backends import gpu_support, library, self_check
+from tf_fusedopt._backends.rule import RULES_WITH_KERNELS
 
 
 def check() -> bool:
@@ -53,7 +53,7 @@ def _check_device(device: str) -> bool:
     for jit_compile in (False, True):
         failures = [
             failure
-            for rule in RULES
+            for rule in RULES_WITH_KERNELS
             for window in (1, 2)
             if (failure := self_check.compare(device, rule, jit_compile, window))
         ]

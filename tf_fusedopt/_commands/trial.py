@@ -13,9 +13,11 @@ import keras
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tf_fusedopt import _compat
 from tf_fusedopt._commands import memory
 from tf_fusedopt._commands.workloads import Workload
+from tf_fusedopt._compat import (
+    keras_internals,
+)
 
 RECIPE: dict[str, Any] = {
     "learning_rate": 1e-4,
@@ -95,7 +97,9 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
     meter = _Meter(_GpuMemory() if gpus else _HostMemory())
     keras.utils.set_random_seed(0)
     model, loss, data = workload.load(batch_size)
-    policies = {layer.dtype_policy.name for layer in _compat.all_layers(model) if _is_leaf(layer)}
+    policies = {
+        layer.dtype_policy.name for layer in keras_internals.all_layers(model) if _is_leaf(layer)
+    }
     if trial.state_dtype is None:
         optimizer, wrapper = keras.optimizers.AdamW(**RECIPE), keras.optimizers.LossScaleOptimizer
     else:
@@ -128,4 +132,4 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
 
 
 def _is_leaf(layer: keras.Layer) -> bool:
-    return bool(layer.weights) and len(_compat.all_layers(layer)) == 1
+    return bool(layer.weights) and len(keras_internals.all_layers(layer)) == 1

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tf_fusedopt import _compat
 from tf_fusedopt._commands import decoder
+from tf_fusedopt._compat import (
+    keras_internals,
+)
 
 _BATCHES = 8
 _UNKNOWN_LENGTH = 64
@@ -102,7 +104,9 @@ def _made_up_for(model: keras.Model, count: int) -> tuple[Any, Any]:
         raise WorkloadError("This model does not declare its inputs. Give some with --data.")
     random = np.random.default_rng(0)
     tables = [
-        each for each in _compat.all_layers(model) if isinstance(each, keras.layers.Embedding)
+        each
+        for each in keras_internals.all_layers(model)
+        if isinstance(each, keras.layers.Embedding)
     ]
     rows = min((each.input_dim for each in tables), default=2)
 

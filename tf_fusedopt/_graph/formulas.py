@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._backends.rule import Rule, Update
+from tf_fusedopt._backends.scalar import Scalar
 from tf_fusedopt._graph.index import Index, ancestors, folded
-from tf_fusedopt._ops.rule import Rule, Update
-from tf_fusedopt._ops.scalar import Scalar
 
 _ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 
 Value = TypeVar("Value")
 
@@ -66,7 +68,7 @@ class Index:
             is_loop, everything = op.type in _LOOPS, set().union(*taken.values())
             keys |= {id(each): taken[each.value_index] if is_loop else everything for each in given}
             renames = not is_loop and any(each.consumers() for each in given)
-            read_only = taken if op.type in _READS else _compat.read_only_inputs(op)
+            read_only = taken if op.type in _READS else tf_internals.read_only_inputs(op)
             for position, own in taken.items():
                 for key in own:
                     uses.setdefault(key, []).append(Use(op, position not in read_only, renames))

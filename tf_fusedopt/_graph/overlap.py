@@ -12,7 +12,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 from tf_fusedopt._graph.index import ancestors, folded, is_backward, made_here
 
 
@@ -29,13 +31,13 @@ def send_early(buckets: Sequence[tf.Tensor]) -> None:
         """How many of the packs it waits for."""
         count = due = max(by_inputs, default=0)
         if is_backward(op) and _computes(op):
-            due = bisect.bisect_left(times, _compat.creation_order(op))
+            due = bisect.bisect_left(times, tf_internals.creation_order(op))
             edges.extend((op, pack) for pack in packs[count:due] if _may_share_a_device(op, pack))
         return max(count, due)
 
     folded(packs, awaited)
     for edge in edges:
-        _compat.add_control_input(*edge)
+        tf_internals.add_control_input(*edge)
 
 
 def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
@@ -49,8 +51,8 @@ def _time_ready(op: tf.Operation, of_inputs: list[int]) -> int:
     An edge runs only to an op that was created after that, so there can be no cycle. Stateful ops
     count too, as a `tf.function` will make them wait for earlier ones.
     """
-    counts = is_backward(op) or _compat.keeps_program_order(op)
-    return max([_compat.creation_order(op) if counts else 0, *of_inputs])
+    counts = is_backward(op) or tf_internals.keeps_program_order(op)
+    return max([tf_internals.creation_order(op) if counts else 0, *of_inputs])
 
 
 def _may_share_a_device(operation: tf.Operation, pack: tf.Operation) -> bool:

@@ -9,7 +9,9 @@ import math
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 from tf_fusedopt._graph.index import Index
 
 _UNIFORM, _NORMAL = "StatelessRandomUniformV2", "StatelessRandomNormalV2"
@@ -26,7 +28,7 @@ def draw_as_without_xla() -> None:
         if drawn.dtype in _MANTISSA_BITS and drawn.consumers():
             draw = _uniform if op.type == _UNIFORM else _normal
             with tf.device(op.device or None):
-                _compat.redirect_consumers(drawn, tf.ensure_shape(draw(op), drawn.shape))
+                tf_internals.redirect_consumers(drawn, tf.ensure_shape(draw(op), drawn.shape))
 
 
 def _uniform(op: tf.Operation) -> tf.Tensor:

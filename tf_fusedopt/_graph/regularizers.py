@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt._backends.interface import Penalty, after
+from tf_fusedopt._backends.widening import unwidened
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 from tf_fusedopt._graph.index import Index
-from tf_fusedopt._ops.interface import Penalty, after
-from tf_fusedopt._ops.widening import unwidened
 
 _FUSABLE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
@@ -52,7 +54,7 @@ class Splitter:
 
     def __init__(self) -> None:
         self._graph = tf.compat.v1.get_default_graph()
-        self._under_xla = _compat.is_traced_for_xla(self._graph)
+        self._under_xla = tf_internals.is_traced_for_xla(self._graph)
 
     @functools.cached_property
     def _index(self) -> Index:
@@ -88,8 +90,8 @@ class Splitter:
         """As in sharpness-aware training. The kernel would then see another value."""
         uses = self._index.uses_of(weight)
         writers = [*self._index.opaque, *(use.operation for use in uses if use.may_write)]
-        last_write = max(map(_compat.creation_order, writers), default=-1)
-        return last_write > _compat.creation_order(read) or any(use.renames for use in uses)
+        last_write = max(map(tf_internals.creation_order, writers), default=-1)
+        return last_write > tf_internals.creation_order(read) or any(use.renames for use in uses)
 
 
 def _penalty_values(read: tf.Operation) -> list[tf.Tensor]:
@@ -104,7 +106,7 @@ def _sum_squares_in_one_pass(total: tf.Tensor) -> None:
     if square.type == "Square" and total.dtype == tf.float32:
         # The caller's control dependencies may be on the loss, of which this is a part.
         with tf.device(square.device or None), tf.control_dependencies(None):
-            _compat.redirect_consumers(total, 2 * tf.nn.l2_loss(square.inputs[0]))
+            tf_internals.redirect_consumers(total, 2 * tf.nn.l2_loss(square.inputs[0]))
 
 
 def _match(addend: tf.Tensor, handle: tf.Tensor) -> _Term | None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 from tf_fusedopt._graph.index import Index, ancestors, value_ancestors
 
 # Around all ops of one of Horovod's collectives. Where XLA was not noticed while tracing, its error
@@ -40,7 +42,7 @@ def has_an_unbounded_list(index: Index) -> bool:
 
 
 def _compiles(op_type: str) -> bool:
-    return _compat.xla_compiles(op_type) and not is_collective(op_type)
+    return tf_internals.xla_compiles(op_type) and not is_collective(op_type)
 
 
 def variable_on_another_device(compiled: Any) -> str | None:
@@ -81,10 +83,10 @@ def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
     def copy() -> list[tf.Tensor]:
         copies = {id(inner): outer for outer, inner in Index(graph).captured}
-        _compat.share_functions(graph)
+        tf_internals.share_functions(graph)
         for op in ancestors((each.op for each in tensors), control=False):
             if op.type != "Placeholder":
-                outputs = _compat.copy_op(op, [copies[id(each)] for each in op.inputs]).outputs
+                outputs = tf_internals.copy_op(op, [copies[id(each)] for each in op.inputs]).outputs
                 copies.update(zip(map(id, op.outputs), outputs, strict=True))
         return [copies[id(each)] for each in tensors]
 
@@ -97,7 +99,7 @@ def cluster_passes() -> None:
         has_handle = any(each.dtype == tf.resource for each in op.inputs)
         stays_outside = has_handle or op.type == "Placeholder" or COLLECTIVE_SCOPE in op.name
         if _compiles(op.type) and not stays_outside:
-            _compat.ask_for_cluster(op)
+            tf_internals.ask_for_cluster(op)
 
 
 def shared_variable(

@@ -1,195 +1,220 @@
-"""Which rows of state an optimizer has. docs/saving.md lists them."""
+"""Which state an optimizer has, and in which formats. docs/saving.md lists it."""
 
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt._ops.formats import Format
-from tf_fusedopt._state import precision
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.rule import Rule, Slot
+from tf_fusedopt._backends.views import compute_dtype
 from tf_fusedopt._state.shards import Sharding
-from tf_fusedopt._state.table import THE_WEIGHT, Merge, Placement, Row, Saved
-from tf_fusedopt._state.variables import is_overwritten
+from tf_fusedopt._state.specs import THE_WEIGHT, Merge, Placement, Saved, StateSpec
+from tf_fusedopt._state.variables import backing, is_named_as_a_table, is_overwritten
+
+ACCUMULATOR_DTYPES = ("float32", "bfloat16")
+MASTER_WEIGHTS = ("float32", "remainder", "none")
+MIN_ELEMENTS_IN_BYTES = 4096  # Smaller variables keep float32 slots. See docs/memory.md.
 
 ACCUMULATOR = "gradient_accumulator"
-# See `_step/counts.py`.
-COUNTS = Row(
+# See `_step/token_counts.py`.
+TOKEN_COUNTS = StateSpec(
     "window_counts",
-    *(None, (2,), tf.float64, 0, Placement.REPLICA, Merge.MEAN, Saved.LISTED),
+    shape=(2,),
+    dtype=tf.float64,
+    placement=Placement.REPLICA,
+    merge=Merge.MEAN,
+    saved=Saved.IN_LISTS,
     is_optional=True,
 )
-SPANS = Row("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
-# The sum of all squared norms so far. See `_ops/nonfinite.py`.
-SQUARE_SUMS = Row(
-    "square_sums", None, (), tf.float64, placement=Placement.REPLICA, saved=Saved.NEVER
+SHARD_RANGES = StateSpec("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
+# Of an exchange that lets the replicas' weights differ: the updates since they were alike.
+LOCAL_UPDATES = StateSpec(
+    "updates_in_round", shape=(), dtype=tf.int64, saved=Saved.IN_LISTS, is_optional=True
 )
-# They exist before the build.
+# The sum of all squared norms so far. See `_backends/nonfinite.py`.
+SQUARE_SUMS = StateSpec(
+    "square_sums", shape=(), dtype=tf.float64, placement=Placement.REPLICA, saved=Saved.NEVER
+)
+# These exist before the build.
 STATISTICS = (
-    Row("skipped_steps", None, (), tf.int64),
-    Row("grad_norm", None, (), tf.float32, math.nan, saved=Saved.IN_CHECKPOINT),
-    Row("bytes_sent", None, (), tf.int64, saved=Saved.IN_CHECKPOINT),
+    StateSpec("skipped_steps", shape=(), dtype=tf.int64),
+    StateSpec(
+        "grad_norm", shape=(), dtype=tf.float32, initial=math.nan, saved=Saved.IN_TF_CHECKPOINTS
+    ),
+    StateSpec("bytes_sent", shape=(), dtype=tf.int64, saved=Saved.IN_TF_CHECKPOINTS),
 )
-
-
-@dataclass(frozen=True)
-class Slot:
-    """State that a rule keeps for each element of a variable.
-
-    Args:
-        signed: False promises that it is never negative, which gives 8 bits a wider range.
-        initial: Where it starts: a number, or the name of the hyperparameter that gives it.
-        narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
-        holds_rate: Whether it is a sum of steps with the rate in them, which Horovod's
-            `momentum_correction` then scales along with the rate.
-        holds_weight: Whether it is a point among the weights, such as a slow copy. It then starts
-            at the weight, starts again when that is replaced, and moves with it in an exchange.
-    """
-
-    __module__ = "tf_fusedopt"
-    signed: bool = True
-    initial: float | str = 0.0
-    narrow: bool = True
-    holds_rate: bool = False
-    holds_weight: bool = False
-
-    def __post_init__(self) -> None:
-        is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
-        if not (is_number or isinstance(self.initial, str)):
-            raise ValueError(f"A slot starts at a finite number, and not at {self.initial!r}.")
-        if is_number and not self.signed and float(self.initial) < 0:
-            raise ValueError(f"A slot with `signed=False` cannot start at {self.initial}.")
-
-    def for_variable(self, variable: Any) -> SlotForm:
-        return SlotForm(None, self.narrow)
-
-
-class SlotForm(NamedTuple):
-    """A slot of one variable, for rules that treat their variables differently."""
-
-    shape: Any = None  # None: the variable's.
-    narrow: bool = True
-    exists: bool = True
-    has_placeholder: bool = False  # Whether Keras saves an unused scalar where it does not exist.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What decides which state exists."""
+    """All that decides which state exists. None of it can change after the build."""
 
-    rule: str
-    slot_runs: Sequence[Mapping[str, Slot]]  # As in Keras, those of one run are interleaved.
+    rule: Rule
+    variable_rules: Sequence[Rule]  # Empty before the build.
+    initial_values: Mapping[str, float]  # Of the arguments at which slots start.
     use_ema: bool
-    window: int
+    accumulation_steps: int
     lazy: bool
-    state_dtype: str = "float32"  # Of the variables for which no group gives another.
-    master_weights: str = "float32"
-    accumulator_dtype: str = "float32"
-    exchange: str = ""
-    own_state: bool = False  # Whether that lets slots or residuals differ between replicas.
-    own_weights: bool = False  # Whether it lets the weights differ too.
-    slot_prefix: str = ""  # Keeps the roles of a user's slots apart from ours.
-    sharding: Sharding | None = None  # Of the slots and the masters.
+    state_dtype: str  # Of the variables for which no group gives another.
+    master_weights: str
+    accumulator_dtype: str
+    exchange: str
+    has_replica_state: bool  # Whether the exchange lets state differ between replicas.
+    has_replica_weights: bool  # Whether it lets the weights differ too.
+    sharding: Sharding | None  # Of the slots and the master weights.
 
     @property
     def holds_weights(self) -> bool:
-        slots = (slot for run in self.slot_runs for slot in run.values())
-        return self.use_ema or self.own_weights or any(slot.holds_weight for slot in slots)
+        return self.use_ema or self.has_replica_weights or bool(self.rule.weight_slots)
+
+    @property
+    def slot_placement(self) -> Placement:
+        return Placement.SHARDED if self.sharding else Placement.SHARED
 
 
-def accumulator_row(index: int, variable: Any) -> Row:
-    merge = Merge.MAX if is_overwritten(variable) else Merge.TOTAL
-    return Row(
-        ACCUMULATOR, index, placement=Placement.REPLICA, merge=merge, saved=Saved.BY_POSITION
-    )
-
-
-def rows_of(
-    layout: Layout, variables: Sequence[Any], sends: bool, state_dtypes: Sequence[str]
-) -> Iterator[Row]:
-    """The positional ones come in Keras's order. `sends` is whether there is an exchange."""
-    trained = {i: each for i, each in enumerate(variables) if not is_overwritten(each)}
-    if layout.use_ema:
-        for index in trained:
-            yield Row(
-                "average", index, saved=Saved.BY_POSITION, in_arena=True, on_new_weight=THE_WEIGHT
-            )
-    if layout.window > 1:
-        yield from _window_rows(layout, variables, sends)
-    yield from _slot_rows(layout, variables, state_dtypes)
-    placement = Placement.SHARDED if layout.sharding else Placement.SHARED
+def specs_of(
+    layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str], sends_gradients: bool
+) -> Iterator[StateSpec]:
+    """Those that Keras's built-in optimizer has too come in its order."""
+    trained = {i: variable for i, variable in enumerate(variables) if not is_overwritten(variable)}
+    for index in trained if layout.use_ema else ():
+        yield StateSpec(
+            "average", index, saved=Saved.AS_IN_KERAS, in_flat_buffer=True, on_new_weight=THE_WEIGHT
+        )
+    if layout.accumulation_steps > 1:
+        yield from _accumulators(layout, variables, sends_gradients)
+    yield from _slots(layout, variables, state_dtypes)
     for index, variable in trained.items():
-        if (format := precision.master_format(layout.master_weights, variable)) is not None:
-            # Zeros will do: a master follows its variable wherever the two disagree.
-            yield Row(
+        if (format := _master_format(layout.master_weights, variable)) is not None:
+            # Zeros will do: a master weight follows its variable wherever the two disagree.
+            yield StateSpec(
                 "master",
                 index,
-                placement=placement,
-                saved=Saved.LISTED,
-                in_arena=True,
+                placement=layout.slot_placement,
+                saved=Saved.IN_LISTS,
+                in_flat_buffer=True,
                 format=format,
-                # Unlike a whole master, a remainder cannot tell that it is stale.
+                # Unlike a whole master weight, a remainder cannot tell that it is stale.
                 on_new_weight=0 if format is Format.REMAINDER else None,
             )
+    # Read only during an accumulation. True is right for state that Keras saved during one.
+    yield flags("active", variables, initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
 
-    # Read only in the middle of a window. True is right for state that Keras saved there.
-    yield flags(
-        "active", len(variables), initial=True, placement=Placement.PROCESS, merge=Merge.MAX
+
+def scalar_specs(rule: Rule, variables: Sequence[Any]) -> Iterator[StateSpec]:
+    for name, scalar in rule.scalars.items():
+        spec = StateSpec(name, shape=(), initial=scalar.initial, on_new_weight=scalar.on_new_weight)
+        if scalar.keras_has_it:
+            dtype = compute_dtype(backing(variables[0])) if variables else tf.float32
+            keras_name = rule.keras_names.get(name)
+            yield replace(spec, dtype=dtype, saved=Saved.AS_IN_KERAS, keras_name=keras_name)
+        else:
+            yield replace(spec, dtype=tf.float64, saved=Saved.IN_LISTS, is_optional=True)
+
+
+def flags(role: str, variables: Sequence[Any], **options: Any) -> StateSpec:
+    """A bool for each variable."""
+    shape = (len(variables),)
+    return StateSpec(role, shape=shape, dtype=tf.bool, has_row_per_variable=True, **options)
+
+
+def accumulator_spec(index: int, variable: Any) -> StateSpec:
+    merge = Merge.MAX if is_overwritten(variable) else Merge.TOTAL
+    return StateSpec(
+        ACCUMULATOR, index, placement=Placement.REPLICA, merge=merge, saved=Saved.AS_IN_KERAS
     )
 
 
-def flags(role: str, variables: int, **options: Any) -> Row:
-    return Row(role, None, (variables,), tf.bool, per_variable=True, **options)
-
-
-def _window_rows(layout: Layout, variables: Sequence[Any], sends: bool) -> Iterator[Row]:
-    # An arena is no place for the plain ops that write rows, or that empty it for sending.
-    in_arena = not (layout.lazy or sends)
+def _accumulators(
+    layout: Layout, variables: Sequence[Any], sends_gradients: bool
+) -> Iterator[StateSpec]:
+    # A flat buffer is no place for the plain ops that write rows, or that empty it for sending.
+    in_flat_buffer = not (layout.lazy or sends_gradients)
     for index, variable in enumerate(variables):
-        format = precision.accumulator_format(layout.accumulator_dtype, variable)
-        yield replace(accumulator_row(index, variable), in_arena=in_arena, format=format)
-        if layout.lazy and len(variable.shape) > 0 and not is_overwritten(variable):
-            held = Placement.REPLICA, Merge.MAX, Saved.LISTED
-            yield Row("marks", index, variable.shape[:1], tf.bool, False, *held)
+        has_rule = not is_overwritten(variable)
+        is_16_bits = layout.accumulator_dtype == "bfloat16" and has_rule and _is_float32(variable)
+        format = Format.BFLOAT16 if is_16_bits else Format.FLOAT32
+        yield replace(
+            accumulator_spec(index, variable), in_flat_buffer=in_flat_buffer, format=format
+        )
+        if layout.lazy and len(variable.shape) > 0 and has_rule:
+            yield StateSpec(
+                "marks",
+                index,
+                shape=variable.shape[:1],
+                dtype=tf.bool,
+                placement=Placement.REPLICA,
+                merge=Merge.MAX,
+                saved=Saved.IN_LISTS,
+            )
 
 
-def _slot_rows(
+def _slots(
     layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str]
-) -> Iterator[Row]:
-    placement = Placement.SHARDED if layout.sharding else Placement.SHARED
-    for run in layout.slot_runs:
-        for index, variable in enumerate(variables):
-            for name, slot in run.items():
-                form = slot.for_variable(variable)
-                if form.has_placeholder:
-                    yield Row(f"no_{name}_{index}", None, (), tf.int32, saved=Saved.BY_POSITION)
-                elif form.exists and not is_overwritten(variable):
-                    state_dtype = state_dtypes[index] if form.narrow else "float32"
-                    row = Row(
-                        *(
-                            layout.slot_prefix + name,
-                            index,
-                            form.shape,
-                            None,
-                            slot.initial,
-                            placement,
-                        ),
-                        saved=Saved.BY_POSITION,
-                        slot=name,
-                        on_new_weight=THE_WEIGHT if slot.holds_weight else None,
-                        in_arena=True,
-                    )
-                    format = precision.slot_format(state_dtype, slot.signed, variable)
-                    yield _with_format(row, format, layout.lazy, variable)
+) -> Iterator[StateSpec]:
+    for names in layout.rule.keras_slot_order or [list(layout.rule.slots)]:
+        for index, (variable, rule) in enumerate(
+            zip(variables, layout.variable_rules, strict=True)
+        ):
+            for name in names:
+                if name in rule.slots and not is_overwritten(variable):
+                    yield _slot(layout, name, index, variable, state_dtypes[index])
+                elif name not in rule.slots and rule.keras_pads_slots:
+                    role = f"no_{name}_{index}"
+                    yield StateSpec(role, shape=(), dtype=tf.int32, saved=Saved.AS_IN_KERAS)
 
 
-def _with_format(row: Row, format: Format, lazy: bool, variable: Any) -> Row:
-    if not (lazy and format.has_blocks):
-        return replace(row, format=format)
-    # Until the first gradient tells, Keras's name for a table is the best guess.
-    first = Format.BFLOAT16 if variable.name == "embeddings" else format
-    return replace(row, format=first, dense_format=format)
+def _slot(layout: Layout, name: str, index: int, variable: Any, state_dtype: str) -> StateSpec:
+    rule = layout.variable_rules[index]
+    slot = rule.slots[name]
+    form = slot.form_for(tuple(variable.shape))
+    format = _slot_format(state_dtype if form.may_have_low_precision else "float32", slot, variable)
+    spec = StateSpec(
+        name if rule.kernel else f"slot_{name}",  # A user's names must not meet ours.
+        index,
+        shape=form.shape,
+        initial=layout.initial_values[slot.initial]
+        if isinstance(slot.initial, str)
+        else slot.initial,
+        placement=layout.slot_placement,
+        saved=Saved.AS_IN_KERAS,
+        slot=name,
+        keras_name=rule.keras_names.get(name),
+        on_new_weight=THE_WEIGHT if slot.holds_weight else None,
+        in_flat_buffer=True,
+        format=format,
+    )
+    if layout.lazy and format.has_blocks:
+        # The first gradient will tell whether it needs a format that has rows.
+        guess = Format.BFLOAT16 if is_named_as_a_table(variable) else format
+        return replace(spec, format=guess, dense_format=format)
+    return spec
+
+
+def _slot_format(state_dtype: str, slot: Slot, variable: Any) -> Format:
+    if state_dtype == "float32" or not _is_float32(variable):
+        return Format.FLOAT32
+    if state_dtype == "bfloat16":
+        return Format.BFLOAT16
+    if math.prod(variable.shape) < MIN_ELEMENTS_IN_BYTES:
+        return Format.FLOAT32
+    return Format.SIGNED_BYTES if slot.signed else Format.UNSIGNED_BYTES
+
+
+def _master_format(master_weights: str, variable: Any) -> Format | None:
+    """None where there is no master weight."""
+    dtype = backing(variable).dtype
+    if dtype.size != 2 or master_weights == "none":
+        return None
+    is_remainder = master_weights == "remainder" and dtype == tf.bfloat16
+    return Format.REMAINDER if is_remainder else Format.FLOAT32
+
+
+def _is_float32(variable: Any) -> bool:
+    """Whether its arithmetic is."""
+    return compute_dtype(backing(variable)) == tf.float32

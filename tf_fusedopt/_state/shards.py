@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt._ops import interface
-from tf_fusedopt._ops.widening import joined
+from tf_fusedopt._backends import interface
+from tf_fusedopt._backends.widening import joined
 from tf_fusedopt._state.buckets import fill_buckets
-from tf_fusedopt._state.table import Span
+from tf_fusedopt._state.specs import ShardRange
 
 # Gloo allocates several buffers for each reduce-scatter, and takes twice as long at 16 MB.
 _CPU_BUCKET_ELEMENTS = 1 << 20
@@ -39,7 +39,7 @@ class Placed(NamedTuple):
     size: int
 
 
-class Piece(NamedTuple):
+class Part(NamedTuple):
     variable: int
     begin: int  # In the flattened variable.
     end: int
@@ -52,12 +52,12 @@ class Bucket:
     members: tuple[Placed, ...]
     shard_size: int
 
-    def pieces(self, shard: int) -> list[Piece]:
+    def parts_in(self, shard: int) -> list[Part]:
         start, pieces = shard * self.shard_size, []
         for variable, offset, size in self.members:
             begin, end = max(start - offset, 0), min(start + self.shard_size - offset, size)
             if begin < end:
-                pieces.append(Piece(variable, begin, end, offset + begin - start))
+                pieces.append(Part(variable, begin, end, offset + begin - start))
         return pieces
 
 
@@ -69,8 +69,8 @@ def lay_out(weights: Mapping[int, tf.Variable], sharding: Sharding) -> tuple[Buc
     return tuple(_bucket({index: weights[index] for index in group}, sharding) for group in groups)
 
 
-def spans_in(buckets: Sequence[Bucket], shard: int, variables: int) -> list[Span]:
-    found = {p.variable: (p.begin, p.end) for bucket in buckets for p in bucket.pieces(shard)}
+def ranges_in(buckets: Sequence[Bucket], shard: int, variables: int) -> list[ShardRange]:
+    found = {p.variable: (p.begin, p.end) for bucket in buckets for p in bucket.parts_in(shard)}
     return [found.get(index, (0, 0)) for index in range(variables)]
 
 

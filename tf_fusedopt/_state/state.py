@@ -11,12 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._ops.interface import Buffers
-from tf_fusedopt._ops.narrow import format_of
-from tf_fusedopt._state import listing, shards
+from tf_fusedopt._backends.interface import Parameter
+from tf_fusedopt._backends.low_precision import format_of
+from tf_fusedopt._state import shards
 from tf_fusedopt._state.allocator import allocate
-from tf_fusedopt._state.layout import ACCUMULATOR, SPANS, Layout
-from tf_fusedopt._state.table import Entry, Row, Saved, Span
+from tf_fusedopt._state.layout import ACCUMULATOR, SHARD_RANGES, Layout
+from tf_fusedopt._state.shards import Bucket
+from tf_fusedopt._state.specs import Placement, Saved, ShardRange, StateSpec, StateTensor, name_of
 from tf_fusedopt._state.variables import (
     assign_copies,
     backing,
@@ -26,16 +27,19 @@ from tf_fusedopt._state.variables import (
     value_of,
 )
 
-_FIELDS = ("master", "average", "accumulator", "marks")
+# The field of a `Parameter` that holds a role. All other roles are slots, or an exchange's.
+_FIELDS = {"master": "master", "average": "average", ACCUMULATOR: "accumulator", "marks": "marks"}
 
 
 @dataclass(frozen=True, eq=False)
 class ReplicaState:
     position: int  # Among this process's replicas.
     device: str
-    by_role: Mapping[str, tf.Variable]  # The rows that belong to no one variable.
-    buffers: tuple[Buffers, ...]
-    pieces: tuple[Buffers, ...]  # With `sharding`, one for each variable. Most are empty.
+    by_role: Mapping[str, tf.Variable]  # The tensors that belong to no one variable.
+    parameters: Sequence[Parameter]
+    # With sharding, the slots and the master weights lie in these. Most of them are empty.
+    shards: Sequence[Parameter]
+    buckets: Sequence[Bucket]
 
     def __getitem__(self, role: str) -> tf.Variable:
         return self.by_role[role]
@@ -43,123 +47,148 @@ class ReplicaState:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    layout: Layout
-    entries: Sequence[Entry]
-    replicas: Sequence[ReplicaState] = ()
-    buckets: Sequence[shards.Bucket] = ()
-    # By index: the exact weights that a schedule-free rule has averaged only for a moment.
+    tensors: Mapping[str, StateTensor]  # By name.
+    replicas: Sequence[ReplicaState] = ()  # Empty before the build.
+    # By index: the exact weights that train, while a rule has put others there for a moment.
     training_weights: dict[int, np.ndarray] = field(default_factory=dict)
 
-    def __getitem__(self, role: str) -> tf.Variable:
-        return self._of_the_optimizer[role]
+    @classmethod
+    def before_build(cls, specs: Sequence[StateSpec]) -> State:
+        return cls({tensor.spec.name: tensor for tensor in allocate(specs)})
 
-    @functools.cached_property
-    def _of_the_optimizer(self) -> dict[str, tf.Variable]:
-        return {each.row.role: each.variable for each in self.entries if each.row.index is None}
+    def __getitem__(self, name: str) -> tf.Variable:
+        return self.tensors[name].variable
 
-    @property
-    def named(self) -> dict[str, tf.Variable]:
-        """What a weights file holds beside the positional state."""
-        named = self.by_name(Saved.BY_POSITION, Saved.BY_NAME, Saved.LISTED, Saved.IN_TREE)
-        for replica in self.replicas[1:] if self.layout.own_weights else ():
-            # The model saves only the first replica's.
-            for index, buffers in enumerate(replica.buffers):
-                named[own_weight_key(index, replica.position)] = buffers.weight
-        return named
+    def by_key(self, *kinds: Saved) -> dict[str, tf.Variable]:
+        chosen = (tensor.by_key() for tensor in self.tensors.values() if tensor.spec.saved in kinds)
+        return {key: variable for by_key in chosen for key, variable in by_key.items()}
 
-    def by_name(self, *kinds: Saved) -> dict[str, tf.Variable]:
-        chosen = (each.named() for each in self.entries if each.row.saved in kinds)
-        return {name: variable for named in chosen for name, variable in named.items()}
-
-    def take_own_values(self) -> None:
+    def reload_in_place(self) -> None:
         """After its variables were overwritten one by one, as by a broadcast."""
         self.training_weights.clear()
-        for entry in self.entries:
-            if entry.row.take and entry.listed:
-                entry.row.take(value_of(entry.variable))
+        for tensor in self.tensors.values():
+            if tensor.spec.load and tensor.listed:
+                tensor.spec.load(value_of(tensor.variable))
 
-    def in_blocks(self) -> set[int]:
-        """The variables with 8-bit slots, whose rows cannot be updated one by one."""
-        slots = (own.slots.values() for own in self.replicas[0].buffers)
-        return {i for i, own in enumerate(slots) if any(format_of(s).has_blocks for s in own)}
+    def with_8_bit_slots(self) -> set[int]:
+        """The variables whose rows cannot be updated one by one, as blocks cut through them."""
+        return {
+            parameter.index
+            for parameter in self.replicas[0].parameters
+            if any(format_of(slot).has_blocks for slot in parameter.slots.values())
+        }
 
-    def positional(self, role: str) -> list[keras.Variable | None]:
-        """One for each variable, as a stock optimizer lists them."""
-        found = {each.row.index: each.positional for each in self.entries if each.row.role == role}
-        return [found.get(index) for index in range(len(self.replicas[0].buffers))]
-
-
-def own_weight_key(index: int, position: int) -> str:
-    return f"weight_{index}_replica_{position}"
+    def of_each_variable(self, role: str) -> list[keras.Variable | None]:
+        """As Keras's built-in optimizers list their slots."""
+        names = (name_of(role, parameter.index) for parameter in self.replicas[0].parameters)
+        return [self.tensors[name].listed[0] if name in self.tensors else None for name in names]
 
 
 def build_state(
-    optimizer: str,
+    existing: State,
     layout: Layout,
-    existing: Sequence[Entry],
-    rows: Sequence[Row],
+    specs: Sequence[StateSpec],
     variables: Sequence[Any],
+    *,
+    optimizer_name: str,
     native: Collection[int],
     micro_step: keras.Variable,
 ) -> State:
     """Changes nothing that exists. Call it in `tf.init_scope()`, and in the strategy's scope."""
-    counters, entries = copies_of(micro_step), list(existing)
-    buckets: Sequence[shards.Bucket] = ()
-    tables: list[list[Span]] = []
+    counters, tensors = copies_of(micro_step), list(existing.tensors.values())
+    buckets: Sequence[Bucket] = ()
+    ranges: list[list[ShardRange]] = []  # By local replica and variable.
     if sharding := layout.sharding:
-        weights = {i: backing(each) for i, each in enumerate(variables) if not is_overwritten(each)}
+        weights = {
+            index: backing(variable)
+            for index, variable in enumerate(variables)
+            if not is_overwritten(variable)
+        }
         buckets = shards.lay_out(weights, sharding)
         owned = map(sharding.shard_of, range(len(counters)))
-        tables = [shards.spans_in(buckets, shard, len(variables)) for shard in owned]
-        entries += allocate([replace(SPANS, shape=(len(variables), 2))])
-        for copy, table in zip(entries[-1].copies, tables, strict=True):
+        ranges = [shards.ranges_in(buckets, shard, len(variables)) for shard in owned]
+        tensors += allocate([replace(SHARD_RANGES, shape=(len(variables), 2))])
+        for copy, table in zip(tensors[-1].copies, ranges, strict=True):
             assign_copies(copy, tf.reshape(tf.constant(table, tf.int64), copy.shape))
-    entries += allocate(rows, optimizer, variables, native, list(zip(*tables, strict=True)))
-    _link(entries, counters[0])
-    replicas = [
-        _replica(
-            layout, position, counter, entries, variables, tables[position] if tables else None
-        )
-        for position, counter in enumerate(counters)
-    ]
-    return State(layout, entries, replicas, buckets)
+    tensors += allocate(specs, optimizer_name, variables, native, list(zip(*ranges, strict=True)))
+    by_name = {tensor.spec.name: tensor for tensor in tensors}
+    _hook_assignments(by_name, counters[0])
+
+    replicas = []
+    for position, counter in enumerate(counters):
+        whole = _parameters(layout, variables, position)
+        cut = _parameters(layout, variables, position) if ranges else []
+        for shard in cut:
+            shard.shard_range = ranges[position][shard.index]
+        by_role = {"micro_step": counter}
+        for tensor in tensors:
+            spec, copy = tensor.spec, tensor.copies[position]
+            if spec.index is None:
+                by_role[spec.role] = copy
+            else:
+                _fill_in((cut if tensor.shard_ranges else whole)[spec.index], spec, copy)
+        replicas.append(ReplicaState(position, counter.device, by_role, whole, cut, buckets))
+    return State(by_name, replicas)
 
 
-def _link(entries: Sequence[Entry], micro_step: tf.Variable) -> None:
-    found = {(each.row.role, each.row.index): each for each in entries}
-    for (role, index), entry in found.items():
-        if role == ACCUMULATOR:
-            listing.link_accumulator(entry, found.get(("marks", index)), found["active", None])
-        listing.link_slot(entry)
-        listing.link_initial_value(entry, micro_step)
-
-
-def _replica(
-    layout: Layout,
-    position: int,
-    micro_step: tf.Variable,
-    entries: Sequence[Entry],
-    variables: Sequence[Any],
-    spans: Sequence[Span] | None,
-) -> ReplicaState:
-    by_role = {"micro_step": micro_step}
-    whole: list[dict[str, Any]] = [{"slots": {}, "of_exchange": {}} for _ in variables]
-    cut: list[dict[str, Any]] = [{"slots": {}, "span": span} for span in spans or ()]
-    for entry in entries:
-        row, own = entry.row, entry.copies[position]
-        if row.index is None:
-            by_role[row.role] = own
-            continue
-        fields = (whole if entry.spans is None else cut)[row.index]
-        name = "accumulator" if row.role == ACCUMULATOR else row.slot or row.role
-        if row.slot or name not in _FIELDS:
-            fields = fields["slots" if row.slot else "of_exchange"]
-        fields[name] = own
-
-    def buffers(variable: Any, fields: dict[str, Any]) -> Buffers:
+def _parameters(layout: Layout, variables: Sequence[Any], position: int) -> list[Parameter]:
+    parameters = []
+    for index, variable in enumerate(variables):
         weight = copies_of(variable)[position]
         rounds = layout.master_weights == "none" and weight.dtype.size == 2
-        return Buffers(path_of(variable), weight.device, weight, rounds_weight=rounds, **fields)
+        parameters.append(
+            Parameter(path_of(variable), weight, index, weight.device, rounds_weight=rounds)
+        )
+    return parameters
 
-    held = (tuple(map(buffers, variables, each)) for each in (whole, cut))
-    return ReplicaState(position, micro_step.device, by_role, *held)
+
+def _fill_in(parameter: Parameter, spec: StateSpec, variable: tf.Variable) -> None:
+    if spec.slot:
+        parameter.slots = {**parameter.slots, spec.slot: variable}
+    elif spec.role in _FIELDS:
+        setattr(parameter, _FIELDS[spec.role], variable)
+    else:
+        parameter.exchange_state = {**parameter.exchange_state, spec.role: variable}
+
+
+def _hook_assignments(tensors: Mapping[str, StateTensor], micro_step: tf.Variable) -> None:
+    """For programs that assign `optimizer.variables`, which leave some of the state out."""
+    for tensor in tensors.values():
+        spec = tensor.spec
+        if spec.saved is not Saved.AS_IN_KERAS:
+            continue
+        if spec.placement is Placement.DIVERGING:
+            tensor.listed[0].before_assign.append(functools.partial(_spread_to_replicas, tensor))
+        for listed in tensor.listed:
+            if spec.initial != 0:
+                listed.after_assign.append(functools.partial(_restart_zeros, tensor, micro_step))
+            if spec.role == ACCUMULATOR:
+                marks = tensors.get(name_of("marks", spec.index))
+                hook = functools.partial(_note_gradients, tensor, marks, tensors["active"])
+                listed.after_assign.append(hook)
+
+
+def _spread_to_replicas(slot: StateTensor, value: tf.Tensor) -> None:
+    """A slot that was saved alone stands for every replica that has not diverged."""
+    for copy in slot.copies[1:]:
+        copy.assign(tf.where(tf.reduce_all(copy == slot.variable), value, copy))
+
+
+def _restart_zeros(slot: StateTensor, micro_step: tf.Variable) -> None:
+    """Zeros in all variables reset an optimizer, also one whose slots do not start at 0."""
+    for copy in slot.copies:
+        value = copy.read_value()
+        is_reset = tf.equal(micro_step, 0) & tf.reduce_all(tf.equal(value, 0))
+        copy.assign(tf.where(is_reset, tf.cast(np.asarray(slot.spec.initial), value.dtype), value))
+
+
+def _note_gradients(
+    accumulator: StateTensor, marks: StateTensor | None, active: StateTensor
+) -> None:
+    """An accumulated sum shows that its variable, and which of its rows, had a gradient."""
+    touched = [tf.not_equal(copy, 0) for copy in accumulator.copies]
+    had_gradient = functools.reduce(tf.logical_or, map(tf.reduce_any, touched))
+    for flags in active.copies:
+        flags.assign(tf.tensor_scatter_nd_update(flags, [[accumulator.spec.index]], [had_gradient]))
+    for elements, rows in zip(touched, marks.copies if marks else (), strict=False):
+        rows.assign(rows | tf.reduce_any(elements, list(range(1, elements.shape.rank))))

@@ -10,8 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._ops.narrow import MirroredNarrow
+from tf_fusedopt._backends.low_precision import MirroredLowPrecision
+from tf_fusedopt._compat import (
+    tf_internals,
+)
 
 
 def path_of(variable: Any) -> str:
@@ -20,6 +22,16 @@ def path_of(variable: Any) -> str:
 
 def is_overwritten(variable: Any) -> bool:
     return getattr(variable, "overwrite_with_gradient", False)
+
+
+def is_named_as_a_table(variable: Any) -> bool:
+    """A guess by Keras's names, for before the first gradient."""
+    return variable.name == "embeddings"
+
+
+def may_be_a_table(variable: Any) -> bool:
+    """Likewise."""
+    return not variable.name.endswith(("kernel", "bias", "gamma", "beta"))
 
 
 def backing(variable: Any) -> tf.Variable:
@@ -31,10 +43,10 @@ def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
     variable = backing(variable)
     if isinstance(variable, tf.distribute.DistributedValues):
         return variable.distribute_strategy.experimental_local_results(variable)
-    return variable.copies if isinstance(variable, MirroredNarrow) else (variable,)
+    return variable.copies if isinstance(variable, MirroredLowPrecision) else (variable,)
 
 
-@_compat.unchecked_numerics()
+@tf_internals.unchecked_numerics()
 def value_of(variable: Any) -> np.ndarray:
     """The first replica's, also while a function is being traced."""
     with tf.init_scope():
@@ -84,7 +96,7 @@ def require_mirrored(variables: Sequence[Any], strategy: tf.distribute.Strategy)
             )
 
 
-@_compat.unchecked_numerics()
+@tf_internals.unchecked_numerics()
 def assign_copies(variable: Any, value: Any) -> None:
     """Unlike `assign` on a distributed variable, this works in any context."""
     for copy in copies_of(variable):

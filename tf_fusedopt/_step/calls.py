@@ -10,143 +10,158 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_fusedopt._graph import early
-from tf_fusedopt._ops import interface, native
-from tf_fusedopt._ops.interface import Buffers, Gradient, Implementation, Operand, Source, Step
-from tf_fusedopt._ops.rule import Rule
+from tf_fusedopt._backends import interface
+from tf_fusedopt._backends.interface import (
+    MAX_PARAMETERS_IN_A_CALL,
+    Gradient,
+    Implementation,
+    Parameter,
+    Source,
+    Step,
+)
+from tf_fusedopt._backends.rule import Rule
+from tf_fusedopt._graph import optimizer_in_backward
 from tf_fusedopt._step.gradients import addends_of, range_check
-from tf_fusedopt._step.plan import Plan
-
-# TensorFlow's graph optimizer takes a time that is quadratic in the number of an op's inputs.
-_MAX_OPERANDS = 1024
 
 
 class Call(NamedTuple):
-    implementation: Implementation
-    device: str
     step: Step
-    operands: list[Operand]
+    parameters: list[Parameter]  # With their gradients.
+
+    @property
+    def implementation(self) -> Implementation:
+        return self.parameters[0].implementation
+
+    @property
+    def device(self) -> str:
+        return self.parameters[0].device
 
 
 def accumulate(
-    plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
+    step: Step, parameters: Sequence[Parameter], gradients: Sequence[Gradient]
 ) -> list[tf.Tensor]:
+    addends = []
+    for gradient in gradients:
+        parameter = parameters[gradient.index]
+        addends += [gradient] if parameter.is_overwritten else addends_of(gradient, parameter)
     done = []
-    gradients = [part for each in gradients for part in _parts_of(plan, each, buffers[each.index])]
-    for bucket in early.in_buckets(buffers, gradients):  # No weight is written, so none waits.
-        calls = sort(plan, step, buffers, bucket.gradients)
+    # No weight is written, so no bucket waits.
+    for bucket in optimizer_in_backward.in_buckets(parameters, addends):
+        calls = sort(step, parameters, bucket.gradients)
         with _rows_checked(calls):
             for call in calls:
                 with tf.device(call.device):
-                    done.append(call.implementation.accumulate(call.step, call.operands))
+                    done.append(call.implementation.accumulate(call.step, call.parameters))
     return done
 
 
-def _parts_of(plan: Plan, gradient: Gradient, buffers: Buffers) -> Sequence[Gradient]:
-    variable = plan.variables[gradient.index]
-    return [gradient] if variable.overwritten else addends_of(gradient, buffers, variable.is_native)
-
-
 def measure(
-    plan: Plan, step: Step, buffers: Sequence[Buffers], gradients: Sequence[Gradient]
+    step: Step, parameters: Sequence[Parameter], gradients: Sequence[Gradient]
 ) -> tf.Tensor:
+    """Returns the gradients' squared norm."""
     if not gradients:
         return tf.zeros([], tf.float64)
-    calls = sort(plan, step, buffers, gradients)
+    calls = sort(step, parameters, gradients)
     with _rows_checked(calls):
         return tf.add_n([_measure(call) for call in calls])
 
 
 def update(
-    plan: Plan,
     step: Step,
-    buffers: Sequence[Buffers],
+    parameters: Sequence[Parameter],
     gradients: Sequence[Gradient],
-    whole: Collection[int] = (),
-    total: tf.Tensor | None = None,
+    square_sum: tf.Tensor | None = None,
+    with_all_rows: Collection[int] = (),
 ) -> tf.Tensor:
-    """Returns the square sum, which `total` gives if it is known."""
+    """Returns the gradients' squared norm, which `square_sum` gives if it is known."""
     present = {gradient.index for gradient in gradients}
     # As in Keras, an average advances whether or not its variable has a gradient.
     absent = [
-        Gradient(index, Source.ABSENT)
-        for index, own in enumerate(buffers)
-        if own.average is not None and index not in present
+        Gradient(parameter.index, Source.ABSENT)
+        for parameter in parameters
+        if parameter.average is not None and parameter.index not in present
     ]
-    buckets = [early.Bucket([*gradients, *absent])]
+    buckets = [optimizer_in_backward.Bucket([*gradients, *absent])]
     is_repeated = len(present) < len(gradients)
-    if total is None and not step.settings.needs_global_norm and not is_repeated:
-        buckets = early.in_buckets(buffers, [*gradients, *absent])
+    if square_sum is None and not step.settings.needs_global_norm and not is_repeated:
+        buckets = optimizer_in_backward.in_buckets(parameters, [*gradients, *absent])
     parts: list[tf.Tensor] = []
     for bucket in buckets:
         waits = tuple(parts) if bucket is buckets[-1] else bucket.waits
-        calls = sort(plan, dataclasses.replace(step, waits=waits), buffers, bucket.gradients, whole)
+        waiting = dataclasses.replace(step, waits=waits)
+        calls = sort(waiting, parameters, bucket.gradients, with_all_rows)
         with _rows_checked(calls):
-            if total is None and len(calls) > 1 and step.settings.needs_global_norm:
-                total = tf.add_n([_measure(call) for call in calls])
-            parts += [_update(call, total) for call in calls]
+            if square_sum is None and len(calls) > 1 and step.settings.needs_global_norm:
+                square_sum = tf.add_n([_measure(call) for call in calls])
+            parts += [_update(call, square_sum) for call in calls]
     if len(parts) == 1:
         return parts[0]
     with tf.control_dependencies(parts):
-        return tf.add_n(parts) if total is None else tf.identity(total)
+        return tf.add_n(parts) if square_sum is None else tf.identity(square_sum)
 
 
-def _update(call: Call, total: tf.Tensor | None) -> tf.Tensor:
+def _update(call: Call, square_sum: tf.Tensor | None) -> tf.Tensor:
     """A branch makes the host wait for a GPU, but that costs less than products that go unused."""
-    step, operands = call.step, call.operands
+    step, parameters = call
     with tf.device(call.device):
-        closes = step.closes_window() if step.settings.rule.multiplies_matrices else None
-        if closes is None:
-            return call.implementation.update(step, operands, total)
-        closing = dataclasses.replace(step, is_closing=True)
+        is_last = step.is_last_micro_step() if step.settings.rule.multiplies_matrices else None
+        if is_last is None:
+            return call.implementation.update(step, parameters, square_sum)
+        last = dataclasses.replace(step, is_last=True)
         return tf.cond(
-            closes,
-            lambda: call.implementation.update(closing, operands, total),
+            is_last,
+            lambda: call.implementation.update(last, parameters, square_sum),
             lambda: tf.zeros([], tf.float64),
         )
 
 
 def _measure(call: Call) -> tf.Tensor:
     with tf.device(call.device):
-        return call.implementation.measure(call.step, call.operands)
+        return call.implementation.measure(call.step, call.parameters)
 
 
 def sort(
-    plan: Plan,
     step: Step,
-    buffers: Sequence[Buffers],
+    parameters: Sequence[Parameter],
     gradients: Sequence[Gradient],
-    whole: Collection[int] = (),
+    with_all_rows: Collection[int] = (),
     averages: bool = True,
 ) -> list[Call]:
-    """`whole` are variables of which every row is known to be present.
+    """A variable that is listed twice is updated twice, as in Keras, but decays once.
 
-    A variable that is listed twice is updated twice, as in Keras, but decays once.
+    Args:
+        step: That of all calls, but for the rule.
+        parameters: All of the optimizer's.
+        gradients: For any of them.
+        with_all_rows: The variables of which every row is known to have had a gradient.
+        averages: Whether the calls advance the moving averages.
     """
     listed = Counter(gradient.index for gradient in gradients)
     seen: Counter[int] = Counter()
-    calls: dict[tuple[int, Implementation, str, Rule | None], list[Operand]] = {}
+    calls: dict[tuple[int, Implementation, str, Rule | None], list[Parameter]] = {}
     for gradient in gradients:
         index = gradient.index
-        own, variable, turn = buffers[index], plan.variables[index], seen[index]
+        parameter, turn = parameters[index].replace(gradient=gradient), seen[index]
         seen[index] += 1
-        marked = gradient.source == Source.ACCUMULATED and own.marks is not None
-        operand = Operand(
-            own,
-            gradient,
-            decayed=variable.decayed and turn == 0,
-            regularized=variable.regularized and turn == 0,
-            lazy=variable.lazy
-            and (gradient.source == Source.SPARSE or (marked and index not in whole)),
-            averaged=averages and own.average is not None and seen[index] == listed[index],
-        )
-        implementation = variable.choice.implementation
-        calls.setdefault((turn, implementation, own.device, variable.rule), []).append(operand)
+        is_last_turn = seen[index] == listed[index]
+        parameter.averaged = averages and is_last_turn and parameter.average is not None
+        if turn > 0:
+            parameter.treatment = parameter.treatment._replace(decayed=False, regularized=False)
+        if parameter.treatment.lazy and not _knows_its_rows(parameter, with_all_rows):
+            parameter.treatment = parameter.treatment._replace(lazy=False)
+        key = turn, parameter.implementation, parameter.device, parameter.treatment.rule
+        calls.setdefault(key, []).append(parameter)
     return [
-        Call(key[1], key[2], with_rule(step, key[3]), calls[key][start : start + _MAX_OPERANDS])
-        for key in sorted(calls, key=lambda key: key[0])
-        for start in range(0, len(calls[key]), _MAX_OPERANDS)
+        Call(with_rule(step, rule), members[start : start + MAX_PARAMETERS_IN_A_CALL])
+        for (*_, rule), members in sorted(calls.items(), key=lambda item: item[0][0])
+        for start in range(0, len(members), MAX_PARAMETERS_IN_A_CALL)
     ]
+
+
+def _knows_its_rows(parameter: Parameter, with_all_rows: Collection[int]) -> bool:
+    if parameter.gradient.source == Source.ACCUMULATED:
+        return parameter.marks is not None and parameter.index not in with_all_rows
+    return parameter.gradient.source == Source.SPARSE
 
 
 def with_rule(step: Step, rule: Rule | None) -> Step:
@@ -156,13 +171,13 @@ def with_rule(step: Step, rule: Rule | None) -> Step:
 
 def _rows_checked(calls: Sequence[Call]) -> contextlib.AbstractContextManager[None]:
     """A lone native call checks its own rows. On a GPU nothing does, as the host would wait."""
-    if len(calls) == 1 and calls[0].implementation is native:
+    if len(calls) == 1 and calls[0].parameters[0].is_native:
         return contextlib.nullcontext()
     checks = [
-        range_check(operand.gradient.rows, operand.buffers)
+        range_check(parameter.gradient.rows, parameter)
         for call in calls
         if interface.is_host(call.device)
-        for operand in call.operands
-        if operand.gradient.source == Source.SPARSE
+        for parameter in call.parameters
+        if parameter.gradient.source == Source.SPARSE
     ]
     return tf.control_dependencies([check for check in checks if check is not None])

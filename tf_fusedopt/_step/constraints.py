@@ -6,19 +6,17 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_fusedopt._ops.interface import Step
-from tf_fusedopt._ops.narrow import Remainder
-from tf_fusedopt._ops.views import View
+from tf_fusedopt._backends.interface import Step
+from tf_fusedopt._backends.low_precision import Remainder
+from tf_fusedopt._backends.views import View
 
 Constraint = Callable[[tf.Tensor], tf.Tensor]
-# A rule's own part, after its update. It returns how far that would have moved the weight.
-ConstrainSlots = Callable[[Step, View, Constraint], tf.Tensor]
 
 
 def constrain(view: View, constraint: Constraint | None) -> None:
     if constraint is None:
         return
-    weight, master = view.buffers.weight, view.buffers.master
+    weight, master = view.parameter.weight, view.parameter.master
     before = weight.read_value()
     value = tf.cast(constraint(before), weight.dtype)
     if isinstance(master, Remainder):  # Unlike a whole master, it cannot tell that it is stale.
@@ -29,7 +27,7 @@ def constrain(view: View, constraint: Constraint | None) -> None:
 def amend_update(step: Step, index: int, view: View, change: tf.Tensor) -> None:
     """As if the update had moved the weight by that much more, before it was averaged."""
     change *= tf.cast(step.scales[index, 0] != 0, change.dtype)
-    if (average := view.buffers.average) is not None:
+    if (average := view.parameter.average) is not None:
         number, frequency = step.update_number(), step.settings.ema_overwrite_frequency
         share = tf.where(
             tf.equal(number, 1), tf.ones([], tf.float64), 1 - step.hyperparameters["ema_momentum"]

@@ -9,12 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_fusedopt._backends.interface import Gradient, Parameter, Penalty, Source
+from tf_fusedopt._backends.widening import unwidened
 from tf_fusedopt._graph import regularizers
-from tf_fusedopt._ops.interface import Buffers, Gradient, Penalty, Source
-from tf_fusedopt._ops.widening import unwidened
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step.gradients import as_dense, checked_gradient
-from tf_fusedopt._step.plan import Plan
 
 
 class Splittable(Gradient):
@@ -23,11 +22,11 @@ class Splittable(Gradient):
     __slots__ = ()
 
 
-def in_fixed_form(gradient: Gradient, buffers: Buffers) -> Gradient:
+def in_fixed_form(gradient: Gradient, parameter: Parameter) -> Gradient:
     """A splittable one as values and a penalty, so that its form does not depend on the graph."""
     if not isinstance(gradient, Splittable):
         return gradient
-    values = as_dense(gradient, buffers) if gradient.values is None else gradient.values
+    values = as_dense(gradient, parameter) if gradient.values is None else gradient.values
     penalty = gradient.penalty or Penalty(None, None)
     return Gradient(gradient.index, Source.DENSE, values, penalty=penalty)
 
@@ -35,14 +34,14 @@ def in_fixed_form(gradient: Gradient, buffers: Buffers) -> Gradient:
 def take_gradients(
     given: Sequence[tuple[int, Any]],
     variables: Sequence[Any],
-    buffers: Sequence[Buffers],
+    parameters: Sequence[Parameter],
     checks: list[tf.Tensor],
-    plan: Plan,
+    accumulates: bool,
 ) -> list[Gradient]:
     """`given` pairs a variable's index with its gradient, or with None."""
     missing = [path_of(variables[index]) for index, gradient in given if gradient is None]
     # A micro-step may bring nothing: the rest of its window still counts.
-    if len(missing) == len(given) and plan.settings.window == 1:
+    if len(missing) == len(given) and not accumulates:
         raise ValueError("No gradients provided for any variable.")
     if missing:
         warnings.warn(
@@ -52,13 +51,11 @@ def take_gradients(
     taken = [
         _already_split(index, gradient)
         if isinstance(gradient, regularizers.Split)
-        else checked_gradient(
-            index, gradient, buffers[index], checks, plan.variables[index].is_native
-        )
+        else checked_gradient(gradient, parameters[index], checks)
         for index, gradient in given
         if gradient is not None
     ]
-    return _fuse_regularizers(taken, variables, buffers)
+    return _fuse_regularizers(taken, variables, parameters)
 
 
 def for_another_graph(
@@ -93,7 +90,7 @@ def _already_split(index: int, split: regularizers.Split) -> Gradient:
 
 
 def _fuse_regularizers(
-    gradients: Sequence[Gradient], variables: Sequence[Any], buffers: Sequence[Buffers]
+    gradients: Sequence[Gradient], variables: Sequence[Any], parameters: Sequence[Parameter]
 ) -> list[Gradient]:
     splitter = None if tf.executing_eagerly() else regularizers.Splitter()
     # A second update would see the weight after the first.
@@ -108,7 +105,7 @@ def _fuse_regularizers(
             or not _has_fusable_regularizer(variable)
         ):
             return gradient
-        split = splitter.split(gradient.values, buffers[index].weight) if splitter else None
+        split = splitter.split(gradient.values, parameters[index].weight) if splitter else None
         if split is None:
             return Splittable(index, Source.DENSE, gradient.values)
         return _already_split(index, split)

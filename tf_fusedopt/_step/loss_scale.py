@@ -16,19 +16,23 @@ MAX_SCALE = 2.0**100
 @dataclass(frozen=True, eq=False)
 class DynamicLossScale:
     scale: keras.Variable
-    good_windows: keras.Variable
-    growth_windows: int
+    good_steps: keras.Variable
+    growth_steps: int
     min_scale: float
 
     def read(self, replica: int) -> tf.Tensor:
         return copies_of(self.scale)[replica].read_value()
 
-    def adjust(self, replica: int, closes_window: tf.Tensor | None, skipped: tf.Tensor) -> None:
-        scale, good = copies_of(self.scale)[replica], copies_of(self.good_windows)[replica]
-        count = good + (1 if closes_window is None else tf.cast(closes_window, good.dtype))
-        grows = count >= self.growth_windows
-        if closes_window is not None:
-            grows &= closes_window
+    def adjust(
+        self, replica: int, is_last_micro_step: tf.Tensor | None, skipped: tf.Tensor
+    ) -> None:
+        scale, good = copies_of(self.scale)[replica], copies_of(self.good_steps)[replica]
+        count = good + (
+            1 if is_last_micro_step is None else tf.cast(is_last_micro_step, good.dtype)
+        )
+        grows = count >= self.growth_steps
+        if is_last_micro_step is not None:
+            grows &= is_last_micro_step
         factor = tf.where(skipped, 0.5, tf.where(grows, 2.0, 1.0))
         scale.assign(tf.clip_by_value(scale * factor, self.min_scale, MAX_SCALE), read_value=False)
         good.assign(tf.where(skipped | grows, tf.zeros_like(count), count), read_value=False)

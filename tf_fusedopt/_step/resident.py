@@ -11,11 +11,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._graph import early
+from tf_fusedopt._backends import interface
+from tf_fusedopt._backends.interface import Gradient, Parameter, Source
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._graph import optimizer_in_backward
 from tf_fusedopt._graph.index import made_here
-from tf_fusedopt._ops import interface
-from tf_fusedopt._ops.interface import Buffers, Gradient, Source
 
 # A variable costs about as much to pass as a few pages do to fault.
 _MIN_ELEMENTS = 1 << 16
@@ -25,19 +27,21 @@ class ResidentGradients:
     def __init__(self) -> None:
         self.variables: dict[str, tf.Variable] = {}
 
-    def keep(self, buffers: Sequence[Buffers], gradients: Sequence[Gradient]) -> None:
-        for gradient in gradients if early.is_large(buffers, gradients) else ():
-            own, values = buffers[gradient.index], gradient.values
+    def keep(self, parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> None:
+        for gradient in gradients if optimizer_in_backward.is_large(parameters, gradients) else ():
+            own, values = parameters[gradient.index], gradient.values
             if gradient.source != Source.DENSE or not interface.is_host(own.device):
                 continue
             is_made_here = any(op.inputs for op in made_here([values]))
             if is_made_here and (own.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
                 self._variable_for(gradient, own).assign(values, read_value=False)
 
-    def _variable_for(self, gradient: Gradient, own: Buffers) -> tf.Variable:
+    def _variable_for(self, gradient: Gradient, own: Parameter) -> tf.Variable:
         dtype = tf.convert_to_tensor(gradient.values).dtype
         if (name := f"gradient_{gradient.index}_{dtype.name}") not in self.variables:
             with tf.init_scope(), tf.device(own.device):
                 zeros = tf.zeros(own.weight.shape, dtype)
-                self.variables[name] = _compat.UnmirroredVariable(zeros, trainable=False, name=name)
+                self.variables[name] = tf_internals.UnmirroredVariable(
+                    zeros, trainable=False, name=name
+                )
         return self.variables[name]

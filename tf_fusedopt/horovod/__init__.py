@@ -62,9 +62,9 @@ from horovod.tensorflow import (
     stop_timeline,
 )
 
-from tf_fusedopt._distribution.batch_statistics import SyncBatchNormalization
-from tf_fusedopt._distribution.checkpoint.team import restore_checkpoint, save_checkpoint
-from tf_fusedopt._distribution.xla import jit_compile
+from tf_fusedopt._distributed.batch_statistics import SyncBatchNormalization
+from tf_fusedopt._distributed.xla import jit_compile
+from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 from tf_fusedopt.horovod import callbacks, elastic
 from tf_fusedopt.horovod._broadcast import (
     broadcast_,

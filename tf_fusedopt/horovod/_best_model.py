@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from tf_fusedopt._optimizer import arguments
+from tf_fusedopt import _arguments
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
@@ -24,7 +24,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         save_freq: str | int = "epoch",
         filepath: str | os.PathLike[str] | None = None,
     ) -> None:
-        only_weights = arguments.flag("save_weights_only", save_weights_only)
+        only_weights = _arguments.flag("save_weights_only", save_weights_only)
         # Keras insists on a path.
         stand_in = "best.weights.h5" if only_weights else "best.keras"
         super().__init__(

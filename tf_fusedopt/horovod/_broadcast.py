@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._distribution import agreement, local_variables
-from tf_fusedopt._distribution.exchange.rounds import ANCHOR, ROUND
-from tf_fusedopt._distribution.optimizers import (
-    communicator_of,
-    derived_state,
-    entries_of,
-    parts_of,
-    settle,
-    sharding_of,
-    shards_following_weights,
-    start_afresh,
-    take_own_values,
-    with_own_weights,
+from tf_fusedopt._compat import (
+    keras_internals,
+    tf_internals,
 )
-from tf_fusedopt._state.table import Entry, Placement
+from tf_fusedopt._core import local_variables
+from tf_fusedopt._core.any_optimizer import (
+    engines_in,
+    state_tensors_in,
+    with_replica_weights,
+)
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._distributed import first_step
+from tf_fusedopt._saving import resuming
+from tf_fusedopt._state.specs import Placement, Saved
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
@@ -75,9 +72,11 @@ def broadcast_(
 
 def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
     """The distributed ones whose `variables` are in the list, or whose round its weights are in."""
-    owners = {id(backing(_compat.micro_step_of(each))): each for each in distributed_optimizers}
-    for each in (each for each in with_own_weights(*distributed_optimizers) if each.built):
-        owners |= {id(backing(w)): each for w in _compat.trained_variables(each)}
+    owners = {
+        id(backing(keras_internals.micro_step_of(each))): each for each in distributed_optimizers
+    }
+    for engine in with_replica_weights(*distributed_optimizers):
+        owners |= {id(backing(weight)): engine.optimizer for weight in engine.live_state().trained}
     found = (owners[key] for key in map(id, variables) if key in owners)
     return list({id(each): each for each in found}.values())
 
@@ -89,7 +88,7 @@ def broadcast_global_variables(root_rank: int) -> NoReturn:
     )
 
 
-@_compat.unchecked_numerics()
+@tf_internals.unchecked_numerics()
 def broadcast_state(
     variables: Sequence[tf.Variable],
     optimizers: Sequence[keras.optimizers.Optimizer],
@@ -100,50 +99,69 @@ def broadcast_state(
         raise ValueError(f"`root_rank` is {root_rank!r}, but the ranks are {process_set.ranks}.")
     if not process_set.included():
         return
-    parts = list(dict.fromkeys(part for each in optimizers for part in parts_of(each)))
-    for part in parts:
-        settle(part)
+    engines = list(dict.fromkeys(engines_in(*optimizers)))
+    for engine in engines:
+        engine.restore.settle()
         if tf.executing_eagerly():
-            _restart_unless_all_have_shards(part, process_set)
-    tables = [entries_of(optimizer).values() for optimizer in optimizers]
-    placed = {id(entry.variable): entry.row.placement for table in tables for entry in table}
-    placed |= dict.fromkeys(local_variables.ids_with_state(optimizers), Placement.REPLICA)
-    held = {id(each): each for each in (*variables, *(e.variable for t in tables for e in t))}
-    shared = [each for key, each in held.items() if placed.get(key) in (None, Placement.SHARED)]
+            _restart_unless_all_have_shards(engine, process_set)
+    state = {
+        id(tensor.variable): tensor for each in optimizers for tensor in state_tensors_in(each)
+    }
+    local = local_variables.ids_with_state(optimizers)
+    others = state.keys() | local
+    weights = list({id(each): each for each in variables if id(each) not in others}.values())
+
+    def state_with(placement: Placement) -> list[tf.Variable]:
+        tensors = (tensor for key, tensor in state.items() if key not in local)
+        return [tensor.variable for tensor in tensors if tensor.spec.placement is placement]
+
+    shared, diverging = state_with(Placement.SHARED), state_with(Placement.DIVERGING)
     # Not while tracing, which one rank may do more often than another.
     if tf.executing_eagerly():
-        diverging = [each for key, each in held.items() if placed.get(key) is Placement.DIVERGING]
-        _require_same_list([*shared, *diverging], process_set)
+        _require_same_list([*weights, *shared, *diverging], process_set)
     else:
         _collectives.turn().assign(True, read_value=False)
-        shared += [each for part in parts for each in derived_state(part)]
+        shared += [variable for engine in engines for variable in _derived_state(engine)]
 
-    kept = {k: v for part in parts for k, v in _own_in_round(part, root_rank, process_set).items()}
-    state = {id(entry.variable) for table in tables for entry in table}
-    with shards_following_weights(optimizers):
-        for variable in (each for each in shared if id(each) not in state):
-            _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
-    for variable in (each for each in shared if id(each) in state):
-        _take_roots(variable, kept.get(id(variable)), root_rank, process_set)
-    for part in parts:
-        table = list(entries_of(part).values())
-        flags = {entry.row.role: entry.variable for entry in table if entry.row.index is None}
-        for row, variable in ((each.row, each.variable) for each in table):
-            if row.placement is Placement.DIVERGING:
-                is_own = flags[row.diverged][row.index] if row.diverged else kept[id(variable)]
-                _take_roots(variable, is_own, root_rank, process_set)
-        _copy_shards_between_groups(part, table, root_rank)
+    def equals_roots(variable: tf.Variable) -> tf.Tensor:
+        return tf.reduce_all(variable == of_root(variable, root_rank, process_set))
+
+    def take_roots(chosen: Iterable[tf.Variable]) -> None:
+        for variable in chosen:
+            value = of_root(variable, root_rank, process_set)
+            if id(variable) in kept:
+                value = tf.where(kept[id(variable)], variable, value)
+            variable.assign(value, read_value=False)
+
+    kept: dict[int, tf.Tensor] = {}
+    for engine in engines:
+        kept |= _kept_by(engine, equals_roots)
+    # A broadcast of the weights does not bring the shards that hold them.
+    trackers = [engine.weight_tracker for engine in engines if engine.layout().sharding]
+    for tracker in trackers:
+        tracker.note()
+    take_roots(weights)
+    for tracker in trackers:
+        tracker.follow()
+    take_roots([*shared, *diverging])
+    for engine in engines:
+        _copy_shards_between_groups(engine, root_rank)
         if tf.executing_eagerly():
-            take_own_values(part)
+            engine.state.reload_in_place()
 
 
-def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> None:
+def _derived_state(engine: Engine) -> list[tf.Variable]:
+    """What a step reads of the assignments and the groups. Outside a trace it is computed anew."""
+    tensors = engine.state.tensors.values()
+    return [tensor.variable for tensor in tensors if tensor.spec.saved is Saved.NEVER]
+
+
+def _restart_unless_all_have_shards(engine: Engine, ranks: hvd.ProcessSet) -> None:
     """The root's step count with moments of 0 would give steps several times too long."""
-    if (
-        sharding_of(optimizer)
-        and len(set(_collectives.share(int(optimizer.iterations), ranks))) > 1
-    ):
-        start_afresh(optimizer)
+    if not engine.layout().sharding:
+        return
+    if len(set(_collectives.share(int(engine.optimizer.iterations), ranks))) > 1:
+        resuming.start_afresh(engine.run())
         warnings.warn(
             "Only some ranks have loaded their shard of the optimizer's state, so it starts afresh "
             "on all. To resume, use `hvd.callbacks.Checkpoint`, which saves every rank's.",
@@ -151,50 +169,36 @@ def _restart_unless_all_have_shards(optimizer: Any, ranks: hvd.ProcessSet) -> No
         )
 
 
-def _take_roots(
-    variable: tf.Variable, unless: tf.Tensor | None, root_rank: int, ranks: hvd.ProcessSet
-) -> None:
-    value = of_root(variable, root_rank, ranks)
-    variable.assign(
-        value if unless is None else tf.where(unless, variable, value), read_value=False
-    )
-
-
-def _own_in_round(optimizer: Any, root_rank: int, ranks: hvd.ProcessSet) -> dict[int, tf.Tensor]:
-    """With local updates: whether each variable stays this rank's own, by its `id`.
-
-    It does on a rank that is at the root's step, and that began the round with the root's weight.
-    """
-
-    def is_roots(variable: tf.Variable) -> tf.Tensor:
-        return tf.reduce_all(variable == of_root(variable, root_rank, ranks))
-
-    kept: dict[int, tf.Tensor] = {}
-    for inner in (each for each in with_own_weights(optimizer) if each.built):
-        rows: defaultdict[int | None, dict[str, Entry]] = defaultdict(dict)
-        for entry in entries_of(inner).values():
-            rows[entry.row.index][entry.row.role] = entry
-        updates = rows[None][ROUND].variable
-        in_step = is_roots(backing(_compat.micro_step_of(inner))) & is_roots(updates)
-        for index, weight in enumerate(map(backing, _compat.trained_variables(inner))):
-            began_alike = is_roots(weight)
-            if anchor := rows[index].get(ANCHOR):
-                began_alike = tf.where(updates > 0, is_roots(anchor.variable), began_alike)
-            kept[id(weight)] = in_step & began_alike
-            own = (e for e in rows[index].values() if e.row.placement is Placement.DIVERGING)
-            kept |= {id(each.variable): kept[id(weight)] for each in own}
+def _kept_by(
+    engine: Engine, equals_roots: Callable[[tf.Variable], tf.Tensor]
+) -> dict[int, tf.Tensor]:
+    """By its `id`: whether a variable that the exchange lets diverge stays this rank's own."""
+    if not engine.is_built:
+        return {}
+    exchange, replica = engine.algorithm.exchange(), engine.state.replicas[0]
+    by_index = exchange.kept_in_broadcast(replica, equals_roots)
+    kept = {
+        id(tensor.variable): by_index[tensor.spec.index]
+        for tensor in engine.state.tensors.values()
+        if tensor.spec.placement is Placement.DIVERGING and tensor.spec.index in by_index
+    }
+    if exchange.has_replica_weights:
+        kept |= {id(replica.parameters[index].weight): keeps for index, keeps in by_index.items()}
     return kept
 
 
-def _copy_shards_between_groups(optimizer: Any, table: Sequence[Entry], root_rank: int) -> None:
+def _copy_shards_between_groups(engine: Engine, root_rank: int) -> None:
     """Each group updates its own weights from its own copy of the state."""
-    sharding, communicator = optimizer.built and sharding_of(optimizer), communicator_of(optimizer)
-    if not sharding or not communicator or sharding.group_size == communicator.size:
+    sharding, communicator = engine.built and engine.built.layout.sharding, engine.communicator
+    if not sharding or not isinstance(communicator, HorovodCommunicator):
+        return
+    if sharding.group_size == communicator.size:
         return
     _, across = communicator.groups_of(sharding.group_size)
     root = across.ranks[root_rank // sharding.group_size]
-    for variable in (entry.variable for entry in table if entry.spans is not None):
-        variable.assign(of_root(variable, root, across), read_value=False)
+    for tensor in engine.state.tensors.values():
+        if tensor.shard_ranges is not None:
+            tensor.variable.assign(of_root(tensor.variable, root, across), read_value=False)
 
 
 def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) -> tf.Tensor:
@@ -213,4 +217,4 @@ def _require_same_list(variables: Sequence[tf.Variable], process_set: hvd.Proces
         "the number of variables to broadcast": len(variables),
         **{f"variable {i}": f"{each.dtype.name} {each.shape}" for i, each in enumerate(variables)},
     }
-    agreement.require_alike(HorovodCommunicator(Options(process_set)), facts)
+    first_step.require_alike(HorovodCommunicator(Options(process_set)), facts)

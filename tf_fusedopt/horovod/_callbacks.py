@@ -13,27 +13,35 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._distribution import agreement, held
-from tf_fusedopt._distribution.local_variables import LocalVariables
-from tf_fusedopt._distribution.optimizers import communicator_of
-from tf_fusedopt._fit.replicated import TeamCallback, attach
+from tf_fusedopt._core.any_optimizer import communicator_of
+from tf_fusedopt._core.local_variables import LocalVariables
+from tf_fusedopt._distributed import first_step
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.plugins import adapter_for
+from tf_fusedopt._keras.replicated import DistributedCallback, Replication
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, ranks_of
 from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
 
-class HorovodCallback(TeamCallback):
+class HorovodCallback(DistributedCallback):
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        attach(model)  # It may have been compiled before this package was imported.
-        communicators = filter(None, map(communicator_of, held.stepped_by_fit(model).values()))
-        if any(map(agreement.is_first_step, communicators)):
+        # It may have been compiled before this package was imported.
+        adapter_for(model).plugin(Replication).is_enabled = True
+        communicators = filter(
+            None, map(communicator_of, model_optimizers.stepped_by_fit(model).values())
+        )
+        if any(map(first_step.is_first_step, communicators)):
             model.train_function = None  # It may have been traced before the optimizer was wrapped.
 
     def _process_set(self) -> hvd.ProcessSet:
-        own = held.communicator_in(self.model)
-        return own.options.process_set if hasattr(own, "options") else hvd.global_process_set
+        communicator = model_optimizers.communicator_in(self.model)
+        if isinstance(communicator, HorovodCommunicator):
+            return communicator.options.process_set
+        return hvd.global_process_set
 
 
 class BroadcastGlobalVariablesCallback(HorovodCallback):
@@ -64,21 +72,21 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
         if not process_set.included():
             return
         _warn_of_undistributed(model)
-        for optimizer in filter(communicator_of, held.stepped_by_fit(model).values()):
+        for optimizer in filter(communicator_of, model_optimizers.stepped_by_fit(model).values()):
             for variable in self._local.variables:
                 optimizer.register_local_var(variable)
-        is_complete = all(_collectives.share(held.has_all_weights(model), process_set))
-        if not is_complete and not held.communicator_in(model):
+        is_complete = all(_collectives.share(model_optimizers.has_all_weights(model), process_set))
+        if not is_complete and not model_optimizers.communicator_in(model):
             raise ValueError("Build the model before `fit`, or use `hvd.DistributedOptimizer`.")
-        if is_complete and held.trains_alone(model):
-            held.build(model.optimizer, model.trainable_weights)
+        if is_complete and model_optimizers.trains_alone(model):
+            model_optimizers.build(model.optimizer, model.trainable_weights)
 
         ready = []
         for optimizer, trained in _common_optimizers(model, process_set):
             known = next((each for each in trained if each is not None), None)
             if is_complete and known is not None:
-                held.build_at(optimizer, known, model)
-            communicator = communicator_of(optimizer)
+                model_optimizers.build_at(optimizer, known, model)
+            communicator = ranks_of(optimizer)
             built = _collectives.share(optimizer.built, process_set)
             if communicator:
                 communicator.before_first_step = None
@@ -102,8 +110,8 @@ def _common_optimizers(
     model: keras.Model, ranks: hvd.ProcessSet
 ) -> list[tuple[keras.optimizers.Optimizer, list[Any]]]:
     """Those that all ranks hold, each with the weights that it trains on each rank."""
-    present = held.optimizers_of(model)
-    own = {name: held.trained_positions(each, model) for name, each in present.items()}
+    present = model_optimizers.optimizers_of(model)
+    own = {name: model_optimizers.trained_positions(each, model) for name, each in present.items()}
     by_rank = _collectives.share(own, ranks)
     # A pretrained layer that one rank has loaded brings an optimizer that the others lack.
     common = [name for name in by_rank[0] if all(name in each for each in by_rank)]
@@ -111,7 +119,7 @@ def _common_optimizers(
 
 
 def _warn_of_undistributed(model: keras.Model) -> None:
-    for name, optimizer in held.stepped_by_fit(model).items():
+    for name, optimizer in model_optimizers.stepped_by_fit(model).items():
         if communicator_of(optimizer) is None and hvd.size() > 1:
             warnings.warn(
                 f"The model's `{name}` is not from `tf_fusedopt.horovod.DistributedOptimizer`. "

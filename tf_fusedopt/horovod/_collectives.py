@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._distribution.batch_statistics import synchronize_keras_layers
-from tf_fusedopt._distribution.exchange.packing import UNFUSED_BYTES
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._distributed.batch_statistics import synchronize_keras_layers
+from tf_fusedopt._distributed.exchanges.packing import UNFUSED_BYTES
 from tf_fusedopt._graph.splitting import COLLECTIVE_SCOPE
 
 _OPAQUE = "tf_fusedopt_opaque"
@@ -91,7 +93,7 @@ def turn() -> tf.Variable:
             else tf.compat.v1.get_collection_ref(COLLECTIVE_SCOPE)
         )
         if not held:
-            held.append(_compat.UnmirroredVariable(False, trainable=False, collections=[]))
+            held.append(tf_internals.UnmirroredVariable(False, trainable=False, collections=[]))
         return held[0]
 
 

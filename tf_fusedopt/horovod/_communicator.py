@@ -13,14 +13,17 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._distribution import world
-from tf_fusedopt._distribution.batch_statistics import synchronize_keras_layers
-from tf_fusedopt._distribution.communicator import Communicator
-from tf_fusedopt._distribution.local_variables import LocalVariables
-from tf_fusedopt._distribution.lockstep import Grace, Lockstep
-from tf_fusedopt._optimizer import arguments
-from tf_fusedopt._step import deferral
+from tf_fusedopt import _arguments
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._core.any_optimizer import communicator_of
+from tf_fusedopt._core.local_variables import LocalVariables
+from tf_fusedopt._distributed import world
+from tf_fusedopt._distributed.batch_statistics import synchronize_keras_layers
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.consistency import ConsistencyCheck, Grace
+from tf_fusedopt._step import deferred_apply
 from tf_fusedopt.horovod import _collectives, _operations, _reduced
 
 # For each process set. Its ranks count together, so a count can name an optimizer's ops.
@@ -53,15 +56,15 @@ def checked_options(
     devices: tuple[str, str],
     scales_local_gradients: bool,
 ) -> Options:
-    factor = arguments.positive("gradient_predivide_factor", predivide_factor)
+    factor = _arguments.positive("gradient_predivide_factor", predivide_factor)
     if factor != 1 and op != hvd.Average:
         raise ValueError("`gradient_predivide_factor` needs `op=hvd.Average`.")
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise ValueError(f"`compression` must be like `hvd.Compression.fp16`, not {compression!r}.")
     if not isinstance(process_set, hvd.ProcessSet):
         raise ValueError(f"`process_set` must be a `hvd.ProcessSet`, not {process_set!r}.")
-    as_dense = arguments.flag("sparse_as_dense", sparse_as_dense)
-    scales = arguments.flag("scale_local_gradients", scales_local_gradients)
+    as_dense = _arguments.flag("sparse_as_dense", sparse_as_dense)
+    scales = _arguments.flag("scale_local_gradients", scales_local_gradients)
     return Options(process_set, op == hvd.Average, compression, factor, as_dense, *devices, scales)
 
 
@@ -128,8 +131,8 @@ class HorovodCommunicator(Communicator):
             "`gradient_predivide_factor`": self.options.predivide_factor,
         }
 
-    def begin(self, lockstep: Lockstep) -> None:
-        super().begin(lockstep)
+    def begin(self, consistency: ConsistencyCheck) -> None:
+        super().begin(consistency)
         _optimizers_begun[number := self.options.process_set.process_set_id] += 1
         self._name = f"tf_fusedopt_{_optimizers_begun[number]}"
 
@@ -153,8 +156,8 @@ class HorovodCommunicator(Communicator):
     def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
         _reduced.refuse(grads, variables, self._created)
         # `hvd.jit_compile` finds a tape's collectives in its trace, and then traces in another way.
-        is_final = self.size > 1 and not deferral.is_active()
-        if is_final and _compat.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        is_final = self.size > 1 and not deferred_apply.is_active()
+        if is_final and tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
             raise ValueError(
                 "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place "
                 "of `tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
@@ -300,8 +303,8 @@ def forget_the_ranks() -> None:
     """After Horovod has started again. Old ranks and new ones must then begin alike."""
     _optimizers_begun.clear()
     for each in _communicators:
-        each.lockstep = None
-    _compat.forget_traces()
+        each.consistency = None
+    tf_internals.forget_traces()
 
 
 def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
@@ -309,7 +312,7 @@ def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
     if (
         _collectives.is_elastic()
         and not tf.executing_eagerly()
-        and not _compat.is_traced_for_xla(tf.compat.v1.get_default_graph())
+        and not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
     ):
         message = (
             "This step was traced for another number of ranks. Call the `tf.function` itself, "
@@ -331,3 +334,9 @@ def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
 
 
 world.launchers.append(_all_ranks)
+
+
+def ranks_of(optimizer: Any) -> HorovodCommunicator | None:
+    """Its communicator, if it is from `DistributedOptimizer`."""
+    communicator = communicator_of(optimizer)
+    return communicator if isinstance(communicator, HorovodCommunicator) else None

@@ -9,22 +9,24 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _compat_multi
-from tf_fusedopt._distribution import agreement, stock
-from tf_fusedopt._distribution.local_variables import LocalVariables
-from tf_fusedopt._distribution.optimizers import (
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._core import builtin_optimizers, clone
+from tf_fusedopt._core.any_optimizer import (
     Optimizer,
     communicator_of,
+    exchange_with_replica_state,
     is_fused,
     is_multi,
     parts_of,
-    with_own_state,
+    set_communicator,
 )
-from tf_fusedopt._optimizer import successor
+from tf_fusedopt._core.local_variables import LocalVariables
 from tf_fusedopt._state.variables import backing
-from tf_fusedopt._step import deferral
+from tf_fusedopt._step import deferred_apply
 from tf_fusedopt.horovod._broadcast import distributed_optimizers
-from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, ranks_of
 
 
 class Distributor:
@@ -42,7 +44,7 @@ class Distributor:
         is_encoded = (
             options.compression is not hvd.Compression.none or options.predivide_factor != 1
         )
-        if is_encoded and (exchange := with_own_state(optimizer)):
+        if is_encoded and (exchange := exchange_with_replica_state(optimizer)):
             raise ValueError(
                 f"{exchange} takes neither `compression` nor `gradient_predivide_factor`."
             )
@@ -53,15 +55,15 @@ class Distributor:
                 raise ValueError(
                     "Set `backward_passes_per_step` or `gradient_accumulation_steps`, not both."
                 )
-            successor.require_fit(part, self._new_communicator())
+            clone.require_fit(part, self._new_communicator())
 
     def distribute(self, optimizer: Optimizer) -> Optimizer:
         """Returns it, or one in its place. It has no loss-scale wrapper."""
         if not is_multi(optimizer):
             return self._distribute_part(optimizer)
-        _compat_multi.replace_parts(optimizer, self._result_for)
+        keras_internals.replace_parts(optimizer, self._result_for)
         communicator = self._new_communicator()
-        successor.connected(optimizer, communicator)
+        set_communicator(optimizer, communicator)
         optimizer.apply = _MultiApply(optimizer, communicator)
         register(optimizer)
         return optimizer
@@ -75,11 +77,11 @@ class Distributor:
 
     def _distribute_part(self, part: Optimizer) -> Optimizer:
         if self._passes > 1:
-            part = successor.with_window(part, self._passes, self._sums)
+            part = clone.with_accumulation(part, self._passes, self._sums)
         communicator = self._new_communicator()
-        part = successor.connected(part, communicator)
+        part = clone.with_communicator(part, communicator)
         if not is_fused(part):
-            stock.connect(part, communicator, self._sums and self._passes > 1)
+            builtin_optimizers.connect(part, communicator, self._sums and self._passes > 1)
         register(part)
         return part
 
@@ -113,10 +115,12 @@ class _MultiApply:
         if variables and len(grads) == len(variables):
             multi.build(variables)
         if multi.built and len(grads) > 0:
-            if later := deferral.current(communicator):
-                later.add(lambda _: agreement.begin_step(communicator, multi, [], []), [], [])
+            if later := deferred_apply.current(communicator.size):
+                later.add(
+                    lambda _: builtin_optimizers.begin_step(communicator, multi, [], []), [], []
+                )
             else:
-                agreement.begin_step(communicator, multi, [], [])
+                builtin_optimizers.begin_step(communicator, multi, [], [])
         type(multi).apply(multi, grads, variables)
 
 
@@ -127,15 +131,16 @@ def register(optimizer: Optimizer) -> None:
 
 def _register_local_var(optimizer: Optimizer, var: Any) -> None:
     refuse_local_variables(optimizer)
-    communicator = communicator_of(optimizer)
-    if communicator.lockstep and not communicator.is_local(backing(var)):
+    communicator = ranks_of(optimizer)
+    assert communicator
+    if communicator.consistency and not communicator.is_local(backing(var)):
         raise ValueError("Register local variables before the optimizer's first step.")
     communicator.local.add_variable(var)
 
 
 def refuse_local_variables(optimizer: Optimizer) -> None:
     for part in parts_of(optimizer):
-        obstacle = with_own_state(part)
+        obstacle = exchange_with_replica_state(part)
         if getattr(part, "shard_state", False):
             obstacle = "Sharded state"
         if obstacle:
@@ -145,13 +150,13 @@ def refuse_local_variables(optimizer: Optimizer) -> None:
             )
         if part.global_clipnorm and not is_fused(part):
             raise ValueError(
-                "A stock optimizer's `global_clipnorm` would see each rank's local gradients, so "
-                "the ranks would drift apart. Use its fused twin."
+                "A built-in optimizer's `global_clipnorm` would see each rank's local gradients, so "
+                "the ranks would drift apart. Use its fused replacement."
             )
 
 
 def refuse_distributed(optimizer: Optimizer) -> None:
-    for each in _compat.optimizers_in(optimizer):
+    for each in keras_internals.optimizers_in(optimizer):
         if (own := communicator_of(each)) and own.shares_batches:
             raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
         if own or hasattr(each, "_allreduce"):

@@ -14,8 +14,10 @@ import tensorflow as tf
 from horovod.common.elastic import State, notification_manager
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 
-from tf_fusedopt import _compat
-from tf_fusedopt._optimizer import arguments
+from tf_fusedopt import _arguments
+from tf_fusedopt._compat import (
+    keras_internals,
+)
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._callbacks import HorovodCallback
 from tf_fusedopt.horovod._communicator import forget_the_ranks, has_stepped
@@ -92,11 +94,13 @@ class CommitStateCallback(_StateCallback):
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__(state)
-        self.batches_per_commit = arguments.whole_number(
+        self.batches_per_commit = _arguments.whole_number(
             "batches_per_commit", batches_per_commit, 1
         )
 
-    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
+    def prepare(
+        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
+    ) -> None:
         callbacks.sort(key=lambda each: each is self)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -121,10 +125,14 @@ class UpdateBatchStateCallback(_StateCallback):
     def __init__(self, state: State) -> None:
         super().__init__(state, "batch")
 
-    def prepare(self, callbacks: list[keras.callbacks.Callback], epochs: _compat.Epochs) -> None:
+    def prepare(
+        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
+    ) -> None:
         epochs.filter(self._remaining)
 
-    def _remaining(self, executions: Iterator[_compat.Execution]) -> Iterator[_compat.Execution]:
+    def _remaining(
+        self, executions: Iterator[keras_internals.Execution]
+    ) -> Iterator[keras_internals.Execution]:
         done = self.state.batch
         for first, last, data in executions:
             if first >= done:

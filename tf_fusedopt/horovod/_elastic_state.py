@@ -12,23 +12,25 @@ import keras
 import tensorflow as tf
 from horovod.common.elastic import ObjectState
 
-from tf_fusedopt import _keras_2
-from tf_fusedopt._distribution import held, local_variables
-from tf_fusedopt._distribution.optimizers import (
-    communicator_of,
-    entries_of,
-    parts_of,
-    settle,
-    sharding_of,
-    take_own_values,
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.low_precision import LowPrecisionSlot, Packed, unpacked
+from tf_fusedopt._backends.virtual import holder_of
+from tf_fusedopt._compat import (
+    keras_2,
 )
-from tf_fusedopt._ops.formats import Format
-from tf_fusedopt._ops.narrow import NarrowSlot, Packed, unpacked
-from tf_fusedopt._ops.virtual import holder_of
-from tf_fusedopt._state.table import Entry, Placement
+from tf_fusedopt._core import local_variables
+from tf_fusedopt._core.any_optimizer import (
+    engines_in,
+    parts_of,
+    sharding_of,
+    state_tensors_in,
+)
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._state.specs import Placement, StateTensor
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state, of_root, optimizers_among
+from tf_fusedopt.horovod._communicator import ranks_of
 
 # Horovod gives rank 0 to a process that was there before.
 _ROOT = 0
@@ -41,17 +43,18 @@ class _State(ObjectState):
     def __init__(self, **kwargs: Any) -> None:
         for optimizer in self._optimizers():
             _require_elastic(optimizer)
-            settle(optimizer, resumes=bool(kwargs.get("epoch")))
+            for engine in engines_in(optimizer):
+                engine.restore.settle(resumes=bool(kwargs.get("epoch")))
         super().__init__(hvd.broadcast_object, hvd.rank, **kwargs)
         self._process, self._commits = uuid.uuid4().hex, 0
-        self._last_team: set[str] = set()
+        self._last_members: set[str] = set()
         self._copy_variables()
 
     def _variables(self) -> list[tf.Variable]:
         """Those that all ranks share, unless they are local."""
         raise NotImplementedError
 
-    def _optimizers(self) -> list[held.Optimizer]:
+    def _optimizers(self) -> list[model_optimizers.Optimizer]:
         raise NotImplementedError
 
     def _own_variables(self) -> list[tf.Variable]:
@@ -65,53 +68,57 @@ class _State(ObjectState):
     def restore(self) -> None:
         for variable, value in self._values:
             variable.assign(unpacked(value, variable.shape) if value.format else value.stored)
-        for optimizer in self._optimizers():
-            take_own_values(optimizer)
+        for engine in engines_in(*self._optimizers()):
+            engine.state.reload_in_place()
         super().restore()
 
     def sync(self) -> None:
-        team = _collectives.share([self._process, self._commits])
+        members = _collectives.share([self._process, self._commits])
         # A failure may also fall between two ranks' commits.
-        current = {process for process, commits in team if commits == team[_ROOT][1]}
+        current = {process for process, commits in members if commits == members[_ROOT][1]}
         broadcast_state(self._variables(), self._optimizers(), _ROOT, hvd.global_process_set)
-        if len(current) < len(team):
+        if len(current) < len(members):
             self._equip_newcomers(self._process not in current)
-        if self._last_team - current and any(e.row.is_held_back for e in self._entries()):
+        if self._last_members - current and any(
+            tensor.spec.is_error_feedback for tensor in self._state_tensors()
+        ):
             warnings.warn(
-                f"The residuals of {len(self._last_team - current)} lost rank(s) are dropped, "
+                f"The error feedback of {len(self._last_members - current)} lost rank(s) is dropped, "
                 "so the steps that they held back will never be applied.",
                 stacklevel=1,
             )
-        self._last_team, self._commits = {process for process, _ in team}, team[_ROOT][1]
+        self._last_members, self._commits = {process for process, _ in members}, members[_ROOT][1]
         self._copy_variables()
         super().sync()
 
     def _equip_newcomers(self, is_new: bool) -> None:
-        """The root's momentum and open window are the best guess at what theirs would be."""
+        """The root's momentum and accumulated gradients are the best guess at what theirs would be."""
         local = local_variables.ids_with_state(self._optimizers())
-        for entry in self._entries():
-            variable = entry.variable
-            if entry.row.placement in _OWN_STATE and id(variable) not in local:
-                if entry.row.is_held_back:
+        for tensor in self._state_tensors():
+            variable = tensor.variable
+            if tensor.spec.placement in _OWN_STATE and id(variable) not in local:
+                if tensor.spec.is_error_feedback:
                     value = tf.zeros(variable.shape, variable.dtype)
                 else:
                     value = of_root(variable, _ROOT, hvd.global_process_set)
                 if is_new:
                     variable.assign(value, read_value=False)
 
-    def _entries(self) -> list[Entry]:
-        return [entry for each in self._optimizers() for entry in entries_of(each).values()]
+    def _state_tensors(self) -> list[StateTensor]:
+        return [tensor for each in self._optimizers() for tensor in state_tensors_in(each)]
 
     def _copy_variables(self) -> None:
-        """Narrow state stays narrow, and an arena is read as one."""
-        state = [entry.variable for entry in self._entries()]
+        """Low-precision state stays so, and a flat buffer is read as one."""
+        state = [tensor.variable for tensor in self._state_tensors()]
         everything = *self._variables(), *self._own_variables(), *state
         holders = {id(each): each for each in map(holder_of, everything)}.values()
         self._values: list[tuple[tf.Variable, Packed]] = []  # Frees the last commit first.
         # Not a copy yet: TensorFlow makes one when the variable is next written.
         self._values += [(each, Packed(Format.FLOAT32, each.read_value())) for each in holders]
         # The first lazy step may move these to another holder.
-        for slot in (each for each in everything if isinstance(each, NarrowSlot) and each.is_open):
+        for slot in (
+            each for each in everything if isinstance(each, LowPrecisionSlot) and each.is_open
+        ):
             format, stored = slot.as_stored()
             self._values.append((slot, Packed(format, tf.convert_to_tensor(stored))))
 
@@ -129,16 +136,18 @@ class KerasState(_State):
     def __init__(
         self,
         model: keras.Model,
-        optimizer: held.Optimizer | None = None,
+        optimizer: model_optimizers.Optimizer | None = None,
         backend: Any = None,
         **kwargs: Any,
     ) -> None:
-        _keras_2.refuse(model)
-        _keras_2.refuse(optimizer)
-        if not held.has_all_weights(model):
+        keras_2.refuse(model)
+        keras_2.refuse(optimizer)
+        if not model_optimizers.has_all_weights(model):
             raise ValueError("The model must be built first. Call `model.build(input_shape)`.")
-        self.model, self._given = model, optimizer
-        trainers = [optimizer] if optimizer else list(held.stepped_by_fit(model).values())
+        self.model, self._optimizer = model, optimizer
+        trainers = (
+            [optimizer] if optimizer else list(model_optimizers.stepped_by_fit(model).values())
+        )
         if len(trainers) == 1 and not trainers[0].built:
             _require_elastic(trainers[0])
             trainers[0].build(model.trainable_weights)
@@ -148,8 +157,8 @@ class KerasState(_State):
         self._first_optimizers = self._optimizers()
 
     @property
-    def optimizer(self) -> held.Optimizer | None:
-        return self._given or getattr(self.model, "optimizer", None)
+    def optimizer(self) -> model_optimizers.Optimizer | None:
+        return self._optimizer or getattr(self.model, "optimizer", None)
 
     def restore(self) -> None:
         if list(map(id, self._optimizers())) != list(map(id, self._first_optimizers)):
@@ -162,8 +171,8 @@ class KerasState(_State):
     def _own_variables(self) -> list[tf.Variable]:
         return list(map(backing, self.model.variables))  # With the random seeds.
 
-    def _optimizers(self) -> list[held.Optimizer]:
-        found = *held.stepped_by_fit(self.model).values(), self._given
+    def _optimizers(self) -> list[model_optimizers.Optimizer]:
+        found = *model_optimizers.stepped_by_fit(self.model).values(), self._optimizer
         return list({id(each): each for each in found if each and each.built}.values())
 
 
@@ -187,17 +196,17 @@ class TensorFlowState(_State):
     def _variables(self) -> list[tf.Variable]:
         return list(map(backing, self.variables))
 
-    def _optimizers(self) -> list[held.Optimizer]:
+    def _optimizers(self) -> list[model_optimizers.Optimizer]:
         return optimizers_among(self._variables())
 
 
-def _require_elastic(optimizer: held.Optimizer) -> None:
+def _require_elastic(optimizer: model_optimizers.Optimizer) -> None:
     if any(map(sharding_of, parts_of(optimizer))):
         raise ValueError(
             "Elastic training cannot use sharded state, as a lost rank takes its shard along. "
             "Leave out `shard_state`, or restart from `hvd.callbacks.Checkpoint`."
         )
-    if not (communicator := communicator_of(optimizer)):
+    if not (communicator := ranks_of(optimizer)):
         return
     if communicator.options.process_set is not hvd.global_process_set:
         raise ValueError("Elastic training cannot use a `process_set`, as the ranks change.")

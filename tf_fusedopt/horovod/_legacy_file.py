@@ -9,7 +9,7 @@ import h5py  # type: ignore[import-untyped]
 import keras
 import numpy as np
 
-from tf_fusedopt._distribution.optimizers import with_own_state
+from tf_fusedopt._core.any_optimizer import exchange_with_replica_state
 
 _ADVICE = "To resume exactly, save with `hvd.save_checkpoint`."
 
@@ -29,8 +29,10 @@ def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
     if is_of_keras_3 and len(values) in (0, len(optimizer.variables)):
         return optimizer  # It was saved before its first step.
     if is_of_keras_3 and _takes(optimizer, model, values):
-        if with_own_state(optimizer):
-            warnings.warn(f"{path} holds the residuals of one rank only. {_ADVICE}", stacklevel=3)
+        if exchange_with_replica_state(optimizer):
+            warnings.warn(
+                f"{path} holds the error feedback of one rank only. {_ADVICE}", stacklevel=3
+            )
         return optimizer
     warnings.warn(
         f"The optimizer starts afresh: its state in {path} is that of Keras 2, one rank's shard, "

@@ -12,10 +12,10 @@ from typing import Any
 import horovod.tensorflow as hvd
 import keras
 
-from tf_fusedopt._distribution import held
-from tf_fusedopt._distribution.optimizers import Optimizer, parts_of, sharding_of
-from tf_fusedopt._fit.replicated import SAVED_ARGUMENTS
-from tf_fusedopt._optimizer.base import FusedOptimizer
+from tf_fusedopt._core.any_optimizer import Optimizer, parts_of, sharding_of
+from tf_fusedopt._core.optimizer import FusedOptimizer
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.replicated import SAVED_ARGUMENTS
 from tf_fusedopt.horovod import _legacy_file
 from tf_fusedopt.horovod._optimizer import DistributedOptimizer
 
@@ -48,20 +48,22 @@ def load_model(
     is_legacy = str(filepath).endswith((".h5", ".hdf5"))
     if is_legacy and getattr(model, "optimizer", None) is not None:
         _compile_with(model, _legacy_file.optimizer_in(filepath, model, known), known)
-    places, has_shards = list(held.places_in(model)), False
+    attributes, has_shards = list(model_optimizers.attributes_in(model)), False
     saved = {} if is_legacy else _saved_arguments(Path(filepath))
-    for name, optimizer in held.optimizers_of(model).items():
+    for name, optimizer in model_optimizers.optimizers_of(model).items():
         own = saved.get(name, {}) | options
         for part in parts_of(optimizer):
-            _take_back_window(part, own.get("backward_passes_per_step"))
+            _take_back_accumulation(part, own.get("backward_passes_per_step"))
         distributed = DistributedOptimizer(optimizer, compression=compression, **own)
         has_shards |= any(map(sharding_of, parts_of(distributed)))
-        for place in places:
-            if place.optimizer is optimizer and distributed is not optimizer:
-                if place.name == held.COMPILED and held.trains_alone(model):
+        for attribute in attributes:
+            if attribute.optimizer is optimizer and distributed is not optimizer:
+                if attribute.name == model_optimizers.COMPILED and model_optimizers.trains_alone(
+                    model
+                ):
                     _compile_with(model, distributed, known)
                 else:
-                    place.replace(distributed)
+                    attribute.replace(distributed)
     if has_shards and not is_legacy:
         model.load_weights(filepath)
     return model
@@ -82,13 +84,13 @@ def _compile_with(model: keras.Model, optimizer: Optimizer, known: dict[str, Any
     model.compile(**{**config, "optimizer": optimizer})
 
 
-def _take_back_window(loaded: Optimizer, passes: int | None) -> None:
-    window = loaded.gradient_accumulation_steps
-    if window and passes == window:
-        loaded.gradient_accumulation_steps = None  # The saved window is that argument's.
-    elif window and passes is None and not isinstance(loaded, FusedOptimizer):
+def _take_back_accumulation(loaded: Optimizer, passes: int | None) -> None:
+    steps = loaded.gradient_accumulation_steps
+    if steps and passes == steps:
+        loaded.gradient_accumulation_steps = None  # The saved accumulation is that argument's.
+    elif steps and passes is None and not isinstance(loaded, FusedOptimizer):
         warnings.warn(
-            f"The loaded optimizer averages {window} micro-steps. If it was made with "
+            f"The loaded optimizer averages {steps} micro-steps. If it was made with "
             "`backward_passes_per_step`, pass that to `load_model` too.",
             stacklevel=3,
         )

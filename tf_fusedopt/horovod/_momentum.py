@@ -6,18 +6,20 @@ import functools
 
 import tensorflow as tf
 
-from tf_fusedopt import _compat
-from tf_fusedopt._distribution.optimizers import Optimizer, slots_that_hold_the_rate
-from tf_fusedopt._ops import formats
-from tf_fusedopt._ops.interface import Buffers
-from tf_fusedopt._ops.narrow import NarrowSlot
-from tf_fusedopt._ops.views import View
+from tf_fusedopt._backends import formats
+from tf_fusedopt._backends.interface import Parameter
+from tf_fusedopt._backends.low_precision import LowPrecisionSlot
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._core.any_optimizer import Optimizer, slots_that_hold_the_learning_rate
 
 
 class MomentumScaler:
     """Scales the slots. Horovod changes `momentum` for one step, which a traced step would miss.
 
-    Narrow slots are rounded at random, as a ratio near 1 would otherwise leave them as they are.
+    Low-precision slots are rounded at random, as a ratio near 1 would otherwise leave them as they are.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -26,24 +28,26 @@ class MomentumScaler:
 
     @functools.cached_property
     def _slots(self) -> list[tf.Variable]:
-        return slots_that_hold_the_rate(self._optimizer)
+        return slots_that_hold_the_learning_rate(self._optimizer)
 
     def scale(self, ratio: float) -> None:
         """The optimizer must be built."""
         # A trace would fix the format of a slot that the first lazy step has yet to choose.
-        if any(isinstance(each, NarrowSlot) and each.is_open for each in self._slots):
+        if any(isinstance(each, LowPrecisionSlot) and each.is_open for each in self._slots):
             self._scale(tf.constant(ratio, tf.float64))
         elif self._slots:
             self._traced(tf.constant(ratio, tf.float64))
 
     def _scale(self, ratio: tf.Tensor) -> None:
         # Alike on all ranks and in a run that resumes, and far from the numbers of the updates.
-        step = tf.cast(_compat.micro_step_of(self._optimizer), tf.int64)
+        step = tf.cast(keras_internals.micro_step_of(self._optimizer), tf.int64)
         number = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
         for key, slot in enumerate(self._slots):
-            is_half = slot.dtype.size == 2  # A stock optimizer's, for a 16-bit variable.
+            is_half = slot.dtype.size == 2  # A built-in optimizer's, for a 16-bit variable.
             view = View(
-                Buffers(slot.name, slot.device, slot, None, {"": slot}, rounds_weight=is_half)
+                Parameter(
+                    slot.name, slot, key, slot.device, slots={"": slot}, rounds_weight=is_half
+                )
             )
             seed = functools.partial(formats.seed_of, number, key)
             with tf.device(slot.device):

@@ -10,12 +10,15 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from tf_fusedopt import _compat, _keras_2
-from tf_fusedopt._distribution import local_variables
-from tf_fusedopt._distribution.optimizers import communicator_of, innermost, is_fused
-from tf_fusedopt._optimizer import arguments
-from tf_fusedopt._optimizer.loss_scale import LossScaleOptimizer
-from tf_fusedopt.horovod._communicator import checked_options
+from tf_fusedopt import _arguments
+from tf_fusedopt._compat import (
+    keras_2,
+    keras_internals,
+)
+from tf_fusedopt._core import local_variables
+from tf_fusedopt._core.any_optimizer import innermost, is_fused
+from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
+from tf_fusedopt.horovod._communicator import checked_options, ranks_of
 from tf_fusedopt.horovod._distributor import Distributor, refuse_local_variables, register
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -81,14 +84,14 @@ def DistributedOptimizer(
         ),
         scale_local_gradients,
     )
-    passes = arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
-    sums = not arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
-    is_automatic = arguments.flag("auto_scale_loss", auto_scale_loss)
+    passes = _arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
+    sums = not _arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
+    is_automatic = _arguments.flag("auto_scale_loss", auto_scale_loss)
     if name is not None and not isinstance(name, str):
         raise ValueError(f"`name` must be a string. Received: {name=}")
     distributor = Distributor(options, passes, sums)
     distributor.check(optimizer)
-    if inner.built and not _compat.trained_variables(inner):
+    if inner.built and not keras_internals.trained_variables(inner):
         warnings.warn(
             f"Optimizer '{inner.name}' was built for no variables, and so cannot train. Keras "
             "builds that of a legacy `.h5` model so. Load such a model with `hvd.load_model`.",
@@ -138,13 +141,20 @@ def PartialDistributedOptimizer(
         refuse_local_variables(_inner_of(optimizer))
     distributed = DistributedOptimizer(
         optimizer,
-        *(name, device_dense, device_sparse, compression, sparse_as_dense),
-        *(gradient_predivide_factor, op),
+        name=name,
+        device_dense=device_dense,
+        device_sparse=device_sparse,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        gradient_predivide_factor=gradient_predivide_factor,
+        op=op,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
         **options,
     )
-    communicator_of(distributed).local.add_layers(layers)
+    communicator = ranks_of(distributed)
+    assert communicator
+    communicator.local.add_layers(layers)
     return distributed
 
 
@@ -159,7 +169,7 @@ def _checked_device(name: str, device: Any) -> str:
 
 
 def _inner_of(optimizer: Any) -> Optimizer:
-    _keras_2.refuse(optimizer)
+    keras_2.refuse(optimizer)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"`optimizer` must be a Keras optimizer, not {optimizer!r}.")
     return innermost(optimizer)

@@ -10,11 +10,12 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
-from tf_fusedopt._distribution import agreement, local_variables
-from tf_fusedopt._distribution.exchange.reduction import Sender
-from tf_fusedopt._distribution.lockstep import Grace
-from tf_fusedopt._distribution.stock import reduced_tensors
-from tf_fusedopt._ops.interface import Buffers
+from tf_fusedopt._backends.interface import Parameter
+from tf_fusedopt._core import local_variables
+from tf_fusedopt._core.builtin_optimizers import reduced_tensors
+from tf_fusedopt._distributed import first_step
+from tf_fusedopt._distributed.consistency import Grace
+from tf_fusedopt._distributed.exchanges.reduction import Sender
 from tf_fusedopt._state.variables import backing, is_overwritten, path_of
 from tf_fusedopt._step.gradients import checked_gradient, densified
 from tf_fusedopt.horovod import _collectives, _operations, _reduced
@@ -80,7 +81,12 @@ def PartialDistributedGradientTape(
     layers = local_variables.checked_layers(local_layers)
     tape = DistributedGradientTape(
         gradtape,
-        *(device_dense, device_sparse, compression, sparse_as_dense, op, gradient_predivide_factor),
+        device_dense=device_dense,
+        device_sparse=device_sparse,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        gradient_predivide_factor=gradient_predivide_factor,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
     )
@@ -183,23 +189,26 @@ def _reduce_in_buckets(
     communicator = _communicator_for(options, forms, has_local)
     communicator.require_context()
     communicator.begin_step((), ())
-    if agreement.is_first_step(communicator):
+    if first_step.is_first_step(communicator):
         facts = {f"source {position}": form for position, form in enumerate(forms)}
-        facts |= agreement.kinds_of_gradients(communicator, grads, variables)
-        agreement.agree(communicator, facts, ())
+        facts |= first_step.kinds_of_gradients(communicator, grads, variables)
+        first_step.agree(communicator, facts, ())
         # Through a global clip or a skip, local gradients can make the shared weights drift apart.
-        communicator.lockstep.samples_weights = has_local  # type: ignore[union-attr]
-    buffers = [Buffers(path_of(v), w.device, w) for v, w in zip(variables, weights, strict=True)]
+        communicator.consistency.samples_weights = has_local  # type: ignore[union-attr]
+    parameters = [
+        Parameter(path_of(variables[index]), weight, index, weight.device)
+        for index, weight in enumerate(weights)
+    ]
     checks: list[tf.Tensor] = []
     given = [
-        checked_gradient(position, gradient, buffers[position], checks)
+        checked_gradient(gradient, parameters[position], checks)
         for position, gradient in enumerate(grads)
         if gradient is not None
     ]
     if options.sparse_as_dense:
-        given = [densified(each, buffers[each.index], checks) for each in given]
+        given = [densified(each, parameters[each.index], checks) for each in given]
     overwritten = {position for position, each in enumerate(variables) if is_overwritten(each)}
-    sender = Sender(weights[0].device, buffers, given, {}, {}, is_compared=True)
+    sender = Sender(weights[0].device, parameters, given, {}, {}, is_compared=True)
     with tf.control_dependencies(checks):
         results = iter(reduced_tensors(communicator, sender, overwritten))
     return [None if gradient is None else next(results) for gradient in grads]

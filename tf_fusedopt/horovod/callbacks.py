@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tf_fusedopt._fit.backup import Checkpoint
+from tf_fusedopt._keras.backup import Checkpoint
 from tf_fusedopt.horovod._best_model import BestModelCheckpoint
 from tf_fusedopt.horovod._callbacks import BroadcastGlobalVariablesCallback, MetricAverageCallback
-from tf_fusedopt.horovod._rate_callbacks import (
+from tf_fusedopt.horovod._learning_rate_callbacks import (
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,
 )

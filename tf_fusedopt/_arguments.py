@@ -1,0 +1,115 @@
+"""Checks of arguments. Each returns the value as a plain Python type."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+Check = Callable[[str, Any], Any]
+Checks = Mapping[str, Check]
+
+
+def refusal(name: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
+
+
+@dataclass(frozen=True)
+class Real:
+    """The check of a real number. An optimizer also takes a variable or a schedule there."""
+
+    wanted: str
+    holds: Callable[[float], bool]
+    may_be_none: bool = False
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if value is None and self.may_be_none:
+            return None
+        is_array = isinstance(value, np.ndarray | tf.Tensor) and not tf.is_symbolic_tensor(value)
+        number = np.asarray(value).item() if is_array and value.shape == () else value
+        if isinstance(number, bool) or not isinstance(number, numbers.Real):
+            raise refusal(name, self.wanted, value)
+        if not self.holds(float(number)):
+            raise refusal(name, self.wanted, value)
+        return float(number)
+
+
+finite = Real("a finite number", math.isfinite)
+at_least_zero = Real("a finite number that is not negative", lambda x: 0 <= x < math.inf)
+at_most_zero = Real("a finite number that is not above 0", lambda x: -math.inf < x <= 0)
+positive = Real("a finite number above 0", lambda x: 0 < x < math.inf)
+fraction = Real("a number in [0, 1]", lambda x: 0 <= x <= 1)
+below_one = Real("a number in [0, 1)", lambda x: 0 <= x < 1)
+# Infinity is a common way to get the norm without clipping.
+limit = Real("a number that is not negative", lambda x: x >= 0)
+
+
+def fractions(name: str, value: Any) -> tuple[float, ...]:
+    values = list(value) if isinstance(value, Sequence) or np.ndim(value) else [value]
+    if not values:
+        raise refusal(name, "one or more numbers in [0, 1)", value)
+    return tuple(below_one(name, number) for number in values)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise refusal(name, f"an integer of at least {least}", value)
+    return int(value)
+
+
+def at_least(least: int) -> Check:
+    return functools.partial(whole_number, least=least)
+
+
+def fixed(check: Real) -> Check:
+    """For a number that a traced step holds as a constant."""
+    return check.__call__
+
+
+def optional(check: Check) -> Check:
+    if isinstance(check, Real):
+        return replace(check, may_be_none=True)
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def unless_zero(check: Check) -> Check:
+    return lambda name, value: check(name, value) if value else value
+
+
+def power_of_two(name: str, value: Any) -> int:
+    if whole_number(name, value, 1).bit_count() != 1:
+        raise refusal(name, "a power of two", value)
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise refusal(name, "True or False", value)
+    return bool(value)
+
+
+def like(default: Any) -> Check:
+    """For an argument of which only the default is known."""
+    return flag if isinstance(default, bool) else finite
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    # Not the value itself: a dtype equals its name, but a config cannot hold it.
+    named = value.__name__ if isinstance(value, type) else getattr(value, "name", value)
+    if not isinstance(named, str) or named not in choices:
+        raise refusal(name, f"one of {', '.join(map(repr, choices))}", value)
+    return str(named)
+
+
+def among(choices: Sequence[str]) -> Check:
+    return functools.partial(one_of, choices=choices)
+
+
+def learning_rate(value: Any) -> Any:
+    return value if callable(value) else at_least_zero("learning_rate", value)

@@ -1,0 +1,74 @@
+"""The portable path under XLA, for a rule without a kernel, in a step that XLA does not compile.
+
+Sparse rows stay outside, as XLA would compile again for each number of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import portable, portable_shards
+from tf_fusedopt._backends.interface import Parameter, Source, Step
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._compat import (
+    compiled_functions,
+    tf_internals,
+)
+
+Stage = Callable[..., tf.Tensor]
+
+
+def _fused(stage: Stage) -> Stage:
+    def fused(*arguments: Any) -> tf.Tensor:
+        if tf.executing_eagerly() or tf_internals.is_traced_for_xla(
+            tf.compat.v1.get_default_graph()
+        ):
+            return stage(*arguments)
+        return compiled_functions.call_compiled(lambda: stage(*arguments))
+
+    return fused
+
+
+def _in_parts(
+    stage: Stage, step: Step, parameters: Sequence[Parameter], *rest: Any
+) -> list[tf.Tensor]:
+    rows, whole = [], []
+    for each in parameters:
+        if each.gradient.source != Source.SPARSE:
+            whole.append(each)
+        elif each.treatment.lazy or stage is portable.accumulate:
+            rows.append(each)
+        else:
+            values = View(each).read_gradient(each)
+            dense = replace(each.gradient, source=Source.DENSE, values=values, rows=None)
+            whole.append(each.replace(gradient=dense))
+    return [run(step, own, *rest) for run, own in ((_fused(stage), whole), (stage, rows)) if own]
+
+
+def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return tf.add_n(_in_parts(portable.accumulate, step, parameters))
+
+
+def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return tf.add_n(_in_parts(portable.measure, step, parameters))
+
+
+def update(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
+) -> tf.Tensor:
+    if (
+        square_sum is None
+        and step.settings.measures
+        and any(each.treatment.lazy for each in parameters)
+    ):
+        square_sum = measure(step, parameters)
+    return _in_parts(portable.update, step, parameters, square_sum)[0]
+
+
+measure_shards = _fused(portable_shards.measure_shards)
+probe_shards = _fused(portable_shards.probe_shards)
+apply_shards = _fused(portable_shards.apply_shards)

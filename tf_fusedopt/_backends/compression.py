@@ -1,0 +1,147 @@
+"""Top-k sparsification and quantization, with error feedback, of many tensors at once.
+
+These ops know no optimizer. What they send is a vector of words, whose sizes wire_format.py gives.
+They read a step only for its factors, and for whether a variable takes part in it. Where it does
+not, or where `square_sum` is not finite, they send zeros and write nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import native, portable_top_k, wire_format
+from tf_fusedopt._backends.interface import (
+    MAX_PARAMETERS_IN_A_CALL,
+    Compressor,
+    Gradient,
+    Parameter,
+    Source,
+    Step,
+)
+
+_MAX_ELEMENTS = 2**32 - 1  # The kernels count the selected values in 32 bits.
+
+
+def top_k_count(parameter: Parameter, sparsity: float) -> int:
+    if (size := wire_format.size_of(parameter)) > _MAX_ELEMENTS:
+        raise ValueError(
+            f"Variable '{parameter.name}' has 2**32 elements or more, so it cannot be compressed."
+        )
+    return max(1, round(size * (1 - sparsity)))
+
+
+def select_top_k(
+    step: Step, errors: Sequence[Parameter], counts: Sequence[int], square_sum: tf.Tensor
+) -> tf.Tensor:
+    """Takes the largest values out of each weight, which is an error feedback buffer.
+
+    A parameter's slot `momentum`, if it has one, is zeroed at the same indices.
+    """
+    words = []
+    for compressor, part in _calls(errors):
+        with tf.device(errors[part][0].device):
+            parameters = _without_gradients(errors[part])
+            words.append(compressor.select(step, parameters, counts[part], square_sum))
+    return _joined(words)
+
+
+def subtract_top_k(
+    step: Step,
+    parameters: Sequence[Parameter],
+    counts: Sequence[int],
+    square_sum: tf.Tensor,
+    gathered: tf.Tensor,
+    senders: int,
+) -> list[tf.Tensor]:
+    """Takes all senders' values off the weights, times the learning rate over the divisor."""
+    lengths = list(map(wire_format.words_of_top_k, parameters, counts))
+    left, done = tf.reshape(gathered, [senders, sum(lengths)]), []
+    for compressor, part in _calls(parameters):
+        length = sum(lengths[part])
+        words, left = left[:, :length], left[:, length:]
+        with tf.device(parameters[part][0].device):
+            targets = _without_gradients(parameters[part])
+            done.append(compressor.scatter(step, targets, counts[part], square_sum, words))
+    return done
+
+
+def add_top_k(
+    step: Step,
+    totals: Sequence[Parameter],
+    counts: Sequence[int],
+    gathered: tf.Tensor,
+    senders: int,
+) -> None:
+    """Adds all senders' values to the weights, each times the first of its `scales`."""
+    one = tf.constant(1, tf.float64)
+    adding = replace(step, learning_rate=tf.constant(-1, tf.float64), divisor=one)
+    subtract_top_k(adding, totals, counts, tf.constant(0, tf.float64), gathered, senders)
+
+
+def quantize(
+    step: Step, errors: Sequence[Parameter], bits: int, square_sum: tf.Tensor
+) -> tf.Tensor:
+    """Each weight is an error feedback buffer, and its `shard_range` counts tiles.
+
+    Those tiles gain the gradient, times the first of its `scales` over the divisor. They then lose
+    their rounded value, which is returned.
+    """
+    words = []
+    for compressor, part in _calls(errors):
+        with tf.device(errors[part][0].device):
+            words.append(compressor.quantize(step, errors[part], bits, square_sum))
+    return _joined(words)
+
+
+def dequantize(
+    step: Step, errors: Sequence[Parameter], bits: int, gathered: tf.Tensor, senders: int
+) -> list[tf.Tensor]:
+    """The senders' sums, at the scale of the gradients, with zeros outside each `shard_range`."""
+    lengths = [wire_format.words_of_codes(parameter, bits) for parameter in errors]
+    left = tf.reshape(gathered, [senders, sum(lengths)])
+    sums: list[tf.Tensor] = []
+    for compressor, part in _calls(errors):
+        length = sum(lengths[part])
+        with tf.device(errors[part][0].device):
+            words, left = left[:, :length], left[:, length:]
+            values = compressor.dequantize(step, _without_gradients(errors[part]), bits, words)
+            padded = tf.split(values, list(map(wire_format.padded_size, errors[part])))
+            sums += map(_in_shape_of, errors[part], padded)
+    return sums
+
+
+def runs_of(parameters: Sequence[Parameter]) -> Iterator[slice]:
+    """Neighbours that one call can take. Words are in the variables' order on every device."""
+    start = 0
+    for _, run in itertools.groupby(parameters, lambda each: (each.device, each.is_native)):
+        end = start + len(list(run))
+        for first in range(start, end, MAX_PARAMETERS_IN_A_CALL):
+            yield slice(first, min(first + MAX_PARAMETERS_IN_A_CALL, end))
+        start = end
+
+
+def _calls(parameters: Sequence[Parameter]) -> Iterator[tuple[Compressor, slice]]:
+    for part in runs_of(parameters):
+        yield native if parameters[part.start].is_native else portable_top_k, part
+
+
+def _without_gradients(parameters: Sequence[Parameter]) -> list[Parameter]:
+    return [
+        parameter.replace(gradient=Gradient(parameter.index, Source.ZERO))
+        for parameter in parameters
+    ]
+
+
+def _joined(words: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.concat(words or [tf.zeros([0])], axis=0)
+
+
+def _in_shape_of(parameter: Parameter, padded: tf.Tensor) -> tf.Tensor:
+    shape = parameter.weight.shape
+    if padded.shape[0] > shape.num_elements():
+        padded = tf.slice(padded, [0], [shape.num_elements()])
+    return tf.reshape(padded, shape)

@@ -1,0 +1,84 @@
+"""Keeps the state of many small variables in one.
+
+Entering a `tf.function` costs several microseconds for each variable that it uses, which is more
+than a small tensor's update. So a step takes one arena in place of hundreds of slots. Everything
+else sees a `Slice`, which reads, writes and saves as the variable that it stands for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends import interface
+from tf_fusedopt._backends.virtual import VirtualVariable
+
+# Reading a slice copies it, where a variable of its own shares its buffer.
+MAX_SLICE_ELEMENTS = 2**20 - 1
+# Slices begin on a row, and so are aligned for every kernel.
+_ROW = 32
+
+
+def allocate(
+    shapes: Sequence[tf.TensorShape], name: str, dtype: tf.DType = tf.float32
+) -> list[Slice]:
+    """Zeros, on the current device."""
+    edges = np.cumsum([0, *(-(-shape.num_elements() // _ROW) for shape in shapes)]).tolist()
+    arena = tf.Variable(lambda: tf.zeros([edges[-1], _ROW], dtype), trainable=False, name=name)
+    return [Slice(arena, edges[i], edges[i + 1], shape) for i, shape in enumerate(shapes)]
+
+
+def read_all(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    """With one gather for each arena, as a slice by itself takes several ops."""
+    values = {id(each): each.read_value() for each in variables if not isinstance(each, Slice)}
+    for slices in _by_arena(variables):
+        with tf.device(slices[0].device):
+            rows = np.concatenate([np.arange(*each.rows) for each in slices])
+            flat = tf.reshape(slices[0].holder.sparse_read(rows), [-1])
+            sizes = [each.shape.num_elements() for each in slices]
+            parts = tf.split(flat, [n for size in sizes for n in (size, -size % _ROW)])[::2]
+            for each, part in zip(slices, parts, strict=True):
+                values[id(each)] = part if each.shape.rank == 1 else tf.reshape(part, each.shape)
+    return [values[id(each)] for each in variables]
+
+
+def _by_arena(variables: Sequence[tf.Variable]) -> list[list[Slice]]:
+    slices: dict[int, list[Slice]] = {}
+    for each in variables:
+        if isinstance(each, Slice):
+            slices.setdefault(id(each.holder), []).append(each)
+    return list(slices.values())
+
+
+class Slice(VirtualVariable):
+    """Whole rows of an arena. TensorFlow's row ops touch nothing else, and copy nothing else."""
+
+    def __init__(self, arena: tf.Variable, first: int, end: int, shape: tf.TensorShape) -> None:
+        super().__init__(arena, shape, arena.dtype)
+        self.rows, self.offset = (first, end), first * _ROW
+
+    def read_value(self) -> tf.Tensor:
+        with tf.device(self.device):
+            rows, size = self.holder.sparse_read(tf.range(*self.rows)), self.shape.num_elements()
+            if size % _ROW:
+                rows = tf.reshape(rows, [-1])[:size]
+            return tf.reshape(rows, self.shape)
+
+    def _write(self, value: tf.Tensor) -> None:
+        with tf.device(self.device):
+            if padding := -self.shape.num_elements() % _ROW:
+                value = tf.concat([tf.reshape(value, [-1]), tf.zeros([padding], self.dtype)], 0)
+            rows = tf.reshape(value, [-1, _ROW])
+            if tf.executing_eagerly() and interface.is_host(self.device):
+                # Loading comes this way, where a scatter takes a tenth of the time.
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=self.holder.handle, indices=tf.range(*self.rows), updates=rows
+                )
+                return
+            # Not a scatter: in deterministic mode, a GPU would send the whole arena to the host.
+            first, end, stride = ([each] for each in (*self.rows, 1))
+            tf.raw_ops.ResourceStridedSliceAssign(
+                ref=self.holder.handle, begin=first, end=end, strides=stride, value=rows
+            )

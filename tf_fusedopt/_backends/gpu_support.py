@@ -1,0 +1,94 @@
+"""Tells why the library cannot serve a GPU, and which command mends that."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.library import REINSTALL
+
+# A CUDA release, such as (13, 0). An architecture is a number, such as 86 for sm_86.
+_Release = tuple[int, int]
+
+_DRIVER_LIBRARY = "libcuda.so.1"
+_OLDEST_ARCHITECTURE = 70
+# From which release on a build needs which driver. Minor releases share a driver, except that the
+# kernels take 32 KB of arguments from 12.1 on.
+_FIRST_DRIVERS = {(12, 0): 525, (12, 1): 530, (13, 0): 580}
+
+
+class Diagnosis(NamedTuple):
+    """Neither text names the device, so that GPUs of one kind share one warning."""
+
+    brief: str
+    message: str
+
+
+def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
+    """Why a library with this `Library.cuda_build` cannot run on a GPU, or None if it should."""
+    architecture = _architecture_of(device)
+    if architecture is not None and architecture < _OLDEST_ARCHITECTURE:
+        return Diagnosis(
+            "GPU too old",
+            f"tf_fusedopt's kernels need sm_{_OLDEST_ARCHITECTURE} or later, but this GPU is "
+            f"sm_{architecture}, so no build can serve it. Pass implementation='portable'.",
+        )
+    if cuda_build is None:
+        return _mendable("built without CUDA", "tf_fusedopt was built without CUDA.")
+    if architecture is None:
+        return None  # Not an NVIDIA GPU of this machine. The self-check decides.
+
+    # Such as "CUDA 13.0 for sm_80 sm_90 compute_75": machine code, and then PTX.
+    major, minor, *built_for, ptx = map(int, re.findall(r"\d+", cuda_build))
+    release, driver = (major, minor), _driver_release()
+    built = f"tf_fusedopt was built with {cuda_build}"
+    present = "this machine's driver supports only CUDA {}.{}".format(*driver)
+    needed = max(first for first in _FIRST_DRIVERS if first <= release)
+    if driver < needed:
+        cause = f"{built}, which needs driver {_FIRST_DRIVERS[needed]} or later, but {present}."
+        return _mendable("driver too old", cause)
+    # Machine code also runs on the later GPUs of its major version.
+    if any(each // 10 == architecture // 10 and each <= architecture for each in built_for):
+        return None
+    if architecture < ptx:
+        cause = f"{built}, so it has neither machine code nor PTX for this sm_{architecture} GPU."
+        return _mendable(f"not built for sm_{architecture}", cause)
+    if driver < release:
+        cause = (
+            f"{built}, so it has only PTX for this sm_{architecture} GPU. "
+            f"That PTX cannot be compiled, as {present}."
+        )
+        return _mendable("driver too old", cause)
+    return None
+
+
+def _mendable(brief: str, cause: str) -> Diagnosis:
+    return Diagnosis(brief, f"{cause} {REINSTALL} That chooses a CUDA for this driver and GPU.")
+
+
+def _architecture_of(device: str) -> int | None:
+    # TensorFlow numbers the logical devices of the visible GPUs in the GPUs' physical order.
+    visible = tf.config.get_visible_devices("GPU")
+    gpus = [
+        gpu
+        for gpu in tf.config.list_physical_devices("GPU")
+        if gpu in visible
+        for _ in tf.config.get_logical_device_configuration(gpu) or [None]
+    ]
+    index = tf.DeviceSpec.from_string(device).device_index or 0
+    return _architecture(gpus[index]) if index < len(gpus) else None
+
+
+def _architecture(gpu: tf.config.PhysicalDevice) -> int | None:
+    capability = tf.config.experimental.get_device_details(gpu).get("compute_capability")
+    return 10 * capability[0] + capability[1] if capability else None
+
+
+def _driver_release() -> _Release:
+    """The latest CUDA that the driver supports. With a GPU in sight, TensorFlow has loaded it."""
+    version = ctypes.c_int()
+    ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10

@@ -1,0 +1,323 @@
+"""What a step asks of an implementation. The enums mirror custom_ops/abi.h."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import formats
+from tf_fusedopt._backends.low_precision import stored_of
+from tf_fusedopt._backends.rule import Rule
+
+
+class Clip(enum.IntEnum):
+    NONE = 0
+    VALUE = 1
+    NORM = 2
+    GLOBAL_NORM = 3
+
+
+class Source(enum.IntEnum):
+    ABSENT = 0  # No update: only the moving average advances.
+    ZERO = 1  # All zero, but for the regularizers.
+    DENSE = 2
+    SPARSE = 3
+    ACCUMULATED = 4
+
+
+class Penalty(NamedTuple):
+    """The scalars of a gradient `l1 * sign(w) + l2 * 2w`. None stands for zero."""
+
+    l1: tf.Tensor | None
+    l2: tf.Tensor | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Gradient:
+    index: int  # Of its variable, among the optimizer's.
+    source: Source
+    values: tf.Tensor | None = None
+    rows: tf.Tensor | None = None  # int64, perhaps with repeats. Those in range ascend.
+    penalty: Penalty | None = None
+
+
+class Choice(NamedTuple):
+    """Which implementation updates a variable."""
+
+    implementation: Implementation
+    description: str
+    is_native: bool = False
+    overwrites: bool = False  # Whether the "gradient" is the variable's next value.
+
+
+class Treatment(NamedTuple):
+    """What the optimizer's arguments, and the variable's own, make a step do to a variable."""
+
+    choice: Choice | None = None
+    exchange_choice: Choice | None = None  # An exchange has kernels also where the rule has none.
+    rule: Rule | None = None  # If it is not the step's.
+    constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
+    decayed: bool = False  # By `weight_decay`, unless excluded.
+    regularized: bool = False  # By the optimizer's `regularizer`, unless excluded.
+    lazy: bool = False  # Whether only the rows that have a gradient are updated.
+
+
+@dataclass(slots=True, eq=False)
+class Parameter:
+    """One variable on one replica: the record that passes through every part of a step.
+
+    The build fills in its variables. A step takes a copy with its treatment, and a call of an
+    implementation one with its gradient too.
+    """
+
+    name: str
+    weight: tf.Variable
+    index: int = 0  # Among the optimizer's variables.
+    device: str = ""
+    # Each of these is None, or empty, where the optimizer has no use for it.
+    master: tf.Variable = None
+    slots: Mapping[str, tf.Variable] = field(default_factory=dict)
+    average: tf.Variable = None
+    accumulator: tf.Variable = None
+    marks: tf.Variable = None  # For `lazy`: the rows that the accumulated gradients have touched.
+    exchange_state: Mapping[str, tf.Variable] = field(default_factory=dict)
+    # For a shard: the part of the flattened weight that the master and the slots hold.
+    shard_range: tuple[int, int] | None = None
+    rounds_weight: bool = False  # Stochastically, for want of a master on any replica.
+    treatment: Treatment = field(default_factory=Treatment)
+    gradient: Gradient = Gradient(-1, Source.ABSENT)
+    averaged: bool = False  # Whether this call advances its moving average.
+
+    def replace(self, **changes: Any) -> Parameter:
+        """As `dataclasses.replace`, which is too slow for each variable of an eager step."""
+        copy = Parameter(*_fields_of(self))
+        for name, value in changes.items():
+            setattr(copy, name, value)
+        return copy
+
+    def for_exchange(self, weight: tf.Variable | None = None, **fields: Any) -> Parameter:
+        """For an exchange's own kernels, which see no decay and no rule of the optimizer's.
+
+        With a `weight`, that takes the place of the variable and of all its state.
+        """
+        choice = self.treatment.exchange_choice
+        fields = {"treatment": Treatment(choice, choice), **fields}
+        if weight is None:
+            return self.replace(**fields)
+        return Parameter(self.name, weight, self.index, self.device, **fields)
+
+    @property
+    def implementation(self) -> Implementation:
+        assert self.treatment.choice is not None
+        return self.treatment.choice.implementation
+
+    @property
+    def is_native(self) -> bool:
+        return self.treatment.choice is not None and self.treatment.choice.is_native
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.treatment.choice is not None and self.treatment.choice.overwrites
+
+    def get(self, role: str) -> tf.Variable:
+        return self.slots[role] if role in self.slots else getattr(self, role)
+
+    def clear_accumulator(self) -> None:
+        for variable in (stored_of(self.accumulator), self.marks):
+            if variable is not None:
+                variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+
+
+_fields_of = operator.attrgetter(*Parameter.__slots__)
+
+
+class Hyperparameters:
+    """A step's real numbers by name, as one float64 vector on the device.
+
+    Every step has `weight_decay`, `clip_limit`, `l1`, `l2` and `ema_momentum`. The rest are the
+    rule's. Flags are in the vector too, but a formula gets them from `flags`.
+    """
+
+    def __init__(self, names: Sequence[str], vector: tf.Tensor, flags: Mapping[str, int]) -> None:
+        self.names, self.vector, self._flags = list(names), vector, flags
+        self._values = dict(zip(names, tf.unstack(vector), strict=True)) | dict(flags)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def in_order(self, names: Iterable[str]) -> tf.Tensor:
+        return tf.gather(self.vector, tf.constant(list(map(self.names.index, names)), tf.int64))
+
+    def replace(self, **values: Any) -> Hyperparameters:
+        merged = self._values | values
+        scalars = [tf.cast(value, tf.float64) for value in merged.values()]
+        return Hyperparameters(list(merged), tf.stack(scalars), self._flags)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is fixed once a step has been traced."""
+
+    rule: Rule
+    clip: Clip = Clip.NONE
+    skip_nonfinite: bool = False
+    accumulation_steps: int = 1
+    ema_overwrite_frequency: int = 0
+    rounded_norm: bool = False  # Whether a trust ratio sees a 16-bit weight, and not its master.
+
+    @property
+    def needs_global_norm(self) -> bool:
+        return self.skip_nonfinite or self.clip == Clip.GLOBAL_NORM
+
+    @property
+    def measures(self) -> bool:
+        return self.needs_global_norm or self.clip == Clip.NORM
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """The settings, and what stays on the device. Tables have a row for each `Gradient.index`."""
+
+    settings: Settings
+    hyperparameters: Hyperparameters
+    micro_step: tf.Tensor
+    learning_rate: tf.Tensor
+    divisor: tf.Tensor  # Of a gradient, such as the loss scale times the window.
+    exclusions: tf.Tensor  # bool [variables, 2]: from decay, from layer adaptation.
+    scales: tf.Tensor  # float64 [variables, 2]: of the rate, of the decay.
+    active: tf.Tensor | None = None  # bool [variables]: had a gradient in this window.
+    waits: Sequence[tf.Tensor] = ()  # A native call runs once these are known.
+    is_last: bool = False  # In a branch that only a window's last micro-step takes.
+
+    def is_last_micro_step(self) -> tf.Tensor | None:
+        """None, here and below, stands for always."""
+        window = self.settings.accumulation_steps
+        if window == 1 or self.is_last:
+            return None
+        return tf.equal(self.micro_step % window, window - 1)
+
+    def update_number(self) -> tf.Tensor:
+        return self.micro_step // self.settings.accumulation_steps + 1
+
+    def seed_of(self, parameter: Parameter) -> Callable[[], tf.Tensor]:
+        return self.seed_for(parameter.index)
+
+    def seed_for(self, index: int) -> Callable[[], tf.Tensor]:
+        """Of the random bits for rounding, which most steps never ask for."""
+        return lambda: formats.seed_of(self.update_number(), index)
+
+    def accumulation_seed_of(self, parameter: Parameter) -> Callable[[], tf.Tensor]:
+        """Counted down from the top, so that no update has a micro-step's random bits."""
+        return lambda: formats.seed_of(0xFFFFFFFF - self.micro_step, parameter.index)
+
+    def applies(self, square_sum: tf.Tensor) -> tf.Tensor | None:
+        finite = tf.math.is_finite(square_sum) if self.settings.skip_nonfinite else None
+        return both(self.is_last_micro_step(), finite)
+
+    def is_active(self, index: int) -> tf.Tensor | None:
+        return None if self.active is None else self.active[index]
+
+    def rate_of(self, index: int) -> tf.Tensor:
+        return tf.cast(self.learning_rate, tf.float64) * self.scales[index, 0]
+
+    def takes_part(self, parameter: Parameter, square_sum: tf.Tensor) -> tf.Tensor | None:
+        return both(self.applies(square_sum), self.is_active(parameter.index))
+
+
+class Implementation(Protocol):
+    """Each call takes parameters of one device, no variable twice, and returns a float64 scalar.
+
+    `measure` and `update` do nothing until a window's last micro-step. Then they return the
+    gradients' square sum before clipping, or 0 if `update` has no need of it.
+    """
+
+    def accumulate(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor: ...
+
+    def measure(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor: ...
+
+    def update(
+        self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """`square_sum` is the whole step's, if other calls hold a part of it."""
+
+
+class Compressor(Protocol):
+    """To words of 32 bits and back. compression.py describes each method, and calls it."""
+
+    def select(
+        self,
+        step: Step,
+        parameters: Sequence[Parameter],
+        counts: Sequence[int],
+        square_sum: tf.Tensor,
+    ) -> tf.Tensor: ...
+
+    def scatter(
+        self,
+        step: Step,
+        parameters: Sequence[Parameter],
+        counts: Sequence[int],
+        square_sum: tf.Tensor,
+        words: tf.Tensor,
+    ) -> tf.Tensor: ...
+
+    def quantize(
+        self, step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
+    ) -> tf.Tensor: ...
+
+    def dequantize(
+        self, step: Step, parameters: Sequence[Parameter], bits: int, words: tf.Tensor
+    ) -> tf.Tensor: ...
+
+
+class ShardUpdater(Protocol):
+    """A rule's passes, on parameters with a `span`. Only a trust ratio takes a probe.
+
+    Sums are squared norms, float64 [parameters, 2]. Between the calls, they are added up over the
+    replicas that hold the variables' other pieces.
+    """
+
+    def measure_shards(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+        """Returns the sums (gradient, 0)."""
+
+    def probe_shards(
+        self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
+    ) -> tf.Tensor:
+        """Takes the measured sums, and returns the sums (weight, direction)."""
+
+    def apply_shards(
+        self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
+    ) -> tf.Tensor:
+        """Takes the measured and the probed sums, stacked. Updates, and returns `square_sum`."""
+
+
+def both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def after(square_sum: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """`value`, once a sum that cannot be negative is known. XLA drops control dependencies."""
+    return value + tf.cast(square_sum < 0, value.dtype)
+
+
+# TensorFlow's graph optimizer takes a time that is quadratic in the number of an op's inputs.
+MAX_PARAMETERS_IN_A_CALL = 1024
+
+
+def is_host(device: str) -> bool:
+    """Whether a step may look at a value there. On a GPU the host would have to wait for it."""
+    return "GPU" not in device
+
+
+def host_of(device: str) -> str:
+    """Where to compute a branch's condition. From a GPU, each device would copy it for itself."""
+    if is_host(device):
+        return device
+    return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()

@@ -1,0 +1,197 @@
+"""State that is stored in fewer bits, and stands for a float32 variable.
+
+The kernels take `stored`, and files take it `Packed`. All else reads and writes float32. That is
+exact, as a value that was read is stored again without rounding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import formats
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.virtual import VirtualVariable
+
+
+class Packed(NamedTuple):
+    """A value in the format in which it is stored."""
+
+    format: Format
+    stored: Any
+
+
+class LowPrecision(VirtualVariable):
+    def __init__(self, stored: tf.Variable, format: Format, shape: Sequence[int]) -> None:
+        super().__init__(stored, shape, tf.float32)
+        self.format = format
+
+    @property
+    def stored(self) -> tf.Variable:
+        return self.holder
+
+    def as_stored(self) -> Packed:
+        return Packed(self.format, self.stored)
+
+    def assign_stored(self, stored: Any) -> None:
+        self.stored.assign(stored, read_value=False)
+
+    def _converting(self) -> Any:
+        """Eagerly that is on the host, where there is room for the float32 values."""
+        return tf.device("CPU:0" if tf.executing_eagerly() else self.device)
+
+
+class LowPrecisionSlot(LowPrecision):
+    """With `is_open`, the first step decides between blocks of 8 bits and bfloat16."""
+
+    def __init__(
+        self, stored: tf.Variable, format: Format, shape: Sequence[int], is_open: bool = False
+    ) -> None:
+        super().__init__(stored, format, shape)
+        self.is_open = is_open
+        # What was loaded before that step, if blocks would round it. It lies on the host.
+        self._unrounded: tf.Tensor | None = None
+
+    @property
+    def holds_bfloat16(self) -> bool:
+        return self._unrounded is not None or not self.format.has_blocks
+
+    def as_stored(self) -> Packed:
+        is_aside = self._unrounded is not None
+        return Packed(Format.BFLOAT16, self._unrounded) if is_aside else super().as_stored()
+
+    def assign_stored(self, stored: Any) -> None:
+        self._unrounded = None
+        super().assign_stored(stored)
+
+    def settle(self) -> None:
+        self.is_open, self._unrounded = False, None
+
+    def move_to(self, stored: tf.Variable, format: Format) -> None:
+        value = self.read_value()
+        self.settle()
+        self.holder, self.format = stored, format
+        self.assign(value, read_value=False)
+
+    def rounded(self, values: tf.Tensor, random: tf.Tensor) -> tf.Tensor:
+        """Values that it stores exactly. With blocks they must be those of the whole slot."""
+        if not self.format.has_blocks:
+            return formats.rounded_at_random(values, tf.bfloat16, random)
+        return self._decoded(self._encoded(values, random))
+
+    def read_value(self) -> tf.Tensor:
+        self._settle_in_a_trace()
+        with self._converting():
+            if self._unrounded is not None:
+                return tf.cast(self._unrounded, tf.float32)
+            return self._decoded(self.stored.read_value())
+
+    def _write(self, value: tf.Tensor) -> None:
+        self._settle_in_a_trace()
+        with self._converting():
+            encoded = self._encoded(value)
+            self.stored.assign(encoded, read_value=False)
+            if self.is_open and self.format.has_blocks:
+                halves = tf.cast(value, tf.bfloat16)
+                fits = (tf.cast(halves, tf.float32), self._decoded(encoded))
+                in_halves, in_bytes = (tf.reduce_all(each == value) for each in fits)
+                self._unrounded = halves if in_halves and not in_bytes else None
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self.format.has_blocks:
+            return super().sparse_read(indices, name)
+        return self._decoded(self.stored.sparse_read(indices))
+
+    def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
+        if self.format.has_blocks:
+            super()._write_rows(rows, values)
+        else:
+            self.stored.scatter_update(tf.IndexedSlices(self._encoded(values), rows))
+
+    def _settle_in_a_trace(self) -> None:
+        """The graph would go on using the variable that holds it now."""
+        if not tf.executing_eagerly():
+            self.settle()
+
+    def _encoded(self, values: tf.Tensor, random: tf.Tensor | None = None) -> tf.Tensor:
+        if not self.format.has_blocks:
+            return tf.cast(values, tf.bfloat16)
+        return formats.to_bytes(values, self.format is Format.SIGNED_BYTES, random)
+
+    def _decoded(self, stored: tf.Tensor) -> tf.Tensor:
+        if not self.format.has_blocks:
+            return tf.cast(stored, tf.float32)
+        return formats.from_bytes(stored, self.format is Format.SIGNED_BYTES, self.shape)
+
+
+class Remainder(LowPrecision):
+    """A master whose upper half is the weight itself. Writing it leaves the weight alone."""
+
+    def __init__(
+        self, stored: tf.Variable, weight: tf.Variable, span: tuple[int, int] | None
+    ) -> None:
+        super().__init__(stored, Format.REMAINDER, stored.shape)
+        self._weight, self._span = weight, span
+
+    def read_value(self) -> tf.Tensor:
+        with self._converting():
+            weight = self._weight.read_value()
+            if self._span is not None:
+                weight = tf.reshape(weight, [-1])[slice(*self._span)]
+            return formats.with_remainder(weight, self.stored.read_value())
+
+    def _write(self, value: tf.Tensor) -> None:
+        with self._converting():
+            self.stored.assign(formats.remainder_of(value), read_value=False)
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._span is not None:
+            return super().sparse_read(indices, name)
+        halves = (each.sparse_read(indices) for each in (self._weight, self.stored))
+        return formats.with_remainder(*halves)
+
+    def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
+        self.stored.scatter_update(tf.IndexedSlices(formats.remainder_of(values), rows))
+
+
+class MirroredLowPrecision(VirtualVariable):
+    """One for each of a strategy's local replicas, which hold the same values."""
+
+    def __init__(self, copies: Sequence[LowPrecision]) -> None:
+        super().__init__(copies[0], copies[0].shape, tf.float32)
+        self.copies = tuple(copies)
+
+    def read_value(self) -> tf.Tensor:
+        return self.copies[0].read_value()
+
+    def _write(self, value: tf.Tensor) -> None:
+        for copy in self.copies:
+            copy.assign(value, read_value=False)
+
+
+def stored_of(variable: tf.Variable) -> tf.Variable:
+    return variable.stored if isinstance(variable, LowPrecision) else variable
+
+
+def format_of(variable: tf.Variable | None) -> Format:
+    return variable.format if isinstance(variable, LowPrecision) else Format.FLOAT32
+
+
+def as_stored(variable: tf.Variable) -> Packed:
+    """Nothing is read yet."""
+    first = variable.copies[0] if isinstance(variable, MirroredLowPrecision) else variable
+    return first.as_stored() if isinstance(first, LowPrecision) else Packed(Format.FLOAT32, first)
+
+
+def unpacked(value: Packed, shape: Sequence[int], weight: Any = None) -> tf.Tensor:
+    """A remainder needs its `weight`. `Format.FLOAT32` stands for any plain dtype, which stays."""
+    with tf.device("CPU:0"):
+        stored = tf.convert_to_tensor(value.stored)
+        if value.format is Format.REMAINDER:
+            return formats.with_remainder(weight, stored)
+        if value.format.has_blocks:
+            is_signed = value.format is Format.SIGNED_BYTES
+            return formats.from_bytes(stored, is_signed, tf.TensorShape(shape))
+        return tf.cast(stored, tf.float32) if value.format is Format.BFLOAT16 else stored

@@ -1,0 +1,210 @@
+"""The custom ops. custom_ops/binding/call.h describes their parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import library, wire_format
+from tf_fusedopt._backends.flat_buffer import Slice
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.interface import Parameter, Source, Step
+from tf_fusedopt._backends.low_precision import format_of, stored_of
+
+_PENALIZED, _DECAYED, _REGULARIZED, _LAZY, _HAS_MASTER, _HAS_AVERAGE, _HAS_MARKS, _ROUNDED_NORM = (
+    1 << bit for bit in range(3, 11)
+)
+_REMAINDER, _NO_MASTER, _HAS_MOMENTUM = 1 << 17, 2 << 17, 1 << 19
+_SLOT_FORMAT_SHIFT, _KEY_SHIFT = 11, 32
+_STAGES = (
+    *("accumulate", "measure", "update", "select", "scatter"),
+    *("measure_pieces", "probe_pieces", "apply_pieces", "quantize", "dequantize"),
+)
+_STAGES_WITH_A_RULE = ("update", "probe_pieces", "apply_pieces")
+
+
+def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return _call("accumulate", step, parameters)
+
+
+def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return _call("measure", step, parameters)
+
+
+def update(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
+) -> tf.Tensor:
+    if (own := step.settings.rule.native_update) is not None:
+        return own(step, parameters, square_sum)
+    return _call("update", step, parameters, square_sum)
+
+
+def select(
+    step: Step, parameters: Sequence[Parameter], counts: Sequence[int], square_sum: tf.Tensor
+) -> tf.Tensor:
+    words = sum(wire_format.words_of_top_k(o, k) for o, k in zip(parameters, counts, strict=True))
+    return _sized(_call("select", step, parameters, square_sum, counts), words)
+
+
+def scatter(
+    step: Step,
+    parameters: Sequence[Parameter],
+    counts: Sequence[int],
+    square_sum: tf.Tensor,
+    words: tf.Tensor,
+) -> tf.Tensor:
+    return _call("scatter", step, parameters, square_sum, counts, [words])
+
+
+def quantize(
+    step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
+) -> tf.Tensor:
+    words = _call("quantize", step, parameters, square_sum, _cuts_of(parameters, bits))
+    return _sized(words, sum(wire_format.words_of_codes(each, bits) for each in parameters))
+
+
+def dequantize(
+    step: Step, parameters: Sequence[Parameter], bits: int, words: tf.Tensor
+) -> tf.Tensor:
+    values = _call("dequantize", step, parameters, None, _cuts_of(parameters, bits), [words])
+    return _sized(values, sum(wire_format.padded_size(each) for each in parameters))
+
+
+def _cuts_of(parameters: Sequence[Parameter], bits: int) -> list[int]:
+    all_tiles = (wire_format.tiles_of(each, bits) for each in parameters)
+    return [number for tiles in all_tiles for number in (bits, tiles.rows, tiles.columns)]
+
+
+def _sized(vector: tf.Tensor, size: int) -> tf.Tensor:
+    vector.set_shape([size])
+    return vector
+
+
+def measure_shards(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    sums = _call("measure_pieces", step, parameters)
+    sums.set_shape([len(parameters), 2])
+    return sums
+
+
+def probe_shards(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
+) -> tf.Tensor:
+    return _call("probe_pieces", step, parameters, square_sum, last_inputs=[sums])
+
+
+def apply_shards(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
+) -> tf.Tensor:
+    return _call("apply_pieces", step, parameters, square_sum, last_inputs=[sums])
+
+
+def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One float32 vector. Shapes are static."""
+    vector = library.load().ops.fused_opt_join(tf.constant(1.0), parts)
+    return _sized(vector, sum(each.shape.num_elements() for each in parts))
+
+
+def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequence[int]) -> None:
+    handles = [variable.handle for variable in variables]
+    library.load().ops.fused_opt_assign(vector, handles, offsets=offsets)
+
+
+def sort_rows(rows: tf.Tensor, row_count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The int64 rows of a table in order, and where each was. The sort is stable."""
+    return library.load().ops.fused_opt_sort_rows(rows, row_count=row_count)
+
+
+def _call(
+    stage: str,
+    step: Step,
+    parameters: Sequence[Parameter],
+    square_sum: tf.Tensor | None = None,
+    counts: Sequence[int] = (),
+    last_inputs: Sequence[tf.Tensor] = (),
+) -> tf.Tensor:
+    settings = step.settings
+    kernel = settings.rule.kernel if stage in _STAGES_WITH_A_RULE else ""
+    inputs = [*_fixed_inputs(step, kernel, parameters, square_sum), *step.waits]
+    layout: list[int] = []
+    variables: list[tf.Variable] = []
+    for parameter in parameters:
+        gradient = parameter.gradient
+        word = _layout_of(stage, step, parameter)
+        roles = library.variables_of(_STAGES.index(stage), kernel, word)
+        for position, slot in enumerate(role for role in roles if role in parameter.slots):
+            word |= format_of(parameter.slots[slot]) << _SLOT_FORMAT_SHIFT + 2 * position
+        layout.append(word | parameter.index << _KEY_SHIFT)
+        variables += [stored_of(parameter.get(role)) for role in roles]
+        inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
+    spans = (wire_format.span_of(each) if counts else each.shard_range for each in parameters)
+    holders = (each.holder if isinstance(each, Slice) else each for each in variables)
+    return getattr(library.load().ops, f"fused_opt_{stage}")(
+        [*inputs, *last_inputs],
+        list({id(holder): holder.handle for holder in holders}.values()),
+        rule=kernel,
+        layout=layout,
+        keep=counts,
+        spans=[edge for span in spans for edge in span or ()],
+        offsets=[each.offset if isinstance(each, Slice) else -1 for each in variables],
+        waits=len(step.waits),
+        names=[parameter.name for parameter in parameters],
+        clip=int(settings.clip),
+        skip_nonfinite=settings.skip_nonfinite,
+        window=settings.accumulation_steps,
+        ema_overwrite_frequency=settings.ema_overwrite_frequency,
+    )
+
+
+def _layout_of(stage: str, step: Step, parameter: Parameter) -> int:
+    gradient = parameter.gradient
+    uses_window = stage == "accumulate" or gradient.source == Source.ACCUMULATED
+    return (
+        gradient.source
+        | _PENALIZED * (gradient.penalty is not None)
+        | _DECAYED * parameter.treatment.decayed
+        | _REGULARIZED * parameter.treatment.regularized
+        | _LAZY * parameter.treatment.lazy
+        | _HAS_MASTER * (parameter.master is not None)
+        | _REMAINDER * (format_of(parameter.master) is Format.REMAINDER)
+        | _NO_MASTER * parameter.rounds_weight
+        | _HAS_AVERAGE * (stage == "update" and parameter.averaged)
+        | _HAS_MARKS * (uses_window and parameter.marks is not None)
+        | _HAS_MOMENTUM * (stage == "select" and bool(parameter.slots))
+        | _ROUNDED_NORM * step.settings.rounded_norm
+    )
+
+
+def _fixed_inputs(
+    step: Step, kernel: str | None, parameters: Sequence[Parameter], square_sum: tf.Tensor | None
+) -> list[tf.Tensor]:
+    rule = step.settings.rule
+    names = library.settings_of(kernel)
+    nothing = tf.constant([], tf.float32)
+    indices = [parameter.index for parameter in parameters]
+    is_whole = indices == list(range(step.exclusions.shape[0]))
+
+    def own_rows(table: tf.Tensor) -> tf.Tensor:
+        return table if is_whole else tf.gather(table, tf.constant(indices, tf.int64))
+
+    return [
+        step.micro_step,
+        tf.cast(step.learning_rate, tf.float32),
+        tf.cast(step.divisor, tf.float32),
+        step.hyperparameters.in_order(rule.decay if n == "weight_decay" else n for n in names),
+        _penalties(parameters) if any(each.gradient.penalty for each in parameters) else nothing,
+        own_rows(step.exclusions),
+        nothing if step.active is None else own_rows(step.active),
+        nothing if square_sum is None else square_sum,
+        own_rows(step.scales),
+    ]
+
+
+def _penalties(parameters: Sequence[Parameter]) -> tf.Tensor:
+    zero = tf.constant(0, tf.float32)
+    scalars = [
+        zero if scalar is None else tf.cast(scalar, tf.float32)
+        for parameter in parameters
+        for scalar in parameter.gradient.penalty or (None, None)
+    ]
+    return tf.reshape(tf.stack(scalars), [-1, 2])

@@ -1,0 +1,51 @@
+"""The step of variables with `overwrite_with_gradient`: float8 training's scales and maxima.
+
+Their "gradient" is their next value. It is not scaled or clipped, and a window keeps its maximum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Parameter, Step, both
+from tf_fusedopt._backends.portable import clear_accumulated
+from tf_fusedopt._backends.views import View
+
+
+def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    for parameter in parameters:
+        accumulator, value = parameter.accumulator, _next_value(parameter)
+        # A micro-step that counts for nothing may bring the NaN of a mean over nothing.
+        is_left_out = tf.math.is_inf(step.divisor) & ~tf.math.is_finite(value)
+        largest = tf.where(is_left_out, accumulator, tf.maximum(accumulator, value))
+        accumulator.assign(largest, read_value=False)
+    return tf.constant(0, tf.float64)
+
+
+def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    """Adds nothing to the norm, but takes part in the check for inf and NaN."""
+    if not step.settings.skip_nonfinite:
+        return tf.constant(0, tf.float64)
+    fine = tf.reduce_all(
+        [tf.reduce_all(tf.math.is_finite(_next_value(each))) for each in parameters]
+    )
+    return tf.where(both(~fine, step.is_last_micro_step()), tf.constant(math.nan, tf.float64), 0)
+
+
+def update(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
+) -> tf.Tensor:
+    if square_sum is None:
+        square_sum = measure(step, parameters)
+    for parameter in parameters:
+        view = View(parameter, step.takes_part(parameter, square_sum))
+        view.write_weight(_next_value(parameter))
+    clear_accumulated(step, parameters)
+    return square_sum
+
+
+def _next_value(parameter: Parameter) -> tf.Tensor:
+    return View(parameter).read_gradient(parameter)

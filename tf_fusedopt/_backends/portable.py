@@ -1,0 +1,208 @@
+"""A step in plain TensorFlow ops, variable by variable. It runs on any device, in any dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import interface, nonfinite
+from tf_fusedopt._backends.interface import Clip, Gradient, Parameter, Source, Step
+from tf_fusedopt._backends.low_precision import stored_of
+from tf_fusedopt._backends.rule import Update, square_sum_of
+from tf_fusedopt._backends.scalar import Scalar
+from tf_fusedopt._backends.views import GivenRows, View, view_of
+
+
+def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    for parameter in parameters:
+        gradient = parameter.gradient
+        only_rows = gradient.source == Source.SPARSE and gradient.penalty is None
+        view = GivenRows(parameter, gradient.rows) if only_rows else View(parameter)
+        # A factor of 0 removes also the NaN of a mean over nothing.
+        factor = tf.cast(1 / step.divisor, view.dtype)
+        weighted = tf.math.multiply_no_nan(_penalized(parameter, view), factor)
+        total = view.read_accumulator() + weighted
+        view.write_accumulator(total, step.accumulation_seed_of(parameter))
+        if parameter.marks is not None:
+            marks = tf.ones(parameter.marks.shape, tf.bool)
+            if only_rows:  # A GPU cannot scatter bool.
+                ones = tf.ones_like(gradient.rows, tf.float32)
+                counts = tf.math.unsorted_segment_sum(ones, gradient.rows, marks.shape[0])
+                marks = (counts > 0) | parameter.marks
+            parameter.marks.assign(marks, read_value=False)
+    return _zero()
+
+
+def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    def total() -> tf.Tensor:
+        sums, indices = [], []
+        for parameter in parameters:
+            if parameter.gradient.source != Source.ABSENT:
+                view = view_of(parameter)
+                own = square_sum_of(view.counted_once(unclipped_gradient(step, parameter, view)))
+                active = step.is_active(parameter.index)
+                sums.append(own if active is None else tf.where(active, own, 0))
+                indices.append(parameter.index)
+        return tf.reduce_sum(nonfinite.marked(sums, indices)) if sums else _zero()
+
+    return _at_window_end(step, parameters, total)
+
+
+def update(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
+) -> tf.Tensor:
+    if square_sum is None:
+        square_sum = measure(step, parameters) if step.settings.measures else _zero()
+
+    def update_all() -> tf.Tensor:
+        applies = step.applies(square_sum)
+        for parameter in parameters:
+            if parameter.gradient.source != Source.ABSENT:
+                takes_part = interface.both(applies, step.is_active(parameter.index))
+                view = view_of(parameter, takes_part)
+                write_update(step, parameter, view, read_update(step, parameter, view, square_sum))
+            if parameter.averaged:
+                _average(step, parameter, View(parameter, applies))
+        clear_accumulated(step, parameters)
+        return square_sum
+
+    return _at_window_end(step, parameters, update_all)
+
+
+def _at_window_end(
+    step: Step, parameters: Sequence[Parameter], action: Callable[[], tf.Tensor]
+) -> tf.Tensor:
+    """Inside a window it gives 0. `action` must gate its writes, as a GPU runs it there too."""
+    closes = step.is_last_micro_step()
+    if closes is None:
+        return action()
+    if interface.is_host(parameters[0].device):
+        return tf.cond(closes, action, _zero)
+    return tf.where(closes, action(), 0)
+
+
+def clipped_gradient(step: Step, parameter: Parameter, square_sum: tf.Tensor) -> Gradient:
+    """The gradient that `update` would hand to the rule. It stays sparse where it can."""
+    given = parameter.gradient
+    sparse = (
+        given.source == Source.SPARSE
+        and given.penalty is None
+        and not parameter.treatment.regularized
+    )
+    view = GivenRows(parameter, given.rows) if sparse else View(parameter)
+    values = view.counted_once(
+        clipped(step, view, unclipped_gradient(step, parameter, view), square_sum)
+    )
+    if sparse:
+        return Gradient(given.index, Source.SPARSE, values, given.rows)
+    return Gradient(given.index, Source.DENSE, values)
+
+
+def clear_accumulated(step: Step, parameters: Sequence[Parameter]) -> None:
+    for parameter in (each for each in parameters if each.gradient.source == Source.ACCUMULATED):
+        own = parameter
+        is_due = interface.both(step.is_last_micro_step(), step.is_active(parameter.index))
+        for variable in (stored_of(own.accumulator), own.marks):
+            if variable is not None:
+                zeros = tf.zeros(variable.shape, variable.dtype)
+                View(own).write(variable, zeros, is_due)
+
+
+def _zero() -> tf.Tensor:
+    return tf.constant(0, tf.float64)
+
+
+def _penalized(parameter: Parameter, view: View) -> tf.Tensor:
+    g = view.read_gradient(parameter)
+    l1, l2 = parameter.gradient.penalty or (None, None)
+    if l2 is not None:
+        g += view.read_weight() * (2 * tf.cast(l2, view.dtype))
+    if l1 is not None:
+        g += tf.sign(view.read_weight()) * tf.cast(l1, view.dtype)
+    return g
+
+
+def _decay_of(step: Step, parameter: Parameter, name: str, dtype: tf.DType) -> tf.Tensor:
+    index = parameter.index
+    scaled = step.hyperparameters[name] * step.scales[index, 1]
+    return tf.cast(tf.where(~step.exclusions[index, 0], scaled, 0), dtype)
+
+
+def unclipped_gradient(step: Step, parameter: Parameter, view: View) -> tf.Tensor:
+    """Unscaled and regularized."""
+    g = _penalized(parameter, view) / tf.cast(step.divisor, view.dtype)
+    if parameter.treatment.regularized:
+        w = view.read_weight()
+        g += w * (2 * _decay_of(step, parameter, "l2", view.dtype))
+        g += tf.sign(w) * _decay_of(step, parameter, "l1", view.dtype)
+    return g
+
+
+def clip_factor(square_sum: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
+    """As in Keras, an infinite norm gives NaN and not a quiet step of zero. 0 is no limit."""
+    norm = tf.sqrt(square_sum)
+    is_within = (norm <= limit) | tf.equal(limit, 0)
+    return tf.where(is_within, tf.ones([], norm.dtype), limit / norm + (norm - norm))
+
+
+def clipped(
+    step: Step, view: View, g: tf.Tensor, square_sum: tf.Tensor, own_sum: tf.Tensor | None = None
+) -> tf.Tensor:
+    clip, limit = step.settings.clip, step.hyperparameters["clip_limit"]
+    if clip == Clip.NONE:
+        return g
+    if clip == Clip.VALUE:
+        limit = tf.cast(limit, g.dtype.real_dtype)
+        return tf.where((tf.abs(g) > limit) & (limit > 0), tf.sign(g) * tf.cast(limit, g.dtype), g)
+    if clip == Clip.NORM:
+        square_sum = square_sum_of(view.counted_once(g)) if own_sum is None else own_sum
+    wide = tf.complex128 if g.dtype.is_complex else tf.float64
+    return tf.cast(tf.cast(g, wide) * tf.cast(clip_factor(square_sum, limit), wide), g.dtype)
+
+
+def read_update(
+    step: Step,
+    parameter: Parameter,
+    view: View,
+    square_sum: tf.Tensor,
+    own_sum: tf.Tensor | None = None,
+) -> Update:
+    """`own_sum` is the square sum of the variable's gradient, if the view has only a piece."""
+    g, index = unclipped_gradient(step, parameter, view), parameter.index
+    rule, weight = step.settings.rule, view.read_weight()
+    slots = {name: view.read(parameter.slots[name]) for name in rule.slots}
+    # The weight may have got its value after the build. Our own formulas see to that themselves.
+    for name in () if rule.kernel else rule.weight_slots:
+        slots[name] = tf.where(tf.equal(step.update_number(), 1), weight, slots[name])
+    return Update(
+        undecayed=weight,
+        gradient=clipped(step, view, g, square_sum, own_sum),
+        slots=slots,
+        rate=tf.cast(step.rate_of(index), view.dtype),
+        decay=_decay_of(step, parameter, rule.decay, view.dtype)
+        if parameter.treatment.decayed
+        else None,
+        adapts=~step.exclusions[index, 1],
+        number=Scalar(tf.cast(step.update_number(), tf.float64), view.dtype),
+    )
+
+
+def write_update(step: Step, parameter: Parameter, view: View, update: Update) -> None:
+    """Runs the rule, and stores what it gives."""
+    rule = step.settings.rule
+    weight = rule.run(update, step.hyperparameters)
+    seed = step.seed_of(parameter)
+    view.write_weight(weight, tf.not_equal(step.scales[parameter.index, 0], 0), seed)
+    view.write_slots({name: update.slots[name] for name in rule.slots}, seed)
+
+
+def _average(step: Step, parameter: Parameter, view: View) -> None:
+    weight, t = view.read_weight(), step.update_number()
+    momentum = step.hyperparameters["ema_momentum"]
+    kept, gained = (tf.cast(share, view.dtype) for share in (momentum, 1 - momentum))
+    blended = view.read(view.parameter.average) * kept + weight * gained
+    average = tf.where(tf.equal(t, 1), weight, blended)
+    view.write(view.parameter.average, average)
+    if frequency := step.settings.ema_overwrite_frequency:
+        view.write_weight(average, tf.equal(t % frequency, 0), step.seed_of(parameter))

@@ -1,0 +1,77 @@
+"""Top-k sparsification in plain TensorFlow ops. With the quantization, it is a `Compressor`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import wire_format
+from tf_fusedopt._backends.interface import Parameter, Step
+from tf_fusedopt._backends.portable_quantization import dequantize, quantize
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._backends.wire_format import SEGMENT
+
+__all__ = ["dequantize", "quantize", "scatter", "select"]
+
+
+def select(
+    step: Step, parameters: Sequence[Parameter], counts: Sequence[int], square_sum: tf.Tensor
+) -> tf.Tensor:
+    pairs = zip(parameters, counts, strict=True)
+    return tf.concat(
+        [_take_largest(step, parameter, k, square_sum) for parameter, k in pairs], axis=0
+    )
+
+
+def scatter(
+    step: Step,
+    parameters: Sequence[Parameter],
+    counts: Sequence[int],
+    square_sum: tf.Tensor,
+    words: tf.Tensor,
+) -> tf.Tensor:
+    sizes = [wire_format.words_of_top_k(o, k) for o, k in zip(parameters, counts, strict=True)]
+    for parameter, k, own in zip(parameters, counts, tf.split(words, sizes, axis=1), strict=True):
+        view = View(parameter, step.takes_part(parameter, square_sum))
+        rate = tf.cast(step.rate_of(parameter.index), view.dtype)
+        rate /= tf.cast(step.divisor, view.dtype)
+        weight = _subtracted(view, wire_format.as_numbers(own), k, rate)
+        view.write_weight(weight, seed=step.seed_of(parameter))
+    return square_sum
+
+
+def _take_largest(step: Step, parameter: Parameter, k: int, square_sum: tf.Tensor) -> tf.Tensor:
+    takes = step.takes_part(parameter, square_sum)
+    flat = tf.reshape(parameter.weight, [-1])
+    # On a tie, top_k takes the lower index.
+    indices = -tf.math.top_k(-tf.cast(tf.math.top_k(tf.abs(flat), k).indices, tf.int64), k).values
+    values = tf.gather(flat, indices)
+    bits = wire_format.bfloat16_bits(values)
+    errors = values - tf.cast(wire_format.bfloat16_values(bits), values.dtype)
+    masked = [(slot, tf.zeros_like(values)) for slot in parameter.slots.values()]
+    for variable, left in [(parameter.weight, errors), *masked]:
+        whole = tf.tensor_scatter_nd_update(tf.reshape(variable, [-1]), indices[:, None], left)
+        View(parameter).write(variable, tf.reshape(whole, variable.shape), takes)
+
+    numbers = indices % SEGMENT * SEGMENT + bits
+    if starts := list(range(SEGMENT, flat.shape[0], SEGMENT)):
+        counts = tf.searchsorted(indices, tf.constant(starts, tf.int64), out_type=tf.int64)
+        numbers = tf.concat([numbers, counts], axis=0)
+    return wire_format.as_words(numbers if takes is None else numbers * tf.cast(takes, tf.int64))
+
+
+def _subtracted(view: View, numbers: tf.Tensor, k: int, rate: tf.Tensor) -> tf.Tensor:
+    entries, counts = numbers[:, :k], numbers[:, k:]
+    indices = entries // SEGMENT
+    if counts.shape[1]:
+        places = tf.broadcast_to(tf.cast(tf.range(k), tf.int64), entries.shape)
+        indices += SEGMENT * tf.searchsorted(counts, places, "right", tf.int64)
+    amounts = tf.cast(wire_format.bfloat16_values(entries), view.dtype) * rate
+    # Replica by replica: a GPU adds the entries of one scatter in no fixed order.
+    _, weight = tf.while_loop(
+        lambda i, _: i < entries.shape[0],
+        lambda i, flat: (i + 1, tf.tensor_scatter_nd_sub(flat, indices[i, :, None], amounts[i])),
+        (0, tf.reshape(view.read_weight(), [-1])),
+    )
+    return tf.reshape(weight, view.parameter.weight.shape)

@@ -1,0 +1,224 @@
+"""An update rule: its slots, its formula, and all that the rest of the package must know of it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.scalar import Scalar
+
+STATE_DTYPES = ("float32", "bfloat16", "int8")
+
+Shape = tuple[int, ...]
+Slots = Mapping[str, tf.Tensor]
+
+
+class Values(Protocol):
+    """A step's hyperparameters."""
+
+    def __getitem__(self, name: str, /) -> Any: ...
+
+
+class SlotForm(NamedTuple):
+    """What a slot is like for one variable."""
+
+    shape: Shape | None = None  # None: the variable's.
+    may_have_low_precision: bool = True
+
+
+@dataclass(frozen=True)
+class Slot:
+    """State that a rule keeps for each element of a variable.
+
+    Example:
+        slots = {"m": fo.Slot(), "v": fo.Slot(signed=False)}
+
+    Args:
+        signed: False promises that it is never negative, which gives 8 bits a wider range.
+        initial: Where it starts: a number, or the name of the hyperparameter that gives it.
+        narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
+        holds_rate: Whether it is a sum of steps with the learning rate in them, which Horovod's
+            `momentum_correction` then scales along with the learning rate.
+        holds_weight: Whether it is a point among the weights, such as a slow copy. It then starts
+            at the weight, starts again when that is replaced, and moves with it in an exchange.
+    """
+
+    __module__ = "tf_fusedopt"
+
+    signed: bool = True
+    initial: float | str = 0.0
+    narrow: bool = True
+    holds_rate: bool = False
+    holds_weight: bool = False
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
+        if not (is_number or isinstance(self.initial, str)):
+            raise ValueError(f"A slot starts at a finite number, and not at {self.initial!r}.")
+        if is_number and not self.signed and float(self.initial) < 0:
+            raise ValueError(f"A slot with `signed=False` cannot start at {self.initial}.")
+
+    def form_for(self, weight_shape: Shape) -> SlotForm:
+        return SlotForm(None, self.narrow)
+
+
+class ScalarState(NamedTuple):
+    """A number that a rule keeps for the whole optimizer. Its formula gets it by name."""
+
+    # Takes the hyperparameters and the update's number, and gives its value after the update.
+    advance: Callable[[Values, tf.Tensor], tf.Tensor]
+    initial: float = 0
+    keras_has_it: bool = False  # Whether Keras's built-in optimizer saves it too.
+    on_new_weight: float | None = None  # Where it starts again when a weight is replaced.
+
+
+# Takes the hyperparameters, the learning rate, the slots, and a weight before and after something
+# else has moved it. Returns the slots that must change for the rule to go on from there.
+FollowWeight = Callable[[Values, tf.Tensor, Slots, tf.Tensor, tf.Tensor], Slots]
+# Takes the hyperparameters, the slots and the variable's constraint. Returns the slots that
+# change, and how far the weight would have moved if the update had given those.
+ConstrainSlots = Callable[
+    [Values, Slots, Callable[[tf.Tensor], tf.Tensor]], tuple[Slots, tf.Tensor]
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """How one variable is updated.
+
+    Attributes:
+        name: Saved state names its rule, so this must not change.
+        formula: `formula(update, *hyperparameters) -> the new weight`, in plain TensorFlow ops. It
+            gets each hyperparameter that it names as a `Scalar`, or as a Python value if that is
+            a flag or an integer.
+        slots: The state of each variable.
+        kernel: The functor in custom_ops/rules/ that computes the formula, if there is one. It has
+            the same names for its slots and hyperparameters.
+        decay: The argument that holds the decoupled weight decay.
+        scalars: The state of the whole optimizer.
+        derived: More hyperparameters, each a function of those before it, the update's number and
+            the learning rate.
+        native_update: Takes the place of the one native call, for a rule with plain ops between
+            two kernels.
+        multiplies_matrices: Then a branch skips the update in steps that only accumulate.
+        has_trust_ratio: Whether the formula calls `Update.trust`.
+        ignores_zero_gradients: Whether a gradient of 0 changes neither the weight nor any state.
+        state_dtypes: The formats with which the rule still does its job.
+        cannot_shard: Why it needs whole variables, if it does.
+        follow_weight: For slots that would pull back a weight that an exchange has moved. By
+            default, those that hold a weight move as far.
+        constrain_slots: For a rule that takes the weight from a slot, which must then obey the
+            weight's constraint.
+        keras_slot_order: The order in which Keras's built-in optimizer creates the slots: in
+            passes over the variables, each of which creates some. The default is one pass.
+        keras_pads_slots: Whether Keras saves an unused scalar for each slot that a variable lacks.
+        keras_names: What Keras calls a slot or a scalar, where that differs.
+        accepts: Whether the rule can take a weight of that shape.
+        sample: For the self-check: the hyperparameters for which a number in (0, 1) will not do.
+    """
+
+    name: str
+    formula: Callable[..., tf.Tensor]
+    slots: Mapping[str, Slot]
+    _: KW_ONLY
+    kernel: str | None
+    decay: str = "weight_decay"
+    scalars: Mapping[str, ScalarState] = field(default_factory=dict)
+    derived: Mapping[str, Callable[..., tf.Tensor]] = field(default_factory=dict)
+    native_update: Callable[..., tf.Tensor] | None = None
+    multiplies_matrices: bool = False
+    has_trust_ratio: bool = False
+    ignores_zero_gradients: bool = False
+    state_dtypes: Sequence[str] = STATE_DTYPES
+    cannot_shard: str | None = None
+    follow_weight: FollowWeight | None = None
+    constrain_slots: ConstrainSlots | None = None
+    keras_slot_order: Sequence[Sequence[str]] | None = None
+    keras_pads_slots: bool = False
+    keras_names: Mapping[str, str] = field(default_factory=dict)
+    accepts: Callable[[Shape], bool] = lambda shape: True
+    sample: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.kernel is not None:
+            RULES_WITH_KERNELS.setdefault(self.name, self)
+
+    @functools.cached_property
+    def hyperparameters(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.formula).parameters)[1:]
+
+    @property
+    def arguments(self) -> list[str]:
+        """Those of the optimizer that it reads."""
+        computed = {*self.scalars, *self.derived}
+        return [*(name for name in self.hyperparameters if name not in computed), self.decay]
+
+    @functools.cached_property
+    def weight_slots(self) -> tuple[str, ...]:
+        return tuple(name for name, slot in self.slots.items() if slot.holds_weight)
+
+    def run(self, update: Update, values: Values) -> tf.Tensor:
+        """Gives the new weight, and replaces items of `update.slots`."""
+        arguments = {name: values[name] for name in self.hyperparameters}
+        for name, value in arguments.items():
+            if tf.is_tensor(value):
+                arguments[name] = Scalar(value, update.rate.dtype)
+        return self.formula(update, **arguments)
+
+    def slot_shapes(self, weight_shape: Iterable[int]) -> dict[str, Shape]:
+        shape = tuple(weight_shape)
+        forms = {name: slot.form_for(shape) for name, slot in self.slots.items()}
+        return {name: shape if form.shape is None else form.shape for name, form in forms.items()}
+
+
+RULES_WITH_KERNELS: dict[str, Rule] = {}  # By name, for the self-check.
+
+
+def square_sum_of(values: tf.Tensor) -> tf.Tensor:
+    real = tf.abs(values) if values.dtype.is_complex else values
+    return tf.reduce_sum(tf.square(tf.cast(real, tf.float64)))
+
+
+def square_sums_of(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
+    return tf.stack([square_sum_of(weight), square_sum_of(direction)])
+
+
+@dataclass(eq=False)
+class Update:
+    """One variable's part in an update, in the dtype of the arithmetic."""
+
+    undecayed: tf.Tensor
+    gradient: tf.Tensor
+    slots: dict[str, tf.Tensor]
+    rate: tf.Tensor
+    decay: tf.Tensor | None
+    adapts: tf.Tensor
+    number: Scalar  # From 1.
+    # For a shard, it gives those of the whole variable.
+    square_sums: Callable[..., tf.Tensor] = square_sums_of
+
+    @functools.cached_property
+    def weight(self) -> tf.Tensor:
+        """After the decoupled decay."""
+        w = self.undecayed
+        return w if self.decay is None else w - w * self.decay * self.rate
+
+    def plus_decay(self, direction: tf.Tensor) -> tf.Tensor:
+        return direction if self.decay is None else direction + self.undecayed * self.decay
+
+    def trust(
+        self,
+        weight: tf.Tensor,
+        direction: tf.Tensor,
+        ratio: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.divide,
+    ) -> tf.Tensor:
+        norms = tf.unstack(tf.sqrt(self.square_sums(weight, direction)))
+        adapted = self.adapts & (norms[0] > 0) & (norms[1] > 0)
+        return tf.cast(tf.where(adapted, ratio(*norms), 1), self.rate.dtype)

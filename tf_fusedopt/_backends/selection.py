@@ -1,0 +1,105 @@
+"""Chooses between the native and the portable path, variable by variable."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import (
+    compiled,
+    gpu_support,
+    library,
+    native,
+    overwrite,
+    portable,
+    self_check,
+)
+from tf_fusedopt._backends.interface import Choice
+
+IMPLEMENTATIONS = ("auto", "native", "portable")
+_NATIVE_DTYPES = (tf.float32, tf.float16, tf.bfloat16)
+
+
+NATIVE = Choice(native, "native", is_native=True)
+COMPILED = Choice(compiled, "XLA (no kernel for this rule)")
+OVERWRITE = Choice(overwrite, "portable (overwritten with its gradient)", overwrites=True)
+
+
+class _Obstacle(NamedTuple):
+    brief: str
+    message: str
+
+
+def choose(
+    requested: str, name: str, dtype: tf.DType, device: str, under_xla: bool = False
+) -> Choice:
+    if requested == "portable":
+        return Choice(portable, "portable (as requested)")
+    if dtype in _NATIVE_DTYPES:
+        obstacle = _obstacle_on(device) or (_obstacle_under_xla(device) if under_xla else None)
+    else:
+        obstacle = _Obstacle(dtype.name, f"There is no kernel for {dtype.name}.")
+    if obstacle is None:
+        return NATIVE
+    if requested == "native":
+        raise RuntimeError(
+            f"implementation='native' cannot update variable '{name}'. {obstacle.message}"
+        )
+    if dtype in _NATIVE_DTYPES:
+        _warn_once(f"{obstacle.message} Taking the slower portable path.")
+    return Choice(portable, f"portable ({obstacle.brief})")
+
+
+def without_shape(requested: str, name: str) -> Choice:
+    if requested == "native":
+        raise RuntimeError(
+            f"implementation='native' cannot update variable '{name}'. It has no fixed shape."
+        )
+    return Choice(portable, "portable (no fixed shape)")
+
+
+def without_kernel(requested: str, rule: str, device: str) -> Choice:
+    if requested == "native":
+        raise RuntimeError(f"implementation='native' cannot run {rule}, which has no kernel.")
+    has_xla = tf.DeviceSpec.from_string(device).device_type in (None, "CPU", "GPU")
+    return COMPILED if requested == "auto" and has_xla else Choice(portable, "portable (no XLA)")
+
+
+@functools.cache
+def _obstacle_on(device: str) -> _Obstacle | None:
+    try:
+        cuda_build = library.load().cuda_build
+    except library.LibraryError as error:
+        return _Obstacle("library not loaded", str(error))
+    kind = tf.DeviceSpec.from_string(device).device_type or "CPU"
+    if kind == "CPU":
+        return None
+    if kind != "GPU":
+        return _Obstacle(f"no {kind} kernel", f"tf_fusedopt has no kernels for a {kind}.")
+    if diagnosis := gpu_support.diagnose(device, cuda_build):
+        return _Obstacle(*diagnosis)
+    return _failed_check(device, jit_compile=False)
+
+
+@functools.cache
+def _obstacle_under_xla(device: str) -> _Obstacle | None:
+    is_gpu = tf.DeviceSpec.from_string(device).device_type == "GPU"
+    return _failed_check(device, jit_compile=True) if is_gpu else None
+
+
+def _failed_check(device: str, jit_compile: bool) -> _Obstacle | None:
+    if failure := self_check.quick_check(device, jit_compile):
+        return _Obstacle(
+            "self-check failed" + " under XLA" * jit_compile,
+            f"tf_fusedopt's kernels failed their self-check on {device}: {failure}. "
+            "`python -m tf_fusedopt check` tells more.",
+        )
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,235 @@
+"""Compares the native kernels on a device with the CPU's, or with the portable path."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends import flat_buffer, native, portable, portable_top_k, wire_format
+from tf_fusedopt._backends.basic_rules import HEAVY_BALL
+from tf_fusedopt._backends.interface import (
+    Clip,
+    Compressor,
+    Gradient,
+    Hyperparameters,
+    Implementation,
+    Parameter,
+    Penalty,
+    Settings,
+    Source,
+    Step,
+    Treatment,
+)
+from tf_fusedopt._backends.rule import RULES_WITH_KERNELS, Rule, Shape
+
+_TOLERANCE = 1e-5
+# Several chunks and tiles with a tail, 16 bits, rows that straddle packs, and a scalar.
+_VARIABLES: tuple[tuple[tuple[int, ...], tf.DType, Source], ...] = (
+    ((131, 535), tf.float32, Source.DENSE),
+    ((33, 5), tf.float16, Source.DENSE),
+    ((50, 7), tf.float32, Source.SPARSE),
+    ((), tf.float32, Source.DENSE),
+)
+
+
+def quick_check(device: str, jit_compile: bool) -> str | None:
+    """What is wrong on a GPU, or None. Two rules take every kind of pass between them.
+
+    The reference is the CPU's kernels, as plain ops would take seconds to load on a GPU.
+    """
+    with_trust_ratio = (rule for rule in RULES_WITH_KERNELS.values() if rule.has_trust_ratio)
+    names = max(with_trust_ratio, key=lambda rule: len(rule.slots)).name, HEAVY_BALL.name
+    failures = (_difference(_on_the_cpu(name), device, name, jit_compile) for name in names)
+    # A new thread is outside the caller's graph, gradient tape and strategy.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(next, filter(None, failures), None).result()
+
+
+def compare(device: str, rule: str, jit_compile: bool, window: int = 1) -> str | None:
+    """How one update differs between the native and the portable path, or None."""
+    try:
+        expected = _updated_state(device, portable, rule, window, jit_compile=False)
+    except tf.errors.OpError as error:
+        return error.message
+    return _difference(expected, device, rule, jit_compile, window)
+
+
+@functools.cache
+def _on_the_cpu(rule: str) -> np.ndarray:
+    return _updated_state("CPU:0", native, rule, 1, jit_compile=False)
+
+
+def _difference(
+    expected: np.ndarray, device: str, rule: str, jit_compile: bool, window: int = 1
+) -> str | None:
+    try:
+        actual = _updated_state(device, native, rule, window, jit_compile=jit_compile)
+    except tf.errors.OpError as error:
+        return error.message
+    difference = np.max(np.abs(actual - expected) / (1 + np.abs(expected)))
+    if difference <= _TOLERANCE:
+        return None
+    return f"{rule} differs by {difference:.2g}{' under XLA' if jit_compile else ''}"
+
+
+def _updated_state(
+    device: str, implementation: Implementation, name: str, window: int, jit_compile: bool
+) -> np.ndarray:
+    with tf.device(device):
+        return _run(implementation, name, window, jit_compile)
+
+
+def _run(implementation: Implementation, name: str, window: int, jit_compile: bool) -> np.ndarray:
+    random = np.random.default_rng(0)
+    rule = RULES_WITH_KERNELS[name]
+    taken = [each for each in _VARIABLES if rule.accepts(each[0])]
+    parameters = [_sample_parameter(i, rule, random, *each) for i, each in enumerate(taken)]
+    if implementation is native:
+        _move_averages_to_a_flat_buffer(parameters[1:])
+    first_step = Step(
+        Settings(rule, Clip.GLOBAL_NORM, True, window),
+        _hyperparameters_for(rule),
+        micro_step=tf.constant(3 * window - 1, tf.int64),
+        learning_rate=tf.constant(0.1),
+        divisor=tf.constant(2.0),
+        exclusions=tf.zeros([len(parameters), 2], tf.bool),
+        scales=tf.constant(random.uniform(0.5, 1, [len(parameters), 2])),
+    )
+
+    def run(learning_rate: tf.Tensor) -> tf.Tensor:
+        step = dataclasses.replace(first_step, learning_rate=learning_rate)
+        if rule is HEAVY_BALL:  # Its momentum also serves the compression's kernels.
+            compressor = native if implementation is native else portable_top_k
+            _exchange_top_k(compressor, step, parameters)
+            _exchange_codes(compressor, step, parameters)
+        in_order = [_with_sorted_rows(implementation, each) for each in parameters]
+        if window == 1:
+            return implementation.update(step, in_order)
+        implementation.accumulate(step, in_order)
+        accumulated = [
+            each.replace(gradient=Gradient(i, Source.ACCUMULATED))
+            for i, each in enumerate(parameters)
+        ]
+        return implementation.update(step, accumulated)
+
+    rate = first_step.learning_rate
+    if not jit_compile:
+        return _state_after(run(rate), parameters)
+    compiled = tf.function(run, jit_compile=True, autograph=False).get_concrete_function(rate)
+    variables = [variable for each in parameters for variable in _variables_of(each)]
+    start = [variable.numpy() for variable in variables]
+    # On a GPU, XLA launches the kernels in the first run, and captures a CUDA graph in the second.
+    # In the third it updates that graph, as the rate has moved. If not, the wrong rate is read.
+    rates, states = (rate, 2 * rate, tf.constant(rate.numpy())), []
+    for each in rates:
+        for variable, value in zip(variables, start, strict=True):
+            variable.assign(value)
+        states.append(_state_after(compiled(each), parameters))
+    return np.stack([states[0], states[2]])
+
+
+def _with_sorted_rows(implementation: Implementation, parameter: Parameter) -> Parameter:
+    gradient = parameter.gradient
+    if gradient.source != Source.SPARSE:
+        return parameter
+    if implementation is native:
+        rows, order = native.sort_rows(gradient.rows, 2**20)  # This bound takes three passes.
+    else:
+        rows, order = tf.sort(gradient.rows), tf.argsort(gradient.rows, stable=True)
+    gradient = dataclasses.replace(gradient, values=tf.gather(gradient.values, order), rows=rows)
+    return parameter.replace(gradient=gradient)
+
+
+def _variables_of(parameter: Parameter) -> list[tf.Variable]:
+    held = parameter.weight, parameter.master, *parameter.slots.values()
+    return [each for each in (*held, parameter.average, parameter.accumulator) if each is not None]
+
+
+def _state_after(square_sum: tf.Tensor, parameters: list[Parameter]) -> np.ndarray:
+    results = [square_sum]
+    for parameter in parameters:
+        values = [each.numpy() for each in _variables_of(parameter)]
+        if parameter.master is not None:
+            # Kept apart: masters that differ in their last bit may round apart in 16.
+            values[0] = values[0] == values[1].astype(values[0].dtype)
+        results += values
+    return np.concatenate([np.ravel(result).astype(np.float64) for result in results])
+
+
+def _hyperparameters_for(rule: Rule) -> Hyperparameters:
+    common = {rule.decay: 0.1, "clip_limit": 50.0, "l1": 0.0, "l2": 0.0, "ema_momentum": 0.5}
+    # No two alike, and each of use as a decay, an epsilon or a flag that is set.
+    count = len(rule.hyperparameters)
+    values = {name: (i + 1) / (count + 1) for i, name in enumerate(rule.hyperparameters)} | common
+    values |= rule.sample
+    flags = {name: value for name, value in rule.sample.items() if isinstance(value, int)}
+    vector = tf.constant([float(value) for value in values.values()], tf.float64)
+    return Hyperparameters(list(values), vector, flags)
+
+
+def _move_averages_to_a_flat_buffer(parameters: list[Parameter]) -> None:
+    slices = flat_buffer.allocate([each.average.shape for each in parameters], "average")
+    for parameter, average in zip(parameters, slices, strict=True):
+        average.assign(parameter.average)
+        parameter.average = average
+
+
+def _exchange_top_k(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
+    """Before the update, while both paths still hold the same bits and must choose alike."""
+    bare = [each.replace(gradient=Gradient(each.index, Source.ZERO)) for each in parameters]
+    # An accumulator stands for the error feedback.
+    errors = [
+        Parameter(each.name, each.accumulator, each.index, slots=each.slots, gradient=each.gradient)
+        for each in bare
+    ]
+    counts = [each.weight.shape.num_elements() // 50 + 1 for each in parameters]
+    square_sum = tf.constant(1, tf.float64)
+    words = compressor.select(step, errors, counts, square_sum)
+    compressor.scatter(step, bare, counts, square_sum, tf.stack([words, words]))
+
+
+def _exchange_codes(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
+    """An average stands for the error feedback, and the accumulator takes the sum."""
+    first = parameters[0]
+    gradient = dataclasses.replace(first.gradient, penalty=None)
+    error = Parameter(first.name, first.average, gradient=gradient)
+    for bits in (2, 4, 8):
+        error.shard_range = 0, wire_format.tiles_of(error, bits).total
+        words = compressor.quantize(step, [error], bits, tf.constant(1, tf.float64))
+        bare = error.replace(gradient=Gradient(0, Source.ZERO))
+        total = compressor.dequantize(step, [bare], bits, tf.stack([words, words]))
+        shape = first.weight.shape
+        first.accumulator.assign_add(tf.reshape(total[: shape.num_elements()], shape) / 8)
+
+
+def _sample_parameter(
+    index: int,
+    rule: Rule,
+    random: np.random.Generator,
+    shape: Shape,
+    dtype: tf.DType,
+    source: Source,
+) -> Parameter:
+    def sample(shape: tuple[int, ...] = shape, dtype: tf.DType = tf.float32) -> tf.Tensor:
+        return tf.constant(random.uniform(0.1, 1, shape), dtype)
+
+    parameter = Parameter(
+        name=f"sample_{index}",
+        index=index,
+        weight=tf.Variable(sample(dtype=dtype)),
+        master=None if dtype == tf.float32 else tf.Variable(sample()),
+        slots={name: tf.Variable(sample(own)) for name, own in rule.slot_shapes(shape).items()},
+        average=tf.Variable(sample()),
+        accumulator=tf.Variable(sample()),
+    )
+    if source == Source.SPARSE:
+        rows = tf.constant([shape[0] - 1, *[3] * 70, 0], tf.int64)  # A GPU sums these in runs.
+        gradient = Gradient(index, source, sample((len(rows), *shape[1:])) / 32, rows)
+    else:
+        penalty = Penalty(tf.constant(0.01), tf.constant(0.02))
+        gradient = Gradient(index, source, sample(dtype=dtype), penalty=penalty)
+    return parameter.replace(treatment=Treatment(decayed=True), gradient=gradient, averaged=True)

@@ -1,0 +1,53 @@
+"""Keeps 16-bit gradients from being widened in memory.
+
+Under mixed precision a tape ends each gradient with a cast to float32. XLA cannot fuse that cast
+into a custom call, and TensorFlow fuses nothing. The kernels widen as they read, which is exact, so
+they take the cast's input, and the cast is pruned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import native
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+
+HALF_TYPES = (tf.float16, tf.bfloat16)
+
+
+def unwidened(values: tf.Tensor) -> tf.Tensor:
+    """The 16-bit tensor of which `values` is only a cast, or else `values`."""
+    if not tf.is_symbolic_tensor(values) or values.dtype != tf.float32:
+        return values
+    operation = values.op
+    if operation.type not in ("Cast", "Reshape") or operation.control_inputs:
+        return values
+    source = unwidened(operation.inputs[0])
+    if source.dtype not in HALF_TYPES:
+        return values
+    if operation.type == "Reshape":
+        source = tf.reshape(source, operation.inputs[1])
+    source.set_shape(values.shape)
+    return source
+
+
+def joined(parts: Sequence[tf.Tensor], natively: bool) -> tf.Tensor:
+    """One vector of `parts`, which have one dtype. `natively` is whether the kernels may run."""
+    narrow = list(map(unwidened, parts))
+    is_widened = any(one is not other for one, other in zip(narrow, parts, strict=True))
+    # XLA fuses a cast into a concatenation by itself.
+    under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    if natively and is_widened and len(parts) > 1 and not under_xla:
+        return native.join(narrow)
+    return tf.concat([tf.reshape(_cast_once(each), [-1]) for each in parts], axis=0)
+
+
+def _cast_once(values: tf.Tensor) -> tf.Tensor:
+    """For a gradient that was widened, and then compressed to 16 bits."""
+    if values.dtype in HALF_TYPES and tf.is_symbolic_tensor(values) and values.op.type == "Cast":
+        return tf.cast(unwidened(values.op.inputs[0]), values.dtype)
+    return values

@@ -1,0 +1,104 @@
+"""The sizes of what is sent compressed. custom_ops/step/ has the formats, in compression.h and
+quantization.h. Their words pass as float32, as a GPU keeps int32 on the host.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Parameter
+
+SEGMENT = 1 << 16  # The elements that an entry's short index can tell apart.
+TILE_ROWS, TILE_COLUMNS = 64, 256  # At most.
+_ALIGNMENT = 16
+
+
+class Tiles(NamedTuple):
+    """How a variable is cut up for its codes. Its columns are its last axis."""
+
+    rows: int
+    columns: int
+    bits: int
+
+    @property
+    def down(self) -> int:
+        return _parts_of(self.rows, TILE_ROWS)
+
+    @property
+    def across(self) -> int:
+        return _parts_of(self.columns, TILE_COLUMNS)
+
+    @property
+    def height(self) -> int:
+        return _parts_of(self.rows, self.down)
+
+    @property
+    def width(self) -> int:
+        return _parts_of(self.columns, self.across)
+
+    @property
+    def total(self) -> int:
+        return self.down * self.across
+
+    @property
+    def header_words(self) -> int:
+        return 1 + _parts_of(self.width + self.height, 4)
+
+    @property
+    def words(self) -> int:
+        """Of each tile."""
+        return self.header_words + _parts_of(self.height * self.width * self.bits, 32)
+
+
+def _parts_of(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def span_of(parameter: Parameter) -> tuple[int, int]:
+    return parameter.shard_range or (0, parameter.weight.shape.num_elements())
+
+
+def size_of(parameter: Parameter) -> int:
+    begin, end = span_of(parameter)
+    return end - begin
+
+
+def words_of_top_k(parameter: Parameter, entries: int) -> int:
+    return entries + (size_of(parameter) - 1) // SEGMENT
+
+
+def tiles_of(parameter: Parameter, bits: int) -> Tiles:
+    *others, columns = parameter.weight.shape.as_list()
+    return Tiles(math.prod(others), columns, bits)
+
+
+def words_of_codes(parameter: Parameter, bits: int) -> int:
+    """Of the tiles in its span."""
+    return size_of(parameter) * tiles_of(parameter, bits).words
+
+
+def padded_size(parameter: Parameter) -> int:
+    """What it takes of the decoded values."""
+    return _parts_of(parameter.weight.shape.num_elements(), _ALIGNMENT) * _ALIGNMENT
+
+
+def as_words(numbers: tf.Tensor) -> tf.Tensor:
+    """From int64 numbers of 32 bits."""
+    return tf.bitcast(tf.cast(numbers, tf.int32), tf.float32)
+
+
+def as_numbers(words: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.bitcast(words, tf.int32), tf.int64) % 2**32
+
+
+def bfloat16_bits(values: tf.Tensor) -> tf.Tensor:
+    halves = tf.cast(tf.cast(values, tf.float32), tf.bfloat16)
+    return tf.cast(tf.bitcast(halves, tf.int16), tf.int64) % 2**16
+
+
+def bfloat16_values(numbers: tf.Tensor) -> tf.Tensor:
+    """Of their lower 16 bits. By way of the bits, XLA cannot leave a rounding out."""
+    return as_words(numbers % 2**16 * 2**16)

@@ -1,0 +1,1 @@
+"""All that relies on private parts of Keras and TensorFlow. tests/test_compat.py tests it."""

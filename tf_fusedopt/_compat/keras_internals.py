@@ -1,0 +1,430 @@
+"""The private names of Keras that we use. Each function checks its own, with `require`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._compat.names import require
+from tf_fusedopt._compat.tf_internals import UnmirroredVariable, as_on_one_device
+from tf_fusedopt._contexts import overridden
+
+Optimizer: TypeAlias = keras.optimizers.Optimizer
+# The first and the last step of one call of `train_function`, and where it takes its batches.
+Execution = tuple[int, int, Iterator[Any]]
+
+
+class KerasBase:
+    """What Keras's base class keeps for one optimizer."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        require("optimizers.base_optimizer", "_learning_rate", "_trainable_variables", "_variables")
+        require("backend.tensorflow.optimizer", "_var_key")
+        self.optimizer = optimizer
+
+    @property
+    def micro_step(self) -> keras.Variable:
+        return self.optimizer._variables[0]
+
+    @property
+    def learning_rate_source(self) -> Any:
+        """A Keras variable, a schedule or a callable."""
+        return self.optimizer._learning_rate
+
+    def key_of(self, variable: Any) -> Hashable:
+        """The same for a Keras variable, its `tf.Variable` and that one's copy on each replica."""
+        if not isinstance(variable, keras.Variable | tf.Variable):
+            raise ValueError(f"Expected a variable, but got {type(variable).__name__}.")
+        return self.optimizer._var_key(variable)
+
+    def finish_build(self, trained: Sequence[Any], state: Sequence[keras.Variable]) -> None:
+        """It may be called again, after an interrupt."""
+        optimizer = self.optimizer
+        known = set(map(id, optimizer._variables))
+        # In one call: TensorFlow compares the whole list with a snapshot at each.
+        optimizer._variables.extend([variable for variable in state if id(variable) not in known])
+        # In place: Keras would take the variables of an assigned list for the optimizer's own.
+        optimizer._trainable_variables.extend(trained[len(optimizer._trainable_variables) :])
+        optimizer.built = True
+
+
+def own_variables(optimizer: Optimizer) -> list[keras.Variable]:
+    """In the order of their creation, and without those of any optimizer that it wraps."""
+    require("optimizers.base_optimizer", "_variables")
+    return list({id(variable): variable for variable in optimizer._variables}.values())
+
+
+def set_averages(optimizer: Optimizer, averages: Sequence[keras.Variable | None]) -> None:
+    """Where Keras's `SwapEMAWeights` looks for them."""
+    require("optimizers.base_optimizer", "_model_variables_moving_average")
+    vars(optimizer)["_model_variables_moving_average"] = list(averages)
+
+
+def averaged_variables(optimizer: Optimizer) -> list[tuple[Any, Any]]:
+    """(variable, average) for a built optimizer with `use_ema`."""
+    require("optimizers.base_optimizer", "_model_variables_moving_average")
+    pairs = zip(
+        trained_variables(optimizer), optimizer._model_variables_moving_average, strict=True
+    )
+    return [(variable, average) for variable, average in pairs if average is not None]
+
+
+def trained_variables(optimizer: Optimizer) -> list[Any]:
+    require("optimizers.base_optimizer", "_trainable_variables")
+    return list(optimizer._trainable_variables)
+
+
+def in_strategy_of(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
+    """The scope in which it was created, unless one is open."""
+    require("backend.tensorflow.optimizer", "_distribution_strategy")
+    is_open = tf.distribute.has_strategy()
+    return contextlib.nullcontext() if is_open else optimizer._distribution_strategy.scope()
+
+
+def micro_step_of(optimizer: Optimizer) -> keras.Variable:
+    """Unlike `iterations`, it also counts the steps that only accumulate."""
+    require("optimizers.base_optimizer", "_variables")
+    return optimizer._variables[0]
+
+
+def accumulators_of(optimizer: Optimizer) -> list[keras.Variable]:
+    """Of one of Keras's built-in optimizers: one for each variable that it trains, or none."""
+    require("optimizers.base_optimizer", "gradient_accumulator")
+    state = own_variables(optimizer)
+    return [variable for variable in state if variable.name.endswith("_gradient_accumulator")]
+
+
+def indices_in(optimizer: Optimizer, variables: Iterable[Any]) -> list[int | None]:
+    """Among the variables that it was built for."""
+    key_of = KerasBase(optimizer).key_of
+    known = {key_of(variable): index for index, variable in enumerate(trained_variables(optimizer))}
+    return [known.get(key_of(variable)) for variable in variables]
+
+
+def copy_exclusions(source: Optimizer, target: Any) -> None:
+    require(
+        "optimizers.base_optimizer",
+        "_exclude_from_weight_decay",
+        "_exclude_from_weight_decay_pattern",
+    )
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(source, name):
+            setattr(target, name, getattr(source, name))
+
+
+def leave_gradients_unreduced(optimizer: Optimizer) -> None:
+    """A stock optimizer would sum them over a strategy's replicas after its clip."""
+    require("backend.tensorflow.optimizer", "_all_reduce_sum_gradients")
+    vars(optimizer)["_all_reduce_sum_gradients"] = list
+
+
+def register_name(cls: type) -> None:
+    """For `keras.optimizers.get`, which knows only this table."""
+    require("optimizers", "ALL_OBJECTS_DICT")
+    vars(sys.modules[keras.optimizers.get.__module__])["ALL_OBJECTS_DICT"].setdefault(
+        cls.__name__, cls
+    )
+
+
+def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and all that it wraps."""
+    return [optimizer, *(one for each in wrapped_by(optimizer) for one in optimizers_in(each))]
+
+
+def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """A loss scale's inner optimizer, or the parts of a `MultiOptimizer`."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return list(getattr(optimizer, "optimizers", ())) if inner is None else [inner]
+
+
+def replace_parts(multi: Optimizer, replacement_of: Callable[[Optimizer], Optimizer]) -> None:
+    """Both those that it has, and those that its map gives it when it is built."""
+    require("optimizers.multi_optimizer", "_inner_optimizers", "_optimizer_map")
+    before = list(multi.optimizers)
+    after = list(map(replacement_of, before))
+    if after != before:
+        vars(multi)["_inner_optimizers"] = after
+        if isinstance(given := multi._optimizer_map, keras.optimizers.OptimizerMap):
+            by_pattern = {pattern: replacement_of(part) for pattern, part in given.items()}
+            default = replacement_of(given.default_optimizer)
+            vars(multi)["_optimizer_map"] = keras.optimizers.OptimizerMap(default, by_pattern)
+
+    def build(var_list: Sequence[Any]) -> None:
+        part_of = multi._optimizer_map
+
+        def replaced_part_of(variable: Any) -> Any:
+            part = part_of(variable)
+            is_valid = isinstance(part, keras.optimizers.Optimizer)  # Otherwise Keras raises.
+            return replacement_of(part) if is_valid else part
+
+        with overridden(multi, _optimizer_map=replaced_part_of):
+            type(multi).build(multi, var_list)
+
+    vars(multi)["build"] = build
+
+
+class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
+    """Keras decides when to swap. Subclasses say how."""
+
+    def __init__(self, swap_on_epoch: bool) -> None:
+        require(
+            "callbacks.swap_ema_weights",
+            "_ema_weights_in_model",
+            "_finalize_ema_values",
+            "_swap_variables",
+        )
+        super().__init__(swap_on_epoch)
+
+    @property
+    def _is_swapped(self) -> bool:
+        return self._ema_weights_in_model
+
+    @_is_swapped.setter
+    def _is_swapped(self, value: bool) -> None:
+        self._ema_weights_in_model = value
+
+    def _swap(self) -> None:
+        raise NotImplementedError
+
+    def _keep_swapped(self) -> None:
+        raise NotImplementedError
+
+    def _swap_variables(self) -> None:
+        self._swap()
+
+    def _finalize_ema_values(self) -> None:
+        self._keep_swapped()
+
+
+@contextlib.contextmanager
+def unswapped(swap: keras.callbacks.SwapEMAWeights, finalizes: bool) -> Iterator[None]:
+    """Takes back its swap for a moment. Then it `finalizes`, as it does after a last epoch."""
+    require("callbacks.swap_ema_weights", "_finalize_ema_values", "_swap_variables")
+    swap._swap_variables()
+    try:
+        yield
+    finally:
+        swap._swap_variables()
+        if finalizes:
+            swap._finalize_ema_values()
+
+
+class Epochs:
+    """What hands one call of `fit` its batches."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    @property
+    def steps(self) -> int | None:
+        return self._iterator.num_batches
+
+    def first_batch(self) -> Any:
+        _, _, batches = next(iter(self._iterator))
+        return next(batches)
+
+    def shuffle_alike(self, seed_of: Callable[[], int]) -> None:
+        """Before Keras 3.16, each process draws its own order for arrays."""
+        require("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter", "_shuffle")
+        require("backend.tensorflow.trainer", "_distribute_strategy", "_get_iterator")
+        from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
+        iterator, adapter = self._iterator, self._iterator.data_adapter
+        is_drawn = isinstance(adapter, ArrayDataAdapter) and not hasattr(adapter, "_tf_shuffle")
+        if not (is_drawn and adapter._shuffle):
+            return
+        with tf.device("CPU:0"):
+            seed = UnmirroredVariable([seed_of(), 0], trainable=False, dtype=tf.int64)
+
+        def shuffle(values: tf.Tensor) -> tf.Tensor:
+            return tf.random.experimental.stateless_shuffle(values, seed)
+
+        with overridden(tf.random, shuffle=shuffle):
+            dataset = adapter.get_tf_dataset()
+        distributed = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
+        iterator._get_iterator = lambda: (seed.assign_add([0, 1]), distributed)[1]
+
+    def filter(self, change: Callable[[Iterator[Execution]], Iterator[Execution]]) -> None:
+        """Passes each epoch through `change`, which runs before any `on_train_batch_begin`."""
+        require("trainers.epoch_iterator", "_enumerate_iterator")
+        original = self._iterator._enumerate_iterator
+        self._iterator._enumerate_iterator = lambda: change(original())
+
+    def end_early(self, unused: Iterable[Any]) -> None:
+        """With `steps_per_epoch` the next epoch goes on with `unused`, or else begins anew."""
+        require("trainers.epoch_iterator", "_current_iterator", "_steps_seen")
+        iterator = self._iterator
+        if iterator.steps_per_epoch:
+            iterator._steps_seen -= iterator.steps_per_execution
+            iterator._current_iterator = _Resumed(unused, iterator._current_iterator)
+            iterator.data_adapter.on_epoch_end()
+            return
+        with iterator.catch_stop_iteration():
+            raise StopIteration
+
+    def after_each(self, action: Callable[[], None]) -> None:
+        """Runs after an epoch's last step, however that came, and before the validation."""
+        original = self._iterator.catch_stop_iteration
+
+        @contextlib.contextmanager
+        def catching() -> Iterator[None]:
+            with original():
+                yield
+            action()
+
+        self._iterator.catch_stop_iteration = catching
+
+
+class _Resumed(Iterator[Any]):
+    """Unlike `itertools.chain`, it does not nest deeper with each epoch."""
+
+    def __init__(self, unused: Iterable[Any], rest: Iterator[Any]) -> None:
+        self.unused: list[Any] = [*unused, *getattr(rest, "unused", ())]
+        self.rest: Iterator[Any] = getattr(rest, "rest", rest)
+
+    def __next__(self) -> Any:
+        return self.unused.pop(0) if self.unused else next(self.rest)
+
+
+def hook_first_batch(
+    model: keras.Model, hook: Callable[[Epochs, Callable[..., None]], None]
+) -> None:
+    """The model's `fit` and `evaluate` call `hook(epochs, build)` once they have batches.
+
+    `build()` is what Keras does at that point: under a strategy, it builds the model on a batch.
+    `build(batch)` does so on the given one.
+    """
+    require("backend.tensorflow.trainer", "_maybe_symbolic_build")
+    keras_build = functools.partial(type(model)._maybe_symbolic_build, model)
+
+    def hooked(iterator: Any = None, data_batch: Any = None) -> None:
+        def build(batch: Any = None) -> None:
+            if batch is None:
+                keras_build(iterator=iterator)
+            else:
+                keras_build(data_batch=batch)
+
+        if iterator is None:
+            keras_build(data_batch=data_batch)
+        else:
+            hook(Epochs(iterator), build)
+
+    vars(model)["_maybe_symbolic_build"] = hooked
+
+
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
+    """Overrides `initial_epoch` of the `fit` that is beginning, as `BackupAndRestore` does."""
+    require("backend.tensorflow.trainer", "_initial_epoch")
+    model._initial_epoch = epoch
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    require("backend.tensorflow.trainer", "_initial_epoch")
+    return model._initial_epoch
+
+
+def set_choice_of_xla(model: keras.Model, choice: Any) -> None:
+    """After `compile`, as if that had been given `jit_compile=choice` outside any strategy."""
+    require("trainers.trainer", "_resolve_auto_jit_compile")
+    require("backend.tensorflow.trainer", "_distribute_strategy")
+    with overridden(model, _distribute_strategy=None), as_on_one_device():
+        model.jit_compile = model._resolve_auto_jit_compile() if choice == "auto" else choice
+
+
+def without_xla(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    require("trainers.trainer", "_jit_compile")
+    return overridden(model, _jit_compile=False)
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    require("layers.layer", "_flatten_layers")
+    return model._flatten_layers()
+
+
+def replace_method(name: str, method: Callable[..., Any]) -> None:
+    """A model's, where it is defined. Keras compiles no loaded model that overrides `compile`."""
+    owner = next(each for each in keras.Model.__mro__ if name in vars(each))
+    setattr(owner, name, method)
+
+
+def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
+    """Calls `hook(position, loss, *arguments)` in place of each loss that `compile` was given."""
+    require("trainers.trainer", "_compile_loss")
+    require("trainers.compile_utils", "_flat_losses")
+    compiled = model._compile_loss
+    if compiled is None or "build" in vars(compiled):
+        return
+
+    def wrap() -> None:
+        for position, each in enumerate(compiled._flat_losses):
+            hooked = functools.partial(hook, position, each.loss)
+            compiled._flat_losses[position] = each._replace(loss=hooked)
+
+    def build(*arguments: Any, **options: Any) -> None:
+        type(compiled).build(compiled, *arguments, **options)
+        wrap()
+
+    compiled.build = build
+    if compiled.built:
+        wrap()
+
+
+def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """For one replica's step. At each collective the others run, and use the same lists."""
+    require("layers.layer", "_losses")
+    context = tf.distribute.get_replica_context()
+    original = context.merge_call
+
+    def merge_call(*arguments: Any, **options: Any) -> Any:
+        own = [(layer._losses, list(layer._losses)) for layer in all_layers(model)]
+        result = original(*arguments, **options)
+        for listed, losses in own:
+            if listed or losses:
+                listed[:] = losses
+        return result
+
+    return overridden(context, merge_call=merge_call)
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    require("backend.common.masking", "_keras_mask")
+    return getattr(tensor, "_keras_mask", None)
+
+
+def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    """Their product, as a loss lines them up. One of the two may be None."""
+    require("losses.loss", "apply_mask")
+    from keras.src.losses.loss import apply_mask
+
+    return tf.cast(apply_mask(sample_weight, mask, "float32", "sum"), tf.float32)
+
+
+def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+    """Changes it, and likewise its mask and its logits, which Keras's losses look for."""
+    require("activations.activations", "_keras_logits")
+    require("backend.common.masking", "_keras_mask")
+    changed = change(tensor)
+    if (mask := mask_of(tensor)) is not None:
+        # No collective takes bool.
+        changed._keras_mask = tf.cast(change(tf.cast(mask, tf.float32)), mask.dtype)
+    if (logits := getattr(tensor, "_keras_logits", None)) is not None:
+        changed._keras_logits = change(logits)
+    return changed
+
+
+def hook_batch_statistics(hook: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
+    """Keras's layer gets its mean and variance from `hook(layer, own way, inputs, mask)`."""
+    require("layers.normalization.batch_normalization", "_moments")
+    original = keras.layers.BatchNormalization._moments
+
+    @functools.wraps(original)
+    def moments(layer: Any, inputs: tf.Tensor, mask: tf.Tensor | None) -> Any:
+        return hook(layer, functools.partial(original, layer), inputs, mask)
+
+    keras.layers.BatchNormalization._moments = moments

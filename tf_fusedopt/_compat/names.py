@@ -1,0 +1,47 @@
+"""Checks a private name of Keras when it is first used.
+
+We override many of them, or read them with a default. Without this check, a renamed one would not
+raise, but would give a wrong update.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator
+from types import CodeType
+
+import keras
+
+TESTED_KERAS = "keras>=3.12,<3.17"
+
+
+@functools.cache
+def require(module: str, *names: str) -> None:
+    """Raises unless the code of that module in `keras.src` mentions all of the names."""
+    path = f"keras.src.{module}"
+    if missing := set(names) - _names_in_module(path):
+        raise RuntimeError(
+            f"tf_fusedopt cannot do this with Keras {keras.__version__}, which has no "
+            f"`{min(missing)}` in {path}. Upgrade tf_fusedopt, or run: pip install '{TESTED_KERAS}'"
+        )
+
+
+@functools.cache
+def _names_in_module(path: str) -> set[object]:
+    """From its bytecode, as `hasattr` on a class cannot see its instances' attributes."""
+    try:
+        module = importlib.import_module(path)
+    except ModuleNotFoundError:
+        return set()
+    return set(_names_in(module.__spec__.loader.get_code(path)))  # type: ignore[union-attr]
+
+
+def _names_in(code: CodeType) -> Iterator[object]:
+    """With its constants, as `getattr` takes a name as a string."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        else:
+            yield constant

@@ -1,0 +1,322 @@
+"""The private names of Keras's files and TensorFlow's checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from posixpath import join
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving import saving_lib
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._compat import keras_internals, tf_internals
+from tf_fusedopt._compat.names import require
+
+POSITIONAL, TRAINED, NAMED = "_variables", "_trainable_variables", "_fused_state"
+# Checkpoints of earlier releases have the averages twice.
+_OURS = {POSITIONAL, TRAINED, NAMED, "_model_variables_moving_average"}
+_WRAPPED, _BESIDE = "inner_optimizer", "fused_state"
+_spare_ids = itertools.count(-1, -1)
+
+
+# Keras's walk over a model and all that it holds, which saves or loads each of them.
+Walk = Callable[[], None]
+# Walks without loading. Takes what to call with the store of each optimizer, and which layers
+# hold any of those.
+DryRun = Callable[[Callable[[Any, Any], None], Callable[[keras.Layer], bool]], None]
+
+_root: ContextVar[Any] = ContextVar("root", default=None)  # Of the walk that is running.
+require("saving.saving_lib", "_load_state", "_save_state")  # Importing the package hooks them.
+_keras_save, _keras_load = saving_lib._save_state, saving_lib._load_state
+
+
+def model_in_file() -> keras.Layer | None:
+    """The one that Keras is saving or loading. It does not tell the optimizers that it holds."""
+    root = _root.get()
+    return root if isinstance(root, keras.Layer) else None
+
+
+def hook_files(
+    on_load: Callable[[Any, Walk, DryRun], None], methods_for: Callable[[Any], Mapping[str, Any]]
+) -> None:
+    """Keras then loads any weights file by `on_load(root, walk, dry_run)`.
+
+    While it saves or loads an object, that has the methods which `methods_for` gives for it.
+    """
+
+    def save(saveable: Any, *args: Any, **kwargs: Any) -> None:
+        with _walking(saveable), _contexts.overridden(saveable, **methods_for(saveable)):
+            _keras_save(saveable, *args, **kwargs)
+
+    def load(saveable: Any, *args: Any, **kwargs: Any) -> None:
+        walk = functools.partial(_keras_load, saveable, *args, **kwargs)
+        with _contexts.overridden(saveable, **methods_for(saveable)):
+            if _root.get() is not None:
+                _visit.get()(saveable, walk)
+                return
+            with _walking(saveable):
+                on_load(saveable, walk, functools.partial(_dry_run, walk))
+
+    saving_lib._save_state, saving_lib._load_state = save, load
+
+
+_visit: ContextVar[Callable[[Any, Walk], None]] = ContextVar(
+    "visit", default=lambda saveable, walk: walk()
+)
+
+
+def _dry_run(
+    walk: functools.partial[None],
+    look: Callable[[Any, Any], None],
+    holds_any: Callable[[keras.Layer], bool],
+) -> None:
+    errors: list[Exception] = []
+
+    def load_own_variables(saveable: Any, store: Any) -> None:
+        try:
+            look(saveable, store)
+        except Exception as error:  # Keras would try it again under another name, and forget.
+            errors.append(error)
+
+    def visit(saveable: Any, walk: Walk) -> None:
+        if not isinstance(saveable, keras.Layer) or holds_any(saveable):
+            own = functools.partial(load_own_variables, saveable)
+            with _contexts.overridden(saveable, load_own_variables=own):
+                walk()
+
+    given = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
+    root, store, skipped = given["saveable"], given["weights_store"], given.get("visited_saveables")
+    bare = functools.partial(
+        _keras_load,
+        root,
+        store,
+        assets_store=None,
+        inner_path="",
+        visited_saveables=set(skipped or ()),
+        failed_saveables=set(),
+        error_msgs={},
+    )
+    with _contexts.setting(_visit, visit):
+        visit(root, bare)
+    if errors:
+        raise errors[0]
+
+
+def _walking(saveable: Any) -> contextlib.AbstractContextManager[None]:
+    return _contexts.setting(_root, saveable if _root.get() is None else _root.get())
+
+
+def entry_to_write(store: Any) -> Any:
+    """Opens a second entry, beside the one that Keras counts the keys of. A dict has only one."""
+    require("saving.saving_lib", "_h5_entry_path")
+    path = getattr(store, "_h5_entry_path", None)
+    return store if path is None else store.make(join(path, _BESIDE))
+
+
+def opened(store: Any, path: str) -> list[str]:
+    """Opens `store` at that entry, and returns its keys."""
+    # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows `get`.
+    store.keys()
+    return list(store.get(path).keys())
+
+
+class Entries:
+    """An optimizer's two entries in a weights file that is open for reading."""
+
+    def __init__(self, store: Any, path: str | None = None) -> None:
+        require("saving.saving_lib", "_h5_entry_path")
+        self._store = store
+        self._path = getattr(store, "_h5_entry_path", None) if path is None else path
+
+    def readers(self, beside: bool) -> dict[str, Callable[[], Any]]:
+        if self._path is None:
+            return {key: functools.partial(self._store.__getitem__, key) for key in self._store}
+        path = join(self._path, _BESIDE) if beside else self._path
+        return {key: functools.partial(self._read, path, key) for key in opened(self._store, path)}
+
+    def is_of_wrapper(self) -> bool:
+        return self._path is None or Entries(self._store, join(self._path, _WRAPPED))._exists()
+
+    def innermost(self) -> Entries:
+        """Those of the optimizer proper, whether or not it was saved inside a wrapper."""
+        if self._path is not None and self.is_of_wrapper():
+            return Entries(self._store, join(self._path, _WRAPPED))
+        if self._path is not None and not self._exists():
+            return Entries(self._store, self._path.removesuffix(_WRAPPED).removesuffix("/"))
+        return self
+
+    def _exists(self) -> bool:
+        return bool(self.readers(beside=True) or self.readers(beside=False))
+
+    def _read(self, path: str, key: str) -> Any:
+        if self._store._h5_entry_path != path:
+            opened(self._store, path)
+        return self._store[key]
+
+
+class Leaf(tf.__internal__.tracking.Trackable):
+    """Stands for a variable in a checkpoint that is being written."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self._read = read
+
+    @tf_internals.unchecked_numerics()
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        value = self._read()
+        with tf.device("CPU:0"):
+            return {tf_internals.VALUE: tf.identity(value)}
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> None:
+        raise NotImplementedError("A `Restoration` reads it.")
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        tf_internals.copy_for_async_checkpoint(self, self._read, object_map)
+
+
+class Restoration:
+    """An optimizer's part of a `tf.train.Checkpoint` that TensorFlow is restoring."""
+
+    def __init__(self, position: Any) -> None:
+        self._checkpoint, self._position = position.checkpoint, position
+        self._reader = tf.train.load_checkpoint(self._checkpoint.save_path_string)
+
+    def readers(self, group: str) -> dict[str, Callable[[], Any]]:
+        nodes = {name: self._node(number) for name, number in self._children(group).items()}
+        return {
+            name: functools.partial(self._reader.get_tensor, node.attributes[0].checkpoint_key)
+            for name, node in nodes.items()
+            if node.attributes
+        }
+
+    def trained(self) -> list[Any]:
+        """The variables that have received the saved ones' values. None where none has."""
+        return list(map(self._checkpoint.object_by_proto_id.get, self._children(TRAINED).values()))
+
+    def restore_trained(self, variables: Mapping[int, Any]) -> None:
+        """For those that only the optimizer leads to. The keys are their saved indices."""
+        for index, number in enumerate(self._children(TRAINED).values()):
+            if index in variables and number not in self._checkpoint.object_by_proto_id:
+                self._position.create_child_position(number).restore(variables[index])
+
+    def count_as_restored(self, objects: Iterable[Any]) -> None:
+        """For `assert_consumed`: all that was saved is used, and these have their values."""
+        checkpoint, optimizer = self._checkpoint, self._position.trackable
+        for number in (*self._children(POSITIONAL).values(), *self._children(NAMED).values()):
+            checkpoint.object_by_proto_id.setdefault(number, optimizer)
+            checkpoint.matched_proto_ids.add(number)
+        checkpoint.matched_proto_ids.update(e.node_id for e in self._position.object_proto.children)
+        checkpoint.object_by_proto_id.update(zip(_spare_ids, objects, strict=False))
+
+    def around_the_rest(self, before: Callable[[], Any], after: Callable[[Any], None]) -> None:
+        """`before` runs when all objects are matched and no variable has changed yet."""
+        original, pending = self._checkpoint.restore_saveables, [True]
+
+        def restore_saveables(*arguments: Any, **options: Any) -> Any:
+            if not pending:
+                return original(*arguments, **options)
+            pending.clear()
+            for name in _OURS - {POSITIONAL}:
+                self._position.trackable._deferred_dependencies.pop(name, None)
+            prepared, operations = before(), original(*arguments, **options)
+            after(prepared)
+            return operations
+
+        self._checkpoint.restore_saveables = restore_saveables
+
+    def _node(self, number: int) -> Any:
+        return self._checkpoint.object_graph_proto.nodes[number]
+
+    def _children(self, group: str) -> dict[str, int]:
+        found = (each for each in self._position.object_proto.children if each.local_name == group)
+        return {c.local_name: c.node_id for e in found for c in self._node(e.node_id).children}
+
+
+class _OnRestore:
+    """Takes the place of the list in which TensorFlow notes a child that it has not found."""
+
+    def __init__(self, optimizer: Any, restore: Callable[[Restoration], None]) -> None:
+        self._optimizer, self._restore = optimizer, restore
+
+    def append(self, child: Any) -> None:
+        nodes = child.checkpoint.object_graph_proto.nodes
+        parent = next(
+            number
+            for number, bound in child.checkpoint.object_by_proto_id.items()
+            if bound is self._optimizer
+            and any(edge.node_id == child.proto_id for edge in nodes[number].children)
+        )
+        self._restore(Restoration(child.create_child_position(parent)))
+
+
+def hook_checkpoints(
+    optimizer: keras.optimizers.Optimizer,
+    children: Callable[[bool], Mapping[str, Any]],
+    restore: Callable[[Restoration], None],
+) -> None:
+    """TensorFlow would match an optimizer's state by position, and only in equal shapes and dtypes.
+
+    Args:
+        optimizer: One that reads its part of a checkpoint itself.
+        children: Gives what is saved of it. It takes whether that is for a SavedModel.
+        restore: Is called when TensorFlow comes to the optimizer.
+    """
+    _replace_children(optimizer, children, hidden=_OURS)
+    optimizer._deferred_dependencies[POSITIONAL] = _OnRestore(optimizer, restore)
+
+
+def hook_checkpoints_of_wrapper(wrapper: keras.optimizers.Optimizer) -> None:
+    """TensorFlow would reach the model's weights through the wrapper too, and there by position.
+
+    It would also miss the optimizers of a `MultiOptimizer`, which lie in a list.
+    """
+
+    def children(is_exported: bool) -> dict[str, Any]:
+        parts = () if hasattr(wrapper, _WRAPPED) else keras_internals.wrapped_by(wrapper)
+        return {f"optimizer_{number}": part for number, part in enumerate(parts)}
+
+    _replace_children(wrapper, children, hidden={TRAINED})
+
+
+def _replace_children(
+    optimizer: keras.optimizers.Optimizer,
+    more_children: Callable[[bool], Mapping[str, Any]],
+    hidden: Collection[str],
+) -> None:
+    """A restore does not find the `hidden` children."""
+    require("optimizers.base_optimizer", "_trainable_variables", "_variables")
+    cls = type(optimizer)
+
+    def lookup(name: str, *cached: Any) -> Any:
+        if cached and name in hidden:  # Only a restore passes a cache.
+            return None
+        return cls._lookup_dependency(optimizer, name, *cached)
+
+    def children(save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        found = cls._trackable_children(optimizer, save_type, **kwargs)
+        return {**found, **more_children(save_type == "savedmodel")}
+
+    vars(optimizer).update(_lookup_dependency=lookup, _trackable_children=children)
+
+
+def attributes_of(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
+    """In the order in which a weights file takes them. Its private list of layers comes last."""
+    require("layers.layer", "_layers")
+    found = {name: each for name, each in vars(layer).items() if not name.startswith("_self_")}
+    if isinstance(layer, keras.Sequential | keras.Function):
+        yield "layers", layer.layers
+    elif isinstance(layer, keras.Model):
+        found["layers"] = layer.layers
+    for name in sorted(found, key=lambda name: (name == "_layers", name[0] == "_", name)):
+        yield name, found[name]
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    require("layers.layer", "_non_trainable_variables", "_trainable_variables")
+    return [*layer._trainable_variables, *layer._non_trainable_variables]

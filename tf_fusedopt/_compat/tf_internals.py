@@ -1,0 +1,279 @@
+"""The private names of TensorFlow that we use: of variables, strategies, functions and graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import distribute_lib, mirrored_run
+from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
+from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
+from tensorflow.python.framework import kernels
+from tensorflow.python.ops import resource_variable_ops
+
+from tf_fusedopt._contexts import overridden
+
+VALUE = "VARIABLE_VALUE"
+# Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
+UnmirroredVariable = resource_variable_ops.ResourceVariable
+Step = Callable[..., Any]
+_FIRST_GROUP_KEY = 1 << 20  # TensorFlow counts its own from 1.
+_group_keys = itertools.count(_FIRST_GROUP_KEY)
+
+
+class VariableWithoutHandle(tf.Variable):
+    """Is saved as a plain variable is, by way of `read_value` and `assign`."""
+
+    # For `tf.is_tensor`. A `keras.Variable` around it would otherwise hold a copy.
+    is_tensor_like = True
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        value = self.read_value()
+        with tf.device("CPU:0"):
+            return {VALUE: tf.identity(value)}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(restored_tensors[VALUE], read_value=False)
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        copy_for_async_checkpoint(self, self.read_value, object_map)
+
+    def _handle_in_steps(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _export_to_saved_model_graph(
+        self, object_map: Any, tensor_map: Any, *_: Any, **__: Any
+    ) -> list[tf.Tensor]:
+        tensor_map[self._handle_in_steps()] = _NotExportable()
+        object_map[self] = tf.Variable(lambda: tf.zeros(self.shape, self.dtype), trainable=False)
+        return []
+
+    def _write_object_proto(self, proto: Any, options: Any) -> None:
+        proto.variable.name = self.name.partition(":")[0]
+        proto.variable.dtype = self.dtype.as_datatype_enum
+        proto.variable.shape.CopyFrom(self.shape.as_proto())
+
+
+class _NotExportable:
+    """Stands for a variable's handle in a SavedModel, and raises if a function uses it."""
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> NoReturn:
+        raise ValueError(
+            "This SavedModel holds a training step whose optimizer state has low precision or lies "
+            "in flat buffers, so a checkpoint of the loaded object would miss its progress. To "
+            'export a training step, use `implementation="portable"` with float32 state.'
+        )
+
+
+def copy_for_async_checkpoint(owner: Any, read: Callable[[], tf.Tensor], object_map: Any) -> None:
+    """Without it, that checkpoint would read the value of a later step."""
+    with tf.device("CPU:0"):
+        if owner not in object_map:
+            with tf.init_scope():
+                object_map[owner] = tf.Variable(read(), trainable=False)
+        object_map[owner].assign(read(), read_value=False)
+
+
+def as_on_one_device() -> contextlib.AbstractContextManager[None]:
+    """Hides the strategy from the calling replica."""
+    return _in_mode(distribute_lib._get_default_replica_mode())
+
+
+def across_replicas(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
+    """The context of a merge call, without waiting for the other replicas."""
+    return _in_mode(distribute_lib._CrossReplicaThreadMode(strategy))
+
+
+@contextlib.contextmanager
+def _in_mode(mode: Any) -> Iterator[None]:
+    distribute_lib._push_per_thread_mode(mode)
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def _is_on_a_replicas_thread() -> bool:
+    return isinstance(tf.distribute.get_replica_context(), mirrored_run._MirroredReplicaContext)
+
+
+@contextlib.contextmanager
+def on_merge_call(action: Callable[[], None]) -> Iterator[None]:
+    """In place of each collective of the calling replica. Under XLA, GPUs would skip the call."""
+    if not _is_on_a_replicas_thread():
+        yield
+        return
+    context = tf.distribute.get_replica_context()
+    with (
+        overridden(context, merge_call=lambda *_, **__: action()),
+        overridden(context.strategy.extended, _use_merge_call=lambda: True),
+    ):
+        yield
+
+
+def hook_strategy_run(hook: Callable[[Step], Step]) -> None:
+    """Any strategy then runs `hook(function)` on its replicas."""
+    original = distribute_lib.StrategyBase.run
+
+    @autograph.autograph_artifact  # `do_not_convert` would hold for `fn` too.
+    @functools.wraps(original)
+    def run(strategy: tf.distribute.Strategy, fn: Step, *arguments: Any, **options: Any) -> Any:
+        return original(strategy, hook(fn), *arguments, **options)
+
+    distribute_lib.StrategyBase.run = run
+
+
+def give_own_group_keys(strategy: tf.distribute.Strategy) -> None:
+    """For a strategy within one process. A second call changes nothing.
+
+    Every strategy numbers its groups and collectives from the same start, and the process remembers
+    the devices, dtype and shape of each number. So a second strategy fails where they differ.
+    """
+    for ops in vars(strategy.extended).values():
+        if not isinstance(ops, CollectiveAllReduce):
+            continue
+        old = ops._launchers[0]._group_key
+        if old >= _FIRST_GROUP_KEY:
+            continue
+        new, counters = next(_group_keys), ops._collective_keys._instance_key_table
+        counters[new] = counters[old]  # Functions that were traced before still draw from it.
+        for launcher in ops._launchers:
+            launcher._group_key = new
+
+
+class _FunctionForReplicas(polymorphic_function.Function):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if _is_on_a_replicas_thread() and not tf.executing_eagerly():
+            return self.python_function(*arguments, **options)
+        return super().__call__(*arguments, **options)
+
+
+def function_for_replicas(step: Step, **options: Any) -> Any:
+    """A `tf.function` that joins a replica's graph, as a nested one can make no merge call."""
+    function = tf.function(step, **options)
+    function.__class__ = _FunctionForReplicas
+    return function
+
+
+def with_autograph(function: Step) -> Step:
+    """Converted as a `tf.function` converts its own."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
+
+
+def forget_traces() -> None:
+    """Makes every `tf.function` trace again. The context of a call is part of its cache's key."""
+    original = inspect.unwrap(function_context.make_function_context)
+    era = object()
+
+    @functools.wraps(original)
+    def make_context(*arguments: Any) -> Any:
+        made = original(*arguments)
+        return made._replace(context=(made.context, era))
+
+    function_context.make_function_context = make_context
+
+
+@contextlib.contextmanager
+def unchecked_numerics() -> Iterator[None]:
+    """Hides our ops from `enable_check_numerics`. They mark with NaN, and deal with it."""
+    state = eager_context.context()._thread_local_data
+    callbacks = state.op_callbacks
+    state.op_callbacks = [
+        each
+        for each in callbacks
+        if type(getattr(each, "__self__", None)).__name__ != "CheckNumericsCallback"
+    ]
+    try:
+        yield
+    finally:
+        state.op_callbacks = callbacks
+
+
+def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
+    """From `graph` itself outwards."""
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
+def is_traced_for_xla(graph: tf.Graph | None) -> bool:
+    """Misses a function that was traced outside XLA, and is then called inside it."""
+    contexts = (each._get_control_flow_context() for each in enclosing_graphs(graph))
+    return any(each is not None and each.IsXLAContext() for each in contexts)
+
+
+def at_greatest_length(vector: tf.Tensor) -> tf.Tensor:
+    """Under XLA: a vector whose length depends on data, padded with anything up to its bound."""
+    return xla.remove_dynamic_dimension_size(vector, 0)
+
+
+@functools.cache
+def xla_compiles(op_type: str) -> bool:
+    """Whether XLA has a kernel for the op on any device."""
+    _register_xla_kernels()
+    found = kernels.get_registered_kernels_for_op(op_type).kernel
+    return op_type == "Placeholder" or any(each.device_type.endswith("_JIT") for each in found)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does so when it first compiles."""
+    with tf.init_scope():
+        tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
+
+
+def ask_for_cluster(operation: tf.Operation) -> None:
+    """As `tf.xla.experimental.jit_scope` does for the ops that are created inside it."""
+    operation._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
+
+
+def copy_op(operation: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Into the graph that is being traced, without its control inputs."""
+    attributes = {k: v for k, v in operation.node_def.attr.items() if k != "_class"}
+    dtypes = [each.dtype for each in operation.outputs]
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(operation.type, list(inputs), dtypes, attrs=attributes)
+
+
+def share_functions(source: tf.Graph) -> None:
+    """With the graph that is being traced, for the branches and loops that it copies."""
+    for function in source._functions.values():
+        tf.compat.v1.get_default_graph()._add_function_recursive(function)
+
+
+def creation_order(operation: tf.Operation) -> int:
+    return operation._id
+
+
+def keeps_program_order(operation: tf.Operation) -> bool:
+    """Whether a `tf.function` may make it wait for stateful ops that were traced before it."""
+    return operation._is_stateful and operation.type != "RandomUniform"
+
+
+def add_control_input(operation: tf.Operation, earlier: tf.Operation) -> None:
+    operation._add_control_input(earlier)
+
+
+def redirect_consumers(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
+    for operation in tensor.consumers():
+        for position, each in enumerate(list(operation.inputs)):
+            if each is tensor:
+                operation._update_input(position, replacement)
+
+
+def read_only_inputs(operation: tf.Operation) -> Sequence[int]:
+    """The resource inputs that a function call, a `cond` or a loop declares it only reads."""
+    try:
+        return operation.get_attr("_read_only_resource_inputs")
+    except ValueError:
+        return ()

@@ -1,0 +1,115 @@
+"""The hyperparameters that a run has assigned. Saved state brings only these."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._core.config import Config
+from tf_fusedopt._core.hyperparameters import is_set, is_source
+from tf_fusedopt._graph import regularizers
+from tf_fusedopt._saving.header import damaged
+from tf_fusedopt._state.specs import Saved, StateSpec
+from tf_fusedopt._state.variables import assign_copies
+
+ROLE, _REGULARIZER, _COEFFICIENTS = "assigned", "regularizer", ("l1", "l2")
+
+
+class Assignments:
+    """Its table has a row for each number: a key and the value, or zeros until it is assigned."""
+
+    def __init__(self, config: Config, assign: Callable[[str, Any], None]) -> None:
+        """The run begins here. `assign` changes an argument as the user's assignment does."""
+        self._config, self._assign = config, assign
+        self._numbers = list(filter(config.is_real, config.checks))
+        self._of_script = {name: config[name] for name in (*self._numbers, _REGULARIZER)}
+        self._names: set[str] = set()
+        self.variable: tf.Variable | None = None  # Holds the table once the optimizer is built.
+
+    def note(self, name: str) -> None:
+        if name in self._of_script:
+            self._names.add(name)
+            self._write()
+
+    def values(self) -> dict[str, Any]:
+        return {
+            name: self._config[name]
+            for name in self._names
+            if name == _REGULARIZER or not is_source(self._config[name])
+        }
+
+    def spec(self) -> StateSpec:
+        table = self._table()
+        return StateSpec(
+            ROLE,
+            shape=table.shape,
+            dtype=tf.float64,
+            initial=table,
+            saved=Saved.IN_TREES,
+            load=self.load,
+        )
+
+    def values_in(self, table: np.ndarray) -> dict[str, Any]:
+        """Raises `ValueError` if one is not what its argument takes."""
+        by_key = dict(np.reshape(table, (-1, 2)).tolist())
+        found = {name: by_key[_key(name)] for name in self._rows() if _key(name) in by_key}
+        values: dict[str, Any] = {
+            name: None if math.isnan(number) else number for name, number in found.items()
+        }
+        try:
+            if values.keys() & _COEFFICIENTS:
+                l1, l2 = (values.pop(name, None) for name in _COEFFICIENTS)
+                values[_REGULARIZER] = keras.regularizers.L1L2(l1, l2) if l1 or l2 else None
+            return {name: self._config.checked(name, value) for name, value in values.items()}
+        except ValueError as error:
+            raise damaged(f"one of its hyperparameters is invalid ({error})") from None
+
+    def load(self, table: np.ndarray) -> None:
+        """What it does not hold goes back to the script's value."""
+        values = self.values_in(table)
+        self.assign(self._of_script | values)
+        self._names = set(values)
+        self._write()
+
+    def take_back(self, values: Mapping[str, Any]) -> None:
+        """Those of `values` that still hold."""
+        names = {name for name, value in values.items() if self._config[name] == value}
+        self.assign({name: self._of_script[name] for name in names})
+        self._names -= names
+        self._write()
+
+    def assign(self, values: Mapping[str, Any]) -> None:
+        # One clip must be off before another comes on.
+        for name, value in sorted(values.items(), key=lambda item: is_set(item[1])):
+            present = self._config[name]
+            if name != _REGULARIZER and (is_source(present) or is_source(value)):
+                continue  # The script decides what has a schedule or a variable.
+            if present == value:
+                self.note(name)
+            else:
+                self._assign(name, value)
+
+    def _rows(self) -> list[str]:
+        return [*self._numbers, *_COEFFICIENTS]
+
+    def _table(self) -> np.ndarray:
+        values = self.values()
+        if _REGULARIZER in values:
+            coefficients = regularizers.coefficients(values[_REGULARIZER])
+            values |= dict(zip(_COEFFICIENTS, coefficients, strict=True))
+        rows = [(_key(name), values[name]) if name in values else (0, 0) for name in self._rows()]
+        return np.array(rows, np.float64)  # None becomes NaN.
+
+    def _write(self) -> None:
+        if self.variable is not None:
+            assign_copies(self.variable, self._table())
+
+
+def _key(name: str) -> int:
+    return zlib.crc32(name.encode())

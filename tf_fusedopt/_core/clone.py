@@ -1,0 +1,79 @@
+"""Gives an optimizer replicas or accumulation after its construction.
+
+A built one cannot always take that, and a clone with its state then takes its place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tf_fusedopt._compat import keras_internals
+from tf_fusedopt._compat.keras_internals import Optimizer
+from tf_fusedopt._core.any_optimizer import is_fused, live_state_of, set_communicator, sharding_of
+from tf_fusedopt._core.hyperparameters import is_source
+from tf_fusedopt._core.optimizer import engine_of
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._saving import file_format, loading
+from tf_fusedopt._state.layout import ACCUMULATOR
+
+
+def require_fit(optimizer: Optimizer, communicator: Communicator) -> None:
+    """Raises if `with_communicator` could not cut its shards."""
+    if optimizer.built and sharding_of(optimizer):
+        engine_of(optimizer).layout(communicator=communicator)
+
+
+def with_communicator(optimizer: Optimizer, communicator: Communicator) -> Optimizer:
+    if not (optimizer.built and sharding_of(optimizer)):
+        set_communicator(optimizer, communicator)
+        return optimizer
+    # It was built as a world of one. The clone keeps only this rank's shard of that.
+    clone = _clone_of(optimizer)
+    set_communicator(clone, communicator)
+    clone.build(keras_internals.trained_variables(optimizer))
+    engine_of(clone).restore.load_state_dict(engine_of(optimizer).restore.state_dict())
+    return clone
+
+
+def with_accumulation(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer:
+    arguments: dict[str, Any] = {"gradient_accumulation_steps": steps}
+    if is_fused(optimizer):
+        arguments["accumulation_reduction"] = "sum" if sums else "mean"
+    source = live_state_of(optimizer)
+    if not optimizer.built or any(
+        each.spec.role == ACCUMULATOR for each in source.tensors.values()
+    ):
+        for name, value in arguments.items():
+            setattr(optimizer, name, value)
+        return optimizer
+
+    # Accumulators lie in the middle of Keras's order, so a built optimizer cannot gain them.
+    clone = _clone_of(optimizer, **arguments)
+    clone.build(source.trained)
+    tensors = live_state_of(clone).saved_tensors
+    targets = {name: each for name, each in tensors.items() if each.spec.role != ACCUMULATOR}
+    saved, numbers = (
+        source.state_dict(),
+        {name: str(i) for i, name in enumerate(source.keras_order)},
+    )
+    numbered = {numbers.get(key, key): tensor for key, tensor in saved.tensors.items()}
+    order = [name for name in live_state_of(clone).keras_order if name in targets]
+    saved = file_format.named_in_order(dataclasses.replace(saved, tensors=numbered), order)
+    loading.plan_load(targets.values(), saved, loading.VariableMatch.in_order(source.trained)).run()
+    keras_internals.micro_step_of(clone).assign(optimizer.iterations * steps)
+    return clone
+
+
+def _clone_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
+    """An unbuilt one, which the user's groups and hyperparameters' variables still steer."""
+    config = optimizer.get_config()
+    values = engine_of(optimizer).config.values if is_fused(optimizer) else vars(optimizer)
+    sources = {name: values[name] for name in config if is_source(values.get(name))}
+    clone = type(optimizer).from_config(config | sources | changes)
+    if is_fused(optimizer):
+        engine_of(clone).groups = engine_of(optimizer).groups
+        engine_of(clone).model = engine_of(optimizer).model
+    else:
+        keras_internals.copy_exclusions(optimizer, clone)
+    return clone

@@ -1,0 +1,351 @@
+"""Decides whether saved state is used, and when. docs/saving.md gives the rule.
+
+A built optimizer loads it at once. Otherwise it is pending: it is applied at the build if it came
+from a `tf.train.Checkpoint`, or if `fit` has an `initial_epoch` above 0, and is else dropped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._compat import keras_internals, saving_internals, tf_internals
+from tf_fusedopt._compat.saving_internals import Entries, Restoration
+from tf_fusedopt._core import assignments
+from tf_fusedopt._core.assignments import Assignments
+from tf_fusedopt._saving import file_format, resuming, tf_checkpoint, weights_file
+from tf_fusedopt._saving.header import Header
+from tf_fusedopt._saving.loading import LoadPlan, MismatchError, VariableMatch
+from tf_fusedopt._saving.resuming import Run
+from tf_fusedopt._saving.state_dict import (
+    LEARNING_RATE,
+    STEP_COUNT,
+    LiveState,
+    SavedTensor,
+    StateDict,
+)
+from tf_fusedopt._state.variables import assign_copies, value_of
+from tf_fusedopt._state.weight_tracking import WeightTracker
+
+
+class Restorable(Protocol):
+    """The optimizer, as far as it matters here."""
+
+    weight_tracker: WeightTracker
+    model: Callable[[], keras.Model | None]
+
+    @property
+    def is_built(self) -> bool: ...
+
+    @property
+    def first_epoch(self) -> int: ...
+
+    def run(self) -> Run: ...
+
+    def live_state(self) -> LiveState: ...
+
+    def begin_run(self) -> Assignments: ...
+
+    def keeping_assignments(self, load: Callable[[], None]) -> None: ...
+
+
+@dataclasses.dataclass(eq=False)
+class _Pending:
+    saved: StateDict
+    restoration: Restoration | None
+    # The step count and the learning rate, before the load and after it. A later value wins.
+    earlier_head: dict[str, np.ndarray]
+    head: dict[str, np.ndarray]
+    resumes: bool = False  # Otherwise the next `fit` decides.
+    has_new_learning_rate: bool = False  # It may be the one that was there.
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those in use.
+
+
+class DeferredRestore:
+    def __init__(self, optimizer: Restorable) -> None:
+        self._optimizer = optimizer
+        # The values of the wrappers' own variables. They are used only together with ours.
+        self.of_wrappers: dict[Any, Mapping[int, np.ndarray]] = {}
+        self._is_loading = False
+        self._pending: _Pending | None = None
+        self._tree: tuple[object, tf_checkpoint.Tree] | None = None
+
+    @property
+    def resumes(self) -> bool:
+        """Whether state is pending only for the build."""
+        return self._pending is not None and self._pending.resumes
+
+    def state_dict(self) -> StateDict:
+        """The optimizer's, or the one that is pending."""
+        if self._pending is None:
+            return resuming.state_dict_of(self._optimizer.run())
+        saved, keys = self._pending.saved, file_format.head_keys(self._pending.saved)
+        later = {
+            keys[name]: SavedTensor.holding(value_of(variable))
+            for name, variable in self._later_head(self._pending).items()
+            if name in keys
+        }
+        return dataclasses.replace(saved, tensors={**saved.tensors, **later})
+
+    def load_state_dict(self, saved: StateDict) -> None:
+        """Warns, and loads nothing, if it does not fit."""
+        self._drop_pending()
+        try:
+            self._require_same_kind(saved)
+            if self._optimizer.is_built:
+                self._apply(saved, *resuming.plan_resume(self._optimizer.run(), saved))
+            elif saved.tensors:
+                self._defer(saved.in_memory())
+        except MismatchError as mismatch:
+            self._skip(mismatch)
+
+    # Keras's files.
+
+    def save(self, store: Any) -> None:
+        run, state = self._optimizer.run(), self.state_dict()
+        resuming.warn_of_partial_file(run.name, state)
+        weights_file.write(store, state, has_weight_slots=bool(run.layout.rule.weight_slots))
+
+    @contextlib.contextmanager
+    def loading(self, store: Any) -> Iterator[None]:
+        """Checks its state at once, and loads it at the end, when the weights have their values."""
+        saved = weights_file.read(Entries(store), saving_internals.model_in_file())
+        self._check_assignments(saved)
+        self._is_loading = True
+        try:
+            yield
+        finally:
+            self._is_loading = False
+        self.load_state_dict(saved)
+
+    def load(self, store: Any) -> None:
+        if not self._is_loading:
+            with self.loading(store):
+                pass
+
+    # TensorFlow's checkpoints.
+
+    def in_checkpoint(self) -> Mapping[str, Any]:
+        return self._present_tree().children
+
+    def restore(self, restoration: Restoration) -> None:
+        """A checkpoint always resumes, and raises where it cannot."""
+        earlier_head: dict[str, np.ndarray] = {}
+
+        def check() -> tuple[StateDict, tuple[LoadPlan, VariableMatch] | None]:
+            saved = tf_checkpoint.read(restoration, self._optimizer.model)
+            self._check_assignments(saved)
+            self._drop_pending()
+            earlier_head.update(self._head_values())
+            with _raising_for_checkpoint():
+                self._require_same_kind(saved)
+                if not self._optimizer.is_built:
+                    return saved, None
+                return saved, resuming.plan_resume(self._optimizer.run(), saved)
+
+        def use(checked: tuple[StateDict, tuple[LoadPlan, VariableMatch] | None]) -> None:
+            saved, planned = checked
+            tf_checkpoint.restore_weights(restoration, dict(enumerate(saved.owners())))
+            self.forget()
+            if planned:
+                self._apply(saved, *planned, restoration)
+            else:
+                self._defer(saved.in_memory(), restoration).earlier_head = earlier_head
+                self.settle(resumes=True)
+                restoration.count_as_restored(self._present_tree().leaves.values())
+
+        restoration.around_the_rest(check, use)
+
+    # Pending state.
+
+    def settle(self, resumes: bool | None = None) -> None:
+        """Training begins. By default, pending state is applied if `fit` has `initial_epoch > 0`."""
+        if (pending := self._pending) is None or pending.resumes:
+            return
+        if resumes is None:
+            resumes = self._optimizer.first_epoch > 0
+        with tf.init_scope():
+            if resumes:
+                pending.resumes = True
+                self._keeping_later_values(pending, lambda: self._load_head(pending))
+                self.finish_build()
+                return
+            self.forget()
+            key = file_format.head_keys(pending.saved).get(STEP_COUNT)
+            if key and (steps := int(pending.saved.tensors[key].read())):
+                warnings.warn(
+                    f"Optimizer '{self._optimizer.run().name}' starts afresh, as the weights were "
+                    f"loaded before it was built. To resume the saved run after its {steps} steps, "
+                    "pass `initial_epoch` to `fit`, or call `optimizer.build` before loading.",
+                    stacklevel=2,
+                )
+
+    def finish_build(self) -> None:
+        if not (pending := self._pending) or not pending.resumes or not self._optimizer.is_built:
+            return
+        saved, restoration = pending.saved, pending.restoration
+        try:
+            plan, match = resuming.plan_resume(self._optimizer.run(), saved)
+        except MismatchError as mismatch:
+            self._drop_pending()
+            if restoration:
+                raise _for_checkpoint(mismatch) from None
+            self._skip(mismatch)
+        else:
+            self._keeping_later_values(
+                pending, lambda: self._apply(saved, plan, match, restoration)
+            )
+
+    def build_to_resume(self) -> None:
+        """Where state is pending only for the build, and it is known what `fit` will train."""
+        model = self._optimizer.model() if self.resumes else None
+        if model and model.built and type(model).train_step is keras.Model.train_step:
+            model.optimizer.build(model.trainable_weights)
+
+    def note_new_learning_rate(self) -> None:
+        if self._pending:
+            self._pending.has_new_learning_rate = True
+
+    def forget(self) -> None:
+        """State from elsewhere has taken the place of any that is pending."""
+        if self._tree and self._tree[0] is self._pending:
+            self._tree = None  # It holds all arrays.
+        self._pending = None
+        self.of_wrappers.clear()
+
+    def _defer(self, saved: StateDict, restoration: Restoration | None = None) -> _Pending:
+        self._optimizer.begin_run()
+        head = self._head_values()
+        self._pending = _Pending(saved, restoration, head, head)
+        return self._pending
+
+    def _drop_pending(self) -> None:
+        """Takes back what was used of it ahead of the build."""
+        if (pending := self._pending) and pending.resumes:
+            later = self._later_head(pending)
+            for name, variable in self._optimizer.live_state().head.items():
+                if name in pending.earlier_head and name not in later:
+                    assign_copies(variable, pending.earlier_head[name])
+            self._optimizer.begin_run().take_back(pending.hyperparameters)
+        self._pending = None
+
+    def _head_values(self) -> dict[str, np.ndarray]:
+        return {name: value_of(each) for name, each in self._optimizer.live_state().head.items()}
+
+    def _later_head(self, pending: _Pending) -> dict[str, keras.Variable]:
+        """Those of the step count and the learning rate that have been assigned since the load."""
+        return {
+            name: variable
+            for name, variable in self._optimizer.live_state().head.items()
+            if value_of(variable) != pending.head.get(name)
+            or (name == LEARNING_RATE and pending.has_new_learning_rate)
+        }
+
+    def _keeping_later_values(self, pending: _Pending, load: Callable[[], None]) -> None:
+        later = [(variable, value_of(variable)) for variable in self._later_head(pending).values()]
+        self._optimizer.keeping_assignments(load)
+        pending.head = self._head_values()
+        for variable, value in later:
+            assign_copies(variable, value)
+
+    def _load_head(self, pending: _Pending) -> None:
+        """Callbacks read these before the first step builds the optimizer."""
+        resuming.load_head(self._optimizer.live_state(), pending.saved)
+        if table := pending.saved.tensors.get(assignments.ROLE):
+            assigned = self._optimizer.begin_run()
+            before = assigned.values()
+            assigned.load(table.read())
+            loaded = assigned.values().items()
+            pending.hyperparameters = {name: value for name, value in loaded if name not in before}
+        self._load_wrappers()
+
+    # All ways.
+
+    def _require_same_kind(self, saved: StateDict) -> None:
+        if saved.header and (conflict := saved.header.conflict_with(self._optimizer.run().header)):
+            raise MismatchError(conflict)
+
+    def _check_assignments(self, saved: StateDict) -> None:
+        # Another rule may have other limits for an argument of that name.
+        is_ours = saved.header and saved.header.rule == self._optimizer.run().header.rule
+        if is_ours and (table := saved.tensors.get(assignments.ROLE)):
+            self._optimizer.begin_run().values_in(table.read())
+
+    @tf_internals.unchecked_numerics()
+    def _apply(
+        self,
+        saved: StateDict,
+        plan: LoadPlan,
+        match: VariableMatch,
+        restoration: Restoration | None = None,
+    ) -> None:
+        run = self._optimizer.run()
+        if restoration:
+            trained = dict(zip(match.saved_indices, match.variables, strict=True))
+            tf_checkpoint.restore_weights(restoration, trained)
+        plan.run()
+        self._optimizer.weight_tracker.forget()
+        self._load_wrappers()
+        self.forget()
+        if restoration:
+            leaves = self._present_tree().leaves.values()
+            restoration.count_as_restored([*leaves, *run.live.keras_order.values()])
+        resuming.warn_of_losses(run, saved, is_tf_checkpoint=restoration is not None)
+
+    def _load_wrappers(self) -> None:
+        for wrapper, values in self.of_wrappers.items():
+            assign_own_variables(wrapper, values)
+
+    def _present_tree(self) -> tf_checkpoint.Tree:
+        """TensorFlow asks several times, and must get the same objects."""
+        run, pending = self._optimizer.run(), self._pending
+        if self._tree is None or self._tree[0] is not (pending or run.state):
+
+            def describe() -> Header | None:
+                return file_format.to_file(self.state_dict(), self._optimizer.model())[0]
+
+            if pending:
+                keys = file_format.head_keys(pending.saved) if pending.resumes else {}
+                in_use = {keys[name]: each for name, each in run.live.head.items() if name in keys}
+                tree = tf_checkpoint.Tree.of_state_dict(pending.saved, in_use, describe)
+            else:
+                tree = tf_checkpoint.Tree.of_run(run, describe)
+            self._tree = pending or run.state, tree
+        return self._tree[1]
+
+    def _skip(self, mismatch: MismatchError) -> None:
+        self.forget()
+        name = self._optimizer.run().name
+        warnings.warn(
+            f"Skipping the saved state of optimizer '{name}': it {mismatch}.", stacklevel=2
+        )
+
+
+def assign_own_variables(
+    wrapper: keras.optimizers.Optimizer, values: Mapping[int, np.ndarray]
+) -> None:
+    for position, variable in enumerate(keras_internals.own_variables(wrapper)):
+        if position in values:
+            assign_copies(variable, values[position])
+
+
+def _for_checkpoint(mismatch: MismatchError) -> ValueError:
+    return ValueError(
+        f"The checkpoint's optimizer state does not fit: it {mismatch}. To start afresh, restore "
+        "the model before `compile`, and leave the optimizer out of the checkpoint."
+    )
+
+
+@contextlib.contextmanager
+def _raising_for_checkpoint() -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as mismatch:
+        raise _for_checkpoint(mismatch) from None

@@ -1,0 +1,161 @@
+"""The public way to write a rule: the class's attributes make its `Rule` and its constructor."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any, ClassVar, NoReturn
+
+import tensorflow as tf
+
+from tf_fusedopt import _arguments
+from tf_fusedopt._backends.rule import Rule, Slot
+from tf_fusedopt._core import hyperparameters
+from tf_fusedopt._core.config import FusedOptions
+from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, declare
+from tf_fusedopt._graph.formulas import require_elementwise
+
+# The step's own hyperparameters, and the optimizer's attributes that its class lacks.
+_TAKEN = ("clip_limit", "l1", "l2", "built", "legacy", "formula", "min_scale", "inner_optimizer")
+_COMMON = inspect.signature(FusedOptimizer).parameters
+
+
+class ElementwiseOptimizer(FusedOptimizer):
+    """The base of a rule that updates each element alone. It gets every feature of the others.
+
+    The constructor takes the learning rate, the names in `defaults` and the common arguments. XLA
+    fuses the formula, also in a model that it does not compile. docs/own-rule.md tells more.
+
+    Example:
+        @keras.saving.register_keras_serializable()
+        class Signum(fo.ElementwiseOptimizer):
+            slots = {"momentum": fo.Slot()}
+            defaults = {"beta": 0.9}
+
+            @staticmethod
+            def formula(step, beta):
+                step.slots["momentum"] = beta * step.slots["momentum"] + (1 - beta) * step.gradient
+                return step.weight - step.rate * tf.sign(step.slots["momentum"])
+
+    Attributes:
+        slots: The state of each variable, as a `Slot` for each name.
+        defaults: The hyperparameters, each a number or a flag.
+        formula: A static method. It takes the step and any of the hyperparameters, assigns every
+            slot, and returns the new weight. The step has `weight` after its decay, `gradient`
+            after unscaling, regularizers and clipping, `slots`, `rate`, and `number` from 1.
+    """
+
+    __module__ = "tf_fusedopt"
+    _DECLARED_BY_ATTRIBUTES = True
+
+    slots: ClassVar[Mapping[str, Slot]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    formula: ClassVar[Callable[..., tf.Tensor]]
+    _checked_flags = ""
+    lazy = Argument(_arguments.flag)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "defaults" in vars(cls) and "formula" not in vars(cls):
+            inherited = super(cls, cls).defaults
+            is_reordered = inherited.keys() <= cls.defaults.keys()
+            cls.defaults = cls.defaults if is_reordered else {**inherited, **cls.defaults}
+        for name in _hyperparameters_of(cls):
+            if _is_free(cls, name):
+                declare(cls, name, _arguments.like(cls.defaults[name]))
+        has_constructor = cls.__init__ is not ElementwiseOptimizer.__init__
+        cls.__signature__ = None if has_constructor else _signature_of(cls)  # For `help`.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        cls = type(self)
+        _require_whole(cls)
+        try:
+            call = _signature_of(cls).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{cls.__name__}(): {error}") from None
+        call.apply_defaults()
+        values = dict(call.arguments)
+        values |= values.pop("legacy")
+        of_rule = {name: values.pop(name) for name in ("lazy", *_hyperparameters_of(cls))}
+        super().__init__(**values)
+        for name, value in of_rule.items():
+            setattr(self, name, value)
+
+    def _rule(self, variable: Any = None) -> Rule:
+        return _rule_of(type(self))
+
+    def _check(self, variables: Sequence[Any]) -> None:
+        """Again whenever a flag has changed."""
+        rule = self._rule()
+        flags = hyperparameters.flags_in(
+            {name: self._config[name] for name in rule.hyperparameters}
+        )
+        if not self.built or repr(flags) != self._checked_flags:
+            with tf.init_scope():
+                require_elementwise(rule, flags, (variable.shape for variable in variables))
+            self._checked_flags = repr(flags)
+
+
+def _hyperparameters_of(cls: type[ElementwiseOptimizer]) -> list[str]:
+    """Its other `defaults` only change the default of a common argument."""
+    return [name for name in cls.defaults if name == "legacy" or name not in (*_COMMON, "lazy")]
+
+
+def _is_free(cls: type, name: str) -> bool:
+    is_other_attribute = hasattr(cls, name) and not isinstance(getattr(cls, name), Argument)
+    return not (name in _TAKEN or name.startswith("_") or is_other_attribute)
+
+
+def _signature_of(cls: type[ElementwiseOptimizer]) -> inspect.Signature:
+    """The learning rate and the `defaults`, Keras's arguments in its order, and then ours."""
+    common = {name: each.default for name, each in _COMMON.items() if name != "legacy"}
+    by_keyword = {name: common.pop(name) for name in FusedOptions.__annotations__} | {"lazy": False}
+    in_order = {"learning_rate": 0.001, **cls.defaults}
+    in_order |= {name: default for name, default in common.items() if name not in in_order}
+    in_order.pop("legacy", None)
+    parameters = [
+        Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
+        for name, default in in_order.items()
+    ]
+    parameters += (
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default)
+        for name, default in by_keyword.items()
+        if name not in in_order
+    )
+    return inspect.Signature([*parameters, Parameter("legacy", Parameter.VAR_KEYWORD)])
+
+
+def _rule_of(cls: type[ElementwiseOptimizer]) -> Rule:
+    """It has the name of the last class to change the formula or the slots."""
+    author = next(base for base in cls.__mro__ if vars(base).keys() & {"formula", "slots"})
+    return _declared_by(author if issubclass(author, ElementwiseOptimizer) else cls)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _declared_by(cls: type[ElementwiseOptimizer]) -> Rule:
+    return Rule(cls.__name__, cls.formula, cls.slots, kernel=None)
+
+
+def _require_whole(cls: type[ElementwiseOptimizer]) -> None:
+    def refuse(fault: str) -> NoReturn:
+        raise TypeError(f"{cls.__name__} {fault}. docs/own-rule.md shows how to write a rule.")
+
+    if not isinstance(inspect.getattr_static(cls, "formula", None), staticmethod):
+        refuse("needs a `formula` that is a `@staticmethod`")
+    if not isinstance(cls.slots, Mapping):
+        refuse("needs `slots` as a dict of names and `Slot`s")
+    for name, slot in cls.slots.items():
+        if not (isinstance(slot, Slot) and isinstance(name, str) and name.isidentifier()):
+            refuse(f"has slot {name!r}: {slot!r}, where it needs a plain name and a `Slot`")
+        if isinstance(slot.initial, str) and slot.initial not in cls.defaults:
+            refuse(f"starts slot {name!r} at {slot.initial!r}, which is not in its `defaults`")
+    for name in _hyperparameters_of(cls):
+        if not _is_free(cls, name):
+            refuse(f"cannot name a hyperparameter `{name}`, as the optimizer uses that name")
+    if not (parameters := list(inspect.signature(cls.formula).parameters)):
+        refuse("needs a `formula` that takes the step")
+    for name in parameters[1:]:
+        if name not in (*_hyperparameters_of(cls), "lazy"):
+            refuse(f"has a `formula` that takes `{name}`, which is none of its own `defaults`")

@@ -1,0 +1,434 @@
+"""The inside of a fused optimizer: its config, its rule, its state, and what builds that state.
+
+The Keras class in optimizer.py owns one engine, and the rest of the package works with that.
+stepping.py takes its steps, and deferred_restore.py decides when saved state is loaded into it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _arguments
+from tf_fusedopt._backends.interface import Choice, Clip, Settings
+from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
+from tf_fusedopt._compat import keras_internals, tf_internals
+from tf_fusedopt._core import assignments, hyperparameters, planning
+from tf_fusedopt._core.assignments import Assignments
+from tf_fusedopt._core.config import Config
+from tf_fusedopt._core.deferred_restore import DeferredRestore
+from tf_fusedopt._core.groups import ParameterGroups
+from tf_fusedopt._core.hyperparameters import is_set, is_source
+from tf_fusedopt._distributed import world
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.exchanges.base import Exchange
+from tf_fusedopt._saving.header import Header
+from tf_fusedopt._saving.resuming import Run
+from tf_fusedopt._saving.state_dict import LiveState
+from tf_fusedopt._state import layout as layouts
+from tf_fusedopt._state import variables as variable_state
+from tf_fusedopt._state import weight_tracking
+from tf_fusedopt._state.allocator import settle_formats
+from tf_fusedopt._state.layout import Layout
+from tf_fusedopt._state.specs import THE_WEIGHT, Saved, StateSpec
+from tf_fusedopt._state.state import State, build_state
+from tf_fusedopt._state.variables import assign_copies, copies_of, path_of
+from tf_fusedopt._step import deferred_apply
+from tf_fusedopt._step.loss_scale import DynamicLossScale
+from tf_fusedopt._step.plan import Plan
+from tf_fusedopt._step.resident import ResidentGradients
+from tf_fusedopt._step.token_counts import CountSources
+
+# A layer's `set_weights` must find the optimizers of its weights, and knows none.
+ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Algorithm(Protocol):
+    """What an optimizer's class decides, from its present arguments."""
+
+    def rule(self, variable: Any = None) -> Rule:
+        """That of a variable. Without one, the main rule, which names the saved state."""
+
+    def exchange(self) -> Exchange:
+        """Raises `ValueError` if the arguments ask for two."""
+
+    def check(self, variables: Sequence[Any]) -> None:
+        """Before the build, and before each step is planned. It raises if it cannot train them."""
+
+
+class EvalWeights(Protocol):
+    """For a rule whose weights for evaluation are not those that train."""
+
+    def is_active(self) -> bool:
+        """Whether the model holds the weights for evaluation."""
+
+    def enter(self, keeps_bits: bool) -> bool:
+        """Returns whether the weights have changed. With `keeps_bits`, `leave` undoes it exactly."""
+
+    def leave(self) -> None: ...
+
+
+class RunningFit(Protocol):
+    @property
+    def model(self) -> keras.Model: ...
+
+    @property
+    def first_epoch(self) -> int: ...
+
+
+@dataclasses.dataclass(eq=False)
+class Built:
+    """What is known once there are variables, and what the steps have found out since."""
+
+    variables: list[Any]
+    index_of: dict[Hashable, int]
+    layout: Layout
+    hyperparameter_names: list[str]  # In their order in the state.
+    choices: list[tuple[Choice, Choice]]
+    formats_are_open: bool  # Until the first step: see `Engine.settle_formats`.
+    under_xla: bool = False  # Whether `choices` are those for XLA.
+    traced: bool = False
+    measures: bool = False  # Whether steps compute the gradients' norm.
+    skips_alone: bool = False  # Whether a replica leaves out a local update by itself.
+    sparse: set[int] = dataclasses.field(default_factory=set)
+    regularizer_paths: dict[int, str] = dataclasses.field(default_factory=dict)
+    synchronize: Callable[[], None] | None = None  # Traced at its first use.
+    resident: ResidentGradients = dataclasses.field(default_factory=ResidentGradients)
+
+
+class Engine:
+    """It is a plain object, so Keras and TensorFlow do not try to save what it holds."""
+
+    def __init__(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        config: Config,
+        algorithm: Algorithm,
+        groups: ParameterGroups,
+    ) -> None:
+        self.optimizer, self.base = optimizer, keras_internals.KerasBase(optimizer)
+        self.config, self.algorithm, self.groups = config, algorithm, groups
+        self.strategy = tf.distribute.get_strategy()
+        self.communicator = world.communicator_under(self.strategy)
+        self.built: Built | None = None
+        with tf.init_scope(), tf_internals.unchecked_numerics():
+            self.state = State.before_build(layouts.STATISTICS)
+        self.restore = DeferredRestore(self)
+        self.eval_weights: EvalWeights | None = None
+        self.weight_tracker = weight_tracking.WeightTracker(self._is_in_eval_mode)
+        self.token_counts = CountSources()
+        self.model: Callable[[], keras.Model | None] = lambda: None  # Whose `compile` was given it.
+        self.fit: RunningFit | None = None  # The call that is training it.
+        # Keras's loss-scale wrapper hands it 0/0 once the scale is zero, and sees only one replica.
+        self.is_scaled_by_keras = False
+        self.skips_in_a_row = 0.0  # As far as `fit` has seen, and no loss scale explains.
+        self._assignments: Assignments | None = None
+        ENGINES.add(self)
+
+    @property
+    def is_built(self) -> bool:
+        return self.built is not None
+
+    @property
+    def first_epoch(self) -> int:
+        return self.fit.first_epoch if self.fit else 0
+
+    @property
+    def takes_token_count(self) -> bool:
+        return (
+            self.config.accumulation_steps > 1 and self.config["accumulation_reduction"] == "mean"
+        )
+
+    def require_built(self) -> Built:
+        assert self.built is not None
+        return self.built
+
+    def index_of(self, variable: Any) -> int:
+        index = self.require_built().index_of.get(self.base.key_of(variable))
+        if index is None:
+            raise ValueError(
+                f"Unknown variable '{path_of(variable)}': optimizer '{self.optimizer.name}' was "
+                "built for others. Call `build` with all variables first, or create a new optimizer."
+            )
+        return index
+
+    def _is_in_eval_mode(self) -> bool:
+        return self.eval_weights is not None and self.eval_weights.is_active()
+
+    # The arguments.
+
+    def assign(self, name: str, value: Any) -> None:
+        """Makes the new value reach the steps that were traced, or refuses it."""
+        config, value = self.config, self.config.checked(name, value)
+        if self.built is None:
+            config.values[name] = value
+        else:
+            self._reassign(self.built, name, value)
+        if self._assignments is not None:
+            self._assignments.note(name)
+
+    def _reassign(self, built: Built, name: str, value: Any) -> None:
+        config, old = self.config, self.config[name]
+        if is_set(old):
+            config.once_set.add(name)
+        is_plain_number = config.is_real(name) and not (is_source(old) or is_source(value))
+        is_harmless = not built.traced or (is_plain_number and old)
+        before = None if is_harmless else self._constants_of_traces()
+        config.values[name] = value
+        try:
+            if before is not None and self._constants_of_traces() != before:
+                raise ValueError("The step was traced without it. Create a new optimizer.")
+        except ValueError as error:
+            config.values[name] = old
+            raise ValueError(f"`{name}` cannot change from {old!r} to {value!r}. {error}") from None
+        numbers = hyperparameters.numbers_in(self.hyperparameters(), built.hyperparameter_names)
+        assign_copies(self.state[hyperparameters.ROLE], numbers)
+
+    def _constants_of_traces(self) -> tuple[Any, ...]:
+        """All that a traced step holds as a constant."""
+        plan, values = self.plan(Communicator()), self.hyperparameters()
+        treatments = [
+            treatment._replace(lazy=treatment.lazy and index in plan.sparse)
+            for index, treatment in enumerate(plan.treatments)
+        ]
+        return (
+            dataclasses.replace(plan, treatments=treatments),
+            self.algorithm.exchange(),
+            self.config["skip_nonfinite"],
+            self.config["implementation"],
+            hyperparameters.flags_in(values),
+            {name: id(value) for name, value in values.items() if is_source(value)},
+        )
+
+    def hyperparameters(self, layout: Layout | None = None) -> dict[str, Any]:
+        layout = layout or self.require_built().layout
+        rules = dict.fromkeys([layout.rule, *layout.variable_rules])
+        return planning.hyperparameters_of(self.config, rules)
+
+    def begin_run(self) -> Assignments:
+        """At the build, a load or `fit`. From then on, assignments are part of the state."""
+        if self._assignments is None:
+            self._assignments = Assignments(self.config, self.assign)
+        if self.groups.assigned is None:
+            self.groups.assigned = {}
+        return self._assignments
+
+    def keeping_assignments(self, load: Callable[[], None]) -> None:
+        values, scales = self.begin_run().values(), dict(self.groups.assigned or {})
+        load()
+        self.begin_run().assign(values)
+        for (number, column), scale in scales.items():
+            self.groups.assign(number, column, scale)
+
+    def usable_state_dtype(self, state_dtype: str) -> str:
+        state_dtype = _arguments.one_of("state_dtype", state_dtype, STATE_DTYPES)
+        if state_dtype not in (usable := self.algorithm.rule().state_dtypes):
+            raise ValueError(
+                f"This {type(self.optimizer).__name__} cannot keep its state in {state_dtype!r}. "
+                f"`state_dtype` must be one of {', '.join(map(repr, usable))}."
+            )
+        return state_dtype
+
+    def layout(
+        self, variables: Iterable[Any] = (), communicator: Communicator | None = None
+    ) -> Layout:
+        """As the present arguments would have it."""
+        config, rule, exchange = self.config, self.algorithm.rule(), self.algorithm.exchange()
+        sharding = exchange.sharding(communicator or self.communicator)
+        by_rows = "`lazy=True` goes by rows, which shards cut through" if config.lazy else None
+        if sharding and (obstacle := by_rows or rule.cannot_shard):
+            name = type(self.optimizer).__name__
+            raise ValueError(f"{name} cannot take `shard_state=True`: {obstacle}.")
+        starts = (slot.initial for slot in rule.slots.values() if isinstance(slot.initial, str))
+        return Layout(
+            rule=rule,
+            variable_rules=list(map(self.algorithm.rule, variables)),
+            initial_values={name: _arguments.finite(name, config[name]) for name in starts},
+            use_ema=config["use_ema"],
+            accumulation_steps=config.accumulation_steps,
+            lazy=config.lazy,
+            state_dtype=config["state_dtype"],
+            master_weights=config["master_weights"],
+            accumulator_dtype=config["accumulator_dtype"],
+            exchange=exchange.name,
+            has_replica_state=exchange.has_replica_state,
+            has_replica_weights=exchange.has_replica_weights,
+            sharding=sharding,
+        )
+
+    def plan(self, communicator: Communicator, loss_scale: DynamicLossScale | None = None) -> Plan:
+        config, built = self.config, self.require_built()
+        self.algorithm.check(built.variables)
+        if (layout := self.layout(built.variables)) != built.layout:
+            changed = next(
+                name for name, value in vars(layout).items() if value != vars(built.layout)[name]
+            )
+            raise ValueError(
+                "An argument that decides the optimizer's state was changed after it was built, "
+                f"and with it the state's {changed.replace('_', ' ')}. Create a new optimizer."
+            )
+        clip, skip_nonfinite = planning.clip_of(config), config["skip_nonfinite"]
+        is_scaled = bool(loss_scale or config["loss_scale_factor"] or self.is_scaled_by_keras)
+        may_overflow = is_scaled or bool(skip_nonfinite)
+        if skip_nonfinite is None:
+            is_spread = communicator.size > 1 or layout.has_replica_state
+            skip_nonfinite = is_spread or is_scaled or clip == Clip.GLOBAL_NORM
+        divisor = config["loss_scale_factor"] or 1.0
+        if config["accumulation_reduction"] == "mean":
+            divisor *= layout.accumulation_steps
+        if communicator.averages:
+            divisor *= communicator.size
+        frequency = config["ema_overwrite_frequency"] or 0
+        return Plan(
+            settings=Settings(
+                layout.rule, clip, skip_nonfinite, layout.accumulation_steps, frequency
+            ),
+            treatments=planning.treatments_of(
+                config, layout, built.variables, built.choices, self.state.with_8_bit_slots()
+            ),
+            static_divisor=divisor,
+            loss_scale=loss_scale,
+            sparse=built.sparse,
+            lazy=layout.lazy,
+            may_overflow=may_overflow,
+        )
+
+    # The state.
+
+    def build(self, variables: Sequence[Any]) -> None:
+        replica = tf.distribute.get_replica_context()
+        # Inside a replica, a checkpoint that waits for the slots would restore one copy only.
+        if replica is None or replica.num_replicas_in_sync == 1:
+            self._build(variables)
+        elif deferred_apply.is_active():  # A compiled part cannot wait for the other replicas.
+            with tf_internals.across_replicas(replica.strategy):
+                self._build(variables)
+        else:
+            replica.merge_call(lambda _: self._build(variables))
+
+    @tf_internals.unchecked_numerics()
+    def _build(self, listed: Sequence[Any]) -> None:
+        distinct = {self.base.key_of(each): variable_state.checked(each) for each in listed}
+        variables = list(distinct.values())
+        variable_state.require_mirrored(variables, self.strategy)
+        self.algorithm.check(variables)
+        # Asked before `init_scope` hides a scope that is open.
+        in_strategy = keras_internals.in_strategy_of(self.optimizer)
+        with tf.init_scope(), in_strategy:
+            layout = self.layout(variables)
+            choices = planning.choices_for(self.config, layout, variables, under_xla=False)
+            for selector in self.groups.selectors:
+                selector.find_parameter_paths(self.model())
+            self.groups.match(variables, self.base.key_of)
+            specs = self._specs_for(layout, variables)
+            variable_state.require_fixed_shapes(variables, {spec.index for spec in specs})
+            state = build_state(
+                self.state,
+                layout,
+                specs,
+                variables,
+                optimizer_name=self.optimizer.name,
+                native={index for index, (choice, _) in enumerate(choices) if choice.is_native},
+                micro_step=self.base.micro_step,
+            )
+            _start_at_weights(state, layout.rule)
+            built = Built(
+                variables,
+                index_of={key: index for index, key in enumerate(distinct)},
+                layout=layout,
+                hyperparameter_names=list(self.hyperparameters(layout)),
+                choices=choices,
+                formats_are_open=any(spec.dense_format is not None for spec in specs),
+            )
+            # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
+            try:
+                self._take_over(built, state)
+            except KeyboardInterrupt:
+                self._take_over(built, state)
+                raise
+        excluded = self.groups.excluded[:, 0]
+        planning.explain_regularizers(self.optimizer.name, self.config, variables, excluded)
+
+    def _specs_for(self, layout: Layout, variables: Sequence[Any]) -> list[StateSpec]:
+        sends = bool(not self.communicator.is_alone or layout.has_replica_state or layout.sharding)
+        dtypes = list(map(self.usable_state_dtype, self.groups.state_dtypes(layout.state_dtype)))
+        of_variables = layouts.specs_of(layout, variables, dtypes, sends_gradients=sends)
+        specs = [
+            *self.algorithm.exchange().state_specs(of_variables, variables),
+            *layouts.scalar_specs(layout.rule, variables),
+            hyperparameters.spec_for(self.hyperparameters(layout)),
+            *self.groups.specs(),
+            layouts.SQUARE_SUMS,
+        ]
+        if layout.accumulation_steps > 1:
+            specs.append(layouts.TOKEN_COUNTS)
+        return [*specs, self.begin_run().spec()]
+
+    def _take_over(self, built: Built, state: State) -> None:
+        self.state = state
+        self.weight_tracker.bind(state, built.variables)
+        self.groups.bind(state)
+        self.begin_run().variable = state[assignments.ROLE]
+        if built.layout.use_ema:
+            keras_internals.set_averages(self.optimizer, state.of_each_variable("average"))
+        of_keras = (each for each in state.tensors.values() if each.spec.saved is Saved.AS_IN_KERAS)
+        self.built = built
+        self.base.finish_build(built.variables, [tensor.listed[0] for tensor in of_keras])
+        self.restore.finish_build()
+
+    def settle_formats(self, gradients: dict[int, Any]) -> None:
+        """Only gradients tell which variables are updated by rows, which 8-bit blocks cut through."""
+        built, sparse = self.require_built(), set()
+        if not self.communicator.sparse_as_dense:
+            sparse = {i for i, each in gradients.items() if isinstance(each, tf.IndexedSlices)}
+
+        def settle(by_replica: Sequence[tuple[set[int], set[int]]]) -> None:
+            tables, seen = (set().union(*sets) for sets in zip(*by_replica, strict=True))
+            in_strategy = keras_internals.in_strategy_of(self.optimizer)
+            with tf.init_scope(), in_strategy:
+                settle_formats(list(self.state.tensors.values()), built.variables, tables, seen)
+            built.formats_are_open = False
+
+        if built.formats_are_open:
+            present = {index for index, gradient in gradients.items() if gradient is not None}
+            self.communicator.merge_call(settle, (sparse, present))
+        if built.layout.lazy and (late := sparse & self.state.with_8_bit_slots()):
+            raise ValueError(
+                f"Variable '{path_of(built.variables[min(late)])}' has 8-bit slots and now a "
+                "sparse gradient, so `lazy=True` cannot update its rows alone. Put it in a group "
+                "with `state_dtype='bfloat16'`."
+            )
+
+    def live_state(self) -> LiveState:
+        return LiveState.of(
+            keras_internals.own_variables(self.optimizer),
+            list(self.state.tensors.values()),
+            self.built.variables if self.built else (),
+        )
+
+    def run(self) -> Run:
+        with tf.init_scope():
+            # `tf.saved_model.save` asks from inside a graph, where there are no values.
+            micro_step = int(copies_of(self.base.micro_step)[0]) if tf.executing_eagerly() else 0
+        layout = self.layout()
+        header = Header.describe(
+            layout, self.strategy, self.communicator.size, self.is_built, micro_step
+        )
+        return Run(self.optimizer.name, header, layout, self.state, self.live_state())
+
+
+def _start_at_weights(state: State, rule: Rule) -> None:
+    """The kernels set their slots, and an exchange its state, in the step that needs them."""
+    for tensor in state.tensors.values():
+        spec = tensor.spec
+        if spec.on_new_weight is not THE_WEIGHT or spec.index is None:
+            continue
+        is_set_now = spec.role == "average" or (spec.slot and not rule.kernel)
+        # A weight that the present trace has created gets its value only afterwards.
+        if is_set_now and state.replicas[0].parameters[spec.index].weight.is_initialized():
+            weight_tracking.restart(tensor, state)

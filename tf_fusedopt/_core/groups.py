@@ -1,0 +1,261 @@
+"""Parameter groups: which variables have options of their own. An exclusion is a group too."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt import _arguments
+from tf_fusedopt._core.selector import KEYS, Selector, checked_config
+from tf_fusedopt._state.specs import Saved, StateSpec
+from tf_fusedopt._state.state import State
+from tf_fusedopt._state.variables import assign_copies, value_of
+
+SCALES = ("learning_rate_scale", "weight_decay_scale")
+# By their keys in the config: the methods that exclude variables.
+_EXCLUSIONS = {"decay": "exclude_from_weight_decay", "adaptation": "exclude_from_layer_adaptation"}
+
+
+class _NotGiven(float):
+    """A default that leaves the option to an earlier group."""
+
+
+ONE = _NotGiven(1.0)
+
+
+def _scale_property(column: int) -> property:
+    def get(group: Group) -> float:
+        scale = group.owner.scales()[group.number, column]
+        return 1.0 if math.isnan(scale) else float(scale)
+
+    def set_(group: Group, value: float) -> None:
+        group.owner.assign(group.number, column, _arguments.at_least_zero(SCALES[column], value))
+
+    return property(get, set_)
+
+
+class Group:
+    """What `add_group` returns. Assigning a scale reaches a step that is already traced."""
+
+    __slots__ = ("_state_dtype", "owner", "selector")  # A misspelt assignment is an error.
+
+    learning_rate_scale, weight_decay_scale = _scale_property(0), _scale_property(1)
+
+    def __init__(self, owner: ParameterGroups, selector: Selector, state_dtype: str | None) -> None:
+        self.owner, self.selector, self._state_dtype = owner, selector, state_dtype
+
+    @property
+    def state_dtype(self) -> str | None:
+        return self._state_dtype
+
+    @property
+    def number(self) -> int:
+        return self.owner.groups.index(self)
+
+    def __repr__(self) -> str:
+        scales = ", ".join(f"{name}={getattr(self, name):g}" for name in SCALES)
+        return f"<Group {self.number}: {scales}>"
+
+
+class ParameterGroups:
+    """One table says which variables are members: of the two exclusions, and of each group.
+
+    The state holds the exclusions' columns as `exclusions`, and the others as `groups`, each with
+    its scales below it. A saved column without members, such as one of zeros, says nothing. The
+    kernels read `scales`, which follows from the groups.
+    """
+
+    def __init__(
+        self, groups: Sequence[Mapping[str, Any]] | None, exclusions: Mapping[str, Any] | None
+    ) -> None:
+        """Both are as `get_config` gives them."""
+        if not isinstance(groups, Sequence | None):
+            raise ValueError(f"`groups` needs a list, not {groups!r}. Call `add_group` instead.")
+        keys = (*KEYS, *SCALES, "state_dtype")
+        configs = [checked_config("groups", "add_group", config, keys) for config in groups or ()]
+        self.groups = [
+            Group(self, Selector("add_group", config), config.get("state_dtype"))
+            for config in configs
+        ]
+        exclusions = checked_config("exclusions", _EXCLUSIONS["decay"], exclusions, [*_EXCLUSIONS])
+        self.exclusions = {
+            key: Selector(method, checked_config("exclusions", method, exclusions.get(key), KEYS))
+            for key, method in _EXCLUSIONS.items()
+        }
+        # [groups, scales], with NaN for a scale that a group does not give.
+        rows = [[config.get(name, math.nan) for name in SCALES] for config in configs]
+        self._of_script = np.array(rows).reshape(-1, len(SCALES))
+        # Since the run began, by group and scale. None until then.
+        self.assigned: dict[tuple[int, int], float] | None = None
+        self._state: State | None = None
+
+    @property
+    def selectors(self) -> list[Selector]:
+        """One for each column of the table."""
+        return [*self.exclusions.values(), *(group.selector for group in self.groups)]
+
+    def add(
+        self,
+        var_list: Iterable[Any] | None,
+        var_names: Any,
+        scales: Sequence[float],
+        state_dtype: str | None,
+    ) -> Group:
+        if self._state is not None:
+            raise ValueError("`add_group` must be called before the optimizer is built.")
+        selector = Selector("add_group")
+        selector.add(var_list, var_names)
+        if selector.is_empty:
+            raise ValueError("`add_group` needs variables in `var_list`, or `var_names`.")
+        row = [
+            math.nan if scale is ONE else _arguments.at_least_zero(name, scale)
+            for name, scale in zip(SCALES, scales, strict=True)
+        ]
+        self._of_script = np.vstack([self._of_script, row])
+        self.groups.append(Group(self, selector, state_dtype))
+        return self.groups[-1]
+
+    def scales(self) -> np.ndarray:
+        """Each group's present ones."""
+        if self._state is None or not self.groups:
+            return self._of_script
+        return value_of(self._state["groups"])[-len(SCALES) :].T
+
+    def assign(self, number: int, column: int, scale: float) -> None:
+        scales = self.scales().copy()
+        scales[number, column] = scale
+        if self.assigned is not None:
+            self.assigned[number, column] = scale
+        self._write(scales)
+
+    def match(self, variables: Sequence[Any], key_of: Callable[[Any], Hashable]) -> None:
+        """At the build: fills in the table."""
+        columns = [selector.match(variables, key_of) for selector in self.selectors]
+        members = np.array(columns, bool).reshape(len(columns), len(variables)).T
+        self._variables = variables
+        # Views of the one table.
+        self.excluded, self._members = np.hsplit(members, [len(self.exclusions)])
+        for number, group in enumerate(self.groups):
+            if not self._members[:, number].any() and not group.selector.was_matched:
+                self._of_script = np.delete(self._of_script, number, axis=0)
+                raise ValueError(
+                    f"The group of {self.groups.pop(number).selector} holds none of the "
+                    "optimizer's variables, and has been removed. A pattern is searched in "
+                    "`variable.name`, or in `variable.path` if it holds a '/'. Frozen variables "
+                    "are not among them."
+                )
+
+    def state_dtypes(self, default: str) -> list[str]:
+        """Each variable's: that of its last group which gives one."""
+        dtypes = [group.state_dtype for group in self.groups]
+        chosen = (list(filter(None, itertools.compress(dtypes, row))) for row in self._members)
+        return [of_groups[-1] if of_groups else default for of_groups in chosen]
+
+    def specs(self) -> list[StateSpec]:
+        def table(role: str, value: np.ndarray, **options: Any) -> StateSpec:
+            dtype = tf.as_dtype(value.dtype)
+            return StateSpec(role, shape=value.shape, dtype=dtype, initial=value, **options)
+
+        specs = [
+            table(
+                "exclusions", self.excluded, has_row_per_variable=True, load=self._load_exclusions
+            ),
+            table("scales", self._by_variable(self.scales()), saved=Saved.NEVER),
+        ]
+        if self.groups:
+            groups = table(
+                "groups",
+                np.vstack([self._members, self.scales().T]),
+                saved=Saved.IN_LISTS,
+                has_row_per_variable=True,
+                is_optional=True,
+                load=self._load_groups,
+            )
+            specs.append(groups)
+        return specs
+
+    def bind(self, state: State) -> None:
+        self._state = state
+        for selector in self.selectors:
+            selector.close()
+
+    def describe(self) -> list[str]:
+        """For each variable: its groups, and the scales that it ends with."""
+        assert self._state is not None
+        lines = []
+        for row, (rate, decay) in zip(self._members, value_of(self._state["scales"]), strict=True):
+            numbers = ", ".join(map(str, np.flatnonzero(row)))
+            lines.append(f"{numbers}: rate x{rate:g}, decay x{decay:g}" if numbers else "-")
+        return lines
+
+    def get_config(self) -> dict[str, Any]:
+        """The optimizer's arguments `exclusions` and `groups`, where there are any."""
+        config: dict[str, Any] = {}
+        exclusions = {key: selector.get_config() for key, selector in self.exclusions.items()}
+        if any(exclusions.values()):
+            config["exclusions"] = exclusions
+        for group, scales in zip(self.groups, self.scales().tolist(), strict=True):
+            of_group = group.selector.get_config() or {}
+            for name, scale in zip(SCALES, scales, strict=True):
+                if not math.isnan(scale):
+                    of_group[name] = scale
+            if group.state_dtype:
+                of_group["state_dtype"] = group.state_dtype
+            config.setdefault("groups", []).append(of_group)
+        return config
+
+    def _by_variable(self, scales: np.ndarray) -> np.ndarray:
+        """The later group wins, for each scale that it gives."""
+        result = np.ones((len(self._members), len(SCALES)))
+        for members, of_group in zip(self._members.T, scales, strict=True):
+            result = np.where(members[:, None] & ~np.isnan(of_group), of_group, result)
+        return result
+
+    def _write(self, scales: np.ndarray) -> None:
+        if self._state is None:
+            self._of_script = scales
+            return
+        assign_copies(self._state["groups"], np.vstack([self._members, scales.T]))
+        assign_copies(self._state["scales"], self._by_variable(scales))
+
+    def _adopt(self, selectors: Iterable[Selector], members: np.ndarray, saved: np.ndarray) -> None:
+        """A selector that came from a config may know its members only from saved state."""
+        for column, selector in enumerate(selectors):
+            if selector.needs_saved_members:
+                members[:, column] = saved[:, column]
+                selector.adopt(self._variables, saved[:, column])
+
+    def _load_exclusions(self, saved: np.ndarray) -> None:
+        """The saved ones count where the script gives none."""
+        assert self._state is not None
+        self._adopt(self.exclusions.values(), self.excluded, saved)
+        is_open = [selector.is_empty for selector in self.exclusions.values()]
+        assign_copies(self._state["exclusions"], np.where(is_open, saved, self.excluded))
+
+    def _load_groups(self, saved: np.ndarray) -> None:
+        """Saved scales go to the group that has the same members. The others are the script's."""
+        members, saved_scales = saved[: -len(SCALES)] != 0, saved[-len(SCALES) :].T
+        if members.shape == self._members.shape and members.any():
+            self._adopt((group.selector for group in self.groups), self._members, members)
+        scales, free = self._of_script.copy(), dict(enumerate(self._members.T))
+        for number in np.flatnonzero(members.any(axis=0)).tolist():
+            theirs = saved_scales[number]
+            alike = (
+                group for group, ours in free.items() if np.array_equal(ours, members[:, number])
+            )
+            if (match := next(alike, None)) is not None:
+                scales[match] = np.where(np.isnan(theirs), scales[match], theirs)
+                del free[match]
+            elif not any(np.array_equal(theirs, ours, equal_nan=True) for ours in scales):
+                warnings.warn(
+                    f"No parameter group has the members of the saved group {number}, so the scales "
+                    "that were saved for it are not used.",
+                    stacklevel=2,
+                )
+        self._write(scales)

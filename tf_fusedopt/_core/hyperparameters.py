@@ -1,0 +1,75 @@
+"""How a step reads its hyperparameters.
+
+Plain numbers lie in one variable, which each assignment rewrites. A variable, a callable or a
+schedule is a source, which the step asks itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Hyperparameters
+from tf_fusedopt._state.specs import Saved, StateSpec
+
+ROLE = "hyperparameters"
+
+
+def is_source(value: Any) -> bool:
+    return isinstance(value, keras.Variable | tf.Variable) or callable(value)
+
+
+def is_set(value: Any) -> bool:
+    return is_source(value) or bool(value)
+
+
+def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
+    """Flags and counts, which a traced step holds as constants. A real number is a float."""
+    return {name: value for name, value in values.items() if isinstance(value, int)}
+
+
+def numbers_in(values: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
+    given = map(values.get, names)
+    return np.array([0 if is_source(each) else each or 0 for each in given], np.float64)
+
+
+def spec_for(values: Mapping[str, Any]) -> StateSpec:
+    initial = numbers_in(values, list(values))
+    return StateSpec(
+        ROLE, shape=initial.shape, dtype=tf.float64, initial=initial, saved=Saved.NEVER
+    )
+
+
+def read(
+    values: Mapping[str, Any], names: Sequence[str], stored: tf.Variable, micro_step: Any
+) -> Hyperparameters:
+    numbers = Hyperparameters(names, stored.read_value(), flags_in(values))
+    asked = {
+        n: scalar_from(n, value, micro_step) for n, value in values.items() if is_source(value)
+    }
+    return numbers.replace(**asked) if asked else numbers
+
+
+def scalar_from(name: str, source: Any, micro_step: Any) -> tf.Tensor:
+    if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
+        source = source(micro_step)
+    elif callable(source):
+        source = source()
+    value = tf.convert_to_tensor(source, dtype_hint=tf.float64)
+    if value.shape.num_elements() not in (1, None):
+        raise ValueError(f"`{name}` must give a scalar, but gave shape {value.shape}.")
+    return value if value.shape.rank == 0 else tf.reshape(value, [])
+
+
+def serialize(value: Any) -> Any:
+    """As Keras saves a rate: a variable becomes its present number."""
+    if callable(value):
+        return keras.saving.serialize_keras_object(value)
+    if not is_source(value):
+        return value
+    with tf.init_scope():
+        return float(np.reshape(value.numpy(), []))

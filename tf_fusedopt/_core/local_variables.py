@@ -1,0 +1,91 @@
+"""Knows which variables are each rank's own."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._core.any_optimizer import is_fused, parts_of, state_tensors_in
+from tf_fusedopt._state.variables import backing, path_of
+
+# By their `id`, the layers and variables that anything has registered. No broadcast sends them.
+_registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class LocalVariables:
+    """Those of one optimizer, tape or callback."""
+
+    def __init__(self) -> None:
+        self.variables: list[Any] = []
+        self._layers: list[keras.Layer] = []
+
+    def add_variable(self, variable: Any) -> None:
+        if not isinstance(variable, keras.Variable | tf.Variable):
+            raise ValueError(f"A local variable must be a variable, not {variable!r}.")
+        if backing(variable) not in self:
+            self.variables.append(variable)
+            _registered[id(variable)] = variable
+
+    def add_layers(self, layers: list[keras.Layer]) -> None:
+        self._layers += layers
+        _registered.update({id(layer): layer for layer in layers})
+
+    def has_any(self) -> bool:
+        return bool(self.variables or self._layers)
+
+    def __contains__(self, weight: tf.Variable) -> bool:
+        return any(each is weight for each in _weights_of([*self.variables, *self._layers]))
+
+
+def checked_layers(given: Any) -> list[keras.Layer]:
+    is_many = isinstance(given, Iterable)
+    layers = [] if given is None else list(given) if is_many else [given]
+    if not all(isinstance(each, keras.Layer) for each in layers):
+        raise ValueError(f"`local_layers` must be a Keras layer or several, not {given!r}.")
+    return layers
+
+
+def ids_with_state(optimizers: Iterable[keras.optimizers.Optimizer]) -> set[int]:
+    """The `id` of every local `tf.Variable`, and of what these optimizers keep for them."""
+    local = set(map(id, _weights_of(_registered.values())))
+    state = set()
+    for optimizer in (each for outer in optimizers for each in parts_of(outer)):
+        trained = keras_internals.trained_variables(optimizer)
+        indices = {i for i, each in enumerate(trained) if id(backing(each)) in local}
+        if not indices:
+            continue
+        if is_fused(optimizer):
+            tensors = state_tensors_in(optimizer)
+            state |= {id(tensor.variable) for tensor in tensors if tensor.spec.index in indices}
+        else:
+            state |= {id(backing(slot)) for slot in _stock_slots(optimizer, indices)}
+    return local | state
+
+
+def _weights_of(holders: Iterable[Any]) -> Iterator[tf.Variable]:
+    for each in holders:
+        yield from map(backing, each.weights if isinstance(each, keras.Layer) else [each])
+
+
+def _stock_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> Iterator[Any]:
+    """Only a slot's name tells whose it is: it begins with that variable's path."""
+    owners: dict[str, set[bool]] = {}
+    for index, variable in enumerate(keras_internals.trained_variables(optimizer)):
+        prefix = path_of(variable).replace("/", "_").replace(":", "_") + "_"
+        owners.setdefault(prefix, set()).add(index in indices)
+    for slot in optimizer.variables:
+        prefix = max((each for each in owners if slot.name.startswith(each)), key=len, default="")
+        if owners.get(prefix) == {True}:
+            yield slot
+        elif owners.get(prefix) != {False} and (prefix or len(slot.shape)):
+            raise ValueError(
+                f"Nothing tells whether the stock optimizer's slot '{slot.name}' belongs to a "
+                "local variable. Give the variables distinct names, or use the fused twin."
+            )

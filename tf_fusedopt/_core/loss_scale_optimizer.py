@@ -1,0 +1,313 @@
+"""Our dynamic loss scale, and what Keras's needs around a fused or a distributed optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _arguments, _contexts
+from tf_fusedopt._compat import keras_2, keras_internals, saving_internals
+from tf_fusedopt._core import builtin_optimizers, stepping, wrappers
+from tf_fusedopt._core.any_optimizer import communicator_of, engines_in, is_fused
+from tf_fusedopt._core.optimizer import (
+    FusedOptimizer,
+    checks_of,
+    engine_of,
+    refuse_horovods_wrapper,
+)
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._public import serializable
+from tf_fusedopt._state.variables import value_of
+from tf_fusedopt._step import deferred_apply
+from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
+
+_PASSED_ON = frozenset(
+    {"exclude_from_layer_adaptation", "add_group", "groups", "summary", "synchronize"}
+    | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
+    | {"optimizers"}  # Keras's callbacks know a `MultiOptimizer` by it.
+)
+
+
+@serializable
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Dynamic loss scaling for `mixed_float16`, inside the fused step.
+
+    Unscaling and the check for inf and NaN take no pass of their own, and layer regularizers stay
+    fused. On an overflow all replicas skip the update together, and the scale halves. It changes
+    only between updates.
+
+    Under `mixed_float16`, `compile` puts it around a fused optimizer by itself. Around one of Keras's
+    built-in optimizers it follows Keras's rule, with a floor under the scale, and with all replicas deciding
+    together. The inner optimizer's arguments can be read and assigned on it.
+
+    Example:
+        model.compile(optimizer=LossScaleOptimizer(FusedAdamW(), initial_scale=1024), loss="mse")
+
+    Args:
+        inner_optimizer: The optimizer that updates. Its `loss_scale_factor` is switched off.
+        initial_scale: The scale at the start.
+        dynamic_growth_steps: The scale doubles after this many updates in a row.
+        min_scale: The scale never falls below this.
+        name: The optimizer's name.
+        **legacy: What Keras's class takes from older configs, such as `dynamic=True`.
+    """
+
+    _is_unasked = _awaits_scaled_loss = False
+
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        min_scale: float = 1.0,
+        name: str | None = None,
+        **legacy: Any,
+    ) -> None:
+        initial_scale = _arguments.positive("initial_scale", initial_scale)
+        min_scale = _arguments.positive("min_scale", min_scale)
+        growth = _arguments.whole_number("dynamic_growth_steps", dynamic_growth_steps, 1)
+        if not 1 / MAX_SCALE <= min_scale <= initial_scale <= MAX_SCALE:
+            raise ValueError(
+                "`min_scale` must not exceed `initial_scale`, and both must lie in "
+                f"[2**-100, 2**100]. Received: {min_scale=}, {initial_scale=}"
+            )
+        _check_inner(inner_optimizer)
+        for engine in engines_in(inner_optimizer):
+            engine.is_scaled_by_keras = False
+        super().__init__(inner_optimizer, initial_scale, growth, name=name, **legacy)
+        self.min_scale = min_scale
+        for name in [name for name in vars(self) if self._is_the_inners(name)]:
+            delattr(self, name)  # The base class's own, which nothing reads.
+        # Not in `build`, so that a scale loaded before the first step is kept.
+        self.step_counter = self.add_variable((), "zeros", "int", name="step_counter")
+        self.dynamic_scale = self.add_variable(
+            (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
+        )
+        # Zeros in all variables reset an optimizer.
+        assign = self.dynamic_scale.assign
+        self.dynamic_scale.assign = lambda value: assign(
+            tf.where(tf.equal(value, 0), initial_scale, tf.cast(value, tf.float32))
+        )
+        saving_internals.hook_checkpoints_of_wrapper(self)
+
+    @classmethod
+    def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
+        """One that the user did not ask for, and whose custom step may not know of it."""
+        with keras_internals.in_strategy_of(inner):
+            wrapper = cls(inner, name="loss_scale_optimizer")
+        wrapper._is_unasked = wrapper._awaits_scaled_loss = True
+        return wrapper
+
+    @classmethod
+    def in_place_of(cls, given: Any, inner: Any = None) -> LossScaleOptimizer:
+        """One with the settings and the scale of `given`, which may be Keras's, around `inner`."""
+        inner = inner or given.inner_optimizer
+        if isinstance(given, cls) and given.inner_optimizer is inner:
+            return given
+        floor = getattr(given, "min_scale", min(1.0, given.initial_scale))
+        with keras_internals.in_strategy_of(inner):
+            ours = cls(inner, given.initial_scale, given.dynamic_growth_steps, floor)
+            if hasattr(given, "dynamic_scale"):
+                ours.dynamic_scale.assign(max(float(value_of(given.dynamic_scale)), floor))
+                ours.step_counter.assign(given.step_counter)
+            if inner.built:
+                ours.build(keras_internals.trained_variables(inner))
+        ours._is_unasked = ours._awaits_scaled_loss = getattr(given, "_is_unasked", False)
+        return ours
+
+    def __str__(self) -> str:
+        return keras_2.describe(self)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        refuse_horovods_wrapper(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _PASSED_ON or self._is_the_inners(name):
+            return getattr(self.inner_optimizer, name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_inners(name):
+            _refuse_beside_a_scale(name, value)
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_inners(self, name: str) -> bool:
+        inner = vars(self).get("inner_optimizer")
+        return inner is not None and name in _arguments_of(inner.__class__)
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def build(self, var_list: Iterable[Any]) -> None:
+        if not self.built:
+            variables = list(var_list)
+            self.inner_optimizer.build(variables)
+            with _contexts.overridden(self, use_ema=False, gradient_accumulation_steps=None):
+                keras.optimizers.Optimizer.build(self, variables)
+
+    @tf.autograph.experimental.do_not_convert
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        self._awaits_scaled_loss = False
+        for engine in engines_in(self):
+            engine.restore.settle()  # It may bring the scale.
+        return keras.ops.multiply(loss, self.dynamic_scale)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Iterable[Any] | None = None,
+        count: Any = None,
+    ) -> None:
+        inner = self.inner_optimizer
+        if self._awaits_scaled_loss:
+            raise ValueError(
+                "The `mixed_float16` policy has brought a loss scale, but this step never called "
+                "`optimizer.scale_loss(loss)`, so its gradients would be divided by that scale. "
+                "Call it inside the tape, or pass `auto_scale_loss=False` to `compile`, or to "
+                "`hvd.DistributedOptimizer`."
+            )
+        if count is not None and not isinstance(inner, FusedOptimizer):
+            raise ValueError(f"Only a fused optimizer takes a `count`, not {type(inner).__name__}.")
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables is not None and len(grads) > 0:
+            self.build(variables)
+        # A subclass's own `apply` expects gradients that are unscaled, as Keras's wrapper gives.
+        if type(inner).apply is FusedOptimizer.apply:
+            loss_scale = DynamicLossScale(
+                self.dynamic_scale, self.step_counter, self.dynamic_growth_steps, self.min_scale
+            )
+            stepping.apply(engine_of(inner), grads, variables, count, loss_scale)
+            return
+        sources = engine_of(inner).token_counts if is_fused(inner) else None
+        count, communicator = sources and sources.resolve(count), communicator_of(inner)
+        trained = variables or keras_internals.trained_variables(inner)
+        if communicator and (later := deferred_apply.current(communicator.size)):
+            later.add(
+                lambda got: LossScaleOptimizer.apply(self, got[:-1], variables, count=got[-1]),
+                [*grads, count],
+                trained,
+            )
+            return
+        if communicator and not communicator.shares_batches:
+            builtin_optimizers.begin_step(communicator, inner, grads, trained)
+        with sources.offering(lambda _: count) if sources else contextlib.nullcontext():
+            super().apply(grads, variables)
+        self.dynamic_scale.assign(tf.clip_by_value(self.dynamic_scale, self.min_scale, MAX_SCALE))
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        super().apply_gradients(grads_and_vars)
+        return self.iterations
+
+    def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
+        return wrappers.check_finite(self, grads)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        # Keras's leaves out the inner optimizer's, which `variables` lists.
+        own = len(self.variables) - len(self.inner_optimizer.variables)
+        if self.built and len(weights) > own:
+            self.inner_optimizer.set_weights(weights[own:])
+        super().set_weights(weights[:own])
+
+    def save_own_variables(self, store: Any) -> None:
+        wrappers.save(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        wrappers.load(self, store)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {**super().get_config(), "min_scale": self.min_scale}
+        if self._is_unasked:
+            config["automatic"] = True
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> LossScaleOptimizer:
+        config = dict(config)
+        is_unasked = config.pop("automatic", False)
+        wrapper = super().from_config(config, custom_objects)
+        wrapper._is_unasked = wrapper._awaits_scaled_loss = is_unasked
+        return wrapper
+
+
+@functools.cache
+def _arguments_of(cls: type) -> frozenset[str]:
+    """Of an optimizer's constructor and its bases', less those that the wrapper has itself."""
+    constructors = (vars(each)["__init__"] for each in cls.__mro__ if "__init__" in vars(each))
+    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    names.update(checks_of(cls))
+    return frozenset(names - {"self", "name", "learning_rate"})
+
+
+def _check_inner(inner: Any) -> None:
+    keras_2.refuse(inner)
+    if not isinstance(inner, keras.optimizers.Optimizer) or isinstance(
+        inner, keras.optimizers.LossScaleOptimizer
+    ):
+        raise ValueError(
+            "`inner_optimizer` must be a Keras optimizer, and not a loss-scale wrapper. "
+            f"Received: inner_optimizer={inner!r}"
+        )
+    _refuse_beside_a_scale("skip_nonfinite", getattr(inner, "skip_nonfinite", None))
+
+
+def _refuse_beside_a_scale(name: str, value: Any) -> None:
+    if name == "loss_scale_factor" and value is not None:
+        raise ValueError("A dynamic loss scale takes the place of `loss_scale_factor`.")
+    if name == "skip_nonfinite" and value is not None and not value:
+        raise ValueError(
+            "A dynamic loss scale works by skipping overflows, so `inner_optimizer` cannot have "
+            "`skip_nonfinite=False`."
+        )
+
+
+def decides_alone(optimizer: Any) -> bool:
+    """Whether it is Keras's loss-scale wrapper, which sees the gradients of one process only."""
+    is_scale = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return is_scale and not isinstance(optimizer, LossScaleOptimizer)
+
+
+def refuse_keras_scale(communicator: Communicator | None, optimizer: Any) -> None:
+    is_scaled = any(map(decides_alone, keras_internals.optimizers_in(optimizer)))
+    if is_scaled and communicator and communicator.processes > 1:
+        noun = communicator.noun
+        raise ValueError(
+            f"Keras's LossScaleOptimizer decides on one {noun}'s gradients alone, so the {noun}s "
+            "would fall out of step. Use `tf_fusedopt.LossScaleOptimizer`. `compile` takes Keras's "
+            "for an optimizer with `skip_nonfinite=False`, and for a built-in one that Horovod's "
+            "wrapper got before the `mixed_float16` policy was set."
+        )
+
+
+def hook_keras_scale() -> None:
+    """In its class, as it leaves no trace on the optimizer that it wraps."""
+    cls = keras.optimizers.LossScaleOptimizer
+    keras_apply = cls.apply
+
+    @tf.autograph.experimental.do_not_convert
+    def notice(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+        if not decides_alone(wrapper):
+            return
+        refuse_keras_scale(communicator_of(wrapper), wrapper)
+        for engine in engines_in(wrapper):
+            engine.is_scaled_by_keras = True
+            if type(wrapper).check_finite is cls.check_finite:
+                vars(wrapper)["check_finite"] = functools.partial(wrappers.check_finite, wrapper)
+
+    @functools.wraps(keras_apply)
+    def apply(wrapper: keras.optimizers.LossScaleOptimizer, *args: Any, **kwargs: Any) -> Any:
+        notice(wrapper)
+        return keras_apply(wrapper, *args, **kwargs)
+
+    cls.apply = apply

@@ -1,0 +1,482 @@
+"""Keras's interface to a fused optimizer. It is thin: an `Engine` does the work."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _arguments, _contexts
+from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
+from tf_fusedopt._backends.selection import IMPLEMENTATIONS
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._compat import keras_2, saving_internals, tf_internals
+from tf_fusedopt._core import hyperparameters, stepping, summary
+from tf_fusedopt._core.config import COMMON_DOC, LAZY_DOC, Config, check_exchange, check_regularizer
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._core.groups import ONE, Group, ParameterGroups
+from tf_fusedopt._distributed.exchanges.base import AllReduce, Exchange
+from tf_fusedopt._distributed.exchanges.sharded import Sharded
+from tf_fusedopt._public import Class, serializable
+from tf_fusedopt._saving import keras_lists, tf_checkpoint
+from tf_fusedopt._state.layout import ACCUMULATOR_DTYPES, MASTER_WEIGHTS
+from tf_fusedopt._step.constraints import constrain
+
+# A real argument may also change by itself. docs/groups.md tells how.
+Real: TypeAlias = (
+    float
+    | keras.Variable
+    | tf.Variable
+    | Callable[[], Any]
+    | keras.optimizers.schedules.LearningRateSchedule
+)
+# The line of a docstring that `public_optimizer` replaces.
+_COMMON_LINE = "**options: The arguments that all fused optimizers share. See docs/api.md."
+
+
+class ScheduledRateError(ValueError, TypeError):
+    """Keras's optimizers raise a `TypeError` for it."""
+
+
+class Argument:
+    """Declares an argument of an optimizer's class. Each assignment of the attribute is checked."""
+
+    def __init__(self, check: _arguments.Check) -> None:
+        self.check = check
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: FusedOptimizer | None, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        try:
+            return optimizer._config[self.name]
+        except KeyError:
+            raise AttributeError(f"`{self.name}` has no value yet.") from None
+
+    def __set__(self, optimizer: FusedOptimizer, value: Any) -> None:
+        if engine := vars(optimizer).get("_engine"):
+            engine.assign(self.name, value)
+        else:  # Keras's constructor is running.
+            optimizer._config.values[self.name] = optimizer._config.checked(self.name, value)
+
+
+class _Algorithm(NamedTuple):
+    rule: Callable[..., Rule]
+    exchange: Callable[[], Exchange]
+    check: Callable[[Sequence[Any]], None]
+
+
+class FusedOptimizer(keras.optimizers.Optimizer):
+    """The base of all fused optimizers. A subclass declares its `Argument`s, and gives its rule."""
+
+    # The steps of Keras's built-in optimizers are made of these, and ours never call them.
+    _UNUSED_METHODS: ClassVar[Sequence[str]] = (
+        "update_step",
+        "_backend_update_step",
+        "_backend_apply_gradients",
+        "_clip_gradients",
+        "_apply_weight_decay",
+        "_use_weight_decay",
+        "assign",
+        "assign_add",
+        "assign_sub",
+    )
+    _DECLARED_BY_ATTRIBUTES: ClassVar[bool] = False
+    _config: Config
+    _engine: Engine
+
+    weight_decay = Argument(_arguments.optional(_arguments.at_least_zero))
+    clipnorm = Argument(_arguments.optional(_arguments.limit))
+    clipvalue = Argument(_arguments.optional(_arguments.limit))
+    global_clipnorm = Argument(_arguments.optional(_arguments.limit))
+    loss_scale_factor = Argument(_arguments.optional(_arguments.fixed(_arguments.positive)))
+    gradient_accumulation_steps = Argument(_arguments.unless_zero(_arguments.at_least(1)))
+    use_ema = Argument(_arguments.flag)
+    ema_momentum = Argument(_arguments.fraction)
+    ema_overwrite_frequency = Argument(_arguments.unless_zero(_arguments.at_least(1)))
+    regularizer = Argument(check_regularizer)
+    decay_regularized = Argument(_arguments.flag)
+    accumulation_reduction = Argument(_arguments.among(("mean", "sum")))
+    skip_nonfinite = Argument(_arguments.optional(_arguments.flag))
+    implementation = Argument(_arguments.among(IMPLEMENTATIONS))
+    state_dtype = Argument(_arguments.among(STATE_DTYPES))
+    master_weights = Argument(_arguments.among(MASTER_WEIGHTS))
+    accumulator_dtype = Argument(_arguments.among(ACCUMULATOR_DTYPES))
+    shard_state = Argument(_arguments.flag)
+    exchange = Argument(check_exchange)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        refuse_horovods_wrapper(cls)
+
+    def __init__(
+        self,
+        learning_rate: Real,
+        *,
+        weight_decay: Real | None = None,
+        clipnorm: Real | None = None,
+        clipvalue: Real | None = None,
+        global_clipnorm: Real | None = None,
+        use_ema: bool = False,
+        ema_momentum: Real = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        regularizer: keras.Regularizer | str | None = None,
+        decay_regularized: bool = False,
+        accumulation_reduction: str = "mean",
+        skip_nonfinite: bool | None = None,
+        implementation: str = "auto",
+        state_dtype: str = "float32",
+        accumulator_dtype: str = "float32",
+        master_weights: str = "float32",
+        shard_state: bool = False,
+        exchange: Exchange | None = None,
+        exclusions: Mapping[str, Any] | None = None,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        **legacy: Any,
+    ) -> None:
+        """Keras refuses or ignores the `legacy` arguments."""
+        self._refuse_overrides()
+        config = self._config = Config(checks_of(type(self)))
+        of_keras = {
+            "weight_decay": weight_decay,
+            "clipnorm": clipnorm,
+            "clipvalue": clipvalue,
+            "global_clipnorm": global_clipnorm,
+            "use_ema": use_ema,
+            "ema_overwrite_frequency": ema_overwrite_frequency,
+            "loss_scale_factor": loss_scale_factor,
+            "gradient_accumulation_steps": gradient_accumulation_steps,
+        }
+        of_keras = {key: config.checked(key, value) for key, value in of_keras.items()}
+        super().__init__(_arguments.learning_rate(learning_rate), name=name, **of_keras, **legacy)
+        self.ema_momentum = ema_momentum  # Keras takes only a number.
+        self.regularizer = regularizer
+        self.decay_regularized = decay_regularized
+        self.accumulation_reduction = accumulation_reduction
+        self.skip_nonfinite = skip_nonfinite
+        self.implementation = implementation
+        self.state_dtype = state_dtype
+        self.accumulator_dtype = accumulator_dtype
+        self.master_weights = master_weights
+        self.shard_state = shard_state
+        self.exchange = exchange
+        self._require_one_exchange()
+
+        algorithm = _Algorithm(self._rule, self._exchange, self._check)
+        engine = Engine(self, config, algorithm, ParameterGroups(groups, exclusions))
+        self._engine = engine
+        saving_internals.hook_checkpoints(self, self._in_checkpoint, engine.restore.restore)
+
+    # For subclasses. `engine.Algorithm` describes these three.
+
+    def _rule(self, variable: Any = None) -> Rule:
+        raise NotImplementedError
+
+    def _exchange(self) -> Exchange:
+        self._require_one_exchange()
+        return self.exchange or (Sharded() if self.shard_state else AllReduce())
+
+    def _check(self, variables: Sequence[Any]) -> None:
+        pass
+
+    def _require_one_exchange(self) -> None:
+        if self.exchange and self.shard_state:
+            raise ValueError(
+                f"`{self.exchange.name}` cannot be combined with sharded state, which has an "
+                "exchange of its own. Leave out `shard_state`, or `exchange`."
+            )
+        if self.exchange and self.exchange.has_replica_weights and self.use_ema:
+            raise ValueError(
+                f"`{self.exchange.name}` cannot be combined with `use_ema`: each replica would "
+                "average weights of its own."
+            )
+
+    def _refuse_overrides(self) -> None:
+        cls = type(self)
+        for name in () if cls._DECLARED_BY_ATTRIBUTES else ("formula", "slots", "defaults"):
+            if hasattr(cls, name):
+                raise TypeError(
+                    f"{cls.__name__} has a `{name}`, but is no `ElementwiseOptimizer`. "
+                    "docs/own-rule.md shows how to write a rule."
+                )
+        for name in cls._UNUSED_METHODS:
+            owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+            if owner and owner.__module__.partition(".")[0] not in ("tf_fusedopt", "keras"):
+                raise TypeError(
+                    f"{owner.__name__} overrides `{name}`, which a fused step never calls. Override "
+                    "`apply` to change the gradients, or subclass Keras's built-in optimizer."
+                )
+
+    # Attributes.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(argument := getattr(type(self), name, None), Argument):
+            # Untracked: Keras would take a hyperparameter's variable for a part of the state.
+            argument.__set__(self, value)
+        elif name in ("_config", "_engine"):
+            object.__setattr__(self, name, value)  # Keras takes none before its constructor.
+        else:
+            super().__setattr__(name, value)
+
+    def __str__(self) -> str:
+        return keras_2.describe(self)
+
+    @property
+    def learning_rate(self) -> Any:
+        return super().learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if not tf.is_tensor(value):
+            value = _arguments.learning_rate(value)
+        engine, old = self._engine, self._engine.base.learning_rate_source
+        if isinstance(old, keras.optimizers.schedules.LearningRateSchedule) and not callable(value):
+            raise ScheduledRateError(
+                f"`learning_rate` cannot change to {value!r}, as it follows a "
+                f"{type(old).__name__}. `ReduceLROnPlateau` and `LearningRateScheduler` need an "
+                "optimizer whose learning rate is a number. To scale a schedule, call `group = "
+                "optimizer.add_group(model.trainable_weights)` before training, and assign "
+                "`group.learning_rate_scale` from a callback."
+            )
+        is_traced = engine.built is not None and engine.built.traced
+        if is_traced and value is not old and (callable(value) or callable(old)):
+            raise ValueError(
+                f"`learning_rate` cannot change from {old!r} to {value!r}. Once a step has been "
+                "traced, only a number can take a number's place. Create a new optimizer."
+            )
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+        engine.restore.note_new_learning_rate()
+
+    @property
+    def skipped_steps(self) -> tf.Tensor:
+        """How many updates were skipped for inf or NaN."""
+        return tf.convert_to_tensor(self._engine.state["skipped_steps"])
+
+    @property
+    @tf_internals.unchecked_numerics()
+    def grad_norm(self) -> tf.Tensor | None:
+        """The last update's global norm before clipping, or None if steps do not compute it."""
+        engine = self._engine
+        is_known = engine.built is not None and engine.built.measures
+        return tf.convert_to_tensor(engine.state["grad_norm"]) if is_known else None
+
+    @property
+    def bytes_sent(self) -> tf.Tensor:
+        """The payload that this replica handed to collectives in the last update."""
+        return tf.convert_to_tensor(self._engine.state["bytes_sent"])
+
+    # Parameter groups.
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """The parameter groups, in the order of the calls of `add_group`."""
+        return tuple(self._engine.groups.groups)
+
+    def add_group(
+        self,
+        var_list: Iterable[Any] | None = None,
+        var_names: Iterable[str] | None = None,
+        learning_rate_scale: float = ONE,
+        weight_decay_scale: float = ONE,
+        state_dtype: str | None = None,
+    ) -> Group:
+        """Adds a parameter group, with its own scales of the learning rate and of the decay.
+
+        Call it before the optimizer is built. The scales can change later. Where groups overlap,
+        the later call wins for each option that it gives.
+
+        Args:
+            var_list, var_names: As in `exclude_from_weight_decay`.
+            learning_rate_scale: At 0 the weights stay as they are, while the slots advance.
+            weight_decay_scale: Scales `weight_decay` and `regularizer`, but no layer's regularizer.
+            state_dtype: The format of the group's slots, in the place of the optimizer's.
+        """
+        if state_dtype is not None:
+            state_dtype = self._engine.usable_state_dtype(state_dtype)
+        scales = learning_rate_scale, weight_decay_scale
+        return self._engine.groups.add(var_list, var_names, scales, state_dtype)
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Switches off `weight_decay` and `regularizer` for some variables. Calls add up.
+
+        Args:
+            var_list: Variables.
+            var_names: Regular expressions. Each is searched in `variable.name`, or in
+                `variable.path` if it holds a `/`.
+        """
+        self._engine.groups.exclusions["decay"].add(var_list, var_names)
+
+    def exclude_from_layer_adaptation(
+        self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Fixes some variables' trust ratio at 1. Arguments as in `exclude_from_weight_decay`."""
+        if not self._rule().has_trust_ratio:
+            raise ValueError(f"{type(self).__name__} has no trust ratio to exclude variables from.")
+        self._engine.groups.exclusions["adaptation"].add(var_list, var_names)
+
+    # Training.
+
+    @tf.autograph.experimental.do_not_convert
+    def build(self, var_list: Iterable[Any]) -> None:
+        """Creates the state for these variables. The first step does so by itself."""
+        if not self.built:
+            self._engine.build(list(var_list))
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Iterable[Any] | None = None,
+        count: Any = None,
+    ) -> None:
+        """Takes one step. With gradient accumulation, only every so many steps update.
+
+        Args:
+            grads: One for each variable.
+            trainable_variables: They default to those that it was built for.
+            count: The token count: what this replica's loss was averaged over. The mean of
+                accumulated gradients weighs each by it.
+        """
+        stepping.apply(self._engine, grads, trainable_variables, count)
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        raise NotImplementedError(
+            "A fused optimizer updates all variables together. Call `apply(grads, variables)`."
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def synchronize(self) -> None:
+        """Ends a round of `LocalUpdates` now, so that all replicas have the same weights.
+
+        Call it on every rank or worker. Between rounds, and with another exchange, it does nothing.
+        """
+        stepping.synchronize(self._engine)
+
+    def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
+        """With `use_ema`, replaces the variables by their averages, once there are any."""
+        engine = self._engine
+        if not self.use_ema or (built := engine.built) is None:
+            return
+        indices = list(map(engine.index_of, var_list))
+        if engine.fit is None:
+            engine.weight_tracker.note(indices)  # A custom loop may put the present weights back.
+        with _contexts.uninterrupted(), engine.weight_tracker.own_change():
+            for replica in engine.state.replicas:
+                has_averages = replica["micro_step"] >= built.layout.accumulation_steps
+                for parameter in (replica.parameters[index] for index in indices):
+                    if parameter.average is not None:
+                        view = View(parameter, has_averages)
+                        with tf.device(parameter.device):
+                            view.write_weight(view.read(parameter.average))
+                            constrain(view, built.variables[parameter.index].constraint)
+
+    def summary(self, print_fn: Callable[[str], object] | None = print) -> str:
+        """Prints and returns a table of how each variable is updated, stored, decayed and sent.
+
+        Whether a regularizer is fused is known once a step has been traced.
+        """
+        if not self.built:
+            raise ValueError("`summary()` needs a built optimizer. Train it, or call `build`.")
+        text = summary.table(self._engine)
+        if print_fn is not None:
+            print_fn(text)
+        return text
+
+    # Saving.
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The state of Keras's built-in optimizer in its order, and then ours, if any."""
+        return [listed.variable for listed in keras_lists.listed_in(self._engine.live_state())]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        if not self.built:
+            raise ValueError("`set_weights()` needs a built optimizer. Call `build(variables)`.")
+        keras_lists.plan_list(self.name, self._engine.live_state(), list(weights)).run()
+        self._engine.restore.forget()
+
+    @tf_internals.unchecked_numerics()
+    def save_own_variables(self, store: Any) -> None:
+        self._engine.restore.save(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._engine.restore.load(store)
+
+    def _in_checkpoint(self, is_exported: bool) -> Mapping[str, Any]:
+        engine = self._engine
+        if not is_exported:
+            return engine.restore.in_checkpoint()
+        values = engine.config.values.items()
+        used = {
+            name: each for name, each in values if isinstance(each, keras.Variable | tf.Variable)
+        }
+        if engine.built:
+            used |= engine.built.resident.variables
+        return tf_checkpoint.exported(engine.run(), used)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config() | self._config.values
+        regularizer, exchange = config.pop("regularizer"), config.pop("exchange")
+        config = {name: hyperparameters.serialize(value) for name, value in config.items()}
+        config["regularizer"] = regularizer and keras.regularizers.serialize(regularizer)
+        if exchange:
+            config["exchange"] = keras.saving.serialize_keras_object(exchange)
+        return config | self._engine.groups.get_config()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        objects = {
+            name: keras.saving.deserialize_keras_object(value, custom_objects)
+            for name, value in config.items()
+            if isinstance(value, dict) and "class_name" in value
+        }
+        return cls(**config | objects)
+
+
+def declare(cls: type, name: str, check: _arguments.Check) -> None:
+    """As `name = Argument(check)` in the body of the class."""
+    argument = Argument(check)
+    argument.__set_name__(cls, name)
+    setattr(cls, name, argument)
+
+
+def checks_of(cls: type) -> _arguments.Checks:
+    """Of all arguments that it and its bases declare."""
+    attributes = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+    return {name: value.check for name, value in attributes if isinstance(value, Argument)}
+
+
+def engine_of(optimizer: FusedOptimizer) -> Engine:
+    """For the rest of the package."""
+    return optimizer._engine
+
+
+def public_optimizer(cls: Class) -> Class:
+    """Makes it `serializable`, and spells out the common arguments in its docstring."""
+    if cls.__doc__:  # `python -OO` drops it.
+        has_lazy = "lazy" in checks_of(cls)
+        common = f"{LAZY_DOC}\n{COMMON_DOC}" if has_lazy else COMMON_DOC
+        spelt_out = textwrap.indent(common, "    ").lstrip()
+        cls.__doc__ = inspect.cleandoc(cls.__doc__).replace(_COMMON_LINE, spelt_out)
+    return serializable(cls)
+
+
+def refuse_horovods_wrapper(cls: type) -> None:
+    """That wrapper is a subclass that is made on the spot, with this method."""
+    if "_allreduce" in vars(cls):
+        raise TypeError(
+            "Horovod's own DistributedOptimizer does not reduce gradients under Keras 3, so the "
+            "ranks would drift apart. Use `import tf_fusedopt.horovod as hvd` in place of "
+            "`import horovod.tensorflow.keras as hvd`."
+        )

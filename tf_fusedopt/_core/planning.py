@@ -1,0 +1,147 @@
+"""Reads an optimizer's arguments, and its variables' own, into what a step is to do."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import selection
+from tf_fusedopt._backends.interface import Choice, Clip, Treatment
+from tf_fusedopt._backends.rule import Rule
+from tf_fusedopt._core.config import Config
+from tf_fusedopt._core.hyperparameters import is_set
+from tf_fusedopt._graph import regularizers
+from tf_fusedopt._state.layout import Layout
+from tf_fusedopt._state.variables import copies_of, is_overwritten, may_be_a_table, path_of
+
+_logger = logging.getLogger("tf_fusedopt")
+_CLIPS = {Clip.NORM: "clipnorm", Clip.GLOBAL_NORM: "global_clipnorm", Clip.VALUE: "clipvalue"}
+
+
+def clip_of(config: Config) -> Clip:
+    """A clip that was switched off keeps its pass, so that it can come back."""
+    present = [kind for kind, name in _CLIPS.items() if is_set(config[name])]
+    if len(present) > 1:
+        raise ValueError("Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set.")
+    earlier = [kind for kind, name in _CLIPS.items() if config.uses(name)]
+    return (present or earlier or [Clip.NONE])[0]
+
+
+def hyperparameters_of(config: Config, rules: Iterable[Rule]) -> dict[str, Any]:
+    """By the names that the step has for them: numbers, flags, and sources that it asks."""
+    limits = filter(is_set, (config[name] for name in _CLIPS.values()))
+    l1, l2 = regularizers.coefficients(config["regularizer"])
+    return {
+        "weight_decay": config["weight_decay"],
+        "ema_momentum": config["ema_momentum"],
+        "clip_limit": next(limits, 0.0),
+        "l1": l1,
+        "l2": l2,
+        **{name: config[name] for rule in rules for name in rule.arguments},
+    }
+
+
+def choose(requested: str, variable: Any, without_kernel: str | None, under_xla: bool) -> Choice:
+    """`without_kernel` is the rule's name, if it has no kernel."""
+    if is_overwritten(variable):
+        return selection.OVERWRITE
+    name = path_of(variable)
+
+    def for_copy(copy: tf.Variable) -> Choice:
+        if not copy.shape.is_fully_defined():
+            return selection.without_shape(requested, name)
+        if without_kernel:
+            return selection.without_kernel(requested, without_kernel, copy.device)
+        return selection.choose(requested, name, copy.dtype, copy.device, under_xla)
+
+    # Replicas must round alike, so one on the portable path takes all of them there.
+    choices = list(map(for_copy, copies_of(variable)))
+    return next((choice for choice in choices if not choice.is_native), choices[0])
+
+
+def choices_for(
+    config: Config, layout: Layout, variables: Sequence[Any], under_xla: bool
+) -> list[tuple[Choice, Choice]]:
+    """For each variable: what runs its rule, and what runs the exchange's own kernels."""
+    requested, rule = config["implementation"], layout.rule
+    choices = []
+    for variable in variables:
+        of_rule = choose(requested, variable, None if rule.kernel else rule.name, under_xla)
+        if layout.has_replica_state and not rule.kernel:
+            choices.append((of_rule, choose(requested, variable, None, under_xla)))
+        else:
+            choices.append((of_rule, of_rule))
+    return choices
+
+
+def treatments_of(
+    config: Config,
+    layout: Layout,
+    variables: Sequence[Any],
+    choices: Sequence[tuple[Choice, Choice]],
+    with_8_bit_slots: set[int],
+) -> list[Treatment]:
+    regularizes = any(regularizers.coefficients(config["regularizer"]))
+    regularizes |= "regularizer" in config.once_set
+    # Then a row without a gradient does not change, and need not be visited.
+    skips_zeros = (
+        layout.rule.ignores_zero_gradients
+        and layout.accumulation_steps == 1
+        and not config.uses("weight_decay")
+    )
+    treatments = []
+    for index, (variable, (choice, of_exchange)) in enumerate(zip(variables, choices, strict=True)):
+        rule, has_regularizer = layout.variable_rules[index], _has_regularizer(variable)
+        # Also at a decay of 0, which may change later.
+        decayed = not choice.overwrites and (config["decay_regularized"] or not has_regularizer)
+        regularized = decayed and regularizes
+        by_rows = layout.lazy or (skips_zeros and not regularized)
+        treatments.append(
+            Treatment(
+                choice,
+                of_exchange,
+                rule=None if rule is layout.rule else rule,
+                constraint=None if choice.overwrites else variable.constraint,
+                decayed=decayed,
+                regularized=regularized,
+                lazy=by_rows and not has_regularizer and index not in with_8_bit_slots,
+            )
+        )
+    return treatments
+
+
+def explain_regularizers(
+    optimizer_name: str, config: Config, variables: Sequence[Any], excluded: Iterable[bool]
+) -> None:
+    """At the build: tells where a layer's regularizer keeps an argument from taking effect."""
+    decays = is_set(config["weight_decay"]) or config["regularizer"]
+    undecayed = [
+        path_of(variable)
+        for variable, is_excluded in zip(variables, excluded, strict=True)
+        if _has_regularizer(variable) and not is_excluded
+    ]
+    if undecayed and decays and not config["decay_regularized"]:
+        _logger.warning(
+            "Optimizer '%s': for %d variable(s), such as '%s', the layer's own regularizer "
+            "replaces the optimizer's decay. Pass decay_regularized=True to apply both.",
+            optimizer_name,
+            len(undecayed),
+            undecayed[0],
+        )
+    # Which variables are tables would show only in their gradients, which are dense by then.
+    tables = [
+        path_of(each) for each in variables if _has_regularizer(each) and may_be_a_table(each)
+    ]
+    if tables and config.lazy:
+        warnings.warn(
+            f"`lazy=True` does not apply to {tables}: a regularizer makes the gradient dense.",
+            stacklevel=2,
+        )
+
+
+def _has_regularizer(variable: Any) -> bool:
+    return getattr(variable, "regularizer", None) is not None

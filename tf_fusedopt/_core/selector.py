@@ -1,0 +1,171 @@
+"""Which variables a user means: for an exclusion, or for a group."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._saving.parameter_paths import ParameterPaths
+from tf_fusedopt._state.variables import path_of
+
+# The model whose compile config is being written.
+described_model: ContextVar[keras.Model | None] = ContextVar("described_model", default=None)
+
+
+KEYS = ("patterns", "paths", "places", "matched")  # Of a selector's config.
+
+
+def checked_config(argument: str, method: str, config: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """One dict in the optimizer's `argument`. None stands for an empty one."""
+    advice = f"It is for what `get_config` gives. Call `{method}` on the optimizer instead."
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
+        raise ValueError(f"`{argument}` has {config!r} where it needs a dict. {advice}")
+    for key, value in config.items():
+        if key not in keys:
+            raise ValueError(f"`{argument}` has the unknown key {key!r}. {advice}")
+        if key in ("patterns", "paths", "places") and isinstance(value, str):
+            raise ValueError(f"`{argument}` needs a list for {key!r}, not {value!r}. {advice}")
+    return dict(config)
+
+
+class Selector:
+    """Adds up the calls of one method, until there are variables to match."""
+
+    def __init__(self, method: str, config: dict[str, Any] | None = None) -> None:
+        config = config or {}
+        self._method = method
+        self._variables: list[Any] = []
+        self._patterns: list[str] = list(config.get("patterns", ()))
+        self._saved_paths: list[str] = list(config.get("paths", ()))
+        self._saved_places: list[str] | None = config.get("places")
+        self.was_matched: bool = config.get("matched", False)
+        self._is_restored, self._closed = self.was_matched, False
+        self._lost: list[str] = []  # What found its variables when the config was written.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._variables or self._patterns or self._saved_paths)
+
+    @property
+    def needs_saved_members(self) -> bool:
+        """Whether it comes from a config, and knows its variables only by paths, which change."""
+        return self._is_restored and bool(self._saved_paths or self._path_patterns())
+
+    def add(self, var_list: Iterable[Any] | None, var_names: Iterable[str] | str | None) -> None:
+        if self._closed:
+            raise ValueError(f"`{self._method}` must be called before the optimizer is built.")
+        variables = list(var_list if var_list is not None else ())
+        patterns = [var_names] if isinstance(var_names, str) else list(var_names or ())
+        for variable in variables:
+            if not isinstance(variable, keras.Variable | tf.Variable):
+                raise ValueError(
+                    f"`var_list` of `{self._method}` takes variables, but got {variable!r}. "
+                    "Pass names as `var_names`."
+                )
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except (re.error, TypeError) as error:
+                raise ValueError(
+                    f"`var_names` of `{self._method}` takes regular expressions, "
+                    f"but got {pattern!r}: {error}"
+                ) from None
+        self._variables += variables
+        self._patterns += patterns
+        self.was_matched = self._is_restored = False
+
+    def find_parameter_paths(self, model: keras.Model | None) -> None:
+        """Where the config names places, and the model has them all, no path counts."""
+        if self._saved_places is not None and model is not None:
+            weights = ParameterPaths(model).weights
+            if weights.keys() >= set(self._saved_places):
+                self._become([weights[place] for place in self._saved_places])
+
+    def adopt(self, variables: Sequence[Any], members: Iterable[bool]) -> None:
+        self._become(list(itertools.compress(variables, members)))
+
+    def _become(self, variables: list[Any]) -> None:
+        self._variables += variables
+        self._patterns = [each for each in self._patterns if "/" not in each]
+        self._saved_paths, self._saved_places, self._lost = [], None, []
+
+    def _path_patterns(self) -> list[str]:
+        return [each for each in self._patterns if "/" in each]
+
+    def match(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> list[bool]:
+        listed = {key(variable) for variable in self._variables}
+        mask = [key(variable) in listed for variable in variables]
+        paths = [path_of(variable) for variable in variables]
+        names = [variable.name for variable in variables]
+        searches = [
+            (pattern, _search(pattern, paths if "/" in pattern else names))
+            for pattern in self._patterns
+        ] + [(path, _find_path(path, paths)) for path in self._saved_paths]
+        for wanted, found in searches:
+            if not found and self.was_matched and "/" in wanted:
+                self._lost.append(wanted)
+            elif not found and not self.was_matched:
+                warnings.warn(f"`{self._method}`: '{wanted}' matches no variable.", stacklevel=2)
+            for index in found:
+                mask[index] = True
+        return mask
+
+    def warn_of_lost(self) -> None:
+        """At the first step. Until then, saved state may still bring the members."""
+        if self._lost:
+            warnings.warn(
+                f"`{self._method}`: {self._lost} in the optimizer's config match no variable of "
+                "this model, whose layers have other names. Make the call again, before the build.",
+                stacklevel=2,
+            )
+        self._lost = []
+
+    def close(self) -> None:
+        self.was_matched = self._closed = True
+
+    def __str__(self) -> str:
+        return str(self._patterns + self._saved_paths + list(map(path_of, self._variables)))
+
+    def get_config(self) -> dict[str, Any] | None:
+        paths = self._saved_paths + [path_of(variable) for variable in self._variables]
+        if not paths and not self._patterns:
+            return None
+        config = {"patterns": list(self._patterns), "paths": paths, "matched": self.was_matched}
+        places = self._places_in(model) if (model := described_model.get()) else None
+        return config if places is None else config | {"places": places}
+
+    def _places_in(self, model: keras.Model) -> list[str | None] | None:
+        """Of all that it names by a path. None if some of that is not in the model."""
+        if self._saved_paths:
+            return self._saved_places  # type: ignore[return-value]
+        weights = model.weights
+        found = [_search(each, list(map(path_of, weights))) for each in self._path_patterns()]
+        places = ParameterPaths(model).of(
+            [*self._variables, *(weights[i] for own in found for i in own)]
+        )
+        return places if places and all(found) and None not in places else None
+
+
+def _search(pattern: str, texts: Sequence[str]) -> list[int]:
+    return [index for index, text in enumerate(texts) if re.search(pattern, text)]
+
+
+def _find_path(saved: str, paths: Sequence[str]) -> list[int]:
+    """Loading a model may add the model's name to its paths, or drop it."""
+    if saved in paths:
+        return [paths.index(saved)]
+    near = [
+        index
+        for index, path in enumerate(paths)
+        if path.endswith(f"/{saved}") or saved.endswith(f"/{path}")
+    ]
+    return near if len(near) == 1 else []

@@ -1,0 +1,179 @@
+"""Turns a call of `apply` into a plan and a request, and hands those to the exchange."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._backends.interface import Source
+from tf_fusedopt._compat import keras_internals, tf_internals
+from tf_fusedopt._core import hyperparameters, planning, summary
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._distributed import first_step
+from tf_fusedopt._distributed.exchanges import driver
+from tf_fusedopt._distributed.exchanges.collectives import LocalReplicas
+from tf_fusedopt._graph import optimizer_in_backward
+from tf_fusedopt._state.layout import LOCAL_UPDATES
+from tf_fusedopt._state.state import ReplicaState
+from tf_fusedopt._state.variables import value_of
+from tf_fusedopt._step import deferred_apply
+from tf_fusedopt._step.gradients import densified
+from tf_fusedopt._step.intake import for_another_graph, take_gradients
+from tf_fusedopt._step.loss_scale import DynamicLossScale
+from tf_fusedopt._step.plan import Plan
+from tf_fusedopt._step.replica import Replica, Request
+
+
+@tf_internals.unchecked_numerics()
+def apply(
+    engine: Engine,
+    grads: Sequence[Any],
+    variables: Iterable[Any] | None,
+    count: Any,
+    loss_scale: DynamicLossScale | None = None,
+) -> None:
+    if len(grads) == 0:
+        return
+    communicator = engine.communicator
+    communicator.require_context()
+    count = engine.token_counts.resolve(count)
+    _bring_state_up_to_date(engine)
+    indices = _indices_for(engine, grads, variables)
+    for selector in engine.groups.selectors:
+        selector.warn_of_lost()
+    built, exchange = engine.require_built(), engine.algorithm.exchange()
+    chosen = [built.variables[index] for index in indices]
+
+    if later := deferred_apply.current(communicator.size):
+        built.measures = engine.plan(communicator, loss_scale).settings.measures
+        sent = [*for_another_graph(grads, chosen, later.will_write()), count]
+        later.add(lambda got: apply(engine, got[:-1], chosen, got[-1], loss_scale), sent, chosen)
+        return
+
+    by_index = list(zip(indices, grads, strict=True))
+    engine.settle_formats(dict(by_index))
+    if not driver.is_idle(exchange, communicator):
+        first_step.require_exchange(communicator, engine.optimizer, built.variables)
+    details = functools.partial(details_of, engine)
+    first_step.begin_step(communicator, engine.optimizer, grads, chosen, details)
+    under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    if under_xla != built.under_xla:
+        built.choices = planning.choices_for(
+            engine.config, built.layout, built.variables, under_xla
+        )
+        built.under_xla = under_xla
+
+    plan = engine.plan(communicator, loss_scale)
+    request = _request(engine, plan, engine.state.replicas[communicator.position()])
+    request.token_count = count if engine.takes_token_count else None
+    _add_gradients(engine, plan, request, by_index)
+    built.traced |= not tf.executing_eagerly()
+    built.sparse.update(each.index for each in request.gradients if each.source == Source.SPARSE)
+    built.regularizer_paths |= summary.regularizer_paths(request.gradients, built.variables)
+    built.measures = plan.settings.measures
+    built.skips_alone = exchange.has_replica_weights and not plan.may_overflow
+    step = functools.partial(driver.run_step, plan, exchange, communicator)
+    with _contexts.uninterrupted():
+        # A strategy runs it on another thread.
+        communicator.merge_call(tf_internals.unchecked_numerics()(step), request)
+
+
+def details_of(engine: Engine) -> first_step.Details:
+    built, exchange = engine.require_built(), engine.algorithm.exchange()
+    return first_step.Details(
+        arguments=engine.config.values.items(),
+        choices=built.choices,
+        with_8_bit_slots=engine.state.with_8_bit_slots(),
+        exchange=engine.config["exchange"],
+        step_count_matters=exchange.reads_step_count or built.layout.sharding is not None,
+    )
+
+
+def _bring_state_up_to_date(engine: Engine) -> None:
+    is_eager_alone = tf.executing_eagerly() and engine.strategy.num_replicas_in_sync == 1
+    if engine.eval_weights and is_eager_alone:
+        engine.eval_weights.leave()
+    engine.restore.settle()
+    engine.weight_tracker.follow()
+
+
+def _indices_for(
+    engine: Engine, grads: Sequence[Any], variables: Iterable[Any] | None
+) -> list[int]:
+    if variables is None and engine.built is None:
+        raise ValueError("Pass the variables to `apply`, or call `build(variables)` first.")
+    listed = engine.require_built().variables if variables is None else list(variables)
+    if len(grads) != len(listed):
+        raise ValueError(f"Got {len(grads)} gradients for {len(listed)} variables.")
+    engine.optimizer.build(listed)
+    return list(map(engine.index_of, listed))
+
+
+def _request(engine: Engine, plan: Plan, state: ReplicaState) -> Request:
+    learning_rate = hyperparameters.scalar_from(
+        "learning_rate", engine.optimizer.learning_rate, None
+    )
+    names, stored = engine.require_built().hyperparameter_names, state[hyperparameters.ROLE]
+    with tf.device(state.device):
+        values = hyperparameters.read(
+            engine.hyperparameters(), names, stored, engine.base.micro_step
+        )
+    return Request(state, plan.treated(state.parameters), learning_rate, values)
+
+
+def _add_gradients(
+    engine: Engine, plan: Plan, request: Request, by_index: Sequence[tuple[int, Any]]
+) -> None:
+    built, parameters, checks = engine.require_built(), request.parameters, request.checks
+    accumulates = plan.settings.accumulation_steps > 1
+    gradients = take_gradients(by_index, built.variables, parameters, checks, accumulates)
+    if engine.communicator.sparse_as_dense:
+        gradients = [densified(each, parameters[each.index], checks) for each in gradients]
+    if optimizer_in_backward.is_large(parameters, gradients):
+        # A check that a gradient flows through would hold all buckets back for the last.
+        request.checks = [check for check in checks if isinstance(check, tf.Operation)]
+    if built.under_xla and plan.settings.needs_global_norm and not accumulates:
+        built.resident.keep(parameters, gradients)
+    request.gradients = gradients
+
+
+def synchronize(engine: Engine) -> None:
+    """Makes the replicas' weights alike now, if the exchange lets them differ."""
+    if (built := engine.built) is None or not built.layout.has_replica_weights:
+        return
+    if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
+        replica.merge_call(lambda _: synchronize(engine))
+    elif not tf.executing_eagerly():
+        _synchronize(engine)
+    elif value_of(engine.state[LOCAL_UPDATES.name]) > 0:
+        if engine.eval_weights:
+            engine.eval_weights.leave()  # What is exchanged is the change of those that train.
+        engine.weight_tracker.follow()
+        # As one op, it happens whole or not at all. Only once a step is traced can the arguments
+        # no longer change in a way that a trace would miss.
+        if built.traced and built.synchronize is None:
+            built.synchronize = tf.function(lambda: _synchronize(engine), autograph=False)
+        with _contexts.uninterrupted():
+            if built.synchronize:
+                built.synchronize()
+            else:
+                _synchronize(engine)
+
+
+@tf_internals.unchecked_numerics()
+def _synchronize(engine: Engine) -> None:
+    plan = engine.plan(engine.communicator)
+    with keras_internals.in_strategy_of(engine.optimizer):
+        replicas = [Replica(plan, _request(engine, plan, state)) for state in engine.state.replicas]
+        engine.algorithm.exchange().synchronize(LocalReplicas(engine.communicator, replicas))
+
+
+def use_eval_weights(engine: Engine) -> None:
+    """Puts the weights for evaluation in the model, alike on all replicas."""
+    synchronize(engine)
+    if engine.eval_weights:
+        engine.eval_weights.enter(keeps_bits=False)

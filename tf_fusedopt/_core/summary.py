@@ -1,0 +1,107 @@
+"""The table that `summary()` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Gradient, Treatment
+from tf_fusedopt._backends.low_precision import LowPrecision, stored_of
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._core.hyperparameters import is_set
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.exchanges.packing import byte_size
+from tf_fusedopt._graph import regularizers
+from tf_fusedopt._state.layout import ACCUMULATOR
+from tf_fusedopt._state.specs import StateTensor
+from tf_fusedopt._state.variables import backing, path_of
+
+_COLUMNS = ("Variable", "Shape", "Path", "State", "Bytes", "Decay", "Regularizer", "Sent")
+
+
+def regularizer_paths(gradients: Sequence[Gradient], variables: Sequence[Any]) -> dict[int, str]:
+    """Whether each variable's regularizer was fused in one call of `apply`, or why not."""
+    missed = "tape (eager)" if tf.executing_eagerly() else "tape (not found in the gradient)"
+
+    def unfused(variable: Any) -> str:
+        own = getattr(variable, "regularizer", None)
+        return missed if regularizers.is_fusable(own) else "tape (not L1 or L2)"
+
+    return {g.index: "fused" if g.penalty else unfused(variables[g.index]) for g in gradients}
+
+
+def table(engine: Engine) -> str:
+    built, exchange, replica = (
+        engine.require_built(),
+        engine.algorithm.exchange(),
+        engine.state.replicas[0],
+    )
+    plan, excluded = engine.plan(Communicator()), replica["exclusions"].numpy()[:, 0]
+    decays = is_set(engine.config["weight_decay"])
+    by_variable: list[list[StateTensor]] = [[] for _ in built.variables]
+    for tensor in engine.state.tensors.values():
+        if tensor.spec.index is not None:
+            by_variable[tensor.spec.index].append(tensor)
+
+    rows: list[Sequence[str]] = [_COLUMNS]
+    for parameter, variable in zip(plan.treated(replica.parameters), built.variables, strict=True):
+        index, regularizer = parameter.index, getattr(variable, "regularizer", None)
+        rows.append(
+            (
+                path_of(variable),
+                str(tuple(variable.shape)),
+                built.choices[index][0].description,
+                _formats(by_variable[index]),
+                f"{_bytes(by_variable[index]):,}",
+                _decay(regularizer, parameter.treatment, excluded[index], decays),
+                "-"
+                if regularizer is None
+                else built.regularizer_paths.get(index, "not traced yet"),
+                exchange.describe(plan, parameter, engine.communicator.size),
+            )
+        )
+    if engine.groups.groups:
+        column = ["Group", *engine.groups.describe()]
+        rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    total = sum(map(_bytes, by_variable))
+    elements = sum(backing(variable).shape.num_elements() or 0 for variable in built.variables)
+    lines.append(
+        f"State on one replica: {total:,} bytes, {total / max(elements, 1):.2f} per parameter"
+    )
+    return "\n".join(lines)
+
+
+def _formats(tensors: Sequence[StateTensor]) -> str:
+    slots: dict[str, Any] = {}
+    others: list[Any] = []
+    for tensor in tensors:
+        variable, role = tensor.copies[0], tensor.spec.role
+        label = variable.format.label if isinstance(variable, LowPrecision) else variable.dtype.name
+        if tensor.spec.slot:
+            slots[label] = None
+        elif role == "master":
+            others.insert(0, f"{label} master")
+        elif role == ACCUMULATOR and label.endswith("16"):
+            others.append(f"{label} accumulator")
+    return ", ".join([*slots, *others]) or "-"
+
+
+def _bytes(tensors: Sequence[StateTensor]) -> int:
+    return sum(byte_size(stored_of(tensor.copies[0])) for tensor in tensors)
+
+
+def _decay(regularizer: Any, treatment: Treatment, excluded: bool, decays: bool) -> str:
+    sources = []
+    if regularizer is not None:
+        sources.append(f"layer {getattr(regularizer, '__name__', type(regularizer).__name__)}")
+    if decays and treatment.decayed and not excluded:
+        sources.append("weight_decay")
+    if treatment.regularized and not excluded:
+        sources.append("optimizer regularizer")
+    return " + ".join(sources) or ("none (excluded)" if excluded else "none")

@@ -1,0 +1,112 @@
+"""Batch normalization by the statistics of all replicas' batches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._distributed import world
+from tf_fusedopt._distributed.communicator import Communicator
+
+Moments = tuple[tf.Tensor, tf.Tensor]
+
+# In a step of `fit`: the replicas that take it together.
+training: ContextVar[Communicator | None] = ContextVar("training", default=None)
+
+
+@keras.saving.register_keras_serializable(package="tf_fusedopt")
+class SyncBatchNormalization(keras.layers.BatchNormalization):
+    """`BatchNormalization` by the statistics of all ranks' batches, gradients included.
+
+    The batches may differ in size, and may have masks. In training, every rank must call the layer.
+    In inference, and in a single process, it is Keras's layer.
+
+    Args:
+        fused: Must be False.
+        **kwargs: The arguments of `keras.layers.BatchNormalization`.
+    """
+
+    # Saved models name the module, and must not depend on the inner ones.
+    __module__ = "tf_fusedopt"
+
+    def __init__(self, fused: bool = False, **kwargs: Any) -> None:
+        if fused is not False:
+            raise ValueError(f"`fused` must be False, and the rest go by name. Received: {fused=}")
+        super().__init__(**kwargs)
+        synchronize_keras_layers()
+
+
+def is_synchronized(layer: keras.Layer) -> bool:
+    is_stock = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
+    return is_stock or isinstance(layer, SyncBatchNormalization)
+
+
+@functools.cache
+def synchronize_keras_layers() -> None:
+    """At the first use. Keras knows nothing of Horovod, and leaves out a batch with a mask."""
+    keras_internals.hook_batch_statistics(_moments)
+
+
+def _moments(
+    layer: Any, keras_way: Callable[..., Moments], inputs: tf.Tensor, mask: Any
+) -> Moments:
+    communicator = training.get()
+    if is_synchronized(layer) and not world.launchers and world.horovod_ranks() > 1:
+        raise ValueError("Import `tf_fusedopt.horovod` before training this layer.")
+    if is_synchronized(layer) and communicator is None:
+        communicator = world.around(tf.distribute.get_strategy())
+    if communicator is None or communicator.size == 1 or not tf.distribute.get_replica_context():
+        return keras_way(inputs, mask)
+    if is_synchronized(layer):
+        return _of_all_replicas(communicator, layer.axis, inputs, mask)
+    if not communicator.shares_batches:
+        return keras_way(inputs, mask)
+    # A replica that a short batch leaves no sample would teach the layer NaN.
+    moving = (tf.cast(each, inputs.dtype) for each in (layer.moving_mean, layer.moving_variance))
+    return tuple(
+        map(functools.partial(tf.where, tf.size(inputs) > 0), keras_way(inputs, mask), moving)
+    )
+
+
+def _of_all_replicas(
+    communicator: Communicator, kept: int, inputs: tf.Tensor, mask: Any
+) -> Moments:
+    axes = [axis for axis in range(inputs.shape.rank) if axis != kept % inputs.shape.rank]
+    count, mean, variance = _own_statistics(inputs, axes, mask)
+    # In float64 the difference of the squares loses nothing that float32 holds.
+    own = [count, count * mean, count * (variance + tf.square(mean))]
+    count, total, squares = tf.unstack(communicator.total(tf.stack(own)), 3)
+    mean = tf.math.divide_no_nan(total, count)
+    variance = tf.maximum(tf.math.divide_no_nan(squares, count) - tf.square(mean), 0)
+    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _own_statistics(
+    inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None
+) -> list[tf.Tensor]:
+    """Each channel's count, mean and variance, in float64. An empty batch gives zeros."""
+    if mask is None:
+        count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes)), tf.float64)
+    else:
+        mask = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+        count = tf.reduce_sum(tf.cast(mask, tf.float64), axes, keepdims=True)
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return values if mask is None else tf.where(mask, values, tf.zeros([], values.dtype))
+
+    def mean_of(values: tf.Tensor) -> tf.Tensor:
+        total = tf.reduce_sum(values, axes, keepdims=True)
+        return total / tf.cast(tf.maximum(count, 1), values.dtype)
+
+    mean = mean_of(masked(inputs))
+    variance = mean_of(tf.square(masked(inputs - tf.stop_gradient(mean))))
+    statistics = tf.broadcast_to(count, tf.shape(mean)), mean, variance
+    return [tf.cast(tf.squeeze(each, axes), tf.float64) for each in statistics]

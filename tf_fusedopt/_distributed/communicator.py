@@ -1,0 +1,167 @@
+"""What each kind of distribution provides. The rest of this package is written against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._distributed.consistency import ConsistencyCheck, Grace
+
+Step = Callable[[Any], Any]  # A model's `train_step` or `test_step`.
+# Takes a step, and gives the function that runs it on an iterator's next batch.
+MakeFunction = Callable[[Step], Callable[[Any], Any]]
+Part = TypeVar("Part")
+
+_STRATEGIES = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
+
+
+class Communicator:
+    """This base class is a world of one."""
+
+    is_alone = True
+    # Whether the step's gradient is the replicas' mean, and not their sum.
+    averages = False
+    # Whether the replicas' batches are parts of one, in which each element counts alike.
+    shares_batches = False
+    sparse_as_dense = False
+    has_all_to_all = False
+    local_replicas = 1  # In each process.
+    grace = Grace.NONE
+    noun, remedy = "process", ""  # For errors: what a process is called, and how they get alike.
+    # What a saved model keeps of how its optimizer was distributed.
+    saved_arguments: dict[str, Any] | None = None
+    # Once its processes have compared their first step.
+    consistency: ConsistencyCheck | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of replicas, in all processes."""
+        return 1
+
+    @property
+    def rank(self) -> int:
+        """That of this process's first replica."""
+        return 0
+
+    @property
+    def processes(self) -> int:
+        return self.size // self.local_replicas
+
+    @property
+    def process(self) -> int:
+        return self.rank // self.local_replicas
+
+    # Between processes. These run at once, also during a trace.
+
+    def share(self, value: Any) -> list[Any]:
+        """Every process's `value`, through JSON."""
+        return [value]
+
+    def maximum(self, numbers: Sequence[int]) -> list[int]:
+        """Of each of four numbers. It may run on a thread of its own, beside other collectives."""
+        return list(numbers)
+
+    def facts(self) -> dict[str, Any]:
+        """Its own settings, which all processes must have alike."""
+        return {}
+
+    def begin(self, consistency: ConsistencyCheck) -> None:
+        """The processes have found that they can train together."""
+        self.consistency = consistency
+
+    # In `fit` and `evaluate`.
+
+    def step_function(
+        self, model: keras.Model, step: Step, make: MakeFunction
+    ) -> Callable[[Any], Any]:
+        """The model's `train_function` or `test_function`."""
+        return make(step)
+
+    # On each replica, in a step.
+
+    def position(self) -> int:
+        """The calling replica's, among those of this process."""
+        return 0
+
+    def require_context(self) -> None:
+        """Raises unless an optimizer with this communicator can be called here."""
+        strategy = tf.distribute.get_strategy()
+        if tf.distribute.has_strategy() and not isinstance(strategy, _STRATEGIES):
+            raise NotImplementedError(
+                f"tf_fusedopt does not support {type(strategy).__name__}. It supports "
+                f"{', '.join(each.__name__ for each in _STRATEGIES)}."
+            )
+        if strategy.num_replicas_in_sync > 1 and self.is_alone:
+            raise ValueError(
+                "Create the optimizer inside the `scope()` of the strategy that runs it."
+            )
+
+    def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Before the first collective of each `apply`."""
+
+    def is_local(self, weight: tf.Variable) -> bool:
+        """Whether each replica trains it alone, so that its gradient is not sent."""
+        return False
+
+    @property
+    def local_factor(self) -> float:
+        """For a local variable's gradient, which the step then divides as it does a sum."""
+        return 1.0
+
+    def total(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The sum over all replicas, with a gradient."""
+        return tensor
+
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The whole of a batch that the replicas share, with a gradient."""
+        return tensor
+
+    def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
+        """Runs `action` once in each process, on all its replicas' parts."""
+        action([part])
+
+    # Inside that action, and there also inside a `tf.cond`. They take and return one item for each
+    # replica of this process.
+
+    def encode(self, gradient: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        """A dense gradient as it is to be summed, and how to get a gradient back from the sum."""
+        return gradient, lambda total: total
+
+    def staged(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same value, after all local work that a collective would first do on it."""
+        return tensor
+
+    def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
+        """Sums each position of the replicas' lists. Every replica gets the same bits."""
+        return [list(own) for own in tensors]
+
+    def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Concatenates along the first axis, whose length may differ, in order of replica."""
+        return list(tensors)
+
+    def gather_words(
+        self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
+    ) -> list[tf.Tensor]:
+        """As `gather`, for vectors of any size. Their lengths are static: alike, or `lengths`."""
+        return self.gather(vectors)
+
+    def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
+        """Hands each replica its part, and joins what they hand back. A process has one replica."""
+        raise NotImplementedError
+
+    def reduce_scatter(
+        self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
+    ) -> list[tf.Tensor]:
+        """Sums over all replicas. Replica r gets part `r % group_size` of that many equal parts."""
+        return list(vectors)
+
+    def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:
+        """Concatenates the vectors of each `group_size` replicas in a row."""
+        return list(vectors)

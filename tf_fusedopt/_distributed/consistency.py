@@ -1,0 +1,113 @@
+"""Notices at each update whether replicas in different processes have come apart.
+
+A few values that must be alike everywhere ride in the gradients' sum, bit by bit. Each sum must be
+this replica's bit times the number of replicas, which holds on all of them or on none. With wider
+digits, a replica that has the others' mean would pass. One bit is a 1 that counts the replicas, as
+a rank that has called Horovod's `join` sends only zeros.
+"""
+
+from __future__ import annotations
+
+import enum
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Parameter
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+
+# Reading a table that sparse ops have touched copies it.
+_LARGEST_SAMPLED = 1 << 20
+_BYTES = 4
+_BITS = np.uint8(1) << np.arange(8, dtype=np.uint8)
+_PRIME = 2**24 - 3
+
+_PATTERN = (
+    "The {}s disagree on which variables have a gradient, or a sparse one. Give all of them the "
+    "same, with zeros in place of None."
+)
+
+
+class Grace(enum.Enum):
+    """For how long the replicas may differ in their state, as a broadcast may still follow."""
+
+    NONE = enum.auto()
+    FIRST_UPDATE = enum.auto()
+    UNTIL_ALIKE = enum.auto()  # A tape cannot tell where an update ends.
+
+
+class Check(NamedTuple):
+    holds: tf.Tensor  # bool [messages]
+    messages: Sequence[str]
+
+
+class Fingerprint(NamedTuple):
+    digits: tf.Tensor
+    subjects: Sequence[str]
+
+
+class ConsistencyCheck:
+    def __init__(self, noun: str, remedy: str, grace: Grace, suspect: tf.Variable | None) -> None:
+        """`suspect` is the weight to sample, if one is known to have differed at the start."""
+        self._noun, self._remedy, self._grace, self._suspect = noun, remedy, grace, suspect
+        self.samples_weights = True
+        self._is_due: tf.Variable | None = None
+        if grace is not Grace.NONE:
+            with tf.init_scope():  # A function that traces again refuses a new `tf.Variable`.
+                self._is_due = tf_internals.UnmirroredVariable(False, trainable=False)
+        # What the first step summed. The replicas have compared that step, and no later one.
+        self.agreed: dict[Hashable, tf.TensorSpec] | None = None
+
+    def fingerprint(
+        self, pattern: object, parameters: Sequence[Parameter], facts: dict[str, tf.Tensor]
+    ) -> Fingerprint:
+        weight = _small_matrix(parameters) if self._suspect is None else self._suspect
+        facts = {**facts, "weights": sample_of(weight if self.samples_weights else None)}
+        checksum = b"\1" + zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")[1:]
+        values = tf.stack([tf.cast(fact, tf.float32) for fact in facts.values()])
+        own = tf.bitwise.bitwise_and(tf.expand_dims(tf.bitcast(values, tf.uint8), -1), _BITS)
+        fixed = np.frombuffer(checksum, np.uint8)[:, np.newaxis] & _BITS
+        digits = [fixed.astype(np.float32).ravel(), tf.cast(tf.reshape(own, [-1]), tf.float32)]
+        return Fingerprint(tf.concat(digits, 0), list(facts))
+
+    def end_grace(self) -> None:
+        """After an update that may have compared nothing."""
+        if self._is_due is not None:
+            self._is_due.assign(True, read_value=False)
+
+    def compare(self, own: Fingerprint, total: tf.Tensor) -> Check:
+        is_alike = total == own.digits * total[0]
+        agrees = tf.reduce_all(tf.reshape(is_alike, [-1, _BYTES * len(_BITS)]), axis=1)
+        if self._is_due is not None:
+            is_due = self._is_due.read_value()
+            is_over = self._grace is Grace.FIRST_UPDATE or is_due | tf.reduce_all(agrees)
+            self._is_due.assign(is_over, read_value=False)
+            agrees |= tf.constant([False] + [True] * len(own.subjects)) & ~is_due
+        drifts = (
+            f"The {self._noun}s differ in their {each}, so they would drift apart. {self._remedy}"
+            for each in own.subjects
+        )
+        return Check(agrees, [_PATTERN.format(self._noun), *drifts])
+
+
+def digest_of(*tensors: tf.Tensor) -> tf.Tensor:
+    """One number for many, small enough for float32 to hold exactly."""
+    values = tf.concat([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in tensors], 0)
+    places = tf.cast(tf.range(1, values.shape[0] + 1), tf.int64)
+    return tf.reduce_sum(tf.bitcast(values, tf.int64) % _PRIME * places % _PRIME) % _PRIME
+
+
+def sample_of(weight: tf.Variable | None) -> tf.Tensor:
+    is_empty = weight is None or weight.shape.num_elements() == 0
+    return tf.zeros([]) if is_empty else tf.cast(tf.reshape(weight, [-1])[0], tf.float32)
+
+
+def _small_matrix(parameters: Sequence[Parameter]) -> tf.Variable | None:
+    weights = (own.weight for own in parameters)
+    small = [each for each in weights if 0 < each.shape.num_elements() <= _LARGEST_SAMPLED]
+    return min(small, key=lambda w: (w.shape.rank < 2, w.shape.num_elements()), default=None)

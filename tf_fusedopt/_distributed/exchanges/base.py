@@ -1,0 +1,111 @@
+"""What an exchange is, and the ordinary one: a sum of the gradients.
+
+A new exchange is one file with a subclass of `Exchange`, or of `CompressedAllReduce` if it only
+compresses the gradients, and its export in `tf_fusedopt/__init__.py`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Gradient, Parameter
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.exchanges import local_gradients
+from tf_fusedopt._distributed.exchanges.collectives import LocalReplicas, Peers, Program
+from tf_fusedopt._state.shards import Sharding
+from tf_fusedopt._state.specs import StateSpec
+from tf_fusedopt._state.state import ReplicaState
+from tf_fusedopt._step.plan import Plan
+from tf_fusedopt._step.replica import Replica
+
+Stages = Mapping[int, Callable[[], None]]
+_MIN_MATRIX_ELEMENTS = 1024
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Takes the replicas' gradients to their updates. Its fields are its arguments."""
+
+    has_replica_state: ClassVar[bool] = False  # Whether it lets state differ between replicas.
+    # Whether it lets the weights differ too. It then counts in `layout.LOCAL_UPDATES`.
+    has_replica_weights: ClassVar[bool] = False
+    reads_step_count: ClassVar[bool] = False  # Whether that decides which collectives run.
+
+    @property
+    def name(self) -> str:
+        """As users know it."""
+        return type(self).__name__
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+    def sharding(self, communicator: Communicator) -> Sharding | None:
+        return None
+
+    def state_specs(
+        self, specs: Iterable[StateSpec], variables: Sequence[Any]
+    ) -> Iterable[StateSpec]:
+        """The optimizer's state as this exchange needs it, and its own."""
+        return specs
+
+    def update(self, replica: Replica, peers: Peers) -> Program[None]:
+        """One replica's part. It ends with `replica.update` and `replica.finish`."""
+        raise NotImplementedError
+
+    def stages(self, local: LocalReplicas) -> Stages:
+        """What to do in an update, by the first update for which that holds."""
+        return {0: lambda: local.run(self.update)}
+
+    def synchronize(self, local: LocalReplicas) -> None:
+        """Makes the replicas' weights alike now, if it lets them differ."""
+
+    def kept_in_broadcast(
+        self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
+    ) -> dict[int, tf.Tensor]:
+        """By a variable's index: whether this replica keeps what has diverged of it.
+
+        That is its state with `Placement.DIVERGING`, and with `has_replica_weights` its weight.
+        """
+        return {}
+
+    def describe(self, plan: Plan, parameter: Parameter, replicas: int) -> str:
+        """How a variable is sent, for `summary()`."""
+        if replicas == 1:
+            return "-"
+        keeps_rows = plan.settings.accumulation_steps == 1 or parameter.treatment.lazy
+        return (
+            "rows, gathered" if parameter.index in plan.sparse and keeps_rows else "dense, packed"
+        )
+
+
+@dataclass(frozen=True)
+class AllReduce(Exchange):
+    def update(self, replica: Replica, peers: Peers) -> Program[None]:
+        communicator, gradients = peers.communicator, replica.drain(replica.gradients())
+        extras = local_gradients.share_of_norm(communicator, replica, gradients)
+        sums, extras, step = yield from peers.all_reduce(gradients, extras, at_once=False)
+        square_sum = local_gradients.square_sum(communicator, replica, step, sums, extras)
+        replica.finish(step, sums, replica.update(step, sums, square_sum))
+
+
+def is_matrix(weight: tf.Variable) -> bool:
+    """Vectors and small variables are few bytes, and suffer most from compression."""
+    return weight.shape.rank > 1 and (weight.shape.num_elements() or 0) >= _MIN_MATRIX_ELEMENTS
+
+
+def require_listed_once(gradients: Iterable[Gradient], parameters: Sequence[Parameter]) -> None:
+    for index, times in Counter(gradient.index for gradient in gradients).items():
+        if times > 1:
+            raise ValueError(
+                f"Variable '{parameters[index].name}' is listed twice, so it cannot be compressed "
+                "or sharded."
+            )

@@ -1,0 +1,66 @@
+"""Local variables, which each replica trains alone.
+
+Their gradients are not sent. They do count in the global norm, on which the replicas must agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Gradient, Parameter, Penalty, Step
+from tf_fusedopt._backends.views import compute_dtype
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._step.replica import Replica
+
+_SQUARES = "local squares"
+
+
+def split(
+    communicator: Communicator, gradients: Sequence[Gradient], parameters: Sequence[Parameter]
+) -> tuple[list[Gradient], list[Gradient]]:
+    """Those that are to be sent, and the local ones at the scale of a sum."""
+    shared, kept = [], []
+    for gradient in gradients:
+        if communicator.is_local(weight := parameters[gradient.index].weight):
+            kept.append(_scaled(gradient, communicator.local_factor, compute_dtype(weight)))
+        else:
+            shared.append(gradient)
+    return shared, kept
+
+
+def _scaled(gradient: Gradient, factor: float, dtype: tf.DType) -> Gradient:
+    def scale(values: tf.Tensor | None) -> tf.Tensor | None:
+        return values if values is None or factor == 1 else tf.cast(values, dtype) * factor
+
+    penalty = gradient.penalty and Penalty(*map(scale, gradient.penalty))
+    return replace(gradient, values=scale(gradient.values), penalty=penalty)
+
+
+def share_of_norm(
+    communicator: Communicator, replica: Replica, gradients: Sequence[Gradient]
+) -> dict[str, tf.Tensor]:
+    """What the replica must add to the exchange, for `square_sum`."""
+    parameters = replica.parameters
+    has_local = any(communicator.is_local(own.weight) for own in parameters)
+    if not (has_local and replica.step.settings.needs_global_norm):
+        return {}
+    _, kept = split(communicator, gradients, parameters)
+    return {_SQUARES: tf.cast(replica.measure(replica.step, kept), tf.float32)}
+
+
+def square_sum(
+    communicator: Communicator,
+    replica: Replica,
+    step: Step,
+    reduced: Sequence[Gradient],
+    extras: dict[str, tf.Tensor],
+) -> tf.Tensor | None:
+    """Of the reduced gradients and all replicas' local ones. None if the update can take it."""
+    if _SQUARES not in extras:
+        return None
+    parameters = replica.parameters
+    shared = [each for each in reduced if not communicator.is_local(parameters[each.index].weight)]
+    return replica.measure(step, shared) + tf.cast(extras[_SQUARES], tf.float64)

@@ -1,0 +1,404 @@
+"""An outer optimizer: replicas train alone for a round, and then take one step together.
+
+docs/slow-links.md has the mathematics.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt import _arguments
+from tf_fusedopt._backends import compression, flat_buffer
+from tf_fusedopt._backends.basic_rules import GRADIENT_DESCENT, HEAVY_BALL
+from tf_fusedopt._backends.interface import (
+    Gradient,
+    Hyperparameters,
+    Parameter,
+    Settings,
+    Source,
+    Step,
+    host_of,
+)
+from tf_fusedopt._backends.rule import Rule, Slot, Slots, Update
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._distributed.exchanges.base import Exchange, Stages, is_matrix
+from tf_fusedopt._distributed.exchanges.collectives import (
+    LocalReplicas,
+    Overflow,
+    Peers,
+    Program,
+)
+from tf_fusedopt._public import serializable
+from tf_fusedopt._state.layout import LOCAL_UPDATES, flags
+from tf_fusedopt._state.specs import THE_WEIGHT, Merge, Placement, Saved, StateSpec
+from tf_fusedopt._state.state import ReplicaState
+from tf_fusedopt._state.variables import is_overwritten
+from tf_fusedopt._step import calls
+from tf_fusedopt._step.plan import Plan
+from tf_fusedopt._step.replica import Replica
+
+_ANCHOR = "anchor"  # The weight at the start of the round.
+_ERROR_FEEDBACK, _MOMENTUM = "update_residual", "outer_momentum"
+_UPDATES, _TRAINED, _SKIPPED = LOCAL_UPDATES.role, "trained_in_round", "left_out_in_round"
+
+
+def _take_back_drift(step: Update) -> tf.Tensor:
+    """Moves what the replica has changed alone into its error feedback."""
+    step.slots["residual"] += step.slots["anchor"] - step.undecayed
+    return step.slots["anchor"]
+
+
+_DRIFT = Rule("drift", _take_back_drift, {"anchor": Slot(), "residual": Slot()}, kernel="drift")
+
+
+@serializable
+@dataclass(frozen=True)
+class LocalUpdates(Exchange):
+    """Lets each replica train alone for a round, and then send the largest part of its change.
+
+    As in DiLoCo (arXiv 2311.08105) and SparseLoCo (arXiv 2508.15706). A custom loop calls
+    `optimizer.synchronize()` on all replicas before it validates or saves the weights.
+
+    Example:
+        optimizer = hvd.DistributedOptimizer(fo.FusedAdamW(exchange=fo.LocalUpdates()))
+
+    Args:
+        every: The number of updates in a round.
+        sparsity: The share of each matrix's change that waits for a later round, in [0, 1).
+        outer_learning_rate: The factor of the replicas' mean change.
+        outer_momentum: Nesterov's momentum on that change, in [0, 1).
+    """
+
+    every: int = 30
+    sparsity: float = 0.91
+    outer_learning_rate: float = 1.0
+    outer_momentum: float = 0.3
+
+    has_replica_state = has_replica_weights = reads_step_count = True
+
+    def __post_init__(self) -> None:
+        checks: _arguments.Checks = {
+            "every": _arguments.at_least(1),
+            "sparsity": _arguments.below_one,
+            "outer_learning_rate": _arguments.positive,
+            "outer_momentum": _arguments.below_one,
+        }
+        vars(self).update({name: check(name, vars(self)[name]) for name, check in checks.items()})
+
+    def state_specs(
+        self, specs: Iterable[StateSpec], variables: Sequence[Any]
+    ) -> Iterator[StateSpec]:
+        for spec in specs:
+            if spec.can_be_sharded:  # The slots and the master weights.
+                yield replace(spec, placement=Placement.DIVERGING, merge=Merge.MEAN)
+            else:
+                yield spec
+        for index, variable in enumerate(variables):
+            if is_overwritten(variable):
+                continue
+            spec = StateSpec(_ANCHOR, index, saved=Saved.IN_LISTS, in_flat_buffer=True)
+            yield replace(spec, on_new_weight=THE_WEIGHT)
+            yield replace(spec, role=_MOMENTUM, on_new_weight=0)
+            yield replace(
+                spec,
+                role=_ERROR_FEEDBACK,
+                placement=Placement.REPLICA,
+                merge=Merge.MEAN,
+                is_error_feedback=True,
+                on_new_weight=0,
+            )
+        yield flags(
+            _TRAINED, variables, placement=Placement.REPLICA, merge=Merge.MAX, saved=Saved.IN_LISTS
+        )
+        yield StateSpec(
+            _SKIPPED,
+            shape=(),
+            dtype=tf.float32,
+            placement=Placement.REPLICA,
+            merge=Merge.MEAN,
+            saved=Saved.IN_LISTS,
+        )
+        yield LOCAL_UPDATES
+
+    def describe(self, plan: Plan, parameter: Parameter, replicas: int) -> str:
+        share = f"top {100 * (1 - self.sparsity):.3g}%" if self._compresses(parameter) else "all"
+        return f"{share} of its change, every {self.every} updates"
+
+    def kept_in_broadcast(
+        self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
+    ) -> dict[int, tf.Tensor]:
+        """On a replica that is at the root's step, and began the round with the root's weight."""
+        is_in_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
+        kept = {}
+        for parameter in state.parameters:
+            began_alike = equals_roots(parameter.weight)
+            if (anchor := parameter.exchange_state.get(_ANCHOR)) is not None:
+                began_alike = tf.where(state[_UPDATES] > 0, equals_roots(anchor), began_alike)
+            kept[parameter.index] = is_in_step & began_alike
+        return kept
+
+    def stages(self, local: LocalReplicas) -> Stages:
+        return {0: lambda: self._step(local)}
+
+    def synchronize(self, local: LocalReplicas) -> None:
+        (is_open,) = _has_reached(local, 1)
+        _when(is_open, lambda: local.run(self._outer_step))
+
+    def _step(self, local: LocalReplicas) -> None:
+        is_open, is_last = _has_reached(local, 1, self.every - 1)
+        tf.cond(is_open, lambda: None, lambda: self._take_anchors(local.replicas))
+        local.run(self.update)
+
+        def outer_step() -> None:
+            local.run(self._outer_step, continues=True)
+
+        def outer_step_unless_skipped() -> None:
+            (is_over,) = _has_reached(local, self.every)
+            _when(is_over, outer_step)
+
+        may_be_skipped = _skips_together(local.replicas[0].plan)
+        _when(is_last, outer_step_unless_skipped if may_be_skipped else outer_step)
+        if consistency := local.communicator.consistency:
+            # The first comparison may come many updates after the first, and be the only one.
+            consistency.end_grace()
+
+    def update(self, replica: Replica, peers: Peers) -> Program[None]:
+        """The inner step."""
+        state, gradients = replica.state, replica.gradients()
+        step = replica.on_accumulators(replica.as_whole_batch(peers.size))
+        skips_together, square_sum = _skips_together(replica.plan), None
+        if skips_together:
+            overflow = Overflow(replica.measure(step, gradients))
+            overflows = yield from peers.sum(overflow.flag()[None])
+            (square_sum,) = overflow.unless(overflows[0], overflow.square_sum)
+        square_sum = replica.update(step, gradients, square_sum)
+        # A replica that skips alone must stay at the others' step count.
+        replica.finish(step, gradients, square_sum, always_counts=not skips_together)
+
+        skipped = ~tf.math.is_finite(square_sum) & step.settings.skip_nonfinite
+        counts = ~(skipped & skips_together)
+        present = {gradient.index for gradient in gradients}
+        trained = step.active
+        if trained is None:
+            trained = [parameter.index in present for parameter in replica.parameters]
+        state[_TRAINED].assign(
+            (state[_TRAINED] & (state[_UPDATES] > 0)) | trained, read_value=False
+        )
+        state[_SKIPPED].assign_add(tf.cast(skipped & counts, tf.float32), read_value=False)
+        state[_UPDATES].assign_add(tf.cast(counts, tf.int64), read_value=False)
+
+    def _outer_step(self, replica: Replica, peers: Peers) -> Program[None]:
+        state, parameters = replica.state, replica.parameters
+        anchored = [parameter for parameter in parameters if parameter.exchange_state]
+        compressed = list(filter(self._compresses, parameters))
+        counts = [compression.top_k_count(parameter, self.sparsity) for parameter in compressed]
+        rule, zero = replica.plan.settings.rule, tf.constant(0, tf.float64)
+        follows = rule.follow_weight or rule.weight_slots
+        before = [View(parameter).read_weight() for parameter in anchored] if follows else []
+
+        # This loses nothing, and brings back the common weights, which the replicas compare.
+        drifting = _with_slots(parameters, anchor=_ANCHOR, residual=_ERROR_FEEDBACK)
+        bare = [Gradient(parameter.index, Source.ZERO) for parameter in anchored]
+        calls.update(self._plain_step(replica, _DRIFT), drifting, bare, zero)
+
+        summed = yield from peers.all_reduce(
+            self._uncompressed(parameters),
+            {
+                "trained": tf.cast(state[_TRAINED], tf.float32),
+                "skipped": state[_SKIPPED].read_value(),
+            },
+            pattern=[(each.index, count) for each, count in zip(compressed, counts, strict=True)],
+            facts={"number of updates since the last exchange": state[_UPDATES].read_value()},
+            merges_active=False,
+        )
+        # A variable that is frozen must not move, neither by its error nor by the momentum.
+        active = (summed.extras["trained"] > 0) & (replica.step.scales[:, 0] != 0)
+        changes = yield from self._summed_top_k(replica, peers, compressed, counts, active)
+        changes += self._emptied(replica, summed.gradients, active)
+
+        step = self._plain_step(replica, HEAVY_BALL, self.outer_learning_rate, peers.size)
+        step = replace(step, active=active)
+        outer = _with_accumulators(_ANCHOR, _with_slots(parameters, momentum=_MOMENTUM))
+        replica.constrain(step, changes, calls.update(step, outer, changes, zero))
+        for parameter, weight in zip(anchored, before, strict=False):
+            _follow_weight(replica, step, parameter, weight)
+        skipped = tf.cast(tf.round(summed.extras["skipped"]), tf.int64)
+        state["skipped_steps"].assign_add(skipped, read_value=False)
+        state[_SKIPPED].assign(0, read_value=False)
+        state[_UPDATES].assign(0, read_value=False)
+
+    def _compresses(self, parameter: Parameter) -> bool:
+        return self.sparsity > 0 and bool(parameter.exchange_state) and is_matrix(parameter.weight)
+
+    def _uncompressed(self, parameters: Sequence[Parameter]) -> list[Gradient]:
+        """The whole change of the small variables, and the value of the overwritten ones."""
+        sent = {
+            parameter.index: parameter.exchange_state.get(_ERROR_FEEDBACK, parameter.weight)
+            for parameter in parameters
+            if not self._compresses(parameter)
+        }
+        pairs = zip(sent, flat_buffer.read_all(list(sent.values())), strict=True)
+        return [Gradient(index, Source.DENSE, values) for index, values in pairs]
+
+    def _summed_top_k(
+        self,
+        replica: Replica,
+        peers: Peers,
+        parameters: Sequence[Parameter],
+        counts: Sequence[int],
+        active: tf.Tensor,
+    ) -> Program[list[Gradient]]:
+        """The sums take the anchors' memory, which is free until the next round begins."""
+        if not parameters:
+            return []
+
+        def buffers(role: str) -> list[Parameter]:
+            return [each.for_exchange(each.exchange_state[role]) for each in parameters]
+
+        step, zero = self._plain_step(replica, GRADIENT_DESCENT), tf.constant(0, tf.float64)
+        selecting = replace(step, active=active)
+        words = compression.select_top_k(selecting, buffers(_ERROR_FEEDBACK), counts, zero)
+        gathered = yield from peers.all_gather(words)
+        self._clear_anchors(replica)
+        compression.add_top_k(step, buffers(_ANCHOR), counts, gathered, peers.size)
+        return [Gradient(parameter.index, Source.ACCUMULATED) for parameter in parameters]
+
+    def _emptied(
+        self, replica: Replica, sums: Sequence[Gradient], active: tf.Tensor
+    ) -> list[Gradient]:
+        """The summed changes, whose error feedback is cleared. Overwritten variables take theirs."""
+        changes = []
+        for total in sums:
+            parameter = replica.parameters[total.index]
+            if parameter.is_overwritten:
+                value = tf.cast(total.values, parameter.weight.dtype)
+                parameter.weight.assign(value, read_value=False)
+            else:
+                changes.append(total)
+        self._clear(replica, _ERROR_FEEDBACK, [change.index for change in changes], active)
+        return changes
+
+    def _take_anchors(self, replicas: Sequence[Replica]) -> None:
+        """Only now, as the weights may have been assigned since the last exchange."""
+        first, *others = replicas
+        with tf.device(first.device):
+            self._clear_anchors(first)
+            # A moving average without momentum is a copy of the weight, or of its master weight.
+            copying = [
+                parameter.for_exchange(average=parameter.exchange_state.get(_ANCHOR))
+                for parameter in first.parameters
+            ]
+            if _anchors_of(first):
+                calls.update(self._plain_step(first, _DRIFT), copying, [])
+        for replica in others:
+            for anchor, common in zip(_anchors_of(replica), _anchors_of(first), strict=True):
+                with tf.device(anchor.device):
+                    anchor.assign(common, read_value=False)
+
+    def _clear_anchors(self, replica: Replica) -> None:
+        """Their flat buffers hold nothing else, so one plain op clears each."""
+        flat_buffers, others = {}, []
+        for parameter in replica.parameters:
+            anchor = parameter.exchange_state.get(_ANCHOR)
+            if isinstance(anchor, flat_buffer.Slice):
+                flat_buffers[id(anchor.holder)] = anchor.holder
+            elif anchor is not None:
+                others.append(parameter.index)
+        for buffer in flat_buffers.values():
+            with tf.device(buffer.device):
+                buffer.assign(tf.zeros(buffer.shape, buffer.dtype), read_value=False)
+        self._clear(replica, _ANCHOR, others)
+
+    def _clear(
+        self, replica: Replica, role: str, indices: Sequence[int], active: tf.Tensor | None = None
+    ) -> None:
+        """In one call for all variables: a step empties what it takes for an accumulator."""
+        if not indices:
+            return
+        step = self._plain_step(replica, GRADIENT_DESCENT)
+        step = replace(step, active=active, scales=tf.zeros_like(step.scales))
+        parameters = _with_accumulators(role, _with_slots(replica.parameters))
+        gradients = [Gradient(index, Source.ACCUMULATED) for index in indices]
+        calls.update(step, parameters, gradients, tf.constant(0, tf.float64))
+
+    def _plain_step(
+        self, replica: Replica, rule: Rule, learning_rate: float = 0, divisor: int = 1
+    ) -> Step:
+        """One of the outer optimizer's own, with no clip, decay or groups."""
+        values = dict.fromkeys(("weight_decay", "clip_limit", "l1", "l2", "ema_momentum"), 0.0)
+        values |= {"momentum": self.outer_momentum, "nesterov": 1.0}
+        vector = tf.constant(list(values.values()), tf.float64)
+        return Step(
+            Settings(rule),
+            Hyperparameters(list(values), vector, flags={"nesterov": True}),
+            # Far from the updates' own numbers, which pick the random bits for rounding.
+            micro_step=replica.state["micro_step"] + 2**31,
+            learning_rate=tf.constant(learning_rate, tf.float64),
+            divisor=tf.constant(divisor, tf.float64),
+            exclusions=replica.step.exclusions,
+            scales=tf.ones(replica.step.scales.shape, tf.float64),
+        )
+
+
+def _skips_together(plan: Plan) -> bool:
+    """That takes a collective in each update, so it is done only where overflows are expected."""
+    return plan.may_overflow and plan.settings.skip_nonfinite
+
+
+def _has_reached(local: LocalReplicas, *updates: int) -> list[tf.Tensor]:
+    """Whether the round has had so many updates, for each number. It takes one copy to the host."""
+    state = local.replicas[0].state
+    with tf.device(state.device):
+        so_far = state[_UPDATES].read_value()
+    with tf.device(host_of(state.device)):
+        return [so_far >= number for number in updates]
+
+
+def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
+    tf.cond(condition, action, lambda: None)
+
+
+def _with_slots(parameters: Sequence[Parameter], **roles: str) -> list[Parameter]:
+    """With some of the exchange's state in the place of the rule's slots."""
+    return [
+        parameter.for_exchange(
+            slots={name: parameter.exchange_state.get(role) for name, role in roles.items()}
+        )
+        for parameter in parameters
+    ]
+
+
+def _with_accumulators(role: str, parameters: Sequence[Parameter]) -> list[Parameter]:
+    return [
+        parameter.replace(accumulator=parameter.exchange_state.get(role), marks=None)
+        for parameter in parameters
+    ]
+
+
+def _anchors_of(replica: Replica) -> list[tf.Variable]:
+    states = (parameter.exchange_state for parameter in replica.parameters)
+    return [state[_ANCHOR] for state in states if state]
+
+
+def _follow_weight(replica: Replica, outer: Step, parameter: Parameter, before: tf.Tensor) -> None:
+    """Keeps the inner rule's slots from pulling back the weight that the outer step has moved."""
+    inner, view = replica.step, View(parameter)
+    rule, after = inner.settings.rule, view.read_weight()
+    slots = {name: view.read(slot) for name, slot in parameter.slots.items()}
+    if rule.follow_weight:
+        learning_rate = inner.rate_of(parameter.index)
+        moved = rule.follow_weight(inner.hyperparameters, learning_rate, slots, before, after)
+    else:
+        moved = _shifted(rule.weight_slots, slots, before, after)
+    view.write_slots(moved, outer.seed_for(parameter.index))
+
+
+def _shifted(names: Sequence[str], slots: Slots, before: tf.Tensor, after: tf.Tensor) -> Slots:
+    # Before a variable's first gradient its slots are 0, and the rule has yet to set these.
+    is_unset = tf.equal(tf.add_n(list(map(tf.abs, slots.values()))), 0) & (before != 0)
+    change = tf.where(is_unset, tf.zeros_like(after), after - before)
+    return {name: slots[name] + change for name in names}

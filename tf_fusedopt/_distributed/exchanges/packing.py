@@ -1,0 +1,118 @@
+"""Sends many tensors across replicas in a few collectives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends import interface
+from tf_fusedopt._backends.widening import joined
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._graph import overlap
+from tf_fusedopt._state.buckets import fill_buckets
+
+# A bucket is a copy. A tensor of a quarter of this size gains nothing from it, and goes alone.
+_BUCKET_BYTES = 4 << 20
+_GPU_BUCKET_BYTES = 32 << 20
+# No two buckets of one dtype fit into this together.
+UNFUSED_BYTES = _BUCKET_BYTES // 4
+_PLACES = [1 << 8 * place for place in range(4)]
+
+ByReplica = Sequence[Sequence[tf.Tensor]]
+
+
+def byte_size(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * tensor.dtype.size
+
+
+class Sums(NamedTuple):
+    tensors: list[tf.Tensor]
+    buckets: list[tf.Tensor]  # What the collectives returned.
+
+
+def packed_sum(
+    communicator: Communicator,
+    devices: Sequence[str],
+    tensors: ByReplica,
+    at_once: bool = False,
+    natively: bool = False,
+) -> list[Sums]:
+    """As `Communicator.sum`. Shapes are static, and alike on all replicas."""
+    capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
+    buckets = _fill_buckets(tensors[0], math.inf if at_once else capacity)
+    packed = []
+    for device, own in zip(devices, tensors, strict=True):
+        with tf.device(device):
+            vectors = (joined([own[i] for i in bucket], natively) for bucket in buckets)
+            packed.append(list(map(communicator.staged, vectors)))
+        overlap.send_early(packed[-1])
+
+    results = [
+        Sums(list(own), sums) for own, sums in zip(tensors, communicator.sum(packed), strict=True)
+    ]
+    for device, (own, sums) in zip(devices, results, strict=True):
+        with tf.device(device):
+            for bucket, total in zip(buckets, sums, strict=True):
+                sizes = [own[i].shape.num_elements() for i in bucket]
+                for i, piece in zip(bucket, tf.split(total, sizes), strict=True):
+                    own[i] = tf.reshape(piece, own[i].shape)
+    return results
+
+
+def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[int]]:
+    """From the last tensor to the first, as the backward pass makes them.
+
+    That order is the variables' and not the graph's, which may differ between processes.
+    """
+    sizes = reversed(list(enumerate(map(byte_size, tensors))))
+    # A tensor that goes alone does not end the bucket of the small ones around it.
+    buckets = fill_buckets(
+        (i, (tensors[i].dtype, i if n >= capacity / 4 else None), n, capacity) for i, n in sizes
+    )
+    return sorted(buckets, key=min, reverse=True)
+
+
+def gather_each(communicator: Communicator, tensors: ByReplica) -> list[list[tf.Tensor]]:
+    """`Communicator.gather` on each position of the lists."""
+    by_position = [communicator.gather(each) for each in zip(*tensors, strict=True)]
+    return [[each[replica] for each in by_position] for replica in range(len(tensors))]
+
+
+def own_lengths(tensors: Sequence[tf.Tensor], rank: int, ranks: int) -> tf.Tensor:
+    """A replica's part of a table of all lengths. In bytes, so that the parts' sum is exact."""
+    words = tf.stack([tf.size(each, tf.int64) * (each.dtype.size // 4) for each in tensors])
+    digits = words[:, None] // tf.constant(_PLACES, tf.int64) % 256
+    return tf.pad(tf.cast(digits, tf.float32)[None], [[rank, ranks - rank - 1], [0, 0], [0, 0]])
+
+
+def all_lengths(total: tf.Tensor) -> tf.Tensor:
+    """From the sum of the replicas' `own_lengths`."""
+    return tf.reshape(tf.reduce_sum(tf.cast(total, tf.int64) * _PLACES, axis=2), [-1])
+
+
+def gather_at_once(
+    communicator: Communicator, devices: Sequence[str], tensors: ByReplica, lengths: ByReplica
+) -> list[list[tf.Tensor]]:
+    """As `gather_each`, in one collective. Words are float32, as a GPU keeps int32 on the host."""
+    messages, results, count = [], [], len(tensors[0])
+    for device, own in zip(devices, tensors, strict=True):
+        with tf.device(device):
+            words = [tf.reshape(tf.bitcast(tensor, tf.float32), [-1]) for tensor in own]
+            messages.append(tf.concat(words, axis=0))
+    for device, sizes, received in zip(
+        devices, lengths, communicator.gather(messages), strict=True
+    ):
+        with tf.device(device):
+            parts = tf.split(received, sizes, num=communicator.size * count)
+            results.append([_joined(parts[i::count], like) for i, like in enumerate(tensors[0])])
+    return results
+
+
+def _joined(parts: Sequence[tf.Tensor], like: tf.Tensor) -> tf.Tensor:
+    words = tf.concat(parts, axis=0)
+    wide = like.dtype.size > tf.float32.size
+    values = tf.bitcast(tf.reshape(words, [-1, 2]) if wide else words, like.dtype)
+    return tf.reshape(values, [-1, *like.shape[1:]])

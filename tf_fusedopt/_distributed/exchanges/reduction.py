@@ -1,0 +1,239 @@
+"""Sums the replicas' gradients."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import (
+    Gradient,
+    Parameter,
+    Penalty,
+    Source,
+    after,
+    is_host,
+)
+from tf_fusedopt._backends.views import compute_dtype
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.consistency import Check, ConsistencyCheck
+from tf_fusedopt._distributed.exchanges import local_gradients, packing
+from tf_fusedopt._step.gradients import as_dense, entries_of, sparse_gradient, with_distinct_rows
+
+_FINGERPRINT, _LENGTHS = "fingerprint", "lengths"
+
+
+class Sender(NamedTuple):
+    """What one replica brings."""
+
+    device: str
+    parameters: Sequence[Parameter]
+    gradients: Sequence[Gradient]
+    extras: dict[str, tf.Tensor]  # float32. They are summed too.
+    facts: dict[str, tf.Tensor]  # Scalars that must be alike on all replicas.
+    pattern: object = None  # The same, but known when the step is traced.
+    checks: Sequence[Check] = ()
+    # Whether the replicas compare the kinds of their gradients before their first step.
+    is_compared: bool = False
+    is_native: bool = False  # Whether the kernels may fill its buckets.
+
+
+class Reduced(NamedTuple):
+    gradients: Sequence[Gradient]
+    extras: dict[str, tf.Tensor]
+    bytes_sent: tf.Tensor
+    checks: Sequence[tf.Operation] = ()  # Nothing may be written before these have run.
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One gradient on every local replica, and how all of them send it."""
+
+    index: int
+    turn: int  # A variable may be listed twice.
+    copies: list[Gradient]
+    route: Source | None  # None: a maximum, of variables that are overwritten.
+    penalized: bool
+
+
+def reduce_gradients(
+    communicator: Communicator,
+    senders: Sequence[Sender],
+    overwritten: Collection[int],
+    at_once: bool = False,
+) -> list[Reduced]:
+    """One result for each local replica. With `at_once` it takes one sum and at most one gather."""
+    if communicator.size == 1:
+        return [Reduced(own.gradients, own.extras, tf.constant(0, tf.int64)) for own in senders]
+    parts = [
+        local_gradients.split(communicator, each.gradients, each.parameters) for each in senders
+    ]
+    items = _line_up([shared for shared, _ in parts], overwritten)
+    devices, natively = [each.device for each in senders], senders[0].is_native
+    # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
+    with tf.control_dependencies(None):
+        messages = [_Message(communicator, items, *pair, at_once) for pair in enumerate(senders)]
+        early = [list(each.early.values()) for each in messages]
+        sums = packing.packed_sum(communicator, devices, early, at_once, natively)
+    lengths = [message.read_early(own) for message, own in zip(messages, sums, strict=True)]
+    with tf.control_dependencies([check for each in messages for check in each.checks]):
+        late = [list(each.late.values()) for each in messages]
+        for message, own in zip(
+            messages,
+            packing.packed_sum(communicator, devices, late, natively=natively),
+            strict=True,
+        ):
+            message.sums.update(zip(message.late, own.tensors, strict=True))
+        to_gather = [each.to_gather for each in messages]
+        if _LENGTHS in messages[0].early:
+            gathered = packing.gather_at_once(communicator, devices, to_gather, lengths)
+        else:
+            gathered = packing.gather_each(communicator, to_gather)
+    return [
+        message.unpack(iter(own), kept)
+        for message, own, (_, kept) in zip(messages, gathered, parts, strict=True)
+    ]
+
+
+def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
+    """Where one replica has a gradient and another has None, the other sends zeros."""
+    rows: dict[tuple[int, int], list[Gradient]] = {}
+    for position, own in enumerate(gradients):
+        seen: Counter[int] = Counter()
+        for gradient in own:
+            key = seen[gradient.index], gradient.index
+            seen[gradient.index] += 1
+            if key not in rows:
+                rows[key] = [Gradient(gradient.index, Source.ZERO)] * len(gradients)
+            rows[key][position] = gradient
+
+    items = []
+    for (turn, index), copies in sorted(rows.items()):
+        sources = {copy.source for copy in copies}
+        route = Source.DENSE if Source.DENSE in sources else max(sources)
+        penalized = any(copy.penalty is not None for copy in copies)
+        items.append(_Item(index, turn, copies, None if index in overwritten else route, penalized))
+    return items
+
+
+class _Message:
+    """One replica's tensors.
+
+    Processes that send different collectives wait for each other forever. So only those go `early`,
+    beside the backward pass, that are alike everywhere whatever a process has traced. The rest are
+    `late`: they wait for the checks.
+    """
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        items: Sequence[_Item],
+        position: int,
+        sender: Sender,
+        at_once: bool,
+    ) -> None:
+        self._communicator, self._items, self._sender = communicator, items, sender
+        self._decoders: list[Callable[[tf.Tensor], tf.Tensor]] = []
+        self.early: dict[Hashable, tf.Tensor] = dict(sender.extras.items())
+        self.late: dict[Hashable, tf.Tensor] = {}
+        self.to_gather: list[tf.Tensor] = []
+        consistency = communicator.consistency
+        with tf.device(sender.device):
+            if consistency:
+                pattern = sender.pattern, [(i.index, i.route, i.penalized) for i in items]
+                shared = [own for own in sender.parameters if not communicator.is_local(own.weight)]
+                self._fingerprint = consistency.fingerprint(pattern, shared, sender.facts)
+                self.early[_FINGERPRINT] = self._fingerprint.digits
+            for item in items:
+                self._pack(item, item.copies[position], sender.parameters[item.index])
+            if consistency is None or at_once:  # A single collective of the wrong size is an error.
+                self.early, self.late = self.early | self.late, {}
+            elif sender.is_compared:
+                self._send_early_as_agreed(consistency)
+            sent = [*self.early.values(), *self.late.values()]
+            self._bytes = tf.constant(sum(map(packing.byte_size, sent)), tf.int64)
+            # Within one process a gather is no collective, and needs no lengths on the host.
+            if at_once and self.to_gather and communicator.processes > 1:
+                rank = communicator.rank + position
+                self.early[_LENGTHS] = packing.own_lengths(self.to_gather, rank, communicator.size)
+
+    def _pack(self, item: _Item, gradient: Gradient, parameter: Parameter) -> None:
+        dtype = compute_dtype(parameter.weight)
+        if item.route is None:
+            self.to_gather.append(as_dense(gradient, parameter)[tf.newaxis])
+        elif item.route == Source.DENSE:
+            encoded, decode = self._communicator.encode(as_dense(gradient, parameter))
+            self.late[item.index, item.turn] = encoded
+            self._decoders.append(decode)
+        elif item.route == Source.SPARSE:
+            # Merging rows saves bytes, but the host must wait for a GPU to learn their number.
+            merges = self._communicator.processes > 1 or is_host(parameter.device)
+            self.to_gather += (with_distinct_rows if merges else entries_of)(gradient, parameter)
+        if item.penalized:
+            # The weights are the same everywhere, so a regularizer need only send its scalars.
+            for name, scalar in zip(Penalty._fields, gradient.penalty or (None, None), strict=True):
+                self.late[item.index, item.turn, name] = (
+                    tf.zeros([], dtype) if scalar is None else tf.cast(scalar, dtype)
+                )
+
+    def _send_early_as_agreed(self, consistency: ConsistencyCheck) -> None:
+        """With zeros in place of a gradient that the first step had, and this one has not."""
+        if consistency.agreed is None:
+            consistency.agreed = {k: tf.TensorSpec(v.shape, v.dtype) for k, v in self.late.items()}
+        for key, spec in consistency.agreed.items():
+            is_given = key in self.late
+            self.early[key] = self.late.pop(key) if is_given else tf.zeros(spec.shape, spec.dtype)
+
+    def read_early(self, sums: packing.Sums) -> tf.Tensor:
+        """Starts the checks. Returns the gathered tensors' lengths, if they were sent."""
+        with tf.device(self._sender.device):
+            self.sums = dict(zip(self.early, sums.tensors, strict=True))
+            checks = list(self._sender.checks)
+            if consistency := self._communicator.consistency:
+                total = self.sums[_FINGERPRINT]
+                checks.append(consistency.compare(self._fingerprint, total))
+            messages = [message for check in checks for message in check.messages]
+            holds = tf.concat([*(check.holds for check in checks), [False]], axis=0)
+            numbers = tf.constant(list(range(len(messages) + 1)), tf.float32)
+            first_fault = tf.reduce_min(tf.where(holds, float(len(messages)), numbers))
+            if consistency and len(sums.buckets) > 1:
+                # A failed check must not cancel a bucket for which another process is waiting. And
+                # TensorFlow would drop a collective whose result is not read.
+                samples = [tf.cast(bucket[0], tf.float32) for bucket in sums.buckets]
+                first_fault = after(tf.abs(tf.add_n(samples)), first_fault)
+            lengths = [packing.all_lengths(self.sums[_LENGTHS])] if _LENGTHS in self.sums else []
+            # A GPU's int32 ops run on the host, so this is the one tensor that is copied there.
+            on_host = tf.cast(tf.concat([[tf.cast(first_fault, tf.int64)], *lengths], 0), tf.int32)
+            asserts = (
+                tf.debugging.Assert(tf.not_equal(on_host[0], number), [message])
+                for number, message in enumerate(messages)
+            )
+            self.checks = [each for each in asserts if each is not None]
+            return on_host[1:]
+
+    def unpack(self, gathered: Iterator[tf.Tensor], kept: Sequence[Gradient]) -> Reduced:
+        with tf.device(self._sender.device):
+            gradients = [*(self._unpack(item, gathered) for item in self._items), *kept]
+            sizes = [tf.size(each, tf.int64) * each.dtype.size for each in self.to_gather]
+            extras = {name: self.sums[name] for name in self._sender.extras}
+            return Reduced(gradients, extras, tf.add_n([self._bytes, *sizes]), self.checks)
+
+    def _unpack(self, item: _Item, gathered: Iterator[tf.Tensor]) -> Gradient:
+        values = rows = penalty = None
+        if item.route is None:
+            values = tf.reduce_max(next(gathered), axis=0)
+        elif item.route == Source.DENSE:
+            values = self._decoders.pop(0)(self.sums[item.index, item.turn])
+        elif item.route == Source.SPARSE:
+            own, natively = self._sender.parameters[item.index], self._sender.is_native
+            merged = sparse_gradient(item.index, next(gathered), next(gathered), own, natively)
+            # The kernels add a row's entries in one order. Plain ops on a GPU use atomics, whose
+            # sums would round differently on each replica.
+            rows, values = (entries_of if natively else with_distinct_rows)(merged, own)
+        if item.penalized:
+            penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
+        source = Source.DENSE if item.route is None else item.route
+        return Gradient(item.index, source, values, rows, penalty)

@@ -1,0 +1,211 @@
+"""What processes compare before they train together, as a mismatch would drift or hang."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Choice
+from tf_fusedopt._backends.selection import COMPILED
+from tf_fusedopt._compat import keras_internals
+from tf_fusedopt._distributed import world
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.consistency import ConsistencyCheck, Grace, sample_of
+from tf_fusedopt._state.variables import backing, copies_of, path_of, require_sendable, value_of
+from tf_fusedopt._version import __version__
+
+STEPS = "the number of steps"
+# A broadcast makes these alike, or they do not decide the result.
+_FREE_ARGUMENTS = ("name", "exclusions", "implementation")
+_ADVICE = {
+    "the arithmetic": (
+        "They would round apart. Give all the same build, `implementation` and kind of "
+        "device, and for plain TensorFlow ops on a CPU the same "
+        "`tf.config.threading.set_intra_op_parallelism_threads`."
+    ),
+    "the gradient": "Give all of them the same kinds, with zeros in place of None.",
+    "the local variables": "Register the same ones on all. Their shapes may differ.",
+    "the version": "Install the same versions everywhere.",
+    "the data": "Give all the same data and batch size. Each takes its part of every batch.",
+    "`fit`": "Give `fit` the same arguments on all.",
+}
+
+
+class Details(NamedTuple):
+    """What the config does not tell of a fused optimizer."""
+
+    arguments: Collection[tuple[str, Any]] = ()
+    choices: Sequence[Sequence[Choice]] = ()  # For each variable.
+    with_8_bit_slots: Collection[int] = ()
+    exchange: object = None
+    step_count_matters: bool = False
+
+
+def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
+    """Raises in every process unless all have the same `facts`."""
+    noun = communicator.noun
+    advice = {STEPS: communicator.remedy, **_ADVICE}
+    advice[""] = (
+        f"Create and build the model and the optimizer with the same arguments on every {noun}."
+    )
+    first, *others = communicator.share(facts)
+    for number, other in enumerate(others, 1):
+        for subject in {**first, **other}:
+            if first.get(subject) != other.get(subject):
+                raise ValueError(
+                    f"The {noun}s differ in {subject}: {noun} 0 has {first.get(subject)}, and "
+                    f"{noun} {number} has {other.get(subject)}. "
+                    + next(text for start, text in advice.items() if subject.startswith(start))
+                )
+
+
+def require_exchange(
+    communicator: Communicator, optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]
+) -> None:
+    """For an optimizer that sends, or is meant to."""
+    if communicator.is_alone and world.horovod_ranks() > 1:
+        raise ValueError(
+            f"Horovod runs with several ranks, but {type(optimizer).__name__} would train alone. "
+            "Wrap it in `tf_fusedopt.horovod.DistributedOptimizer`."
+        )
+    require_sendable(variables)
+
+
+def begin_step(
+    communicator: Communicator,
+    optimizer: keras.optimizers.Optimizer,
+    grads: Sequence[Any],
+    variables: Sequence[Any],
+    details: Callable[[], Details] = Details,
+) -> None:
+    """Before the first collective of each `apply`. The first time, the processes compare all."""
+    if communicator.is_alone:
+        return
+    communicator.begin_step(grads, variables)
+    if not is_first_step(communicator):
+        return
+    weights = list(map(backing, keras_internals.trained_variables(optimizer)))
+    facts = _describe(communicator, optimizer, weights, details())
+    # An accumulated sum is dense, so its micro-steps may differ.
+    if not optimizer.gradient_accumulation_steps:
+        facts |= kinds_of_gradients(communicator, grads, variables)
+    agree(communicator, facts, [weight for weight in weights if not communicator.is_local(weight)])
+
+
+def is_first_step(communicator: Communicator) -> bool:
+    """Not each trace: one process may trace again on its own."""
+    return communicator.consistency is None and communicator.processes > 1
+
+
+def agree(
+    communicator: Communicator, facts: dict[str, Any], weights: Sequence[tf.Variable]
+) -> None:
+    versions = __version__, tf.__version__, keras.__version__
+    common = {"the versions of tf_fusedopt, TensorFlow and Keras": versions}
+    common |= {"`run_eagerly`": tf.executing_eagerly(), **communicator.facts()}
+    require_alike(communicator, common | facts)
+    with tf.init_scope():
+        samples = communicator.share([_sample(each, communicator.process) for each in weights])
+    differing = [w for w, *own in zip(weights, *samples, strict=True) if len(set(own)) > 1]
+    suspect = min(differing, key=lambda weight: weight.shape.num_elements(), default=None)
+    noun, remedy, grace = communicator.noun, communicator.remedy, communicator.grace
+    if suspect is not None and grace is Grace.NONE:
+        raise ValueError(
+            f"The {noun}s differ in their weights, such as '{path_of(suspect)}'. {remedy}"
+        )
+    communicator.begin(ConsistencyCheck(noun, remedy, grace, suspect))
+
+
+def _sample(variable: tf.Variable, process: int) -> str:
+    if (weight := copies_of(variable)[0]).is_initialized():
+        return repr(float(sample_of(weight)))
+    # It was created in this trace, and gets its value afterwards. Only a strategy makes it alike.
+    return f"new in {process}" if weight.shape.rank > 1 and weight is variable else "new"
+
+
+def kinds_of_gradients(
+    communicator: Communicator, grads: Sequence[Any], variables: Sequence[Any]
+) -> dict[str, str]:
+    def kind(gradient: Any, variable: Any) -> str:
+        if communicator.is_local(backing(variable)):
+            return "local"
+        is_sparse = isinstance(gradient, tf.IndexedSlices) and not communicator.sparse_as_dense
+        return "None" if gradient is None else "sparse" if is_sparse else "dense"
+
+    kinds = map(kind, grads, variables)
+    return {f"the gradient at position {position}": each for position, each in enumerate(kinds)}
+
+
+def _describe(
+    communicator: Communicator,
+    optimizer: keras.optimizers.Optimizer,
+    weights: Sequence[tf.Variable],
+    details: Details,
+) -> dict[str, Any]:
+    with tf.init_scope():
+        config = _config_of(optimizer, details)
+    # Paths may differ between processes. The scales are compared at each update.
+    config["groups"] = len(config.get("groups", ()))
+    if isinstance(config.get("learning_rate"), float):
+        config["learning_rate"] = "a number"
+    config["exchange"] = repr(details.exchange)
+    shared = {i: each for i, each in enumerate(weights) if not communicator.is_local(each)}
+    facts = {
+        "the optimizer": type(optimizer).__name__,
+        **{f"`{name}`": value for name, value in config.items() if name not in _FREE_ARGUMENTS},
+        "the number of variables": len(weights),
+        "the local variables": [i for i in range(len(weights)) if i not in shared],
+    }
+    for index, weight in shared.items():
+        facts[f"variable {index}"] = f"{weight.dtype.name} {weight.shape}"
+        own = details.choices[index] if details.choices else [None]
+        kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], each) for each in own)
+        facts[f"the arithmetic of variable {index}"] = ", and ".join(kinds)
+    facts["the gradients that are dense, and have 8-bit slots"] = sorted(
+        shared.keys() & details.with_8_bit_slots
+    )
+    # Here it decides which collectives run, and when, or tells that some shards were not loaded.
+    decides = optimizer.gradient_accumulation_steps or details.step_count_matters
+    if decides or communicator.grace is Grace.NONE:
+        facts[STEPS] = int(value_of(keras_internals.micro_step_of(optimizer)))
+    return facts
+
+
+def _config_of(optimizer: keras.optimizers.Optimizer, details: Details) -> dict[str, Any]:
+    try:
+        return optimizer.get_config()
+    except (NotImplementedError, TypeError):
+        # The rate cannot be serialized. Its value is compared at each update anyway.
+        public = vars(optimizer) | dict(details.arguments)
+        plain = int | float | str | tuple | None
+        return {n: v for n, v in public.items() if n[0] != "_" and isinstance(v, plain)}
+
+
+def _arithmetic(weight: tf.Variable, choice: Choice | None) -> str:
+    """The instruction set is left out: the native kernels give the same bits on all of them."""
+    device = tf.DeviceSpec.from_string(weight.device).device_type
+    if choice and choice.is_native:
+        return f"the native implementation on a {device}"
+    if device != "CPU":
+        return f"plain TensorFlow ops on a {device}"
+    if choice is COMPILED:
+        return f"XLA on a CPU with {_vector_instructions()}"
+    # TensorFlow cuts a sum into a part for each thread.
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
+        os.environ.get("TF_NUM_INTRAOP_THREADS") or len(os.sched_getaffinity(0))
+    )
+    return f"plain TensorFlow ops on {threads} CPU threads"
+
+
+@functools.cache
+def _vector_instructions() -> list[str]:
+    """XLA compiles for the CPU that it finds."""
+    return sorted(
+        {"avx2", "fma", "avx512f"}.intersection(Path("/proc/cpuinfo").read_text().split())
+    )

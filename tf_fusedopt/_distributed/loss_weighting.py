@@ -1,0 +1,107 @@
+"""Makes the replicas' parts of one batch add up to one device's loss and gradient.
+
+Keras divides each replica's mean by their number, however few samples one of them has, and leaves
+a sum or a scalar as it is. Its logs multiply all of those by that number again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_fusedopt._compat import (
+    keras_internals,
+    tf_internals,
+)
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._graph.reductions import Kind
+from tf_fusedopt._step import deferred_apply
+
+
+class Weighting:
+    """Of one replica's part. `whole` weighs the total loss by samples, and the rest amend that.
+
+    Without `samples` it is for a function or a loop inside a step, which can have no collective.
+    The replicas then count alike.
+    """
+
+    def __init__(self, communicator: Communicator, samples: tf.Tensor | None) -> None:
+        self._communicator, self._samples = communicator, samples
+        self._share = tf.constant(1.0) if samples is None else self._share_of(samples)
+
+    def whole(self, loss: tf.Tensor) -> tf.Tensor:
+        """Only its gradient changes, as the logs go by samples already."""
+
+        @tf.custom_gradient
+        def weighed(loss: tf.Tensor, share: tf.Tensor) -> Any:
+            # The mean of no samples is NaN.
+            return tf.where(share > 0, loss, 0), lambda upstream: (upstream * share, None)
+
+        return weighed(loss, tf.cast(self._share, loss.dtype))
+
+    def summed(self, loss: tf.Tensor) -> tf.Tensor:
+        return tf.math.divide_no_nan(loss, tf.cast(self._share, loss.dtype))
+
+    def mean_over(self, loss: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
+        """For a mean over the unmasked elements, or by the samples' weights."""
+        if self._samples is None:
+            return loss
+        return self.summed(loss) * tf.cast(self._share_of(elements), loss.dtype)
+
+    def scalar(self, loss: Callable[..., tf.Tensor], kind: Kind, arguments: Any) -> tf.Tensor:
+        """What stands for the whole batch's value, in a mean over the replicas by their samples."""
+        if kind not in (Kind.SUM, Kind.MEAN) and self._samples is not None:
+            join = functools.partial(keras_internals.with_attached, self._communicator.joined)
+            arguments = tf.nest.map_structure(join, arguments)
+        with (
+            tf_internals.as_on_one_device()
+        ):  # Keras's losses inside it would divide by the replicas.
+            value = tf.convert_to_tensor(loss(*arguments))
+        if kind is Kind.SUM:
+            return self.summed(value) * self._communicator.size
+        return tf.where(self._share > 0, value, 0)
+
+    def _share_of(self, count: tf.Tensor) -> tf.Tensor:
+        """Over an even share."""
+        own = tf.stop_gradient(tf.cast(count, tf.float32))
+        communicator = self._communicator
+        if later := deferred_apply.current(communicator.size):
+            total = later.total(communicator.total, own)
+        else:
+            total = communicator.total(own)
+        return tf.math.divide_no_nan(own * communicator.size, total)
+
+
+def samples_in(data: Any) -> tf.Tensor:
+    batched = (each for each in tf.nest.flatten(data) if each is not None and _rank_of(each) != 0)
+    first = next(batched, None)
+    return tf.constant(1) if first is None else tf.shape(first)[0]
+
+
+def _rank_of(value: Any) -> int | None:
+    """An eager `train_on_batch` hands its step the user's arrays."""
+    return tf.TensorShape(getattr(value, "shape", None)).rank
+
+
+def with_one_sample_at_least(part: Any) -> Any:
+    """To build a model on."""
+    return tf.nest.map_structure(
+        lambda each: tf.zeros([1, *each.shape[1:]], each.dtype) if _is_empty(each) else each, part
+    )
+
+
+def without_a_static_zero(part: Any) -> Any:
+    def hidden(value: Any) -> Any:
+        if tf.is_symbolic_tensor(value) and _is_empty(value):
+            return tf.raw_ops.PlaceholderWithDefault(input=value, shape=[None, *value.shape[1:]])
+        return value
+
+    return tf.nest.map_structure(hidden, part)
+
+
+def _is_empty(value: Any) -> bool:
+    """Keras does not reduce a loss that it knows to be empty, and then cannot add others to it."""
+    return isinstance(value, tf.Tensor) and bool(value.shape.rank) and value.shape[0] == 0

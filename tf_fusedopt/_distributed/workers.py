@@ -1,0 +1,172 @@
+"""The adapter for a strategy whose replicas lie in several processes."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._distributed.communicator import MakeFunction, Step
+from tf_fusedopt._distributed.mirrored import MirroredCommunicator
+
+_GROUP_KEY = 0x66757365  # Of the workers' hosts. TensorFlow counts its own groups from 1.
+# TensorFlow keeps a record for each instance key for good, which holds it to one op and one shape.
+# So these recur. Votes run on a thread of their own, and share none with the others.
+_VOTE_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
+_BACKENDS = tf.distribute.experimental.CommunicationImplementation
+_UUID_BYTES = 16
+
+
+class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+    """TensorFlow's strategy, on which Keras's `fit`, `evaluate` and `predict` work.
+
+    Run the same script on every worker, with the same data and its own `TF_CONFIG`. Each batch is
+    shared out among the replicas, which count by their share of it.
+
+    Example:
+        with MultiWorkerMirroredStrategy().scope():
+            model = build_model()
+            model.compile(FusedAdamW(), "mse")
+        model.fit(x, y, batch_size=256)
+
+    Args:
+        cluster_resolver: As in TensorFlow. The default reads `TF_CONFIG`.
+        communication_options: As in TensorFlow. The default takes NCCL on GPUs.
+    """
+
+    def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
+        if communication_options or not _has_cuda_gpus():
+            super().__init__(cluster_resolver, communication_options)
+            return
+        # TensorFlow's default sends every gradient through the host.
+        options = tf.distribute.experimental.CommunicationOptions(implementation=_BACKENDS.NCCL)
+        super().__init__(cluster_resolver, options)
+        # Only now can the workers ask each other. The strategy reads its options at each use.
+        if replicas_share_a_gpu(self, _gpu_of_each_replica()):
+            options.implementation = _BACKENDS.AUTO
+            logging.getLogger("tf_fusedopt").warning(
+                "NCCL needs a whole GPU for each replica, so gradients will go through the host."
+            )
+
+
+def replicas_share_a_gpu(strategy: tf.distribute.Strategy, own_gpus: list[str]) -> bool:
+    """All workers must call it, and get the same answer."""
+    communicator = WorkersCommunicator(strategy)
+    by_worker = communicator.share(own_gpus) if communicator.processes > 1 else [own_gpus]
+    gpus = [gpu for each in by_worker for gpu in each]
+    return len(set(gpus)) < len(gpus)
+
+
+def _has_cuda_gpus() -> bool:
+    return tf.test.is_built_with_cuda() and bool(tf.config.get_visible_devices("GPU"))
+
+
+def _gpu_of_each_replica() -> list[str]:
+    """As UUIDs. A number tells nothing, as a scheduler or a container may number GPUs afresh."""
+    driver, visible = ctypes.CDLL("libcuda.so.1"), tf.config.get_visible_devices("GPU")
+    uuids = []
+    for ordinal, gpu in enumerate(tf.config.list_physical_devices("GPU")):
+        if gpu in visible:
+            device, uuid = ctypes.c_int(), ctypes.create_string_buffer(_UUID_BYTES)
+            status = driver.cuDeviceGet(ctypes.byref(device), ordinal)
+            if status := status or driver.cuDeviceGetUuid(uuid, device):
+                raise RuntimeError(f"CUDA error {status} while identifying {gpu.name}.")
+            parts = tf.config.get_logical_device_configuration(gpu)
+            uuids += [uuid.raw.hex()] * (len(parts) if parts else 1)
+    return uuids
+
+
+class WorkersCommunicator(MirroredCommunicator):
+    noun = "worker"
+    remedy = (
+        "Make each change on every worker, and restore the same checkpoint on all, as "
+        "`tf_fusedopt.MultiWorkerBackup` does."
+    )
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        super().__init__(strategy)
+        self._replicas: list[int] = []
+        strategy.experimental_distribute_values_from_function(
+            lambda context: self._replicas.append(context.replica_id_in_sync_group)
+        )
+
+    @property
+    def rank(self) -> int:
+        return self._replicas[0]
+
+    def share(self, value: Any) -> list[Any]:
+        text = json.dumps([self.process, value], default=repr).encode()
+        (length,) = self._maximum([len(text)], _LENGTH_KEY)
+        words = np.frombuffer(text.ljust(length + -length % 8), np.int64)
+        rows = self._on_hosts(
+            tf.raw_ops.CollectiveGatherV2, words[None], _FIRST_TEXT_KEY + len(words)
+        )
+        return [each for _, each in sorted(json.loads(row.tobytes()) for row in rows)]
+
+    def maximum(self, numbers: Sequence[int]) -> list[int]:
+        return self._maximum(numbers, _VOTE_KEY)
+
+    def _maximum(self, numbers: Sequence[int], key: int) -> list[int]:
+        own, options = np.array(numbers, np.int64), {"merge_op": "Max", "final_op": "Id"}
+        return self._on_hosts(tf.raw_ops.CollectiveReduceV2, own, key, **options).tolist()
+
+    def _on_hosts(self, op: Any, own: np.ndarray, key: int, **options: Any) -> Any:
+        """Not through the strategy, whose ops are matched by their order among a step's."""
+        device = tf.DeviceSpec.from_string(self._devices[0])
+        with tf.init_scope(), tf.device(device.replace(device_type="CPU", device_index=0)):
+            group = {"group_size": self.processes, "group_key": _GROUP_KEY, "ordering_token": []}
+            return op(input=own, instance_key=key, **group, **options).numpy()
+
+    def step_function(
+        self, model: keras.Model, step: Step, make: MakeFunction
+    ) -> Callable[[Any], Any]:
+        if model.steps_per_execution > 1:
+            raise ValueError(
+                "Keras's loop of steps fails on several workers. Leave `steps_per_execution` at 1."
+            )
+
+        def with_an_axis(data: Any) -> Any:
+            """Between workers, Keras averages each log along its first axis too."""
+            return tf.nest.map_structure(lambda log: tf.expand_dims(log, 0), step(data))
+
+        return make(with_an_axis)
+
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        # An argument of the step has no device yet, which the collective needs.
+        return tf.distribute.get_replica_context().all_gather(tf.identity(tensor), axis=0)
+
+    def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        # Not `strategy.gather`, which goes through the host.
+        whole = self._strategy.extended.call_for_each_replica(
+            self.joined, (self._distributed(tensors),)
+        )
+        return list(self._strategy.experimental_local_results(whole))
+
+    # Between workers there is only the sum of everything, and the gathering of everything.
+
+    def reduce_scatter(
+        self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
+    ) -> list[tf.Tensor]:
+        totals = (own for (own,) in self.sum([[each] for each in vectors]))
+        return self._parts_of(totals, group_size, lambda replica: replica % group_size)
+
+    def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:
+        groups = self.size // group_size
+        return self._parts_of(self.gather(vectors), groups, lambda each: each // group_size)
+
+    def _parts_of(
+        self, vectors: Iterable[tf.Tensor], count: int, part_of: Callable[[int], int]
+    ) -> list[tf.Tensor]:
+        """Of each local replica's vector, the one of `count` equal parts that falls to it."""
+        parts = []
+        for replica, device, vector in zip(self._replicas, self._devices, vectors, strict=True):
+            with tf.device(device):
+                # A slice would keep the whole vector alive.
+                parts.append(tf.gather(tf.reshape(vector, [count, -1]), part_of(replica)))
+        return parts

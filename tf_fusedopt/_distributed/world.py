@@ -1,0 +1,39 @@
+"""Finds the communicator for a strategy, or for the processes that a launcher has started."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._distributed.mirrored import MirroredCommunicator
+from tf_fusedopt._distributed.workers import WorkersCommunicator
+
+# Importing `tf_fusedopt.horovod` adds one. It gives None while Horovod does not run.
+launchers: list[Callable[[], Communicator | None]] = []
+
+
+def communicator_under(strategy: tf.distribute.Strategy) -> Communicator:
+    if strategy.num_replicas_in_sync == 1:
+        return Communicator()
+    if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+        return WorkersCommunicator(strategy)
+    tf_internals.give_own_group_keys(strategy)
+    return MirroredCommunicator(strategy)
+
+
+def around(strategy: tf.distribute.Strategy) -> Communicator:
+    """For work that no optimizer ties to its own replicas."""
+    own = communicator_under(strategy)
+    return next(filter(None, (each() for each in launchers)), own) if own.is_alone else own
+
+
+def horovod_ranks() -> int:
+    """Also where the program has not imported our adapter, or does not use it."""
+    horovod = sys.modules.get("horovod.tensorflow")
+    return horovod.size() if horovod and horovod.is_initialized() else 1

@@ -1,0 +1,306 @@
+"""Compiles each replica's step with XLA, up to its exchange."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._graph import randomness, splitting
+from tf_fusedopt._graph.index import Index
+from tf_fusedopt._state.variables import initialized_at_once
+from tf_fusedopt._step import deferred_apply
+from tf_fusedopt._step.deferred_apply import Deferral, Deferred
+
+_logger = logging.getLogger("tf_fusedopt")
+
+# While a step that calls `strategy.run` is traced: what compiles each replica's function.
+_around_replicas: ContextVar[_Compiler | None] = ContextVar("around_replicas", default=None)
+
+
+def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """In place of `tf.function(step, jit_compile=True)`, for a step that several replicas take.
+
+    XLA compiles all of the step but the calls of `apply`, which run after it. A step that this
+    would change, such as one that reads the weights after `apply`, runs without XLA, with a notice.
+    If the step has other collectives, such as a distributed tape's, XLA compiles the forward and
+    backward passes in pieces between them.
+
+    Under a strategy, `step` is one replica's function, or a function that calls `strategy.run`.
+
+    Example:
+        @fo.jit_compile
+        def train_step(x, y):
+            with tf.GradientTape() as tape:
+                loss = loss_function(y, model(x, training=True))
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            return loss
+
+        losses = strategy.run(train_step, (x, y))  # Under Horovod, call it directly.
+
+    Args:
+        step: A Python function or method.
+        **options: Other arguments of `tf.function`.
+    """
+    if "jit_compile" in options:
+        raise ValueError("`jit_compile` takes no `jit_compile`. Use `tf.function` for that.")
+    if step is None:
+        return functools.partial(jit_compile, **options)
+    if isinstance(step, tf.types.experimental.PolymorphicFunction) or not callable(step):
+        raise ValueError(f"`jit_compile` needs a plain Python function, not {step!r}.")
+    _watch_strategies()
+    name = f"function '{getattr(step, '__name__', step)}'"
+    compiler = _Compiler(name, options.pop("autograph", True), lambda: None)
+    return tf_internals.function_for_replicas(compiler.wrapped(step), autograph=False, **options)
+
+
+def compiled_step_of(model: keras.Model, step: tf_internals.Step) -> tf_internals.Step:
+    """For `fit`, `evaluate` or `predict`."""
+
+    def switch_off() -> None:
+        model.jit_compile = False
+
+    return _Compiler(f"model '{model.name}'", False, switch_off).wrapped(step)
+
+
+class _CannotSplit(Exception):
+    """Its message completes "as its step ..."."""
+
+
+class _Communicates(Exception):
+    """The step has collectives of its own: a tape's, batch statistics, or the user's."""
+
+
+class _RunsReplicas(Exception):
+    """The step is not one replica's: it calls `strategy.run`."""
+
+
+@dataclass
+class _Trace:
+    """One replica's step. Not a tuple, which a strategy would take apart."""
+
+    deferral: Deferral
+    compiled: Any = None  # The concrete function, unless there is an obstacle.
+    obstacle: Exception | None = None
+    gradients: Sequence[tf.Tensor] = ()  # Once `compiled` has been called.
+
+
+@dataclass
+class _Decision:
+    """For all replicas of this process, which must make the same merge calls."""
+
+    updates: Any = None  # One concrete function for all of them, if there is any to make.
+    obstacle: Exception | None = None
+
+
+class _Compiler:
+    """For steps inside a `tf.function` that XLA does not compile."""
+
+    def __init__(self, name: str, autograph: bool, on_giving_up: Callable[[], None]) -> None:
+        self._name, self._autograph, self._on_giving_up = name, autograph, on_giving_up
+        self._has_given_up = False
+
+    def wrapped(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        converted = tf_internals.with_autograph(step) if self._autograph else step
+
+        @tf.autograph.experimental.do_not_convert
+        @functools.wraps(step)
+        def compiled_step(*arguments: Any, **options: Any) -> Any:
+            if tf.executing_eagerly():  # Under `tf.config.run_functions_eagerly`.
+                return step(*arguments, **options)
+            return self._run(lambda: converted(*arguments, **options))
+
+        return compiled_step
+
+    def _run(self, step: Callable[[], Any]) -> Any:
+        if self._has_given_up:
+            return step()
+        own = _trace_compiled_part(step)
+        decision = _on_all_replicas(_decide, own)
+        if decision.obstacle is None:
+            return _run_in_two_parts(own, decision.updates)
+        if isinstance(decision.obstacle, _Communicates):
+            return _run_in_clusters(step)
+        if isinstance(decision.obstacle, _RunsReplicas):
+            with _contexts.setting(_around_replicas, self):
+                return step()
+        self._give_up(decision.obstacle)
+        return step()
+
+    def _give_up(self, reason: Exception) -> None:
+        if not self._has_given_up:  # Each replica comes here.
+            _logger.warning("Switching XLA off for %s, as its step %s.", self._name, reason)
+            self._has_given_up = True
+            self._on_giving_up()
+
+
+@functools.cache
+def _watch_strategies() -> None:
+    """In their class, as a step does not show us its strategy."""
+    tf_internals.hook_strategy_run(_function_for_replicas)
+
+
+def _function_for_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
+    if later := deferred_apply.active():
+        later.obstacle = _RunsReplicas()
+        raise later.obstacle
+    if compiler := _around_replicas.get():
+        # A strategy too looks past a `tf.function`.
+        return compiler.wrapped(getattr(function, "python_function", function))
+    return function
+
+
+def _on_all_replicas(action: Callable[[Sequence[_Trace]], Any], own: _Trace) -> Any:
+    """Once for all replicas of this process. Under Horovod that is one."""
+    context = tf.distribute.get_replica_context()
+    if context is None:
+        return action([own])
+    return context.merge_call(
+        lambda strategy, traces: action(strategy.experimental_local_results(traces)), (own,)
+    )
+
+
+def _trace_compiled_part(step: Callable[[], Any]) -> _Trace:
+    later = Deferral()
+
+    def compiled_part() -> tuple[Any, list[tf.Tensor]]:
+        later.begin()
+        result = step()
+        randomness.draw_as_without_xla()
+        return result, _tensors_in(later.calls)
+
+    def refuse_collective() -> None:
+        later.obstacle = _Communicates()
+        raise later.obstacle
+
+    function = tf.function(compiled_part, jit_compile=True, autograph=False)
+    try:
+        with (
+            later.activated(),
+            initialized_at_once(),
+            tf_internals.on_merge_call(refuse_collective),
+        ):
+            compiled = function.get_concrete_function()
+    except Exception:  # It may come in another type, from AutoGraph or Keras.
+        if not (later.obstacle or later.is_nested):
+            raise
+    if later.is_nested:
+        reason = "calls `apply` inside a branch, a loop or another `tf.function`"
+        return _Trace(later, obstacle=_CannotSplit(reason))
+    if obstacle := later.obstacle or _obstacle_in(compiled, later):
+        return _Trace(later, obstacle=obstacle)
+    return _Trace(later, compiled)
+
+
+def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
+    index = Index(compiled.graph)
+    op_types = splitting.uncompilable_ops(index)
+    if op_type := next((each for each in op_types if not splitting.is_collective(each)), None):
+        return _CannotSplit(f"has an op that XLA cannot compile, {op_type}")
+    if splitting.takes_or_gives_strings(compiled.graph):
+        return _CannotSplit("takes or returns strings, which XLA cannot compile")
+    if splitting.has_an_unbounded_list(index):
+        return _CannotSplit("differentiates a loop that has no `maximum_iterations`")
+    if variable := splitting.variable_on_another_device(compiled):
+        return _CannotSplit(f"uses '{variable}', which lies on another device")
+    operands = [each.operand for each in later.sums]
+    stand_ins = [each.stand_in for each in later.sums]
+    if op_types or not splitting.can_run_ahead(compiled.graph, operands, stand_ins):
+        return _Communicates()
+    return None
+
+
+def _decide(traces: Sequence[_Trace]) -> _Decision:
+    """Adds nothing to the caller's graph."""
+    if obstacles := [each.obstacle for each in traces if each.obstacle]:
+        return _Decision(obstacle=max(obstacles, key=lambda each: isinstance(each, _CannotSplit)))
+    if not any(each.deferral.calls for each in traces):
+        return _Decision()
+    try:
+        updates, spans = _trace_updates([each.deferral.calls for each in traces])
+    except TypeError as error:
+        if "out of scope" not in str(error):
+            raise
+        reason = "hands one of its tensors to the optimizer through a callable"
+        return _Decision(obstacle=_CannotSplit(reason))
+    for trace, own in zip(traces, spans, strict=True):
+        starts = [call.position for call in trace.deferral.calls]
+        if variable := splitting.shared_variable(trace.compiled, updates, starts, own):
+            reason = f"uses '{variable}' after `apply`, which would have to run last"
+            return _Decision(obstacle=_CannotSplit(reason))
+    return _Decision(updates)
+
+
+def _trace_updates(calls: Sequence[Sequence[Deferred]]) -> tuple[Any, list[list[slice]]]:
+    """One function for all, so that its collectives have the names that they have without XLA.
+
+    Args:
+        calls: Each replica's.
+
+    Returns:
+        The concrete function, and for each call the ops that it has there.
+    """
+    structure = [[call.grads for call in own] for own in calls]
+    spans: list[list[slice]] = []
+
+    def updates(*tensors: tf.Tensor) -> None:
+        given, graph = iter(tensors), tf.compat.v1.get_default_graph()
+        flat = tf.nest.flatten(structure, expand_composites=True)
+        flat = [next(given) if tf.is_symbolic_tensor(each) else each for each in flat]
+        grads = tf.nest.pack_sequence_as(structure, flat, expand_composites=True)
+        spans.clear()
+
+        @tf.autograph.experimental.do_not_convert
+        def on_replica() -> None:
+            position = len(spans)  # The replicas begin in their order.
+            spans.append([])
+            for call, own in zip(calls[position], grads[position], strict=True):
+                start = len(graph.get_operations())
+                call.apply(own)
+                spans[position].append(slice(start, len(graph.get_operations())))
+
+        tf.distribute.get_strategy().extended.call_for_each_replica(on_replica)
+
+    specs = [tf.TensorSpec(each.shape, each.dtype) for own in calls for each in _tensors_in(own)]
+    with initialized_at_once():
+        return tf.function(updates, autograph=False).get_concrete_function(*specs), spans
+
+
+def _run_in_two_parts(own: _Trace, updates: Any) -> Any:
+    sums = own.deferral.sums
+    operands = splitting.run_ahead(own.compiled.graph, [each.operand for each in sums])
+    totals = [each.total(operand) for each, operand in zip(sums, operands, strict=True)]
+    result, own.gradients = own.compiled()
+    for each, total in zip(sums, totals, strict=True):
+        tf_internals.redirect_consumers(each.stand_in, total)
+
+    def update(traces: Sequence[_Trace]) -> None:
+        updates(*(tensor for each in traces for tensor in each.gradients))
+
+    if updates is not None:
+        _on_all_replicas(update, own)
+    return result
+
+
+def _run_in_clusters(step: Callable[[], Any]) -> Any:
+    """XLA compiles the forward and backward passes in pieces, between the collectives."""
+    with initialized_at_once():
+        result = step()
+    randomness.draw_as_without_xla()
+    splitting.cluster_passes()
+    return result
+
+
+def _tensors_in(calls: Sequence[Deferred]) -> list[tf.Tensor]:
+    flat = tf.nest.flatten([call.grads for call in calls], expand_composites=True)
+    return list(filter(tf.is_symbolic_tensor, flat))

@@ -1,1 +1,0 @@
-"""What replicas do together at the end of a window."""

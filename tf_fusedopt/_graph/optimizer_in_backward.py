@@ -1,0 +1,86 @@
+"""Cuts a step into calls that run during the backward pass, so that gradients die young.
+
+The order of reads and writes is TensorFlow's to keep, and it does. But where a call overwrites a
+weight that the backward pass may still read, TensorFlow and XLA keep it by copying the weight. So
+each call also takes, and ignores, gradients that were computed from all of those reads.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Gradient, Parameter, Source
+from tf_fusedopt._graph.index import Index, folded, made_here
+from tf_fusedopt._state.buckets import fill_buckets
+
+# Smaller calls would cost more to launch than they save. A smaller model keeps its one call.
+BUCKET_BYTES = 25 << 20
+_MAX_BUCKETS = 64
+_PRODUCTS = re.compile("MatMul|Einsum|Conv")
+
+
+class Bucket(NamedTuple):
+    gradients: Sequence[Gradient]
+    waits: Sequence[tf.Tensor] = ()
+
+
+def is_large(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> bool:
+    """Whether a step has enough to gain from buckets."""
+    sizes = (_bytes_of(each, parameters) for each in gradients)
+    return not tf.executing_eagerly() and sum(sizes) > BUCKET_BYTES
+
+
+def in_buckets(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Bucket]:
+    """In the order in which the backward pass makes the gradients. The last must run last."""
+    if not is_large(parameters, gradients):
+        return [Bucket(gradients)]
+    index = Index()
+    if index.hides_uses():
+        return [Bucket(gradients)]
+
+    # Not the order of creation: a tape adds up a shared variable's gradients at its very end.
+    depths = folded(made_here(each.values for each in gradients), _depth, control=False)
+    sizes = {each: _bytes_of(each, parameters) for each in gradients}
+    made = [each for each in gradients if depths.get(_op_of(each))]
+    made.sort(key=lambda each: (depths[_op_of(each)], sizes[each]))
+    capacity = max(BUCKET_BYTES, sum(sizes.values()) / _MAX_BUCKETS)
+    groups = fill_buckets((each, None, max(sizes[each], 1), capacity) for each in made)
+
+    first_after = index.first_after(list(map(_op_of, made)))
+    left, buckets = dict.fromkeys(gradients), []
+    for group in groups[:-1]:
+        readers = {each: list(index.readers_of(parameters[each.index].weight)) for each in group}
+        # XLA repeats an elementwise read, such as a bias's, in ops all over the backward pass.
+        # These variables go last. Their gradients are still due now, which frees their inputs.
+        own = [g for g in group if 16 * sizes[g] > capacity or any(map(_is_product, readers[g]))]
+        later = [made[first_after[op]] for g in own for op in readers[g] if op in first_after]
+        waits = [each.values for each in dict.fromkeys([*group, *later]) if each not in own]
+        buckets += [Bucket(own, waits)] if own else []
+        for each in own:
+            del left[each]
+    return [*buckets, Bucket(list(left))]
+
+
+def _bytes_of(gradient: Gradient, parameters: Sequence[Parameter]) -> int:
+    if gradient.source != Source.DENSE or gradient.values is None:
+        return 0
+    return (
+        parameters[gradient.index].weight.shape.num_elements() or 0
+    ) * gradient.values.dtype.size
+
+
+def _is_product(operation: tf.Operation) -> bool:
+    return bool(_PRODUCTS.search(operation.type))
+
+
+def _depth(op: tf.Operation, of_inputs: list[int]) -> int:
+    return max(of_inputs, default=-1) + 1
+
+
+def _op_of(gradient: Gradient) -> tf.Operation | None:
+    values = gradient.values
+    return values.op if values is not None and tf.is_symbolic_tensor(values) else None

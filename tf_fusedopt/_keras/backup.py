@@ -1,0 +1,101 @@
+"""The callbacks that let `fit` go on after a process was killed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.checkpoint import collective
+from tf_fusedopt._keras.replicated import DistributedCallback
+
+
+class Checkpoint(DistributedCallback):
+    """Saves every replica after each epoch. If there is a checkpoint, `fit` goes on from its epoch.
+
+    Give it to every process. Other callbacks' state is not saved. The files stay when `fit` ends.
+
+    Args:
+        directory: It may be shared by the processes, or be each one's own.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.directory = Path(directory)
+        self._swap: keras.callbacks.SwapEMAWeights | None = None  # One that runs before it.
+
+    def prepare(
+        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
+    ) -> None:
+        earlier = callbacks[: callbacks.index(self)]
+        swaps = (each for each in earlier if isinstance(each, keras.callbacks.SwapEMAWeights))
+        self._swap = next((each for each in swaps if each.swap_on_epoch), None)
+        if self._swap:  # After what it takes for the last epoch, it drops the weights that train.
+            self._swap.set_params({**self._swap.params, "epochs": 0})
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        keras_internals.set_first_epoch(self.model, self._restore())
+
+    def _restore(self) -> int | None:
+        if not collective.has_checkpoint(self.model, self.directory):
+            return None
+        extra = collective.restore_checkpoint(self.model, self.directory)
+        return extra.get("epochs") if isinstance(extra, dict) else None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # It has been read by now, and would stay for the next `fit`.
+        keras_internals.set_first_epoch(self.model, None)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._swap:
+                stack.enter_context(
+                    keras_internals.unswapped(self._swap, epoch + 1 == self.params["epochs"])
+                )
+            collective.save_checkpoint(self.model, self.directory, {"epochs": epoch + 1})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        keras_internals.set_first_epoch(self.model, None)
+
+
+class MultiWorkerBackup(Checkpoint):
+    """Saves every worker after each epoch, and resumes from the last epoch that all have saved.
+
+    With Keras's `BackupAndRestore`, a kill during a save leaves the workers at different epochs.
+
+    Args:
+        directory: It may be shared by the workers, or be each one's own.
+    """
+
+    def _restore(self) -> int | None:
+        return super()._restore() or self._restore_weights_files()
+
+    def _restore_weights_files(self) -> int | None:
+        """Release 0.2 wrote one for each worker and epoch."""
+        workers = model_optimizers.world_of(self.model)
+        prefix = f"worker-{workers.process}-of-{workers.processes}-epoch-"
+        found = {
+            each.name.partition(".")[0]: each for each in self.directory.glob("worker-*-epoch-*")
+        }
+        own = [int(name.removeprefix(prefix)) for name in found if name.startswith(prefix)]
+        is_foreign = any(f"-of-{workers.processes}-" not in name for name in found)
+        saved, foreign = zip(*workers.share([own, is_foreign]), strict=True)
+        epoch, latest = (
+            max(set(own).intersection(*saved), default=0),
+            [max(e, default=0) for e in saved],
+        )
+        if any(foreign) or (max(latest) > 1 and not epoch):
+            raise ValueError(
+                f"'{self.directory}' has no epoch that all {len(saved)} workers have saved. Their "
+                f"last ones are {latest}. Resume with the same workers, each with its files."
+            )
+        if epoch:
+            self.model.load_weights(found[f"{prefix}{epoch}"])
+        return epoch or None

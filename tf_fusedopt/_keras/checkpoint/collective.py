@@ -1,0 +1,164 @@
+"""Saves and restores on all processes together. What fails in one of them raises in all."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import keras
+
+from tf_fusedopt._compat import (
+    keras_2,
+    tf_internals,
+)
+from tf_fusedopt._core.any_optimizer import engines_in
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.checkpoint import files
+from tf_fusedopt._keras.checkpoint import model as saved_model
+from tf_fusedopt._keras.checkpoint.inventory import Inventory
+from tf_fusedopt._saving.loading import LoadPlan
+
+Result = TypeVar("Result")
+_ERRORS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, ValueError, TypeError)}
+
+
+class _Processes:
+    def __init__(self, model: keras.Model, failure: str) -> None:
+        keras_2.refuse(model)
+        self.communicator, self._failure = model_optimizers.world_of(model), failure
+        self.share, first = self.communicator.share, self.communicator.rank
+        self.ranks = range(first, first + self.communicator.local_replicas)
+
+    @tf_internals.unchecked_numerics()
+    def run(self, action: Callable[[], Result]) -> Result:
+        try:
+            result, report = action(), None
+        except Exception as error:
+            kind = next((name for name, each in _ERRORS.items() if isinstance(error, each)), "")
+            cause, report = error, (kind, str(error) if kind else repr(error))
+        for number, theirs in enumerate(self.share(report)):
+            if theirs is not None:
+                error_type = _ERRORS.get(theirs[0], RuntimeError)
+                raise error_type(
+                    f"{self._failure}, on {self.communicator.noun} {number}: {theirs[1]}"
+                ) from (cause if report else None)
+        return result
+
+    def gather(self, action: Callable[[], Any]) -> list[Any]:
+        return self.share(self.run(action))
+
+    def latest(self, root: Path) -> int | None:
+        """The last checkpoint that is complete for every process."""
+        self.share(None)  # One of them may still be putting it in place.
+        complete = self.gather(lambda: files.complete(root))
+        common = set(complete[0]).intersection(*complete)
+        if any(complete) and not common:
+            raise FileNotFoundError(
+                f"{self._failure}: the {self.communicator.noun}s have none in common, but "
+                f"the numbers {complete}. Give each its files, or empty all to start afresh."
+            )
+        return max(common, default=None)
+
+
+def save_checkpoint(
+    model: keras.Model, directory: str | os.PathLike[str], extra: Any = None
+) -> None:
+    """Saves the weights, and every rank's state of each optimizer. Call it on all ranks.
+
+    The save is atomic. The earlier checkpoint in `directory` is removed once this one is complete.
+    A failure raises on every rank, and leaves that one in place.
+
+    Args:
+        model: Built and compiled. Optimizers that it or its layers hold as attributes count too.
+        directory: One that all ranks see, or each one's own.
+        extra: Anything that JSON can hold, such as the position in the data. Rank 0's is kept.
+    """
+    processes, root = _Processes(model, f"Cannot save a checkpoint in {directory}"), Path(directory)
+    inventory, record = processes.run(lambda: saved_model.describe(model))
+    processes.run(lambda: json.dumps(extra))
+    folder = files.folder_of(root, max(processes.gather(lambda: files.make_room(root))))
+    # One process looks after each directory. Where all see the same, that is the first.
+    owns = processes.run(lambda: processes.ranks[0] == 0 and files.claim(folder))
+    owns |= processes.run(lambda: files.claim(folder))
+    is_apart = sum(processes.share(owns)) > 1
+    try:
+        sizes, digests = zip(*_write(processes, inventory, folder, is_apart), strict=True)
+        manifest = {"sizes": sizes, "digests": digests, "apart": is_apart * len(processes.ranks)}
+        manifest |= record | {"extra": processes.share(extra)[0]}
+        processes.run(lambda: files.commit(folder, manifest) if owns else None)
+    except Exception:
+        if owns and not files.is_complete(folder):
+            files.discard(folder)
+        raise
+    processes.run(lambda: files.discard_others(folder) if owns else None)
+
+
+def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: bool) -> list[Any]:
+    """Returns the size and the digest of each replica's file."""
+
+    def digests_of(position: int) -> dict[str, str]:
+        return {
+            n: files.digest_of(inventory.stored(n, position)) for n in inventory.names(position)
+        }
+
+    digests = processes.run(lambda: list(map(digests_of, range(len(processes.ranks)))))
+    first_rank = processes.ranks[0] if is_apart else 0
+    of_first = (
+        digests[0] if is_apart else processes.share(processes.ranks[0] == 0 and digests[0])[0]
+    )
+
+    def write(position: int, rank: int) -> tuple[int, str]:
+        own = (
+            n for n, d in digests[position].items() if rank == first_rank or d != of_first.get(n)
+        )
+        return files.write_arrays(folder, rank, ((n, inventory.stored(n, position)) for n in own))
+
+    written = processes.gather(lambda: [write(*each) for each in enumerate(processes.ranks)])
+    return [each for own in written for each in own]
+
+
+def has_checkpoint(model: keras.Model, directory: Path) -> bool:
+    return (
+        _Processes(model, f"Cannot restore a checkpoint from {directory}").latest(directory)
+        is not None
+    )
+
+
+def restore_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> Any:
+    """Restores the last complete checkpoint, and returns its `extra`. Call it on all ranks.
+
+    With the same number of ranks, training resumes bit for bit. With another, shards are cut anew,
+    and residuals and accumulators keep their mean. A model or an optimizer that is not built yet is
+    built first. A failure raises on every rank, and changes no variable.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint, or one of its files is missing.
+        OSError: A file is damaged, or belongs to another rank or save.
+        ValueError: It is of another model or optimizer, or of a later format.
+    """
+    processes, root = (
+        _Processes(model, f"Cannot restore a checkpoint from {directory}"),
+        Path(directory),
+    )
+    if (number := processes.latest(root)) is None:
+        raise FileNotFoundError(f"There is no complete checkpoint in {directory}.")
+
+    size = processes.communicator.size
+    with contextlib.ExitStack() as stack:
+
+        def check() -> tuple[LoadPlan, Any]:
+            reader = stack.enter_context(
+                files.Reader(files.folder_of(root, number), processes.ranks, size)
+            )
+            fitted = saved_model.prepare(model, reader.manifest)
+            return fitted.plan_load(reader, processes.ranks, size), reader.manifest["extra"]
+
+        plan, extra = processes.run(check)
+        processes.run(plan.run)
+    for engine in engines_in(*model_optimizers.optimizers_of(model).values()):
+        engine.restore.forget()
+    return extra

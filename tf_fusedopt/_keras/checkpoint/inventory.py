@@ -1,0 +1,213 @@
+"""What a checkpoint holds of a model, and under which names."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.low_precision import as_stored
+from tf_fusedopt._compat import keras_internals
+from tf_fusedopt._core import local_variables
+from tf_fusedopt._core.any_optimizer import (
+    communicator_of,
+    keras_state_of,
+    live_state_of,
+    with_replica_weights,
+)
+from tf_fusedopt._keras.checkpoint.files import Reader
+from tf_fusedopt._keras.checkpoint.manifest import SHARD, WEIGHTS
+from tf_fusedopt._keras.model_optimizers import COMPILED, Optimizer
+from tf_fusedopt._saving import file_format, loading
+from tf_fusedopt._saving.loading import LoadPlan, MismatchError, VariableMatch, World
+from tf_fusedopt._saving.state_dict import SavedTensor, StateDict
+from tf_fusedopt._state.layout import TOKEN_COUNTS
+from tf_fusedopt._state.specs import Merge, Placement, StateSpec, StateTensor, replica_key
+from tf_fusedopt._state.variables import backing
+
+# The script decides whether these exist.
+_OF_THE_SCRIPT = re.compile(r"master_\d+|spans|window_counts|assigned|groups")
+
+
+class _Part(NamedTuple):
+    """The model's own variables, or those of one optimizer without what it wraps."""
+
+    tensors: dict[str, StateTensor]  # By their names in the files.
+    named: re.Pattern[str]  # Finds the name in a state dict of any that it may have had.
+    trained: Sequence[Any] = ()
+    sums: bool = False  # Whether the ranks' gradients are summed, and not averaged.
+
+
+class Inventory:
+    """Names every variable of a built model, and of the optimizers that are given."""
+
+    def __init__(self, model: keras.Model, optimizers: dict[str, Optimizer]) -> None:
+        self._optimizers = list(optimizers.values())
+        self._parts = [_part_of_model(model, self._optimizers)]
+        # What a checkpoint must agree with, whatever the optimizers' state.
+        self._identity = {WEIGHTS: str(len(model.weights))} | _described(self._parts[0].tensors)
+        self._numbered: dict[str, int] = {}
+        for name, optimizer in optimizers.items():
+            prefix = name if name == COMPILED else f"{name}:optimizer"
+            self._parts += _parts_of_optimizer(optimizer, prefix)
+            self._numbered[prefix] = len(keras_state_of(optimizer))
+            kinds = map(_kind_of, keras_internals.optimizers_in(optimizer))
+            self._identity[f"the {name}"] = " around ".join(kinds)
+        self._tensors = {
+            name: tensor for part in self._parts for name, tensor in part.tensors.items()
+        }
+        self.description = self._identity | _described(self._tensors)
+
+    def formats(self) -> dict[str, str]:
+        """Of the arrays that have a low precision."""
+        formats = {
+            name: as_stored(tensor.variable).format for name, tensor in self._tensors.items()
+        }
+        return {name: format.name.lower() for name, format in formats.items() if format}
+
+    def names(self, position: int) -> list[str]:
+        """Of what a local replica saves. The first saves all that they share."""
+        tensors = self._tensors.items()
+        return [name for name, tensor in tensors if position == 0 or tensor.spec.per_replica]
+
+    def stored(self, name: str, position: int) -> np.ndarray:
+        return np.asarray(as_stored(self._tensors[name].copies[position]).stored.numpy())
+
+    def local_names(self) -> list[str]:
+        local = local_variables.ids_with_state(self._optimizers)
+        return [name for name, tensor in self._tensors.items() if id(tensor.variable) in local]
+
+    def require_same_model(self, manifest: dict[str, Any]) -> None:
+        saved, local = manifest["description"], manifest.get("local", ())
+        for subject, now in self._identity.items():
+            # The manifest has rank 0's shape of a local variable.
+            if saved.get(subject) != now and subject not in local:
+                raise _of_another(f"{subject} was {saved.get(subject)}, and is now {now}")
+        for prefix, now_count in self._numbered.items():
+            count = sum(bool(re.fullmatch(rf"{re.escape(prefix)}_\d+", name)) for name in saved)
+            if count != now_count:
+                raise _of_another(f"the {prefix} had {count} variables, and now has {now_count}")
+
+    def plan_load(self, reader: Reader, own_ranks: range, replicas: int) -> LoadPlan:
+        """Reads all once, to find any fault. The plan reads it again, a variable at a time."""
+        ranks = len(own_ranks) if reader.is_apart else replicas
+        if reader.manifest.get("local") and ranks != len(reader.ranks):
+            raise ValueError(
+                f"It holds the local variables of {len(reader.ranks)} ranks, which {ranks} ranks "
+                "cannot share out. Resume with as many as have saved it."
+            )
+        whole = LoadPlan()
+        for part in self._parts:
+            saved = _state_dict_of(part, reader, is_resized=ranks != len(reader.ranks))
+            world = World(own_ranks[0] - reader.ranks[0], ranks, part.sums)
+            targets = {tensor.spec.name: tensor for tensor in part.tensors.values()}.values()
+            try:
+                plan = loading.plan_load(
+                    targets, saved, VariableMatch.in_order(part.trained), world
+                )
+            except MismatchError as mismatch:
+                raise _of_another(f"it {mismatch}") from None
+            _require_whole(plan)
+            whole.actions += plan.actions
+        return whole
+
+
+def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part:
+    engines = with_replica_weights(*optimizers)
+    diverging = {
+        id(backing(weight)) for engine in engines for weight in engine.live_state().trained
+    }
+    tensors = {}
+    for number, weight in enumerate(model.weights):
+        spec = StateSpec(f"weight_{number}")
+        if id(backing(weight)) in diverging:
+            spec = StateSpec(spec.role, placement=Placement.REPLICA, merge=Merge.MEAN)
+        tensors[spec.name] = StateTensor.around(weight, spec)
+    weights = set(map(id, model.weights))
+    seeds = (variable for variable in model.variables if id(variable) not in weights)
+    for number, seed in enumerate(seeds):
+        spec = StateSpec(f"seed_{number}", merge=Merge.KEEP)
+        tensors[spec.name] = StateTensor.around(seed, spec)
+    return _Part(tensors, re.compile(r"((?:weight|seed)_\d+)"))
+
+
+def _parts_of_optimizer(outer: Optimizer, prefix: str) -> Iterator[_Part]:
+    """What Keras's built-in optimizers have too is numbered, through all that `outer` wraps."""
+    numbered = [id(backing(variable)) for variable in keras_state_of(outer)]
+    for depth, optimizer in enumerate(keras_internals.optimizers_in(outer)):
+        live = live_state_of(optimizer)
+        of_keras = {
+            id(live.tensors[name].variable): live.tensors[name] for name in live.keras_order
+        }
+        tensors = {
+            f"{prefix}_{number}": of_keras[key]
+            for number, key in enumerate(numbered)
+            if key in of_keras
+        }
+        for name, tensor in live.saved_tensors.items() if optimizer.built else ():
+            if name not in live.keras_order:
+                tensors[f"{prefix}{depth}_{tensor.spec.key_on(0)}"] = tensor
+        communicator = communicator_of(optimizer)
+        yield _Part(
+            tensors,
+            re.compile(rf"{re.escape(prefix)}{depth}_([^:]+?)(?:_replica_0)?"),
+            live.trained,
+            sums=communicator is not None and not communicator.averages,
+        )
+
+
+def _state_dict_of(part: _Part, reader: Reader, is_resized: bool) -> StateDict:
+    description, formats = reader.manifest["description"], reader.manifest.get("formats", {})
+    names = {name: found[1] for name in description if (found := part.named.fullmatch(name))}
+    names |= {
+        name: tensor.spec.name for name, tensor in part.tensors.items() if name in description
+    }
+
+    def saved_tensor(rank: int, name: str) -> SavedTensor:
+        format = Format[formats.get(name, "float32").upper()]
+        dtype = format.dtype if format else tf.as_dtype(description[name].partition(" ")[0])
+        return SavedTensor(functools.partial(reader.read, rank, name, dtype.as_numpy_dtype), format)
+
+    tensors: dict[str, SavedTensor] = {}
+    for replica, rank in enumerate(reader.ranks):
+        of_rank = file_format.upgraded(
+            {key: saved_tensor(rank, name) for name, key in names.items()}
+        )
+        if is_resized and (counts := of_rank.get(TOKEN_COUNTS.name)) and counts.shape == (2,):
+            # A rank's batch may have another size now, so the next count becomes the unit.
+            of_rank[TOKEN_COUNTS.name] = SavedTensor.holding(counts.read() * [0, 1])
+        tensors |= {replica_key(key, replica): tensor for key, tensor in of_rank.items()}
+    return StateDict(tensors, len(reader.ranks))
+
+
+def _require_whole(plan: LoadPlan) -> None:
+    for spec in (tensor.spec for tensor in plan.missing):
+        if not (spec.is_optional or spec.is_error_feedback or _OF_THE_SCRIPT.fullmatch(spec.name)):
+            raise _of_another(f"it lacks the tensor '{spec.name}'")
+    for name in plan.unexpected:
+        if not _OF_THE_SCRIPT.fullmatch(name):
+            raise _of_another(f"nothing takes its tensor '{name}'")
+
+
+def _of_another(difference: str) -> ValueError:
+    return ValueError(f"It is of another model or optimizer: {difference}.")
+
+
+def _described(tensors: dict[str, StateTensor]) -> dict[str, str]:
+    described = {}
+    for name, tensor in tensors.items():
+        shape = SHARD if tensor.shard_ranges else tuple(tensor.variable.shape)
+        described[name] = f"{tensor.variable.dtype.name} {shape}"
+    return described
+
+
+def _kind_of(optimizer: Optimizer) -> str:
+    # A wrapper shows the accumulation of what it wraps.
+    steps = not keras_internals.wrapped_by(optimizer) and optimizer.gradient_accumulation_steps
+    return type(optimizer).__name__ + (f" (accumulating {steps} steps)" if steps else "")

@@ -1,0 +1,73 @@
+"""One running call of `fit`, which Keras shows neither to optimizers nor to callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import keras
+
+from tf_fusedopt._compat import keras_internals
+
+
+class Fit:
+    """A plugin takes part in it with callbacks, and with what is to happen however it ends.
+
+    Attributes:
+        on_train_end: Closes before any of the user's callbacks sees `on_train_end`.
+        on_exit: Closes when `fit` returns or raises.
+    """
+
+    epochs: keras_internals.Epochs  # Once it has begun.
+
+    def __init__(self, model: keras.Model, arguments: dict[str, Any]) -> None:
+        """`arguments` are those of Keras's `fit`, by name."""
+        self.model, self._arguments = model, arguments
+        self.callbacks = arguments["callbacks"]
+        if not isinstance(self.callbacks, keras.callbacks.CallbackList):
+            self.callbacks = keras.callbacks.CallbackList(
+                self.callbacks, add_history=True, add_progbar=arguments["verbose"] != 0
+            )
+        self.has_begun = False
+        self.on_exit = contextlib.ExitStack()
+        self.on_train_end = self.on_exit.enter_context(contextlib.ExitStack())
+
+    @property
+    def first_epoch(self) -> int:
+        """A callback that restores a backup may change it."""
+        return keras_internals.restored_epoch(self.model) or self._arguments["initial_epoch"]
+
+    @property
+    def validation(self) -> tuple[Any, Any] | None:
+        """How often it validates, and for how many steps."""
+        arguments = self._arguments
+        if arguments["validation_data"] is None and not arguments["validation_split"]:
+            return None
+        return arguments["validation_freq"], arguments["validation_steps"]
+
+    def begin(self, epochs: keras_internals.Epochs) -> None:
+        """Once there are batches, and before any callback's `on_train_begin`."""
+        self.has_begun, self.epochs = True, epochs
+        arguments, callbacks = self._arguments, self.callbacks
+        if callbacks is arguments["callbacks"]:  # The user's own list, which may be used again.
+            self.on_exit.callback(setattr, callbacks, "callbacks", list(callbacks.callbacks))
+        else:
+            count = min(arguments["epochs"], keras.config.max_epochs() or arguments["epochs"])
+            callbacks.set_model(self.model)
+            callbacks.set_params(
+                {"verbose": arguments["verbose"], "epochs": count, "steps": epochs.steps}
+            )
+        self.add_first(
+            keras.callbacks.LambdaCallback(on_train_end=lambda _: self.on_train_end.close())
+        )
+
+    def add_first(self, callback: keras.callbacks.Callback) -> None:
+        self.callbacks.callbacks.insert(0, self._prepared(callback))
+
+    def add_last(self, callback: keras.callbacks.Callback) -> None:
+        self.callbacks.callbacks.append(self._prepared(callback))
+
+    def _prepared(self, callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
+        callback.set_model(self.model)
+        callback.set_params(self.callbacks.params)
+        return callback

@@ -1,0 +1,181 @@
+"""Finds the optimizers that a model holds, and builds what a model has not built yet."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._core.any_optimizer import communicator_of, engines_in
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._distributed import world
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._state.variables import backing
+
+Optimizer: TypeAlias = keras.optimizers.Optimizer
+COMPILED = "optimizer"  # The name of the one that `compile` was given.
+
+
+class Attribute(NamedTuple):
+    name: str  # Alike in every process, which a layer's own name need not be.
+    optimizer: Optimizer
+    replace: Callable[[Optimizer], None]
+
+
+def attributes_in(model: keras.Model) -> Iterator[Attribute]:
+    """Attributes of the model and of its layers, and the lists, tuples and dicts among them."""
+    for number, layer in enumerate(keras_internals.all_layers(model)):
+        prefix = f"layer_{number}." if number else ""
+        for name in sorted(vars(layer), key=lambda name: (name != COMPILED, name)):
+            # TensorFlow's record of the attributes, which keeps those that were replaced too.
+            if not name.startswith("_self_"):
+                replace = functools.partial(setattr, layer, name)
+                yield from _attributes(prefix + name, vars(layer)[name], replace)
+
+
+def _attributes(name: str, value: Any, replace: Callable[[Any], None]) -> Iterator[Attribute]:
+    if isinstance(value, keras.optimizers.Optimizer):
+        yield Attribute(name, value, replace)
+    elif isinstance(value, tuple):
+        items = list(value)
+        for inner, optimizer, put in _attributes(name, items, replace):
+            yield Attribute(inner, optimizer, _and_then(put, lambda: replace(tuple(items))))
+    elif isinstance(value, list | dict):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if isinstance(item, keras.optimizers.Optimizer | list | tuple | dict):
+                set_item = functools.partial(operator.setitem, value, key)
+                yield from _attributes(f"{name}.{key}", item, set_item)
+
+
+def _and_then(first: Callable[[Any], None], then: Callable[[], None]) -> Callable[[Any], None]:
+    def both(value: Any) -> None:
+        first(value)
+        then()
+
+    return both
+
+
+def optimizers_of(model: keras.Model) -> dict[str, Optimizer]:
+    """Each once, and none that another of them wraps."""
+    attributes = list(attributes_in(model))
+    seen = {
+        id(inner)
+        for each in attributes
+        for inner in keras_internals.optimizers_in(each.optimizer)[1:]
+    }
+    found = {}
+    for name, optimizer, _ in attributes:
+        if id(optimizer) not in seen:
+            seen.add(id(optimizer))
+            found[name] = optimizer
+    return found
+
+
+def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
+    """As far as that can be told without running `train_step`."""
+    present = optimizers_of(model)
+    if type(model).train_step is keras.Model.train_step:
+        return {name: each for name, each in present.items() if name == COMPILED}
+    # Not the default of a bare `super().compile()`, nor one that came with a pretrained layer.
+    meant = {
+        name: each
+        for name, each in present.items()
+        if _was_distributed(each) or name.rpartition(".")[2] != COMPILED
+    }
+    return meant or present
+
+
+def trainers_of(model: keras.Model) -> list[Optimizer]:
+    """`model.optimizer`, and the others that a `train_step` of the model's own may use."""
+    compiled = getattr(model, COMPILED, None)
+    trainers = [] if compiled is None else [compiled]
+    if type(model).train_step is not keras.Model.train_step:
+        trainers += (each for each in stepped_by_fit(model).values() if each is not compiled)
+    return trainers
+
+
+def engines_of(model: keras.Model) -> list[Engine]:
+    """Of the fused optimizers among and inside its `trainers_of`."""
+    return engines_in(*trainers_of(model))
+
+
+def _was_distributed(optimizer: Optimizer) -> bool:
+    """By the user. Under a strategy every optimizer has replicas."""
+    communicator = communicator_of(optimizer)
+    return communicator is not None and not communicator.shares_batches
+
+
+def trains_alone(model: keras.Model) -> bool:
+    """Whether `model.optimizer` can be taken to train all the trainable weights."""
+    return list(stepped_by_fit(model)) == [COMPILED]
+
+
+def communicator_in(model: keras.Model) -> Communicator | None:
+    """That of its optimizers, if they have replicas."""
+    return next(filter(None, map(communicator_of, stepped_by_fit(model).values())), None)
+
+
+def world_of(model: keras.Model) -> Communicator:
+    return communicator_in(model) or world.around(model.distribute_strategy)
+
+
+def positions_of(variables: Sequence[Any], model: keras.Model) -> list[int | None]:
+    """In `model.weights`. None stands for a variable that is not there."""
+    known = {id(backing(weight)): position for position, weight in enumerate(model.weights)}
+    return [known.get(id(backing(variable))) for variable in variables]
+
+
+def trained_positions(optimizer: Optimizer, model: keras.Model) -> list[int | None] | None:
+    return (
+        positions_of(keras_internals.trained_variables(optimizer), model)
+        if optimizer.built
+        else None
+    )
+
+
+def build_at(optimizer: Optimizer, positions: Sequence[int | None], model: keras.Model) -> None:
+    """Unless some are not among the model's weights."""
+    weights = dict(enumerate(model.weights))
+    chosen = [weights[each] for each in positions if each in weights]
+    if len(chosen) == len(positions):
+        build(optimizer, chosen)
+
+
+def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
+    if not optimizer.built:
+        with keras_internals.in_strategy_of(optimizer):
+            optimizer.build(variables)
+
+
+def has_all_weights(model: keras.Model) -> bool:
+    stepped = stepped_by_fit(model).values()
+    return (bool(stepped) and all(each.built for each in stepped)) or _is_complete(model)
+
+
+def _is_complete(model: keras.Layer) -> bool:
+    # Without a `build` of its own a model may count as built before its layers are, or never.
+    plain = keras.Layer.build, keras.Model.build
+    return all(
+        each.built or type(each).build in plain for each in keras_internals.all_layers(model)
+    )
+
+
+def build_record(model: keras.Layer) -> dict[str, Any] | list[Any]:
+    """The shapes that it was built for. A model that is never called has its layers'."""
+    return model.get_build_config() or list(map(build_record, getattr(model, "layers", ())))
+
+
+def build_from_record(model: keras.Layer, record: dict[str, Any] | list[Any]) -> None:
+    if _is_complete(model):
+        return
+    if isinstance(record, dict):
+        model.build_from_config(record)
+    else:
+        for layer, own in zip(getattr(model, "layers", ()), record, strict=False):
+            build_from_record(layer, own)

@@ -1,0 +1,33 @@
+"""The features that take part in a model's methods."""
+
+from __future__ import annotations
+
+import keras
+
+from tf_fusedopt._keras.adapter import ModelAdapter
+from tf_fusedopt._keras.eval_weights import EvalWeights
+from tf_fusedopt._keras.learning_rate_callbacks import LearningRateCallbacks
+from tf_fusedopt._keras.replicated import Replication
+from tf_fusedopt._keras.resuming import Resuming
+from tf_fusedopt._keras.skipped_steps import SkippedSteps
+from tf_fusedopt._keras.swap_ema import SwapBack
+from tf_fusedopt._keras.synchronizing import Synchronizing
+from tf_fusedopt._keras.token_counting import TokenCounting
+
+# In the order of their events. So a later one's callback is further out in `fit`'s list, and it
+# gets the step function that the earlier ones have made.
+_PLUGINS = (
+    Resuming,
+    SwapBack,
+    LearningRateCallbacks,
+    EvalWeights,
+    SkippedSteps,
+    Synchronizing,
+    TokenCounting,
+    Replication,
+)
+
+
+def adapter_for(model: keras.Model) -> ModelAdapter:
+    """Gives the model one, unless it has one."""
+    return ModelAdapter.of(model) or ModelAdapter(model, _PLUGINS)

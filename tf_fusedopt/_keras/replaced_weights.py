@@ -1,0 +1,61 @@
+"""Tells the optimizers whose state holds a weight when Keras replaces weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._core.engine import ENGINES, Engine
+
+_is_replacing = ContextVar("is_replacing", default=False)
+
+
+@contextlib.contextmanager
+def weights_of(layer: Any, is_load: bool) -> Iterator[None]:
+    """Around a call that assigns them. The optimizers need not be the layer's own.
+
+    In `fit`, `set_weights` is a part of training, as when a callback prunes after each step.
+    """
+    engines = [
+        engine for engine in ENGINES if engine.weight_tracker.tracks_any or _is_pending(engine)
+    ]
+    if not engines or _is_replacing.get():
+        yield
+        return
+    weights = layer.weights if isinstance(layer, keras.Layer) else []
+    for engine in filter(_is_pending, engines):
+        model = engine.model()
+        # A model's own file brings state that takes the place of what is pending.
+        if model and _has_any(model, weights) and not (is_load and model is layer):
+            engine.restore.build_to_resume()
+    trackers = (engine.weight_tracker for engine in engines)
+    affected = {
+        tracker: indices for tracker in trackers if (indices := tracker.indices_of(weights))
+    }
+    in_fit = (engine.fit.model for engine in list(ENGINES) if engine.fit)
+    if affected and not is_load and any(_has_any(model, weights) for model in in_fit):
+        affected = {
+            tracker: affected[tracker] for tracker in affected if tracker.awaits_earlier_weights()
+        }
+    for tracker, indices in affected.items():
+        tracker.note(indices)
+    try:
+        with _contexts.setting(_is_replacing, True):
+            yield
+    finally:
+        for tracker, indices in affected.items():
+            tracker.follow(indices)
+
+
+def _is_pending(engine: Engine) -> bool:
+    """Whether state that holds a weight waits for the build."""
+    return engine.restore.resumes and engine.layout().holds_weights
+
+
+def _has_any(model: keras.Model, weights: Sequence[keras.Variable]) -> bool:
+    return not set(map(id, model.weights)).isdisjoint(map(id, weights))

@@ -1,0 +1,113 @@
+"""What a model tells its fused optimizers about saving, loading and the start of training."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._compat import keras_internals, saving_internals
+from tf_fusedopt._core import selector
+from tf_fusedopt._core.any_optimizer import engines_in, is_fused, may_hold_fused
+from tf_fusedopt._core.engine import Engine, RunningFit
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.adapter import Plugin, Tree
+from tf_fusedopt._keras.fit import Fit
+from tf_fusedopt._saving import keras_lists
+from tf_fusedopt._state.specs import Saved
+
+_OPTIMIZER = "optimizer_variables"  # Its branch of a state tree.
+
+
+class Resuming(Plugin):
+    def on_compile(self) -> None:
+        for engine in engines_in(self.model.optimizer):
+            engine.model = weakref.ref(self.model)
+        for optimizer in keras_internals.optimizers_in(self.model.optimizer):
+            if engines_in(optimizer) and not is_fused(optimizer):
+                saving_internals.hook_checkpoints_of_wrapper(optimizer)
+
+    def on_fit_begin(self, fit: Fit) -> None:
+        """State that was loaded before the build resumes if this `fit` has a later first epoch."""
+        model = self.model
+        has_hidden_parts = may_hold_fused(model.optimizer) and not engines_in(model.optimizer)
+        if (
+            has_hidden_parts
+            and model_optimizers.trains_alone(model)
+            and model_optimizers.has_all_weights(model)
+        ):
+            model_optimizers.build(model.optimizer, model.trainable_weights)
+        for engine in model_optimizers.engines_of(model):
+            fit.on_train_end.callback(_end_fit, engine, outer=engine.fit)
+            engine.fit = fit
+            _begin_training(engine)
+            engine.weight_tracker.forget()
+
+    def before_training(self, fit: Fit | None) -> None:
+        for engine in engines_in(self.model.optimizer):
+            _begin_training(engine)
+
+    def get_compile_config(self, proceed: Callable[[], Any]) -> Any:
+        with _contexts.setting(selector.described_model, self.model):
+            return proceed()
+
+    def get_state_tree(self, proceed: Callable[[str], Tree], value_format: str) -> Tree:
+        for engine in engines_in(self.model.optimizer):
+            engine.restore.build_to_resume()
+        tree = proceed(value_format)
+        for engine in engines_in(self.model.optimizer):
+            for _, variable, tensor in keras_lists.listed_in(engine.live_state(), for_tree=True):
+                if tensor.spec.saved is Saved.IN_TREES:
+                    value = variable.numpy() if value_format == "numpy_array" else variable.value
+                    _insert(tree[_OPTIMIZER], variable.path, value)
+        return tree
+
+    def set_state_tree(self, proceed: Callable[[Tree], None], tree: Tree) -> None:
+        optimizer, values = self.model.optimizer, dict(_leaves(tree.get(_OPTIMIZER, {})))
+        if not (values and engines_in(optimizer)):
+            proceed(tree)
+            return
+        for engine in engines_in(optimizer):
+            engine.restore.forget()
+        # Keras drops without a word what an unbuilt optimizer does not list yet.
+        if not optimizer.built and len(values) > len(optimizer.variables):
+            optimizer.build(self.model.trainable_weights)
+        plans, for_keras = [], dict(values)
+        for engine in engines_in(optimizer):
+            plan, taken = keras_lists.plan_tree(engine.optimizer.name, engine.live_state(), values)
+            plans.append(plan)
+            for_keras = {path: value for path, value in for_keras.items() if path not in taken}
+        proceed({**tree, _OPTIMIZER: for_keras})
+        for plan in plans:
+            plan.run()
+
+
+def _begin_training(engine: Engine) -> None:
+    engine.weight_tracker.follow()
+    engine.begin_run()
+    engine.restore.settle()
+    engine.restore.build_to_resume()  # Callbacks, such as a broadcast, then find all state.
+
+
+def _end_fit(engine: Engine, outer: RunningFit | None) -> None:
+    """Before `EarlyStopping` restores the best weights."""
+    engine.fit = outer
+    if outer is None:
+        # So the next `fit` also sees what came by `assign` or a `tf.train.Checkpoint`.
+        engine.weight_tracker.note()
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+def _insert(tree: Tree, path: str, value: Any) -> None:
+    *scopes, name = path.split("/")
+    for scope in scopes:
+        tree = tree.setdefault(scope, {})
+    tree[name] = value

@@ -1,0 +1,43 @@
+"""Ends a round of local updates before `fit` validates, ends an epoch, or is left by an error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+from tf_fusedopt._core import stepping
+from tf_fusedopt._core.any_optimizer import with_replica_weights
+from tf_fusedopt._core.engine import Engine
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.adapter import Plugin
+from tf_fusedopt._keras.fit import Fit
+
+
+class Synchronizing(Plugin):
+    def on_fit_begin(self, fit: Fit) -> None:
+        """Whatever the optimizers, as the first step may yet bring one."""
+        fit.add_first(_Synchronize())
+        fit.on_exit.callback(end_rounds_of_this_process, self.model)
+
+
+def end_rounds_of_this_process(model: keras.Model) -> None:
+    """Not those of several processes, as the others may not be here."""
+    for engine in _engines_of(model):
+        if engine.communicator.local_replicas > 1 and engine.communicator.processes == 1:
+            stepping.synchronize(engine)
+
+
+def _engines_of(model: keras.Model) -> list[Engine]:
+    return with_replica_weights(*model_optimizers.optimizers_of(model).values())
+
+
+class _Synchronize(keras.callbacks.Callback):
+    """Comes first, so that the other callbacks see the common weights."""
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        for engine in _engines_of(self.model):
+            stepping.synchronize(engine)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.on_test_begin()

@@ -1,0 +1,189 @@
+"""Finds what each loss of a step was averaged over, which accumulation and replicas weigh it by."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._compat import (
+    keras_internals,
+    tf_internals,
+)
+from tf_fusedopt._core.any_optimizer import engines_in
+from tf_fusedopt._distributed import loss_weighting, world
+from tf_fusedopt._distributed.communicator import Communicator, MakeFunction, Step
+from tf_fusedopt._distributed.loss_weighting import Weighting
+from tf_fusedopt._graph import reductions
+from tf_fusedopt._keras.adapter import Method, Plugin
+from tf_fusedopt._step.token_counts import TokenCount
+
+_UNREDUCED = ("none", None)
+_SUMS = ("sum", *_UNREDUCED)
+
+
+class _Term(NamedTuple):
+    """One of the losses that `compile` was given, on one batch."""
+
+    elements: tf.Tensor | None = None  # What Keras averaged it over, unless that is the samples.
+    is_masked: bool = False  # Or divided by the samples' weights.
+    is_scalar: bool = False  # Whether its function did the reducing.
+
+
+@dataclass
+class _Batch:
+    """What one replica's step has seen so far."""
+
+    model: keras.Model
+    data: Any
+    communicator: Communicator
+    # Of the functions that give a scalar. It outlasts the step.
+    kinds: dict[keras.Loss, reductions.Kind]
+    terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
+    graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
+    weighting: Weighting | None = None  # Once `compute_loss` has weighed the replicas.
+    in_use: Weighting | None = None  # While it runs.
+
+    def count(self, argument: tf.Tensor | None) -> TokenCount | None:
+        count = self._own_count() if argument is None else argument
+        return None if count is None else TokenCount(count, is_weighed=self.weighting is not None)
+
+    def _own_count(self) -> tf.Tensor | None:
+        """The mean of the losses' counts. It is exact for all whose counts keep their ratio."""
+        model, terms = self.model, list(self.terms.values())
+        # Of a custom step that computes its own loss nothing is known.
+        is_known = terms or type(model).train_step is keras.Model.train_step
+        if not is_known or (_reductions_of(model) and _reductions_of(model) <= {*_SUMS}):
+            return None
+        samples = loss_weighting.samples_in(self.data)
+        own = [
+            each.elements if _is_in_reach(each.elements) and not each.is_scalar else samples
+            for each in terms
+        ]
+        return tf.reduce_mean([tf.cast(each, tf.float64) for each in own or [samples]])
+
+
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
+
+
+class TokenCounting(Plugin):
+    is_enabled = False  # Once the model has been compiled with an optimizer that needs it.
+
+    def on_compile(self) -> None:
+        if self.is_enabled:
+            keras_internals.hook_losses(self.model, _call_loss)
+
+    def make_train_function(self, proceed: MakeFunction, step: Step) -> Method:
+        return proceed(_counting(self.model, step) if self.is_enabled else step)
+
+    def make_test_function(self, proceed: MakeFunction, step: Step) -> Method:
+        return proceed(_counting(self.model, step) if self._weighs_replicas else step)
+
+    def compute_loss(self, proceed: Callable[[], tf.Tensor | None]) -> tf.Tensor | None:
+        batch = _batch.get()
+        if batch is None or batch.model is not self.model or not self._weighs_replicas:
+            return proceed()
+        if _reductions_of(self.model) & {*_UNREDUCED}:  # Whoever reduces it has the weighing to do.
+            return proceed()
+        if tf.compat.v1.get_default_graph() is not batch.graph:
+            weighting = Weighting(batch.communicator, None)
+        else:
+            samples = loss_weighting.samples_in(batch.data)
+            weighting = batch.weighting = batch.weighting or Weighting(batch.communicator, samples)
+        with _contexts.overridden(batch, in_use=weighting):
+            loss = proceed()
+        return None if loss is None else weighting.whole(loss)
+
+    @property
+    def _weighs_replicas(self) -> bool:
+        return self.is_enabled and self.model.distribute_strategy.num_replicas_in_sync > 1
+
+
+def _counting(model: keras.Model, plain_step: Step) -> Step:
+    kinds: dict[keras.Loss, reductions.Kind] = {}
+
+    @functools.wraps(plain_step)
+    def step(data: Any) -> Any:
+        takers = [engine for engine in engines_in(model.optimizer) if engine.takes_token_count]
+        communicator = world.communicator_under(model.distribute_strategy)
+        if communicator.shares_batches:
+            data = loss_weighting.without_a_static_zero(data)
+        elif not takers:
+            return plain_step(data)
+        batch = _Batch(model, data, communicator, kinds)
+        with _contexts.setting(_batch, batch), contextlib.ExitStack() as stack:
+            for engine in takers:
+                stack.enter_context(engine.token_counts.offering(batch.count))
+            return plain_step(data)
+
+    return step
+
+
+def _is_in_reach(tensor: tf.Tensor | None) -> bool:
+    """Not one of an inner function, a branch or a loop."""
+    if tensor is None or not tf.is_symbolic_tensor(tensor):
+        return tensor is not None
+    return tensor.graph in tf_internals.enclosing_graphs(tf.compat.v1.get_default_graph())
+
+
+def _reductions_of(model: keras.Model) -> set[str | None]:
+    losses = (each for each in tf.nest.flatten(model.loss) if each is not None)
+    return {getattr(each, "reduction", "mean") for each in losses}
+
+
+def _call_loss(
+    position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> tf.Tensor:
+    if (batch := _batch.get()) is None:
+        return loss(y_true, y_pred, sample_weight)
+    batch.terms[position] = _Term()
+
+    def call(*arguments: Any) -> tf.Tensor:
+        values = loss.call(*arguments)
+        batch.terms[position] = term = _term_of(loss.reduction, values, y_pred, sample_weight)
+        if not (term.is_scalar and batch.in_use):
+            return values
+        if loss not in batch.kinds:
+            with tf_internals.as_on_one_device():
+                batch.kinds[loss] = reductions.kind_of(loss.call, *arguments)
+        # Keras multiplies the scalar by their mean, and a loss inside the function may use a mask.
+        is_weighted = sample_weight is not None or keras_internals.mask_of(y_pred) is not None
+        kind = reductions.Kind.OTHER if is_weighted else batch.kinds[loss]
+        # Keras divides a vector's mean by the number of replicas, but not a scalar.
+        return tf.reshape(batch.in_use.scalar(loss.call, kind, arguments), [1])
+
+    is_plain = loss.reduction not in _SUMS and type(loss).__call__ is keras.Loss.__call__
+    value = (_with_call(loss, call) if is_plain else loss)(y_true, y_pred, sample_weight)
+    if batch.in_use is None:
+        return value
+    term, value = batch.terms[position], tf.reduce_sum(value)  # Keras leaves an empty one a vector.
+    if loss.reduction == "sum":
+        return batch.in_use.summed(value)
+    return batch.in_use.mean_over(value, term.elements) if term.is_masked else value
+
+
+def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
+    """A copy, as the user's own is shared with other replicas, and perhaps with other models."""
+    copy = object.__new__(type(loss))
+    vars(copy).update(vars(loss), call=call)
+    return copy
+
+
+def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Term:
+    """Keras divides by the weights' sum, the unmasked elements or all elements."""
+    values = tf.convert_to_tensor(given) if not isinstance(given, tf.RaggedTensor) else given
+    is_scalar = values.shape.rank == 0
+    masks = [each for each in map(keras_internals.mask_of, (y_pred, given)) if each is not None]
+    weights = sample_weight if reduction == "mean_with_sample_weight" else None
+    if not masks and weights is None:
+        return _Term(tf.size(values), is_scalar=is_scalar)
+    mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
+    elements = tf.reduce_sum(keras_internals.masked_weights(weights, mask))
+    return _Term(elements, is_masked=True, is_scalar=is_scalar)

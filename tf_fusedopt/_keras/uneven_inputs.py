@@ -1,0 +1,152 @@
+"""Makes all processes take the same steps of `fit`, whichever of them stops or runs out of data."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tf_fusedopt._compat import (
+    keras_internals,
+)
+from tf_fusedopt._core.any_optimizer import communicator_of, innermost
+from tf_fusedopt._distributed import first_step
+from tf_fusedopt._distributed.batch_statistics import is_synchronized
+from tf_fusedopt._distributed.communicator import Communicator
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt._keras.fit import Fit
+from tf_fusedopt._state.variables import value_of
+
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+class _Result(NamedTuple):
+    batches: int  # The fewest that a process has ready.
+    is_uneven: bool
+    stops: bool  # Whether any process does.
+    may_stop: bool  # Whether a callback on any process may do so after a step.
+
+
+class _Vote(NamedTuple):
+    execution: (
+        keras_internals.Execution | None
+    )  # With this process's batches. None once it has no more.
+    result: Future[_Result]
+
+
+class UnevenInputs(keras.callbacks.Callback):
+    """The processes vote on each execution, and after all callbacks have seen an epoch end.
+
+    Unless a callback may stop one after any step, they vote before the previous execution, which
+    then hides the vote. All do so or none: one that fails must leave no vote open, or it could not
+    exit. The result is awaited before `on_train_batch_begin`, which must not change the rate in
+    some processes only.
+    """
+
+    def __init__(self, fit: Fit, communicator: Communicator, communicating: Sequence[str]) -> None:
+        """`communicating` names the callbacks that have collectives."""
+        super().__init__()
+        self._callbacks, self._epochs, self._communicator = fit.callbacks, fit.epochs, communicator
+        self._fit = fit
+        facts: dict[str, Any] = {"`fit`'s callbacks that communicate": sorted(communicating)}
+        layers = keras_internals.all_layers(fit.model)
+        facts["the synchronized layers"] = sum(map(is_synchronized, layers))
+        if communicator.shares_batches:  # Its losses and its validation have collectives too.
+            facts |= {"`fit`'s validation": fit.validation, "`run_eagerly`": fit.model.run_eagerly}
+        first_step.require_alike(communicator, facts)
+        self._may_stop = any(map(_may_stop_after_a_step, fit.callbacks.callbacks))
+        self._voter = ThreadPoolExecutor(1)
+        self._ahead: _Vote | None = None
+        self._others_wait = self._has_warned = False
+        fit.epochs.filter(self._agreed)
+        fit.epochs.after_each(self._leave_epoch)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        """By now the other callbacks have said where to resume."""
+        is_done = self._fit.first_epoch >= (self.params or {}).get("epochs", np.inf)
+        first_step.require_alike(self._communicator, {"`fit` having no epoch left": is_done})
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """The step count decides when a window sends, and a load may have changed it."""
+        facts: dict[str, Any] = (
+            {"`fit`'s epoch": epoch} if self._communicator.shares_batches else {}
+        )
+        if self._communicator.consistency:
+            optimizers = map(innermost, model_optimizers.stepped_by_fit(self.model).values())
+            counters = (
+                keras_internals.micro_step_of(each) for each in optimizers if communicator_of(each)
+            )
+            facts[first_step.STEPS] = [int(value_of(each)) for each in counters]
+        first_step.require_alike(self._communicator, facts)
+
+    def _agreed(
+        self, executions: Iterator[keras_internals.Execution]
+    ) -> Iterator[keras_internals.Execution]:
+        self._others_wait = True
+        while execution := self._accepted(vote := self._ahead or self._vote_on(executions)):
+            if not vote.result.result().may_stop:
+                self._ahead = self._vote_on(executions)
+            yield execution
+
+    def _vote_on(self, executions: Iterator[keras_internals.Execution]) -> _Vote:
+        for first, last, data in executions:
+            batches = list(itertools.islice(data, last - first + 1))
+            return _Vote((first, last, iter(batches)), self._cast(len(batches), False))
+        return _Vote(None, self._cast(0, False))
+
+    def _accepted(self, vote: _Vote) -> keras_internals.Execution | None:
+        self._ahead, result = None, self._counted(vote.result)
+        if vote.execution and result.batches:
+            first, last, batches = vote.execution
+            return first, last, itertools.islice(batches, result.batches)
+        self._others_wait = False
+        if result.stops:
+            self.model.stop_training = True
+        elif vote.execution:
+            self._epochs.end_early(unused=vote.execution[2])
+        return None
+
+    def _leave_epoch(self) -> None:
+        # Something else has stopped this process, such as a signal. The others count on its vote.
+        if self._ahead and (execution := self._accepted(self._ahead)):
+            first, last, batches = execution
+            self._callbacks.on_train_batch_begin(first)
+            self._callbacks.on_train_batch_end(last, self.model.train_function(batches))
+        if self._others_wait:
+            self._others_wait = False
+            self.model.stop_training = self._counted(self._cast(0, self.model.stop_training)).stops
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        is_last = epoch + 1 >= (self.params or {}).get("epochs", np.inf)
+        if self._counted(self._cast(0, self.model.stop_training or is_last)).stops and not is_last:
+            self.model.stop_training = True
+
+    def _cast(self, batches: int, stops: bool) -> Future[_Result]:
+        def vote() -> _Result:
+            own = [-batches, batches, int(stops), int(self._may_stop)]
+            fewest, most, *flags = self._communicator.maximum(own)
+            return _Result(-fewest, -fewest != most, *map(bool, flags))
+
+        return self._voter.submit(vote)
+
+    def _counted(self, pending: Future[_Result]) -> _Result:
+        result = pending.result()
+        if result.is_uneven and not result.stops and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Some {self._communicator.noun}s have fewer batches than others. An epoch ends "
+                "for all when the first runs out, before the others' last batches.",
+                stacklevel=1,
+            )
+        return result
+
+
+def _may_stop_after_a_step(callback: keras.callbacks.Callback) -> bool:
+    modules = (getattr(getattr(callback, hook, None), "__module__", "") for hook in _BATCH_HOOKS)
+    is_known = all((each or "").partition(".")[0] in ("keras", "tf_fusedopt") for each in modules)
+    return not is_known or isinstance(callback, keras.callbacks.TerminateOnNaN)

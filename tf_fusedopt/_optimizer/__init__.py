@@ -1,1 +1,0 @@
-"""What every fused optimizer is made of, whatever its rule."""

@@ -1,0 +1,20 @@
+"""The running means that several rules share."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_fusedopt._backends.rule import Slot, Update
+from tf_fusedopt._backends.scalar import Scalar
+
+MOMENTS = {"momentum": Slot(), "velocity": Slot(signed=False)}
+
+
+def advance_moments(step: Update, beta_1: Scalar, beta_2: Scalar) -> None:
+    slots, g = step.slots, step.gradient
+    slots["momentum"] += (g - slots["momentum"]) * (1 - beta_1)
+    slots["velocity"] += (tf.square(g) - slots["velocity"]) * (1 - beta_2)
+
+
+def blend(old: tf.Tensor, new: tf.Tensor, kept: Scalar) -> tf.Tensor:
+    return old * kept + new * (1 - kept)

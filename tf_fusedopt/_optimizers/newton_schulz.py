@@ -1,0 +1,26 @@
+"""The Newton-Schulz iteration, which brings a matrix's singular values near 1."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+
+def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps: int) -> tf.Tensor:
+    # In float64, where no square overflows.
+    norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
+    # As in Keras. It lets the steps fade once a matrix's gradients have ceased.
+    x /= tf.cast(norm + 1e-7, x.dtype)
+    a, b, c = (tf.cast(each, x.dtype) for each in (a, b, c))
+    is_tall = x.shape[-2] > x.shape[-1]
+    for _ in range(steps):
+        gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
+        polynomial = b * gram + c * tf.matmul(gram, gram)
+        x = a * x + (tf.matmul(x, polynomial) if is_tall else tf.matmul(polynomial, x))
+    return x
+
+
+def resized(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
+    """An `rms_rate` of 0 stands for None."""
+    return x * tf.cast(tf.where(rms_rate > 0, rms_rate * math.sqrt(max(x.shape[:2])), 1), x.dtype)

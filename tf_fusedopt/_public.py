@@ -1,0 +1,21 @@
+"""Makes a class part of the public API."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import keras
+
+from tf_fusedopt._compat import keras_internals
+
+Class = TypeVar("Class", bound=type)
+
+
+def serializable(cls: Class) -> Class:
+    """Lets Keras save and load it, and find an optimizer by its name."""
+    # Saved models and pickles name the module, and must not depend on the inner ones.
+    cls.__module__ = "tf_fusedopt"
+    is_wrapper = issubclass(cls, keras.optimizers.LossScaleOptimizer)
+    if issubclass(cls, keras.optimizers.Optimizer) and not is_wrapper:
+        keras_internals.register_name(cls)
+    return keras.saving.register_keras_serializable(package="tf_fusedopt")(cls)

@@ -1,0 +1,127 @@
+"""The state as `optimizer.variables` and Keras's state trees have it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tf_fusedopt._saving import file_format, loading
+from tf_fusedopt._saving.loading import LoadPlan, MismatchError, VariableMatch
+from tf_fusedopt._saving.state_dict import LiveState, SavedTensor, StateDict
+from tf_fusedopt._state.keras_variables import ListedVariable
+from tf_fusedopt._state.layout import SHARD_RANGES
+from tf_fusedopt._state.specs import Saved, StateTensor
+
+
+class Listed(NamedTuple):
+    key: str  # In a state dict.
+    variable: keras.Variable
+    tensor: StateTensor
+
+
+def listed_in(live: LiveState, for_tree: bool = False) -> list[Listed]:
+    """The state of Keras's built-in optimizer, in its order, and then ours."""
+    listed = [
+        Listed(name, variable, live.tensors[name]) for name, variable in live.keras_order.items()
+    ]
+    for tensor in sorted(live.tensors.values(), key=lambda tensor: tensor.spec.is_optional):
+        if for_tree or tensor.spec.saved is not Saved.IN_TREES:
+            pairs = zip(tensor.by_key(), tensor.listed, strict=False)
+            listed += (Listed(*pair, tensor) for pair in pairs if pair[0] not in live.keras_order)
+    return listed
+
+
+def plan_list(optimizer_name: str, live: LiveState, values: Sequence[Any]) -> LoadPlan:
+    """The list may end with the state of Keras's built-in optimizer, or before what is optional."""
+    listed, of_keras = listed_in(live), len(live.keras_order)
+    keys = [each.key for each in listed]
+    required = sum(not each.tensor.spec.is_optional for each in listed)
+    if len(values) == required + 3 and np.asarray(values[-1]).dtype == bool:
+        keys[required:] = file_format.VERSION_1_GROUPS
+    if len(values) not in (len(keys), required):
+        if len(values) > of_keras:
+            warnings.warn(
+                f"Optimizer '{optimizer_name}' has {len(listed)} variables, but got {len(values)}. "
+                f"It takes the first {of_keras}. The rest are of other dtypes, groups or replicas, "
+                "which only a `.weights.h5` file can be fitted to.",
+                stacklevel=3,
+            )
+        keys = keys[:of_keras]
+    # A whole list replaces the run, so nothing may stay that belongs to the earlier gradients.
+    stale = [
+        tensor
+        for tensor in live.saved_tensors.values()
+        if len(values) >= of_keras and (tensor.spec.per_replica or tensor.spec.is_optional)
+    ]
+    return _plan(optimizer_name, live, dict(zip(keys, values, strict=False)), listed, stale)
+
+
+def plan_tree(
+    optimizer_name: str, live: LiveState, by_path: Mapping[str, Any]
+) -> tuple[LoadPlan, set[str]]:
+    """For the flattened `optimizer_variables` of a tree. Also returns the paths that it takes."""
+    listed = listed_in(live, for_tree=True)
+    by_name = {
+        each.variable.name: each for each in listed if isinstance(each.variable, ListedVariable)
+    }
+    of_keras = {each.variable.path: each.key for each in listed}
+    values, taken = {}, set()
+    for path, value in by_path.items():
+        *scopes, name = path.split("/")
+        found = by_name.get(re.sub(r"^variable_\d+$", "variable", name))  # Keras numbers these.
+        if path in of_keras:
+            key = of_keras[path]
+        elif found and _is_in_scope(scopes, found.variable):
+            key = found.key
+        elif name in file_format.VERSION_1_GROUPS and "groups" in live.tensors:
+            key = name
+        else:
+            continue
+        values[key] = value
+        taken.add(path)
+    return _plan(optimizer_name, live, values, listed, ()), taken
+
+
+def _is_in_scope(scopes: list[str], variable: keras.Variable) -> bool:
+    """Keras puts a slot under the scopes that were open at the build.
+
+    Trees of format version 1 lack the optimizer's name.
+    """
+    *outer, optimizer_name, _ = variable.path.split("/")
+    return scopes in ([], outer) or scopes[-1] == optimizer_name
+
+
+def _plan(
+    optimizer_name: str,
+    live: LiveState,
+    values: Mapping[str, Any],
+    listed: Sequence[Listed],
+    stale: Sequence[StateTensor],
+) -> LoadPlan:
+    """`stale` start afresh unless they are among the values. All other state stays."""
+    tensors = file_format.upgraded({key: _as_saved(value) for key, value in values.items()})
+    assigned = [each for each in listed if each.key in tensors]
+    targets = {tensor.spec.name: tensor for tensor in (*(each.tensor for each in assigned), *stale)}
+    if ranges := live.tensors.get(SHARD_RANGES.name):  # A list has shards as they are cut here.
+        tensors |= {key: SavedTensor.of_variable(each) for key, each in ranges.by_key().items()}
+    saved = StateDict(tensors, max(len(tensor.copies) for tensor in live.tensors.values()))
+    try:
+        plan = loading.plan_load(targets.values(), saved, VariableMatch.in_order(live.trained))
+    except MismatchError as mismatch:
+        raise ValueError(f"The state for optimizer '{optimizer_name}' {mismatch}.") from None
+    plan.actions += (
+        each.variable.note_assignment
+        for each in assigned
+        if isinstance(each.variable, ListedVariable)
+    )
+    return plan
+
+
+def _as_saved(value: Any) -> SavedTensor:
+    """A tree may hold the variables of another optimizer, which are read one at a time."""
+    return SavedTensor(lambda: np.asarray(value))

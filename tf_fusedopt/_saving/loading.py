@@ -1,0 +1,222 @@
+"""Decides which saved tensor goes where. Every way of loading state comes through here.
+
+The script decides the optimizer's structure, and each tensor follows its own variable. All is
+checked before anything changes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._saving import resharding
+from tf_fusedopt._saving.resharding import Recipient, SavedCopy
+from tf_fusedopt._saving.state_dict import LEARNING_RATE, STEP_COUNT, SavedTensor, StateDict
+from tf_fusedopt._state.allocator import initial_value
+from tf_fusedopt._state.layout import SHARD_RANGES
+from tf_fusedopt._state.specs import Merge, Saved, StateTensor, name_of
+from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of
+
+ALL_RANKS = (
+    "`hvd.callbacks.Checkpoint` saves all ranks, and `tf_fusedopt.MultiWorkerBackup` all workers"
+)
+
+
+class MismatchError(ValueError):
+    """The saved state cannot be this optimizer's. Its message completes "the saved state ..."."""
+
+
+class VariableMatch(NamedTuple):
+    """Which of the variables that were trained then each of the present ones is."""
+
+    variables: Sequence[Any]
+    saved_indices: Sequence[int]
+    saved_count: int
+
+    @classmethod
+    def in_order(cls, variables: Sequence[Any]) -> VariableMatch:
+        return cls(variables, range(len(variables)), len(variables))
+
+
+class World(NamedTuple):
+    """The replicas that take over from the saved ones."""
+
+    first_rank: int  # That of this process's first replica.
+    size: int
+    sums: bool  # Whether their gradients are summed, and not averaged.
+
+
+@dataclass
+class LoadPlan:
+    """Nothing has changed until it has run."""
+
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    missing: list[StateTensor] = field(default_factory=list)  # They start afresh.
+    unexpected: list[str] = field(default_factory=list)  # The names that nothing takes.
+
+    def run(self) -> None:
+        for action in self.actions:
+            action()
+
+
+def match_variables(saved: StateDict, variables: Sequence[Any]) -> VariableMatch:
+    """Raises `MismatchError` unless each of them was trained in the saved run."""
+    shapes = saved.header.shapes if saved.header else None
+    owners = saved.owners() or [None] * len(variables if shapes is None else shapes)
+    if shapes is not None and len(shapes) != len(owners):
+        raise MismatchError(f"has {len(owners)} variables, and the shapes of {len(shapes)}")
+    known = {id(backing(owner)): index for index, owner in enumerate(owners)}
+    indices = [known.get(id(backing(variable))) for variable in variables]
+    # Of variables outside the model nothing is known but their order.
+    unknown = [index for index, owner in enumerate(owners) if owner is None]
+    if len(unknown) == indices.count(None):
+        order = iter(unknown)
+        indices = [next(order) if index is None else index for index in indices]
+    matched = []
+    for variable, index in zip(variables, indices, strict=True):
+        if index is None or (shapes and shapes[index] != list(backing(variable).shape)):
+            raise MismatchError(
+                f"has nothing for '{path_of(variable)}', as if that layer was added or unfrozen "
+                "since"
+            )
+        matched.append(index)
+    return VariableMatch(variables, matched, len(owners))
+
+
+def plan_load(
+    targets: Iterable[StateTensor],
+    saved: StateDict,
+    match: VariableMatch,
+    world: World | None = None,
+) -> LoadPlan:
+    """Raises `MismatchError` if a tensor does not fit, or if a variable lacks one that Keras has too.
+
+    Args:
+        targets: What is to be loaded. Any other tensor that is missing starts afresh.
+        saved: With all of its tensors named.
+        match: For the variables that the targets belong to.
+        world: The default is the replicas of this process.
+    """
+    matcher, plan, used = _Matcher(saved, match), LoadPlan(), set()
+    # A traced step may refuse a hyperparameter, so those come first.
+    for target in sorted(targets, key=lambda tensor: tensor.spec.load is None):
+        spec = target.spec
+        used.add(matcher.saved_name_of(target))
+        if spec.merge is Merge.LAYOUT:
+            continue
+        if copies := matcher.copies_for(target):
+            plan.actions += matcher.placing(
+                target, copies, world or World(0, len(target.copies), True)
+            )
+        elif spec.saved is Saved.AS_IN_KERAS and spec.index is not None:
+            raise MismatchError(f"lacks the {matcher.describe(target)}")
+        elif spec.role not in (STEP_COUNT, LEARNING_RATE):
+            plan.missing.append(target)
+            plan.actions.append(functools.partial(reset, target, match.variables))
+    plan.unexpected = sorted({re.sub(r"_replica_\d+$", "", key) for key in saved.tensors} - used)
+    return plan
+
+
+def reset(target: StateTensor, variables: Sequence[Any]) -> None:
+    """Gives it its initial value. What the script has a say in stays as it is."""
+    spec = target.spec
+    for position, copy in enumerate(() if spec.load else target.copies):
+        weight = None if spec.index is None else copies_of(variables[spec.index])[position]
+        assign_copies(copy, initial_value(spec, weight, copy.shape))
+
+
+class _Matcher:
+    def __init__(self, saved: StateDict, match: VariableMatch) -> None:
+        self._saved, self._match = saved, match
+
+    def saved_name_of(self, target: StateTensor) -> str:
+        return name_of(target.spec.role, self._saved_index_of(target))
+
+    def describe(self, target: StateTensor) -> str:
+        role, index = target.spec.role, target.spec.index
+        return role if index is None else f"{role} of '{path_of(self._match.variables[index])}'"
+
+    def copies_for(self, target: StateTensor) -> list[SavedCopy]:
+        copies = []
+        for replica, key in self._saved.keys_of(self.saved_name_of(target)).items():
+            shard_range = None
+            if target.spec.can_be_sharded and self._shard_ranges:
+                begin, end = self._shard_ranges[replica][self._saved_index_of(target)]
+                shard_range = int(begin), int(end)
+            copies.append(SavedCopy(self._saved.tensors[key], shard_range))
+        return copies
+
+    def placing(
+        self, target: StateTensor, copies: list[SavedCopy], world: World
+    ) -> Iterator[Callable[[], None]]:
+        spec = target.spec
+        for position in range(len(target.copies) if spec.per_replica else 1):
+            to = Recipient(position, world.first_rank + position, world.size, world.sums)
+            weight = None
+            if spec.index is not None:
+                weight = copies_of(self._match.variables[spec.index])[position]
+                self._check_shards(target, copies, position, math.prod(weight.shape))
+            for copy in resharding.sources(target, copies, to):
+                self._check_shape(target, copy)
+            in_order = list(map(self._reordered, copies)) if spec.has_row_per_variable else copies
+            yield functools.partial(resharding.restore, target, in_order, to, weight)
+
+    def _saved_index_of(self, target: StateTensor) -> int | None:
+        index = target.spec.index
+        return None if index is None else self._match.saved_indices[index]
+
+    @functools.cached_property
+    def _shard_ranges(self) -> dict[int, np.ndarray]:
+        """By replica. Empty unless the state was sharded."""
+        keys = self._saved.keys_of(SHARD_RANGES.role)
+        tables = {replica: self._saved.tensors[key].read() for replica, key in keys.items()}
+        shape = self._match.saved_count, 2
+        is_whole = len(tables) in (0, self._saved.replicas)
+        if not is_whole or any(table.shape != shape for table in tables.values()):
+            raise MismatchError("has the shards of other variables")
+        return tables
+
+    def _check_shards(
+        self, target: StateTensor, copies: Sequence[SavedCopy], position: int, size: int
+    ) -> None:
+        ends = [copy.shard_range[1] for copy in copies if copy.shard_range]
+        if not ends:
+            return
+        if max(ends) > size:
+            raise MismatchError(f"has another variable's shards for the {self.describe(target)}")
+        needed = target.shard_ranges[position] if target.shard_ranges else (0, size)
+        if not resharding.covers(copies, needed):
+            raise MismatchError(f"lacks the shards of other processes. {ALL_RANKS}")
+
+    def _check_shape(self, target: StateTensor, copy: SavedCopy) -> None:
+        spec, found = target.spec, copy.tensor.shape
+        shape: list[Any] = list(target.variable.shape)
+        if copy.shard_range:
+            shape = [copy.shard_range[1] - copy.shard_range[0]]
+        elif target.shard_ranges and spec.index is not None:
+            shape = list(backing(self._match.variables[spec.index]).shape)
+        if (
+            spec.load and spec.saved is not Saved.IN_FILES
+        ):  # It finds its own in a table of any size.
+            shape = [None] * len(shape)
+        if spec.has_row_per_variable:
+            other_rows = target.variable.shape[0] - len(self._match.variables)
+            shape[0] = self._match.saved_count + other_rows
+        if not tf.TensorShape(copy.tensor.format.stored_shape(shape)).is_compatible_with(found):
+            raise MismatchError(
+                f"has shape {found} for the {self.describe(target)}, and not {tuple(shape)}"
+            )
+
+    def _reordered(self, copy: SavedCopy) -> SavedCopy:
+        def read() -> np.ndarray:
+            table, (_, indices, count) = copy.tensor.read(), self._match
+            return np.concatenate([table[list(indices)], table[count:]])
+
+        return SavedCopy(SavedTensor(read))

@@ -1,0 +1,66 @@
+"""Names each weight by its parameter path in a model, as `layers/dense:1/kernel`.
+
+A Keras variable's `path` may repeat, and changes from one build to the next. A parameter path is
+made as a weights file names its layers: of attributes, and of classes numbered within their list.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from tf_fusedopt._compat import (
+    saving_internals,
+)
+from tf_fusedopt._state.variables import backing
+
+
+class ParameterPaths:
+    def __init__(self, model: keras.Layer) -> None:
+        self.weights = dict(_weights_in(model, "", set()))
+        self._names = {id(backing(weight)): name for name, weight in self.weights.items()}
+
+    def of(self, variables: Sequence[Any]) -> list[str | None]:
+        """None for a variable that is not in the model."""
+        return [self._names.get(id(backing(each))) for each in variables]
+
+
+def _weights_in(value: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, keras.Variable]]:
+    if isinstance(value, keras.Variable | keras.Layer):
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+    if isinstance(value, keras.Variable):
+        yield prefix.removesuffix("/"), value
+        return
+    for name, child in _children_of(value):
+        yield from _weights_in(child, f"{prefix}{name}/", seen)
+
+
+def _children_of(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, keras.Layer):
+        own = saving_internals.own_weights(value)
+        weights = [(re.sub(r"^variable_\d+$", "variable", each.name), each) for each in own]
+        attributes = saving_internals.attributes_of(value)
+        return _numbered([*weights, *(each for each in attributes if _may_hold_layers(each[1]))])
+    items = value.values() if isinstance(value, dict) else value
+    return _numbered(
+        (type(each).__name__.lower() if isinstance(each, keras.Layer) else "container", each)
+        for each in items
+        if _may_hold_layers(each)
+    )
+
+
+def _may_hold_layers(value: Any) -> bool:
+    return isinstance(value, keras.Layer | list | tuple | dict)
+
+
+def _numbered(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    earlier: Counter[str] = Counter()
+    for name, value in named:
+        yield f"{name}:{earlier[name]}" if earlier[name] else name, value
+        earlier[name] += 1

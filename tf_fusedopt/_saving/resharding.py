@@ -1,0 +1,116 @@
+"""Gives a replica its value of a tensor, whichever replicas have saved it, and in whichever format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.low_precision import LowPrecision, Packed, unpacked
+from tf_fusedopt._saving.state_dict import SavedTensor
+from tf_fusedopt._state.specs import Merge, ShardRange, StateTensor
+from tf_fusedopt._state.variables import assign_copies, copies_of
+
+
+class SavedCopy(NamedTuple):
+    """What one replica has saved of a tensor."""
+
+    tensor: SavedTensor
+    shard_range: ShardRange | None = None
+
+
+class Recipient(NamedTuple):
+    position: int  # Among this process's replicas.
+    rank: int  # Among those that take over from the saved ones.
+    ranks: int
+    sums: bool  # Whether their gradients are summed, and not averaged.
+
+
+def covers(saved: Sequence[SavedCopy], wanted: ShardRange) -> bool:
+    reached, end = wanted
+    for first, last in sorted(copy.shard_range for copy in saved if copy.shard_range):
+        reached = max(reached, last) if first <= reached else reached
+    return reached >= end
+
+
+def sources(target: StateTensor, saved: Sequence[SavedCopy], to: Recipient) -> list[SavedCopy]:
+    """The copies that its value is made of."""
+    merge, wanted = (
+        target.spec.merge,
+        target.shard_ranges[to.position] if target.shard_ranges else None,
+    )
+    if wanted or saved[0].shard_range:
+        begin, end = wanted or (0, target.variable.shape.num_elements())
+        # Groups hold the same shards, so one of each will do.
+        shards = {copy.shard_range or (0, end): copy for copy in saved}
+        return [
+            copy for (first, last), copy in shards.items() if max(begin, first) < min(end, last)
+        ]
+    if to.ranks == len(saved):
+        return [saved[to.rank]]
+    return {Merge.FIRST: list(saved[:1]), Merge.KEEP: []}.get(merge, list(saved))
+
+
+def restore(
+    target: StateTensor,
+    saved: Sequence[SavedCopy],
+    to: Recipient,
+    weight: tf.Variable | None = None,
+) -> None:
+    """A remainder is converted by way of `weight`, which must have its saved value by now."""
+    spec = target.spec
+    variable = target.copies[to.position] if spec.per_replica else target.variable
+    wanted = target.shard_ranges[to.position] if target.shard_ranges else None
+
+    def values(copy: SavedCopy) -> np.ndarray:
+        if copy.tensor.format is Format.FLOAT32:
+            return copy.tensor.read()
+        upper = weight
+        if copy.shard_range and copy.tensor.format is Format.REMAINDER:
+            upper = tf.reshape(weight, [-1])[slice(*copy.shard_range)]
+        whole = variable.shape if wanted is None else weight.shape  # type: ignore[union-attr]
+        shape = [copy.shard_range[1] - copy.shard_range[0]] if copy.shard_range else whole
+        return unpacked(Packed(copy.tensor.format, copy.tensor.read()), shape, upper).numpy()
+
+    if not (chosen := sources(target, saved, to)):
+        return
+    first = chosen[0]
+    if first.shard_range != wanted or (wanted and len(chosen) > 1):
+        cut = _cut(wanted or (0, variable.shape.num_elements()), chosen, values, variable.dtype)
+        assign_copies(variable, cut.reshape(variable.shape))
+    elif spec.merge is Merge.MAX and len(chosen) > 1:
+        assign_copies(variable, np.max(list(map(values, chosen)), axis=0))
+    elif spec.merge in (Merge.TOTAL, Merge.MEAN) and to.ranks != len(saved):
+        total = sum(values(copy).astype(np.float64) for copy in chosen)
+        shares = to.ranks if spec.merge is Merge.TOTAL and to.sums else len(saved)
+        assign_copies(variable, np.asarray(total / shares))
+    elif spec.load:
+        spec.load(first.tensor.read())
+    elif all(_is_stored_as(local, first.tensor.format) for local in copies_of(variable)):
+        stored = first.tensor.read()
+        for copy in copies_of(variable):
+            copy.assign_stored(stored)
+    else:
+        assign_copies(variable, values(first))
+
+
+def _is_stored_as(variable: tf.Variable, format: Format) -> bool:
+    return isinstance(variable, LowPrecision) and variable.format is format
+
+
+def _cut(
+    wanted: ShardRange,
+    saved: Sequence[SavedCopy],
+    values: Callable[[SavedCopy], np.ndarray],
+    dtype: tf.DType,
+) -> np.ndarray:
+    begin, end = wanted
+    fitted = np.zeros(end - begin, dtype.as_numpy_dtype)
+    for copy in saved:
+        first, last = copy.shard_range or (0, end)
+        low, high = max(begin, first), min(end, last)
+        fitted[low - begin : high - begin] = values(copy).ravel()[low - first : high - first]
+    return fitted

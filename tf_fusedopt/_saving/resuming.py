@@ -1,0 +1,198 @@
+"""A fused optimizer's state dict, with all else that a run needs to go on from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_fusedopt._saving import file_format, loading
+from tf_fusedopt._saving.header import Header
+from tf_fusedopt._saving.loading import ALL_RANKS, LoadPlan, MismatchError, VariableMatch
+from tf_fusedopt._saving.state_dict import STEP_COUNT, LiveState, SavedTensor, StateDict
+from tf_fusedopt._state.layout import LOCAL_UPDATES, Layout
+from tf_fusedopt._state.specs import Merge, Saved, name_of, replica_key
+from tf_fusedopt._state.state import State
+from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of
+
+_TRAINING_WEIGHT = "training_weight"
+
+
+class Run(NamedTuple):
+    """A fused optimizer, as saving and loading see it now."""
+
+    name: str
+    header: Header
+    layout: Layout
+    state: State
+    live: LiveState
+
+
+def state_dict_of(run: Run) -> StateDict:
+    live = run.live
+    tensors = dict(live.state_dict().tensors)
+    tensors |= {key: SavedTensor.of_variable(weight) for key, weight in other_weights(run).items()}
+    for index, value in run.state.training_weights.items():
+        tensors[name_of(_TRAINING_WEIGHT, index)] = SavedTensor.holding(value)
+    specs = (live.tensors[name].spec for name in live.keras_order)
+    header = dataclasses.replace(
+        run.header,
+        positional=[(spec.role, spec.index) for spec in specs],
+        shapes=[list(backing(variable).shape) for variable in live.trained],
+    )
+    return StateDict(tensors, header.local_replicas, header, lambda: live.trained)
+
+
+def other_weights(run: Run) -> dict[str, object]:
+    """Where the replicas' weights differ. The model saves only the first replica's."""
+    return {
+        _weight_key(parameter.index, replica.position): parameter.weight
+        for replica in (run.state.replicas[1:] if run.layout.has_replica_weights else ())
+        for parameter in replica.parameters
+    }
+
+
+def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
+    """For a built optimizer. Raises `MismatchError` unless each variable has its own state."""
+    live = run.live
+    if saved.header and not saved.header.built:
+        actions = [functools.partial(start_afresh, run), functools.partial(load_head, live, saved)]
+        return LoadPlan(list(actions)), VariableMatch.in_order([])
+    match = loading.match_variables(saved, live.trained)
+    if not file_format.is_named(saved):
+        saved = file_format.named_in_order(saved, list(live.keras_order))
+        if list(match.saved_indices) != list(range(match.saved_count)):
+            raise MismatchError("has the variables in another order")
+    targets = [tensor for tensor in live.tensors.values() if tensor.spec.saved is not Saved.NEVER]
+    plan = loading.plan_load(targets, saved, match)
+    training_weights = _training_weights_in(saved, match)
+
+    def finish() -> None:
+        _settle_accumulation(run, saved, plan)
+        run.state.training_weights.clear()
+        run.state.training_weights.update({i: each.read() for i, each in training_weights.items()})
+        _restore_other_weights(run, saved, match)
+
+    plan.actions.append(finish)
+    return plan, match
+
+
+def start_afresh(run: Run) -> None:
+    """The learning rate, and all else that was assigned, stays."""
+    assign_copies(run.live.head[STEP_COUNT], 0)
+    run.state.training_weights.clear()
+    for tensor in run.state.tensors.values():
+        if tensor.spec.saved is not Saved.NEVER and tensor.spec.merge is not Merge.LAYOUT:
+            loading.reset(tensor, run.live.trained)
+
+
+def load_head(live: LiveState, saved: StateDict) -> None:
+    for name, key in file_format.head_keys(saved).items():
+        if name in live.head:
+            assign_copies(live.head[name], saved.tensors[key].read())
+
+
+def warn_of_partial_file(name: str, saved: StateDict) -> None:
+    """Before one process writes it."""
+    if (header := saved.header) is None:
+        return
+    if header.built and header.lacks_shards:
+        warnings.warn(
+            f"This file holds only this process's shard of the state of optimizer '{name}'. It "
+            f"resumes only if each process saves and loads a file of its own. {ALL_RANKS}.",
+            stacklevel=2,
+        )
+    if header.local_replicas < header.replicas and _weights_differ(saved):
+        warnings.warn(
+            f"Optimizer '{name}' is inside a round of local updates, and this file holds only this "
+            "process's progress in it. Call `optimizer.synchronize()` on all processes first, or "
+            f"save at the end of an epoch. {ALL_RANKS}.",
+            stacklevel=2,
+        )
+
+
+def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
+    """After a load: of whatever keeps the run from going on exactly as it would have."""
+    faults = []
+    if saved.header and saved.header.lacks_other_ranks(run.header):
+        faults.append(
+            f"is that of one process among {saved.header.replicas} replicas, and lacks the others' "
+            f"error feedback and accumulated gradients. To resume exactly, {ALL_RANKS}"
+        )
+    if "groups" in saved.tensors and "groups" not in run.live.tensors:
+        faults.append("was saved with parameter groups, which the optimizer lacks")
+    if _error_feedback_in(saved.tensors) - _error_feedback_in(run.live.tensors):
+        faults.append("was saved with another `exchange`, so its error feedback is dropped")
+    has_lora = any(variable.name.startswith("lora_") for variable in run.live.trained)
+    if has_lora and not is_tf_checkpoint:
+        faults.append(
+            "is of LoRA's factors, which Keras's files merge into the kernels and set to 0, so the "
+            "run does not go on as it would have. A `tf.train.Checkpoint` resumes it"
+        )
+    for fault in faults:
+        warnings.warn(f"The saved state of optimizer '{run.name}' {fault}.", stacklevel=2)
+
+
+def _error_feedback_in(keys: Iterable[str]) -> set[str]:
+    """The roles. Those of an exchange's end so."""
+    return {found[1] for key in keys if (found := re.match(r"(?!slot_)(\w+_residual)_\d", key))}
+
+
+def _training_weights_in(saved: StateDict, match: VariableMatch) -> dict[int, SavedTensor]:
+    found = {}
+    for index, saved_index in enumerate(match.saved_indices):
+        if tensor := saved.tensors.get(name_of(_TRAINING_WEIGHT, saved_index)):
+            variable = match.variables[index]
+            if tensor.shape != tuple(backing(variable).shape):
+                raise MismatchError(f"has a weight of another shape for '{path_of(variable)}'")
+            found[index] = tensor
+    return found
+
+
+def _settle_accumulation(run: Run, saved: StateDict, plan: LoadPlan) -> None:
+    header, replicas, steps = saved.header, run.state.replicas, run.layout.accumulation_steps
+    if header and header.lacks_other_workers(run.header):
+        warnings.warn(
+            f"The state of optimizer '{run.name}' was saved by {header.worker or 'one process'} "
+            "while it accumulated gradients, and lacks those of the other workers. That "
+            "accumulation starts again. To resume inside it, let each worker save and load a file.",
+            stacklevel=2,
+        )
+        for replica in replicas:
+            replica["micro_step"].assign_sub(replica["micro_step"] % steps)
+            for parameter in replica.parameters:
+                parameter.clear_accumulator()
+    elif int(replicas[0]["micro_step"]) % steps:
+        # State that was saved without `lazy` stands for every row.
+        for marks in (tensor for tensor in plan.missing if tensor.spec.role == "marks"):
+            for copy in marks.copies:
+                assign_copies(copy, np.ones(copy.shape))
+
+
+def _restore_other_weights(run: Run, saved: StateDict, match: VariableMatch) -> None:
+    """Once the model has given all replicas the first one's."""
+    if not _weights_differ(saved):
+        return
+    for variable, index in zip(match.variables, match.saved_indices, strict=True):
+        keys = [_weight_key(index, replica) for replica in range(1, saved.replicas)]
+        others = [saved.tensors[key].read() for key in keys if key in saved.tensors]
+        first, *copies = copies_of(variable)
+        if run.layout.has_replica_weights and len(others) == len(copies):
+            for copy, value in zip(copies, others, strict=True):
+                assign_copies(copy, value)
+        elif others:
+            assign_copies(variable, np.mean([first.numpy(), *others], axis=0, dtype=np.float64))
+
+
+def _weights_differ(saved: StateDict) -> bool:
+    updates = saved.tensors.get(LOCAL_UPDATES.name)
+    return updates is not None and bool(updates.read())
+
+
+def _weight_key(index: int, replica: int) -> str:
+    return replica_key(name_of("weight", index), replica)

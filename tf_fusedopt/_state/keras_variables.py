@@ -1,0 +1,46 @@
+"""The variables that `optimizer.variables` shows of the state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class ListedVariable(keras.Variable):
+    """Wraps a variable of the state, and makes no copy of it.
+
+    Programs copy or reset an optimizer by assigning these one by one. The hooks then keep in step
+    what follows from such a variable.
+    """
+
+    def __init__(self, value: tf.Variable, optimizer_name: str, name: str) -> None:
+        super().__init__(value, trainable=False, autocast=False, name=re.sub("[/:]", "_", name))
+        assert self.value is value, "Keras has made a copy, which would be saved in its place"
+        scopes = super().path.removesuffix(self.name)
+        self._path_in_tree = f"{scopes}{optimizer_name}/{self.name}"
+        self.load: Callable[[np.ndarray], None] | None = None  # As `StateSpec.load`.
+        self.before_assign: list[Callable[[tf.Tensor], None]] = []
+        self.after_assign: list[Callable[[], None]] = []
+
+    @property
+    def path(self) -> str:
+        return self._path_in_tree
+
+    def assign(self, value: Any) -> Any:
+        if self.load is not None and tf.executing_eagerly():
+            self.load(np.asarray(value, np.float64))
+            return self.value
+        for hook in self.before_assign if self.shape == np.shape(value) else ():
+            hook(tf.cast(value, self.value.dtype))
+        result = super().assign(value)
+        self.note_assignment()
+        return result
+
+    def note_assignment(self) -> None:
+        for hook in self.after_assign:
+            hook()

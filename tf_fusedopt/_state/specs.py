@@ -1,0 +1,139 @@
+"""Describes each tensor of an optimizer's state. The build, files and broadcasts all read this."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Final, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._state.keras_variables import ListedVariable
+from tf_fusedopt._state.variables import backing, copies_of
+
+ShardRange = tuple[int, int]  # Where a shard begins and ends in its flattened variable.
+THE_WEIGHT: Final = "the weight"
+
+
+class Placement(enum.Enum):
+    SHARED = "the same everywhere"
+    PROCESS = "each process's own"
+    REPLICA = "each replica's own"
+    DIVERGING = "the same everywhere, until the exchange lets it differ"
+    SHARDED = "a shard on each replica"
+
+
+class Merge(enum.Enum):
+    """How a tensor is loaded by another number of replicas. A sharded one is cut anew."""
+
+    FIRST = enum.auto()
+    TOTAL = enum.auto()  # What the replicas' reduction gives is kept.
+    MEAN = enum.auto()
+    MAX = enum.auto()
+    KEEP = enum.auto()  # The present value stays.
+    LAYOUT = enum.auto()  # It only describes the saved state, and is never loaded.
+
+
+class Saved(enum.Enum):
+    """Where a tensor appears. All but the last two are in every file."""
+
+    # Exactly the state of Keras's built-in optimizer. Files number it in Keras's order.
+    AS_IN_KERAS = enum.auto()
+    IN_LISTS = enum.auto()  # It follows that in `optimizer.variables`, and so is in state trees.
+    IN_TREES = enum.auto()
+    IN_FILES = enum.auto()
+    IN_TF_CHECKPOINTS = enum.auto()
+    NEVER = enum.auto()  # It follows from the arguments, and from other tensors.
+
+
+@dataclass(frozen=True, eq=False)
+class StateSpec:
+    """One tensor of state, of one variable or of the whole optimizer.
+
+    Attributes:
+        role: What it is, such as `momentum`. Saved state has this name, so it must not change.
+        index: That of its variable.
+        shape: None stands for the variable's.
+        dtype: None stands for that of the variable's arithmetic.
+        initial: A number or an array.
+        slot: Its name in the rule's formula.
+        keras_name: Its role in Keras's built-in optimizer, if that differs.
+        is_error_feedback: Whether it holds what its replica has yet to send.
+        on_new_weight: Where it starts again when the weight is replaced. See weight_tracking.py.
+        has_row_per_variable: Whether its first axis begins with a row for each variable.
+        is_optional: Whether saved state may lack it, as it is newer or depends on the script.
+        load: For a tensor in which the script has a say: takes a saved value, in the place of an
+            assignment.
+        in_flat_buffer: Whether it may lie in one, if its variable is small and has a kernel.
+        format: Any but float32 is stored so, and is read and written as float32.
+        dense_format: With `lazy`: the format that it takes unless the first gradient is sparse.
+    """
+
+    role: str
+    index: int | None = None
+    _: KW_ONLY
+    shape: Any = None
+    dtype: tf.DType | None = None
+    initial: Any = 0
+    placement: Placement = Placement.SHARED
+    merge: Merge = Merge.FIRST
+    saved: Saved = Saved.IN_FILES
+    slot: str | None = None
+    keras_name: str | None = None
+    is_error_feedback: bool = False
+    on_new_weight: float | Literal["the weight"] | None = None
+    has_row_per_variable: bool = False
+    is_optional: bool = False
+    load: Callable[[np.ndarray], None] | None = None
+    in_flat_buffer: bool = False
+    format: Format = Format.FLOAT32
+    dense_format: Format | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.role, self.index)
+
+    @property
+    def per_replica(self) -> bool:
+        return self.placement not in (Placement.SHARED, Placement.PROCESS)
+
+    @property
+    def can_be_sharded(self) -> bool:
+        return self.slot is not None or self.role == "master"
+
+    def key_on(self, replica: int) -> str:
+        """The key of a local replica's copy in a state dict."""
+        if not self.per_replica or (replica == 0 and self.saved is Saved.AS_IN_KERAS):
+            return self.name
+        return replica_key(self.name, replica)
+
+
+def name_of(role: str, index: int | None) -> str:
+    return role if index is None else f"{role}_{index}"
+
+
+def replica_key(name: str, replica: int) -> str:
+    return f"{name}_replica_{replica}"
+
+
+@dataclass(frozen=True, eq=False)
+class StateTensor:
+    """A spec, and the variables that hold it."""
+
+    spec: StateSpec
+    variable: tf.Variable  # Mirrored, unless it is per replica. Then it is the first replica's.
+    copies: Sequence[tf.Variable]  # One for each local replica.
+    shard_ranges: Sequence[ShardRange] | None = None  # Likewise, if it is sharded.
+    listed: Sequence[ListedVariable] = ()  # What Keras sees of `by_key()`, in the same order.
+
+    @classmethod
+    def around(cls, variable: Any, spec: StateSpec) -> StateTensor:
+        """For a variable that we have not created."""
+        return cls(spec, backing(variable), copies_of(variable))
+
+    def by_key(self) -> dict[str, tf.Variable]:
+        variables = self.copies if self.spec.per_replica else [self.variable]
+        return {self.spec.key_on(replica): variable for replica, variable in enumerate(variables)}

@@ -1,0 +1,183 @@
+"""Starts state that holds a weight again when something else has replaced that weight.
+
+The rule is one comparison of checksums: the weight has changed, and its state has not. A step or a
+load of saved state changes both, so neither needs to report here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.low_precision import stored_of
+from tf_fusedopt._backends.views import View
+from tf_fusedopt._state.specs import THE_WEIGHT, StateTensor
+from tf_fusedopt._state.state import State
+from tf_fusedopt._state.variables import assign_copies, backing, value_of
+
+
+@dataclass
+class _Record:
+    """One variable's checksums, from when its weight and its state belonged together."""
+
+    weights: set[int]  # The optimizer may have put others there itself, such as the average.
+    state: int
+    # Once the state has started again: what it was, in case that weight comes back.
+    earlier: _Record | None = None
+    values: list[tuple[tf.Variable, np.ndarray]] = field(default_factory=list)
+
+
+class WeightTracker:
+    """An optimizer's. It does nothing until the optimizer is built with such state."""
+
+    def __init__(self, is_in_eval_mode: Callable[[], bool]) -> None:
+        """In eval mode a rule has put other weights in the model than those that train."""
+        self._is_in_eval_mode = is_in_eval_mode
+        self._tensors: Mapping[int, Sequence[StateTensor]] = {}
+        self._step: int | None = None  # The records are of this one.
+        self._records: dict[tuple[bool, int], _Record] = {}  # By `_is_in_eval_mode()` and index.
+        self._shared_values: list[tuple[tf.Variable, np.ndarray]] = []
+        self._assigned_at: int | None = None
+
+    def bind(self, state: State, variables: Sequence[Any]) -> None:
+        tensors: dict[int | None, list[StateTensor]] = defaultdict(list)
+        for tensor in state.tensors.values():
+            if tensor.spec.on_new_weight is not None:
+                tensors[tensor.spec.index].append(tensor)
+        self._state, self._shared = state, tensors.pop(None, [])
+        self._tensors = {index: own for index, own in tensors.items() if index is not None}
+        self._indices = {id(backing(variables[index])): index for index in self._tensors}
+        for tensor in (each for own in self._tensors.values() for each in own):
+            for listed in tensor.listed:
+                listed.after_assign.append(self._note_assignment)
+
+    @property
+    def tracks_any(self) -> bool:
+        return bool(self._tensors)
+
+    def indices_of(self, weights: Iterable[Any]) -> list[int]:
+        keys = (id(backing(each)) for each in weights)
+        return [self._indices[key] for key in keys if key in self._indices]
+
+    def note(self, indices: Collection[int] | None = None) -> None:
+        """Before these weights may be replaced. The default is all."""
+        if not self._tensors or not tf.executing_eagerly():
+            return
+        self.follow(indices)
+        self._step, mode = self._present_step(), self._is_in_eval_mode()
+        for index in self._tensors if indices is None else indices:
+            if (mode, index) not in self._records:
+                self._records[mode, index] = self._record_of(index)
+
+    def follow(self, indices: Collection[int] | None = None) -> None:
+        """After they may have been."""
+        if not self._records or not tf.executing_eagerly():
+            return
+        if self._step != self._present_step():
+            self.forget()
+            return
+        mode = self._is_in_eval_mode()
+        for index in self._tensors if indices is None else indices:
+            if record := self._records.get((mode, index)):
+                self._records[mode, index] = self._followed(index, record)
+        records = self._records.values()
+        if not any(each.earlier for each in records):
+            _assign(self._shared_values)
+            self._shared_values = []
+
+    def awaits_earlier_weights(self) -> bool:
+        """Whether some were swapped out since the last step."""
+        is_swapped = any(each.earlier for each in self._records.values())
+        return is_swapped and self._step == self._present_step()
+
+    def forget(self) -> None:
+        self._records, self._shared_values = {}, []
+
+    @contextlib.contextmanager
+    def own_change(self) -> Iterator[None]:
+        """Around the optimizer's own writes to the weights between two steps."""
+        self.follow()
+        yield
+        if self._records and tf.executing_eagerly():
+            mode = self._is_in_eval_mode()
+            for index in {index for _, index in self._records}:
+                present = self._record_of(index)
+                record = self._records.setdefault((mode, index), present)
+                record.weights |= present.weights
+                record.state = present.state
+
+    def _followed(self, index: int, record: _Record) -> _Record:
+        present = self._record_of(index)
+        # A program that copies both may assign the state first.
+        if present.state != record.state or self._assigned_at == self._step:
+            return present
+        if present.weights <= record.weights:
+            return record
+        earlier = record.earlier
+        if earlier and present.weights <= earlier.weights:
+            _assign(earlier.values)
+            earlier.values = []
+            return earlier
+        if earlier is None:
+            earlier, record.values = record, _values_of(self._tensors[index])
+        if not self._shared_values:
+            self._shared_values = _values_of(self._shared)
+        # A master's remainder is a part of the weight that the others take.
+        for tensor in sorted(self._tensors[index], key=lambda each: each.spec.role != "master"):
+            restart(tensor, self._state)
+        for tensor in self._shared:
+            restart(tensor, self._state)
+        return _Record(present.weights, self._record_of(index).state, earlier)
+
+    def _record_of(self, index: int) -> _Record:
+        weights = [replica.parameters[index].weight for replica in self._state.replicas]
+        return _Record({_checksum(weights)}, _checksum(_stored(self._tensors[index])))
+
+    def _present_step(self) -> int:
+        return int(value_of(self._state.replicas[0]["micro_step"]))
+
+    def _note_assignment(self) -> None:
+        if tf.executing_eagerly():
+            self._assigned_at, self._shared_values = self._present_step(), []
+
+
+def restart(tensor: StateTensor, state: State) -> None:
+    """Gives it the value that it has with a new weight."""
+    spec = tensor.spec
+    for position, copy in enumerate(tensor.copies):
+        if spec.on_new_weight is not THE_WEIGHT or spec.index is None:
+            assign_copies(copy, tf.fill(copy.shape, tf.constant(spec.on_new_weight, copy.dtype)))
+            continue
+        parameter = state.replicas[position].parameters[spec.index]
+        with tf.device(parameter.device):
+            weight = View(parameter).read_weight()
+            if tensor.shard_ranges:
+                weight = tf.reshape(weight, [-1])[slice(*tensor.shard_ranges[position])]
+            copy.assign(weight, read_value=False)
+
+
+def _values_of(tensors: Iterable[StateTensor]) -> list[tuple[tf.Variable, np.ndarray]]:
+    return [(each, each.numpy()) for each in _stored(tensors)]
+
+
+def _stored(tensors: Iterable[StateTensor]) -> list[tf.Variable]:
+    return [stored_of(copy) for tensor in tensors for copy in tensor.copies]
+
+
+def _assign(values: Iterable[tuple[tf.Variable, np.ndarray]]) -> None:
+    for variable, value in values:
+        assign_copies(variable, value)
+
+
+def _checksum(variables: Iterable[tf.Variable]) -> int:
+    checksum = 0
+    for variable in variables:
+        checksum = zlib.crc32(np.ravel(variable.numpy()).view(np.uint8).data, checksum)
+    return checksum

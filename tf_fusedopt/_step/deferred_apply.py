@@ -1,0 +1,108 @@
+"""Takes the collectives out of a step's compiled part, as they cannot run under XLA.
+
+`apply` waits until that part has ended. The sums that weigh the replicas' losses run before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_fusedopt import _contexts
+from tf_fusedopt._compat import (
+    tf_internals,
+)
+from tf_fusedopt._state.variables import backing
+
+
+class Deferred(NamedTuple):
+    """One call of `apply`."""
+
+    apply: Callable[[Sequence[Any]], None]
+    grads: list[Any]
+    weights: list[tf.Variable]
+    position: int  # The number of ops in the compiled part before it.
+
+
+class Sum(NamedTuple):
+    """One over the replicas, which the compiled part needs."""
+
+    total: Callable[[tf.Tensor], tf.Tensor]
+    operand: tf.Tensor  # In the compiled part.
+    stand_in: tf.Tensor  # For the result, in the graph around it.
+
+
+class Deferral:
+    """The calls of `apply` and the sums in one trace."""
+
+    def __init__(self) -> None:
+        self.graph: tf.Graph = None
+        self.calls: list[Deferred] = []
+        self.sums: list[Sum] = []
+        self.is_nested = False
+        self.obstacle: Exception | None = None  # What has ended the trace, if anything else has.
+
+    def begin(self) -> None:
+        """At the start of the compiled part."""
+        self.graph, self.calls, self.sums = tf.compat.v1.get_default_graph(), [], []
+
+    def activated(self) -> contextlib.AbstractContextManager[None]:
+        return _contexts.setting(_active, self)
+
+    def will_write(self) -> set[int]:
+        """The `id` of each weight that the calls so far will update."""
+        return {id(weight) for call in self.calls for weight in call.weights}
+
+    def add(
+        self,
+        apply: Callable[[Sequence[Any]], None],
+        grads: Sequence[Any],
+        variables: Sequence[Any],
+    ) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        if graph is not self.graph:
+            # Not a quiet return: a nested function would keep its trace, and never update.
+            self.is_nested = True
+            raise ValueError("`apply` cannot leave a branch, a loop or a nested function.")
+        given, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
+        self.calls.append(Deferred(apply, given, weights, len(graph.get_operations())))
+
+    def total(self, total: Callable[[tf.Tensor], tf.Tensor], operand: tf.Tensor) -> tf.Tensor:
+        """Stands for `total(operand)`, which gets no gradient."""
+        # Ahead of an `apply`, its turn would differ from that in a process without XLA.
+        if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
+            return total(operand)
+        with self.graph.outer_graph.as_default(), tf_internals.unchecked_numerics():
+            stand_in = tf.constant(math.nan, operand.dtype, operand.shape)
+        self.sums.append(Sum(total, operand, stand_in))
+        return stand_in
+
+
+def _with_wide_indices(gradient: Any) -> Any:
+    """Outside XLA, TensorFlow keeps int32 on the host, and would copy it there from a GPU."""
+    if isinstance(gradient, tf.IndexedSlices) and getattr(gradient.indices, "dtype", 0) is tf.int32:
+        indices = tf.cast(gradient.indices, tf.int64)
+        return tf.IndexedSlices(gradient.values, indices, gradient.dense_shape)
+    return gradient
+
+
+_active: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
+
+
+def active() -> Deferral | None:
+    return _active.get()
+
+
+def is_active() -> bool:
+    return _active.get() is not None
+
+
+def current(replicas: int) -> Deferral | None:
+    """For an optimizer with so many replicas. One that exchanges nothing need not wait."""
+    deferral = _active.get()
+    return deferral if deferral and replicas > 1 else None

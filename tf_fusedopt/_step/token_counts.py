@@ -1,0 +1,112 @@
+"""Weighs each accumulated micro-batch by its token count: what its loss was averaged over.
+
+A micro-batch's weight is its count over the unit, which is the first count of this accumulation
+that is not 0. So with equal counts an accumulator holds the plain sum, as Keras's does. The state
+is the unit, and the excess of the weights' sum over their number. Both are 0 after an update, and
+for micro-steps with no count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_fusedopt._backends.interface import Step
+from tf_fusedopt._compat import tf_internals
+
+
+class TokenCount(NamedTuple):
+    """One replica's. A sum of sample weights may be negative."""
+
+    count: tf.Tensor
+    is_weighed: bool = False  # Whether its gradients have their share of the batch already.
+
+
+class Share(NamedTuple):
+    """One replica's part of a batch."""
+
+    own: tf.Tensor  # Times the number of replicas that share the batch, as each loss is over it.
+    whole: tf.Tensor
+
+
+class Weights(NamedTuple):
+    divisor: tf.Tensor  # Of this micro-step's gradient.
+    mean: tf.Tensor  # Of the micro-batches' weights, at the last one.
+
+
+# Takes the count that `apply` was given, if any.
+CountSource = Callable[[tf.Tensor | None], TokenCount | None]
+
+
+class CountSources:
+    """Brings each replica's count to an optimizer's `apply`, past wrappers that pass none on."""
+
+    def __init__(self) -> None:
+        # Not by thread: Keras's loss scaling calls `apply` on new ones.
+        self._by_replica: dict[int, CountSource] = {}
+
+    @contextlib.contextmanager
+    def offering(self, source: CountSource) -> Iterator[None]:
+        replica = _present_replica()
+        outer = self._by_replica.get(replica)
+        self._by_replica[replica] = source
+        try:
+            yield
+        finally:
+            del self._by_replica[replica]
+            if outer is not None:
+                self._by_replica[replica] = outer
+
+    def resolve(self, argument: Any) -> TokenCount | None:
+        """`argument` is the `count` of `apply`."""
+        if isinstance(argument, TokenCount):  # A deferred call brings it back.
+            return argument
+        source = self._by_replica.get(_present_replica()) if self._by_replica else None
+        count = None if argument is None else checked(argument)
+        if source:
+            return source(count)
+        return None if count is None else TokenCount(count)
+
+
+def _present_replica() -> int:
+    context = tf.distribute.get_replica_context()
+    with tf.init_scope():
+        return int(context.replica_id_in_sync_group) if context else 0
+
+
+@tf_internals.unchecked_numerics()
+def checked(argument: Any) -> tf.Tensor:
+    """As float64. A traced one that turns out negative gives NaN, as XLA drops assertions."""
+    is_number = tf.is_tensor(argument) or np.asarray(argument).dtype.kind in "iuf"
+    count = tf.convert_to_tensor(argument) if is_number else None
+    if count is None or count.shape.rank not in (0, None) or not count.dtype.is_numeric:
+        raise ValueError(f"`count` must be one number. Received: count={argument!r}")
+    if (value := tf.get_static_value(count)) is not None and not 0 <= value < math.inf:
+        raise ValueError(f"`count` must be finite, and not negative. Received: count={value}")
+    count = tf.cast(tf.reshape(count, []), tf.float64)
+    return tf.where(count >= 0, count, math.nan)
+
+
+def advance(state: tf.Variable, step: Step, share: Share | None) -> Weights:
+    steps, is_last = step.settings.accumulation_steps, step.is_last_micro_step()
+    zero = tf.zeros([], tf.float64)
+    unit, excess = tf.unstack(tf.where(tf.equal(step.micro_step % steps, 0), zero, state))
+    divisor = tf.ones([], tf.float64)
+    if share is not None:
+        unit = tf.where(unit > 0, unit, tf.abs(share.whole))
+        excess += tf.math.divide_no_nan(share.whole, unit) - 1
+        # If all was masked there are still the regularizers, which the last micro-step brings.
+        is_empty = is_last & tf.equal(unit, 0) & tf.equal(excess, -steps)
+        excess += tf.cast(is_empty, tf.float64)
+        divisor = tf.where(is_empty, divisor, tf.where(unit > 0, unit / share.own, math.inf))
+    state.assign(tf.where(is_last, zero, tf.stack([unit, excess])), read_value=False)
+    mean = 1 + excess / steps
+    # Sample weights may cancel, and Keras's loss is then 0.
+    return Weights(
+        divisor, tf.where(is_last & tf.equal(mean, 0), tf.constant(math.inf, tf.float64), mean)
+    )

@@ -1,0 +1,172 @@
+"""The callbacks that set the learning rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+
+from tf_fusedopt import _arguments
+from tf_fusedopt._core.any_optimizer import Optimizer, innermost, is_multi, parts_of
+from tf_fusedopt._keras import model_optimizers
+from tf_fusedopt.horovod._callbacks import HorovodCallback
+from tf_fusedopt.horovod._momentum import MomentumScaler
+
+
+class LearningRateScheduleCallback(HorovodCallback):
+    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` until `end_epoch`.
+
+    With several optimizers, in a `MultiOptimizer` or in attributes, that is the largest rate, and
+    the others keep their ratio to it. One that has a `LearningRateSchedule` is left to that.
+
+    Args:
+        initial_lr: The rate that is multiplied.
+        multiplier: A function of the epoch, or a number for `multiplier**(epoch - start_epoch)`.
+        start_epoch: The first epoch in which it acts.
+        end_epoch: The first epoch in which it no longer acts.
+        staircase: Whether to set the rate once an epoch, and not at every batch.
+        momentum_correction: Whether to scale the momentum of SGD, RMSprop and LARS along with the
+            rate (Goyal et al., arXiv 1706.02677). The other optimizers' slots do not hold the rate.
+        steps_per_epoch: Needed without `staircase`, if Keras cannot tell.
+    """
+
+    communicates = False
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: Callable[[float], float] | float,
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.initial_lr = _arguments.at_least_zero("initial_lr", initial_lr)
+        self.multiplier = multiplier
+        if not callable(multiplier):
+            _arguments.at_least_zero("multiplier", multiplier)
+        self.start_epoch, self.end_epoch, self.staircase = start_epoch, end_epoch, staircase
+        self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
+        self._ratios: dict[Optimizer, float] = {}  # Of each optimizer's rate to the largest.
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._steps = self.steps_per_epoch or self.params.get("steps")
+        if not self.staircase and not self._steps:
+            raise ValueError(f"{type(self).__name__} needs `steps_per_epoch` with this data.")
+        optimizers = self._find_optimizers()
+        if not optimizers:
+            raise ValueError(f"{type(self).__name__} needs an optimizer whose rate is a number.")
+        self._ratios = {each: self._ratios.get(each, 1.0) for each in optimizers}
+        self._scalers = {each: MomentumScaler(each) for each in optimizers}
+        self._note_ratios()
+        self._refuse_a_smaller_rate()
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        model, found = self.model, []
+        for optimizer in model_optimizers.stepped_by_fit(model).values():
+            # A callable map brings its optimizers only in the build.
+            if is_multi(innermost(optimizer)) and not parts_of(optimizer):
+                if not (
+                    model_optimizers.trains_alone(model) and model_optimizers.has_all_weights(model)
+                ):
+                    raise ValueError(
+                        f"{type(self).__name__} cannot find the optimizers of a `MultiOptimizer` "
+                        "with a callable map until that is built. Build the model and it first."
+                    )
+                model_optimizers.build(optimizer, model.trainable_weights)
+            found += parts_of(optimizer)
+        return [each for each in found if isinstance(each.learning_rate, keras.Variable)]
+
+    def _largest_rate(self) -> float:
+        return max(float(each.learning_rate) for each in self._ratios)
+
+    def _note_ratios(self) -> None:
+        """Rates of 0 tell none, so the earlier ones stay."""
+        if (largest := self._largest_rate()) > 0:
+            for each in self._ratios:
+                # Without float32's last digit, which would differ in a run that resumes.
+                self._ratios[each] = float(f"{float(each.learning_rate) / largest:.6g}")
+
+    def _refuse_a_smaller_rate(self) -> None:
+        rates = sorted(float(each.learning_rate) for each in self._ratios)
+        is_given = [math.isclose(rate, self.initial_lr, rel_tol=1e-6) for rate in rates]
+        if any(is_given) and not is_given[-1] and not any(int(o.iterations) for o in self._ratios):
+            raise ValueError(
+                "With several optimizers, `initial_lr` stands for the largest rate, "
+                f"{rates[-1]:g}, and the others keep their ratio to it. "
+                f"Received: initial_lr={self.initial_lr:g}"
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+        self._note_ratios()  # A broadcast, a checkpoint or another callback may have changed them.
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        if self._epoch < self.start_epoch or ended or (self.staircase and batch > 0):
+            return
+        epoch: float = self._epoch
+        if not self.staircase:
+            # The steps of one execution share a rate. It is the last one's, or the end is missed.
+            last = min(batch + self.model.steps_per_execution, self._steps) - 1
+            epoch += max(batch, last) / self._steps
+        rate = float(self.initial_lr * self._multiplier_at(epoch))
+        for optimizer, ratio in self._ratios.items():
+            old = float(optimizer.learning_rate)
+            optimizer.learning_rate = rate * ratio
+            new = float(optimizer.learning_rate)
+            if self.momentum_correction and optimizer.built and old not in (0, new):
+                self._scalers[optimizer].scale(new / old)
+
+    def _multiplier_at(self, epoch: float) -> float:
+        if callable(self.multiplier):
+            return self.multiplier(epoch)
+        return self.multiplier ** (epoch - self.start_epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._largest_rate()
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate from `initial_lr / hvd.size()` to `initial_lr`, batch by batch.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up, scaled for all ranks already. With several
+            optimizers it is the largest rate, as in `LearningRateScheduleCallback`.
+        warmup_epochs: Its length.
+        momentum_correction: As in `LearningRateScheduleCallback`.
+        steps_per_epoch: Needed if Keras cannot tell.
+        verbose: Whether rank 0 reports the end of the warm-up.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        length = _arguments.at_least_zero("warmup_epochs", warmup_epochs)
+
+        def multiplier(epoch: float) -> float:
+            # One batch ahead, so that the last one has the full rate.
+            progress = min((epoch + 1 / self._steps) / length, 1)
+            return (1 + progress * (hvd.size() - 1)) / hvd.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, length, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and hvd.rank() == 0:
+            rate = self._largest_rate()
+            print(f"\nEpoch {epoch + 1}: the warm-up has ended, at a learning rate of {rate:g}.")
