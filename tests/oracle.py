@@ -30,6 +30,9 @@ class Weight:
     decay_scale: float = 1.0
     orthogonalized: bool = False  # By Muon, which leaves the others to AdamW.
     slots: list = field(init=False)
+    # LAMB's and Adafactor's kernels take the norms from the exact slots, and then the direction
+    # from the slots as they have stored them. These are those, where that rounds them.
+    stored_slots: dict = field(default_factory=dict)
     last_step: float = 0.0  # The largest change by the rule, in its last update.
 
     def __post_init__(self):
@@ -264,15 +267,16 @@ class Oracle:
 
     def _lamb(self, weight, g, rate, decay):
         m, v, correction_1, correction_2 = self._moments(weight, g)
-        w = weight.value
-        d = (m / correction_1) / (np.sqrt(v / correction_2) + self.epsilon)
-        if self.decay_in_trust_ratio:
-            d = d + decay * w
-        else:
-            w = w * (1 - rate * decay)
+        w = weight.value if self.decay_in_trust_ratio else weight.value * (1 - rate * decay)
+
+        def direction(m, v):
+            d = (m / correction_1) / (np.sqrt(v / correction_2) + self.epsilon)
+            return d + decay * w if self.decay_in_trust_ratio else d
+
         # A lazy step does not visit the absent rows, so its trust ratio cannot count them.
-        w_norm, d_norm = norm(w * weight.present), norm(d * weight.present)
+        w_norm, d_norm = norm(w * weight.present), norm(direction(m, v) * weight.present)
         trust = w_norm / d_norm if weight.adapts and w_norm > 0 and d_norm > 0 else 1.0
+        d = direction(weight.stored_slots.get(0, m), weight.stored_slots.get(1, v))
         return w - rate * trust * d, [m, v]
 
     def _lars(self, weight, g, rate, decay):
@@ -372,7 +376,8 @@ class Oracle:
             slots = [(r / r.mean(-1, keepdims=True))[..., None] * c[..., None, :], r, c]
         u = g / np.sqrt(slots[0])
         size = max(self.epsilon_2, rms(w)) * (min(rate, t**-0.5) if self.relative_step else rate)
-        return w - size * u / max(1, rms(u) / self.clip_threshold), slots
+        size /= max(1, rms(u) / self.clip_threshold)
+        return w - size * g / np.sqrt(weight.stored_slots.get(0, slots[0])), slots
 
     def _muon(self, weight, g, rate, decay):
         w, t = weight.value * (1 - rate * decay), self.iterations + 1

@@ -22,6 +22,7 @@ from tf_fusedopt._backends.views import View
 from tf_fusedopt._compat import (
     tf_internals,
 )
+from tf_fusedopt._core.optimizer import checks_of
 
 # Epsilon is large, so that a gradient near zero does not magnify rounding.
 RULES = {
@@ -160,6 +161,7 @@ class Scenario:
             own = zip(zip(*fed, strict=True), missing, strict=True)
             before = [weight.value.copy() for weight in self.oracle.weights]
             gradients = [None if absent else _total(each) for each, absent in own]
+            self._note_stored_slots()
             self.oracle.apply(gradients, count=count or 1)
             if FORMATS & set(self.options):
                 self._follow_rounding(before)
@@ -177,8 +179,22 @@ class Scenario:
         layer.set_weights(values)
         self.oracle.replace(values)
 
+    def _note_stored_slots(self):
+        engine = self.optimizer._engine
+        for parameter, weight, (choice, _) in zip(
+            engine.state.replicas[0].parameters,
+            self.oracle.weights,
+            engine.built.choices,
+            strict=True,
+        ):
+            names = sorted(parameter.slots, key=_place_in_oracle) if choice.is_native else ()
+            slots = enumerate(map(parameter.slots.get, names))
+            weight.stored_slots = {
+                i: np.float64(slot.numpy()) for i, slot in slots if format_of(slot)
+            }
+
     def _follow_rounding(self, before):
-        follow_rounding(self.optimizer._state.replicas[0].buffers, self.oracle, before)
+        follow_rounding(self.optimizer._engine.state.replicas[0].parameters, self.oracle, before)
 
     @property
     def _halfway(self):
@@ -186,7 +202,7 @@ class Scenario:
 
     def _later_values(self):
         cls, _, own = RULES[self.rule]
-        checks = _arguments.OF_KERAS | cls._ARGUMENTS
+        checks = checks_of(cls)
         given = {**own, **self.options}.items()
         return {n: v * 0.875 for n, v in given if isinstance(checks.get(n), _arguments.Real) and v}
 
@@ -313,15 +329,17 @@ class Scenario:
         assert int(optimizer.skipped_steps) == expected.skipped_steps
         if optimizer.grad_norm is not None and math.isfinite(expected.grad_norm):
             assert_close([optimizer.grad_norm], [expected.grad_norm])
-        first, *others = optimizer._state.replicas
-        for buffers, weight in zip(first.buffers, expected.weights, strict=True):
-            full = View(buffers).read_weight()
-            slots = [buffers.slots[name] for name in sorted(buffers.slots, key=_place_in_oracle)]
+        first, *others = optimizer._engine.state.replicas
+        for parameter, weight in zip(first.parameters, expected.weights, strict=True):
+            full = View(parameter).read_weight()
+            slots = [
+                parameter.slots[name] for name in sorted(parameter.slots, key=_place_in_oracle)
+            ]
             assert_close([full, *slots], [weight.value, *weight.slots[: len(slots)]])
-            if buffers.average is not None:
-                assert_close([buffers.average], [weight.average])
+            if parameter.average is not None:
+                assert_close([parameter.average], [weight.average])
         for other in others:
-            for ours, theirs in zip(first.buffers, other.buffers, strict=True):
+            for ours, theirs in zip(first.parameters, other.parameters, strict=True):
                 assert theirs.weight.device == other.device != first.device
                 assert_same_bits(
                     [theirs.weight, *theirs.slots.values()], [ours.weight, *ours.slots.values()]
@@ -336,28 +354,22 @@ def follow_rounding(all_buffers, expected, before):
         assert np.all(np.abs(actual - wanted) <= bound + 1e-5 * (np.abs(wanted) + 0.1))
         return np.array(actual)
 
-    for buffers, weight, start in zip(all_buffers, expected.weights, before, strict=True):
-        coarsest = 0
-        for i, name in enumerate(sorted(buffers.slots, key=_place_in_oracle)):
-            slot, size = buffers.slots[name], np.abs(weight.slots[i])
+    for parameter, weight, start in zip(all_buffers, expected.weights, before, strict=True):
+        for i, name in enumerate(sorted(parameter.slots, key=_place_in_oracle)):
+            slot, size = parameter.slots[name], np.abs(weight.slots[i])
             if unit := {"bfloat16": 2**-7, "int8": 2**-3}.get(format_of(slot).label):
                 floor = size.max() * 2**-13 * format_of(slot).has_blocks
                 weight.slots[i] = follow(slot, weight.slots[i], unit * (size + floor))
-                coarsest = unit
-        # These rules read their slots back once they are rounded.
-        reads_back = expected.rule in ("lamb", "adafactor", "muon")
-        # The error is a share of the rule's step, which an overwrite by the average may cancel.
-        moved = np.max(np.abs(weight.value - start))
-        bound = 2 * coarsest * reads_back * (moved and max(moved, weight.last_step))
-        if buffers.rounds_weight:
-            unit = 2**-10 if buffers.weight.dtype == tf.float16 else 2**-7
+        bound = 0
+        if parameter.rounds_weight:
+            unit = 2**-10 if parameter.weight.dtype == tf.float16 else 2**-7
             bound += unit * (np.abs(weight.value) + np.abs(start))
             if expected.ema_overwrite_frequency:  # The portable path averages a rounded weight.
                 bound += unit * (1 - expected.ema_momentum) * weight.last_step
         if np.any(bound):
-            weight.value = follow(View(buffers).read_weight(), weight.value, bound)
-            if buffers.average is not None:
-                weight.average = follow(buffers.average, weight.average, bound)
+            weight.value = follow(View(parameter).read_weight(), weight.value, bound)
+            if parameter.average is not None:
+                weight.average = follow(parameter.average, weight.average, bound)
 
 
 def _place_in_oracle(slot):

@@ -1,6 +1,6 @@
-"""The private names that tf_fusedopt/_compat*.py lean on still mean what they are taken to."""
+"""The private names that tf_fusedopt/_compat leans on still mean what they are taken to."""
 
-import importlib.util
+import ast
 import re
 import shutil
 from pathlib import Path
@@ -14,15 +14,17 @@ import tf_fusedopt as fo
 from tests.helpers import ROOT, assert_same_bits, fit, regression_data, run_code, small_model
 from tf_fusedopt._compat import (
     keras_internals,
+    names,
     saving_internals,
     tf_internals,
 )
-from tf_fusedopt._keras import hooks
-from tf_fusedopt._keras.adapter import fit_of
+from tf_fusedopt._core import wrappers
+from tf_fusedopt._keras.adapter import ModelAdapter, Plugin
 
 # Keras's source has these too.
 NOT_CHECKED = {
     "_tf_shuffle",  # It only tells that Keras shuffles alike by itself.
+    "_optimizer",  # Ours.
     "_path",  # Ours.
     "_replace",  # A named tuple's.
     # TensorFlow's.
@@ -40,9 +42,9 @@ def test_the_optimizers_base(mirrored):
     with mirrored.scope():
         weight, optimizer = keras.Variable(1.0), fo.FusedSGD(use_ema=True)
     optimizer.build([weight])
-    assert optimizer._strategy is mirrored
-    assert optimizer._micro_step is optimizer.iterations
-    assert len({optimizer._key(each) for each in (weight, weight.value, *weight.value.values)}) == 1
+    base = keras_internals.KerasBase(optimizer)
+    assert base.micro_step is optimizer.iterations
+    assert len({base.key_of(each) for each in (weight, weight.value, *weight.value.values)}) == 1
     ((variable, average),) = keras_internals.averaged_variables(optimizer)
     assert variable is weight
     assert average is optimizer.variables[2]
@@ -64,20 +66,11 @@ def test_the_swap_callbacks_hooks():
     assert calls == ["swap", "keep"]
 
 
-def test_keras_wrappers_are_seen_at_work():
-    seen = []
-
-    class Recorder(keras.optimizers.SGD):
-        def apply(self, grads, trainable_variables=None):
-            seen.append(keras_internals.wrappers_at_work("apply"))
-
-    for optimizer in (Recorder(), keras.optimizers.LossScaleOptimizer(Recorder())):
-        optimizer.apply([tf.constant(1.0)], [keras.Variable(1.0)])
-    assert seen == [[], [optimizer]]
+@pytest.mark.parametrize("wrap", [keras.optimizers.LossScaleOptimizer, fo.LossScaleOptimizer])
+def test_keras_loss_scale_is_noticed(wrap):
     inner = fo.FusedSGD()
-    for wrap, expected in ((keras.optimizers.LossScaleOptimizer, 1), (fo.LossScaleOptimizer, 0)):
-        wrap(inner)
-        assert inner._is_scaled_by_keras == expected
+    wrap(inner).apply([tf.constant(1.0)], [keras.Variable(1.0)])
+    assert inner._engine.is_scaled_by_keras == (wrap is not fo.LossScaleOptimizer)
 
 
 def test_the_entries_of_a_weights_file(tmp_path):
@@ -179,7 +172,7 @@ def test_the_state_of_a_stock_optimizer():
     assert [bool(np.any(weight)) for weight in model.weights[::2]] == [True, False]
     optimizer.apply([tf.ones(2)], model.weights[3:])
     assert keras_internals.trained_variables(optimizer)[0] is model.weights[3]
-    assert keras_internals.stock_index_of(twin, model.weights[2]) == 2
+    assert keras_internals.indices_in(twin, model.weights[2:3]) == [2]
     assert np.all(keras_internals.accumulators_of(optimizer)[0].numpy() == 1)
     assert (int(keras_internals.micro_step_of(optimizer)), int(optimizer.iterations)) == (1, 0)
 
@@ -194,19 +187,19 @@ def test_a_models_layers_and_first_epoch():
 def test_the_hooks_in_fit():
     model, seen = small_model(), []
 
-    def without_xla(model, make, step):
-        def recorded(data):
-            seen.append(tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()))
-            return step(data)
+    class Recorder(Plugin):
+        def batch_to_build_on(self, epochs):
+            seen.append(len(epochs.first_batch()))
 
-        with keras_internals.without_xla(model):
-            return make(recorded)
+        def make_train_function(self, proceed, step):
+            def recorded(data):
+                seen.append(tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()))
+                return step(data)
 
-    def first_batch(model, build, iterator):
-        seen.append(len(keras_internals.Epochs(iterator).first_batch()))
+            with keras_internals.without_xla(model):
+                return proceed(recorded)
 
-    hooks.around(model, keras_internals.MAKE_FUNCTION, without_xla)
-    hooks.around(model, keras_internals.BUILD_ON_BATCH, first_batch)
+    ModelAdapter(model, [Recorder])
     fit(model, "sgd", "xla", epochs=1)
     assert seen[0] == 2
     assert set(seen[1:]) == {False}
@@ -222,7 +215,7 @@ class Seeing(keras.Model):
 def samples_seen(prepare, **options):
     model, callback = Seeing(), keras.callbacks.Callback()
     model.compile(fo.FusedSGD(), run_eagerly=True)
-    model.seen, callback.on_train_begin = [], lambda _: prepare(fit_of(model).epochs)
+    model.seen, callback.on_train_begin = [], lambda _: prepare(model.optimizer._engine.fit.epochs)
     model.fit(np.arange(8), np.arange(8), 1, 2, verbose=0, callbacks=[callback], **options)
     return list(model.seen)
 
@@ -297,7 +290,7 @@ def test_a_variable_that_no_strategy_mirrors(mirrored):
 
 
 def test_functions_trace_again(monkeypatch):
-    module = keras_internals.function_context
+    module = tf_internals.function_context
     monkeypatch.setattr(module, "make_function_context", module.make_function_context)
     function = tf.function(lambda: tf.constant(1), autograph=False)
     for count in (1, 2, 3):
@@ -309,7 +302,7 @@ def test_functions_trace_again(monkeypatch):
 def test_keras_wrappers_save_only_their_own_variables():
     wrapper, store = keras.optimizers.LossScaleOptimizer(fo.FusedSGD(momentum=0.9)), {}
     wrapper.build([keras.Variable(1.0)])
-    wrapper.save_own_variables(store)
+    wrappers.file_methods_for(wrapper)["save_own_variables"](store)
     assert sorted(store) == [*"0123", "format_version"]
     assert store["3"] == 2**15
 
@@ -333,54 +326,68 @@ def test_the_model_in_a_file(tmp_path):
 def test_no_other_module_imports_private_packages():
     for path in (ROOT / "tf_fusedopt").rglob("*.py"):
         private = re.search(r"keras\.src|tensorflow\.python|__internal__", path.read_text())
-        assert not private or path.name.startswith("_compat"), path
+        assert not private or path.parent.name == "_compat", path
 
 
 def renamed(source, name):
     return re.sub(rf"\b{name}\b", f"{name}_v2", source)
 
 
-def test_each_renamed_or_moved_name_is_refused(tmp_path, monkeypatch):
-    for module, names in _compat_names.PRIVATE_NAMES.items():
-        spec = importlib.util.find_spec(f"keras.src.{module}")
-        for name in names:
-            path = tmp_path / f"{module}.{name}.py"
-            path.write_text(renamed(Path(spec.origin).read_text(), name))
-            loader = type(spec.loader)(spec.name, str(path))
-            with monkeypatch.context() as patch:
-                patch.setattr(_compat_names, "PRIVATE_NAMES", {module: names})
-                _compat_names.require_private_names()
-                patch.setattr(spec, "loader", loader)
-                with pytest.raises(ImportError, match=f"no `{name}` in {spec.name}"):
-                    _compat_names.require_private_names()
-    monkeypatch.setitem(_compat_names.PRIVATE_NAMES, "moved.away", ["_name"])
-    with pytest.raises(ImportError, match=r"no `_name` in keras\.src\.moved\.away"):
-        _compat_names.require_private_names()
+def required_in(node):
+    """The arguments of each call of `require`."""
+    calls = (call for call in ast.walk(node) if isinstance(call, ast.Call))
+    return [
+        [argument.value for argument in call.args]
+        for call in calls
+        if getattr(call.func, "id", None) == "require"
+    ]
 
 
-@pytest.mark.parametrize("name", ["_all_reduce_sum_gradients", "_keras_mask", "_h5_entry_path"])
-def test_the_import_names_the_keras_to_install(name, tmp_path):
+COMPAT = [ast.parse(path.read_text()) for path in (ROOT / "tf_fusedopt/_compat").glob("*.py")]
+REQUIRED = [call for module in COMPAT for call in required_in(module)]
+
+
+def test_this_keras_has_every_name_that_is_required():
+    assert len(REQUIRED) > 20
+    for module, *required in REQUIRED:
+        if module != "optimizers.multi_optimizer" or hasattr(keras.optimizers, "MultiOptimizer"):
+            names.require(module, *required)
+
+
+@pytest.mark.parametrize("module", ["moved.away", "layers.layer"])
+def test_a_missing_name_is_refused_with_the_keras_to_install(module):
+    message = rf"no `_gone` in keras\.src\.{module}.* pip install 'keras>=3.12,<3.17'"
+    with pytest.raises(RuntimeError, match=message):
+        names.require(module, "_gone")
+
+
+def test_a_renamed_name_stops_only_the_feature_that_uses_it(tmp_path):
     shutil.copytree(Path(keras.__file__).parent, tmp_path / "keras")
     for path in tmp_path.rglob("*.py"):
-        if name in (source := path.read_text()):
-            path.write_text(renamed(source, name))
+        if "_h5_entry_path" in (source := path.read_text()):
+            path.write_text(renamed(source, "_h5_entry_path"))
     code = f"""
         import sys
         sys.path.insert(0, "{tmp_path}")
+        import keras, numpy as np, tf_fusedopt as fo
+
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile(fo.FusedSGD(), "mse", run_eagerly=True)
+        model.fit(np.ones((2, 1)), np.ones(2), verbose=0)
         try:
-            import tf_fusedopt
-        except ImportError as error:
+            model.save_weights("{tmp_path}/a.weights.h5")
+        except RuntimeError as error:
             print(error)
     """
-    assert re.search(f"no `{name}` in .* pip install 'keras>=3.12,<3.17'", run_code(code))
+    assert "no `_h5_entry_path`" in run_code(code)
 
 
 def test_every_private_name_of_keras_is_checked():
     def private_names_in(paths):
         return {name for path in paths for name in re.findall(r"\b_[a-z]\w+", path.read_text())}
 
-    ours = private_names_in((ROOT / "tf_fusedopt").glob("_compat*.py"))
+    ours = private_names_in((ROOT / "tf_fusedopt/_compat").glob("*.py"))
     of_keras = private_names_in(Path(keras.__file__).parent.glob("src/**/*.py"))
-    checked = {name for names in _compat_names.PRIVATE_NAMES.values() for name in names}
+    checked = {name for _, *required in REQUIRED for name in required}
     assert "_h5_entry_path" in ours & of_keras
     assert (ours & of_keras) - checked - NOT_CHECKED == set()

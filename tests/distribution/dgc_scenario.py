@@ -143,9 +143,11 @@ def _compare(optimizer, expected, own_ranks):
     assert int(tf.convert_to_tensor(optimizer.iterations)) == expected.iterations == 6
     assert int(optimizer.skipped_steps) == 1
     assert set(expected.v) == {0, 1, 3}
-    replicas = optimizer._state.replicas
+    replicas = optimizer._engine.state.replicas
     for replica, rank in zip(replicas, own_ranks, strict=True):
-        for i, (buffers, weight) in enumerate(zip(replica.buffers, expected.weights, strict=True)):
+        for i, (buffers, weight) in enumerate(
+            zip(replica.parameters, expected.weights, strict=True)
+        ):
             slots, actual = weight.slots[:2], [each.numpy() for each in buffers.slots.values()]
             if i in expected.v:
                 slots = [
@@ -155,6 +157,6 @@ def _compare(optimizer, expected, own_ranks):
                 sent = expected.sent[i][rank].reshape(weight.value.shape)
                 slots[1], actual[1] = slots[1] + sent, actual[1] + sent
             assert_close([View(buffers).read_weight(), *actual], [weight.value, *slots])
-            assert_same_bits([buffers.weight], [replicas[0].buffers[i].weight])
+            assert_same_bits([buffers.weight], [replicas[0].parameters[i].weight])
             if buffers.average is not None:
                 assert_close([buffers.average], [weight.average])

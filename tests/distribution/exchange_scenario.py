@@ -102,7 +102,10 @@ def _dense(shape, values, rows):
 
 
 def _weights(optimizer, position=0):
-    return [View(own).read_weight().numpy() for own in optimizer._state.replicas[position].buffers]
+    return [
+        View(own).read_weight().numpy()
+        for own in optimizer._engine.state.replicas[position].parameters
+    ]
 
 
 class _Run:
@@ -142,7 +145,7 @@ class _Run:
             yield fed, overflows
 
     def rows(self, role, position):
-        buffers = self.ours._state.replicas[position].buffers
+        buffers = self.ours._engine.state.replicas[position].parameters
         return {
             i: b.of_exchange[role].numpy() for i, b in enumerate(buffers) if role in b.of_exchange
         }
@@ -154,8 +157,9 @@ class _Run:
     def require_path(self):
         summary = self.ours.summary(None)
         is_native = self.case["implementation"] == "auto"
-        plan = self.ours._plan(self.ours._communicator, None).of_exchange()
-        assert plan.is_native == is_native and ("portable" not in summary) == is_native
+        choices = [of_exchange for _, of_exchange in self.ours._engine.built.choices]
+        assert all(choice.is_native for choice in choices) == is_native
+        assert ("portable" not in summary) == is_native
 
 
 def check_exchange(world, case):
@@ -288,7 +292,7 @@ def _check_local_updates(run):
 def _update_alone(optimizer, variables, micro_steps):
     """One that it leaves out still counts."""
     is_left_out = not np.isfinite(micro_steps[0][0][0]).all()
-    scalars = [optimizer._state[name] for name in optimizer._rule().scalars]
+    scalars = [optimizer._engine.state[name] for name in optimizer._rule().scalars]
     if not is_left_out:
         for fed in micro_steps:
             optimizer.apply(_gradients(fed), variables)
@@ -317,8 +321,11 @@ def _compare_and_follow(run, alone, common, momenta, residuals):
         for actual, expected in zip(left, residuals, strict=True):
             np.testing.assert_array_equal(np.ravel(actual), expected[rank])
         assert_close(list(run.rows("outer_momentum", position).values()), momenta)
-        ours, theirs = run.ours._state.replicas[position], optimizer._state.replicas[0]
-        for expected, own, other in zip(common, ours.buffers, theirs.buffers, strict=True):
+        ours, theirs = (
+            run.ours._engine.state.replicas[position],
+            optimizer._engine.state.replicas[0],
+        )
+        for expected, own, other in zip(common, ours.parameters, theirs.parameters, strict=True):
             actual = View(own).read_weight()
             if own.rounds_weight:
                 np.testing.assert_allclose(actual, expected, rtol=2.0**-7, atol=1e-6)
@@ -328,7 +335,9 @@ def _compare_and_follow(run, alone, common, momenta, residuals):
             if own.master is not None:
                 other.master.assign(own.master)
             for name, slot in own.slots.items():
-                if run.ours._follow():  # test_slow_links.py tests how.
+                if run.ours._rule().follow or any(
+                    s.holds_weight for s in run.ours._rule().slots.values()
+                ):  # test_slow_links.py tests how.
                     other.slots[name].assign(slot)
                 assert_same_bits([slot], [other.slots[name]])
     common[:] = _weights(run.ours)

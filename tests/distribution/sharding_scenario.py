@@ -11,6 +11,7 @@ from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_re
 from tests.resuming import scope_of
 from tests.scenario import LAYER_PENALTY, RULES, Spec, add_groups
 from tf_fusedopt._backends.views import ShardView, View
+from tf_fusedopt._core.optimizer import checks_of
 
 OPTIONS = {
     "global": {"global_clipnorm": 2.0, "weight_decay": 0.2, "use_ema": True},
@@ -87,7 +88,7 @@ def check_sharded(options, mode="graph", strategy=None, horovod=None, specs=SPEC
         job = _Job(
             cls if rule else fo.DistributedFusedLAMB, specs, options | {"shard_state": True}, *wrap
         )
-    own_arguments = set(fo.DistributedFusedLAMB._ARGUMENTS) - set(fo.FusedLAMB._ARGUMENTS)
+    own_arguments = set(checks_of(fo.DistributedFusedLAMB)) - set(checks_of(fo.FusedLAMB))
     whole = _Job(cls, specs, {k: v for k, v in options.items() if k not in own_arguments})
     step = in_mode(mode, (lambda *fed: strategy.run(job.step, fed)) if strategy else job.step)
     for micro_step in range(5 * options.get("gradient_accumulation_steps", 1)):
@@ -106,13 +107,13 @@ def _compare(job, whole):
     ours = job.inner
     assert (int(tf.convert_to_tensor(ours.iterations)), int(ours.skipped_steps)) == (4, 1)
     assert_close([ours.grad_norm], [whole.grad_norm])
-    for index, expected in enumerate(whole._state.replicas[0].buffers):
+    for index, expected in enumerate(whole._engine.state.replicas[0].parameters):
         full = np.ravel(View(expected).read_weight())
         # Masters that differ in their last bit may round to neighbours in 16 bits.
         spacing = 1e-5 if expected.master is None else 2.0**-7
         assert_close([np.ravel(copies(job.variables[index])[0])], [full], spacing)
-        for replica in ours._state.replicas:
-            piece, part = replica.pieces[index], slice(*replica.pieces[index].span)
+        for replica in ours._engine.state.replicas:
+            piece, part = replica.shards[index], slice(*replica.shards[index].shard_range)
             wanted = [full, *(np.ravel(slot) for slot in expected.slots.values())]
             assert_close(
                 [ShardView(piece).read_weight(), *piece.slots.values()],
@@ -120,4 +121,4 @@ def _compare(job, whole):
             )
             assert_same_bits([piece.weight], copies(job.variables[index])[:1])
             if expected.average is not None:
-                assert_close([replica.buffers[index].average], [expected.average], spacing)
+                assert_close([replica.parameters[index].average], [expected.average], spacing)

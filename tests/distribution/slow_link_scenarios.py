@@ -43,7 +43,9 @@ def wide_model(**options):
 
 
 def everything(model):
-    state = [copy for entry in model.optimizer._state.entries for copy in entry.copies]
+    state = [
+        copy for entry in model.optimizer._engine.state.tensors.values() for copy in entry.copies
+    ]
     kept = [each for each in state if each.shape.rank]  # Not the statistics.
     return [*(copy for each in model.weights for copy in copies(each)), *snapshot(kept)]
 
@@ -86,8 +88,8 @@ def what_quantizing_holds_back_is_in_the_residuals(world):
     model = compiled(world, lambda: fo.FusedSGD(0.5, exchange=fo.Quantized(2)), build=wide_model)
     world.fit(model, data, 12)
     expected, _ = on_one_device(lambda: fo.FusedSGD(0.5), data, 12, build=wide_model)
-    replicas = model.optimizer._state.replicas
-    own = [each.buffers[0].of_exchange["gradient_residual"].numpy() for each in replicas]
+    replicas = model.optimizer._engine.state.replicas
+    own = [each.parameters[0].of_exchange["gradient_residual"].numpy() for each in replicas]
     held_back = np.concatenate(world.of_each_process(np.array(own))).mean(0)
     assert np.abs(held_back).max() > 1e-3
     assert_close([model.weights[0] - 0.5 * held_back], expected.weights[:1])

@@ -61,7 +61,9 @@ def test_no_sparsity_and_no_masking_is_ordinary_momentum_but_for_the_residual(mi
         ours = small_model("l2")
         optimizer = fo.DGCMomentum(0.1, 0.9, True, 0.0, min_size=0, momentum_masking=False)
         fit(ours, optimizer, epochs=1, batch_size=32)
-    by_replica = [[own.slots["residual"] for own in r.buffers] for r in optimizer._state.replicas]
+    by_replica = [
+        [own.slots["residual"] for own in r.parameters] for r in optimizer._engine.state.replicas
+    ]
     held_back = [(a + b) / 2 for a, b in zip(*by_replica, strict=True)]
     assert_close([w - 0.1 * e for w, e in zip(ours.weights, held_back, strict=True)], stock.weights)
     assert optimizer.summary(None).count("compressed, top 100%") == 4
@@ -115,8 +117,8 @@ def test_each_replicas_residuals_are_saved(mirrored, tmp_path):
 
     alone = keras.saving.load_model(tmp_path / "model.keras")
     residuals = [
-        replica.buffers[0].slots["residual"].numpy()
-        for replica in original.optimizer._state.replicas
+        replica.parameters[0].slots["residual"].numpy()
+        for replica in original.optimizer._engine.state.replicas
     ]
     assert not np.array_equal(*residuals)
     assert_close([alone.optimizer.variables[3]], [np.mean(residuals, axis=0)])

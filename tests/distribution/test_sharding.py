@@ -45,7 +45,7 @@ def test_two_replicas_match_fused_lamb(name, mode, more, mirrored, monkeypatch):
     monkeypatch.setattr(shards, "_CPU_BUCKET_ELEMENTS", 500)
     monkeypatch.setattr(shards, "_GPU_BUCKET_ELEMENTS", 500)
     optimizer = check_sharded(OPTIONS[name] | more, mode, mirrored)
-    assert len(optimizer._state.buckets) == 4
+    assert len(optimizer._engine.state.replicas[0].buckets) == 4
     assert optimizer.summary(None).count(more.get("implementation", "native")) == 6
 
 
@@ -104,7 +104,10 @@ def test_what_cannot_be_sharded_is_refused_by_name(make):
 def test_an_empty_shard_and_float64(mirrored):
     specs = [Spec((3,)), Spec((50,), "float64")]
     optimizer = check_sharded({"implementation": "auto"}, "graph", mirrored, specs=specs)
-    assert [replica.pieces[0].span for replica in optimizer._state.replicas] == [(0, 3), (0, 0)]
+    assert [replica.shards[0].shard_range for replica in optimizer._engine.state.replicas] == [
+        (0, 3),
+        (0, 0),
+    ]
 
 
 def test_each_replica_holds_half_of_the_moments_and_masters(mirrored):
@@ -112,11 +115,11 @@ def test_each_replica_holds_half_of_the_moments_and_masters(mirrored):
         weights = [tf.Variable(tf.zeros(size, tf.bfloat16)) for size in (1000, 64, 3000)]
         optimizer = fo.DistributedFusedLAMB()
         optimizer.build(weights)
-    for replica in optimizer._state.replicas:
-        held = [each for piece in replica.pieces for each in (*piece.slots.values(), piece.master)]
+    for replica in optimizer._engine.state.replicas:
+        held = [each for piece in replica.shards for each in (*piece.slots.values(), piece.master)]
         assert 3 * 2000 <= sum(each.shape[0] for each in held) <= 3 * 2048
         assert {each.device for each in held} == {replica.device}
-        assert all(own.master is None and not own.slots for own in replica.buffers)
+        assert all(own.master is None and not own.slots for own in replica.parameters)
 
 
 def test_clipping_before_the_reduction(mirrored):
@@ -159,7 +162,7 @@ def test_the_norm_of_the_master_or_of_the_weight(use_master, norm, implementatio
         0.5, use_master_param_norm=use_master, implementation=implementation
     )
     optimizer.build([weight])
-    master = optimizer._state.replicas[0].pieces[0].master
+    master = optimizer._engine.state.replicas[0].shards[0].master
     master.assign([1.002])
     optimizer.apply([tf.ones(1)], [weight])
     assert_close([master], [[1.002 - 0.5 * norm]])
@@ -222,8 +225,8 @@ def test_saved_state_is_cut_anew(mirrored, tmp_path):
         target.load_weights(path)
     assert_same_bits(one.optimizer.variables, whole.optimizer.variables)
     assert_same_bits(
-        [one.optimizer._state.named["master_0_replica_0"]],
-        [whole.optimizer._state.named["master_0"]],
+        [one.optimizer._engine.live_state().by_key()["master_0_replica_0"]],
+        [whole.optimizer._engine.live_state().by_key()["master_0"]],
     )
 
     saved = tf.train.Checkpoint(optimizer=two.optimizer).write(str(tmp_path / "tf"))
@@ -232,7 +235,10 @@ def test_saved_state_is_cut_anew(mirrored, tmp_path):
     assert_same_bits(joined.optimizer.variables, whole.optimizer.variables)
     again = compiled(fo.DistributedFusedLAMB, mirrored)
     tf.train.Checkpoint(optimizer=again.optimizer).read(saved).assert_consumed()
-    assert_same_bits(again.optimizer._state.named.values(), two.optimizer._state.named.values())
+    assert_same_bits(
+        again.optimizer._engine.live_state().by_key().values(),
+        two.optimizer._engine.live_state().by_key().values(),
+    )
 
 
 def test_bad_arguments(mirrored):

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_fusedopt._keras.compiling import _keras_compile
 
 import tf_fusedopt as fo
 from tests.helpers import assert_same_bits, regression_data, small_model, snapshot
+from tf_fusedopt._keras.patches import _keras_compile
 
 OURS, KERAS = fo.LossScaleOptimizer, keras.optimizers.LossScaleOptimizer
 

@@ -178,8 +178,8 @@ def test_a_scheduled_rate_names_a_way_that_works():
 def test_a_hyperparameter_that_cannot_hold_is_refused_before_any_change(tmp_path):
     (saved, _), (model, _), path = held("compiled"), held("compiled"), tmp_path / "a.weights.h5"
     saved.fit(*DATA, **QUIETLY)
-    vars(saved.optimizer)["beta_1"] = 7.0  # Past the check of an assignment.
-    saved.optimizer._assignments.note("beta_1")
+    saved.optimizer._engine.config.values["beta_1"] = 7.0  # Past the check of an assignment.
+    saved.optimizer._engine.begin_run().note("beta_1")
     saved.save_weights(path)
     before = snapshot(model.weights)
     with pytest.raises(ValueError, match=r"damaged.*`beta_1` must be"):

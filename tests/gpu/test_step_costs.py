@@ -9,6 +9,7 @@ from tests import softgpu
 from tests.gpu.counted_step import FEATURES, counts_of, waits_in
 from tests.helpers import OPTIMIZERS, in_mode
 from tests.scenario import Scenario, Spec
+from tf_fusedopt._core.optimizer import checks_of
 
 pytestmark = [pytest.mark.softgpu, pytest.mark.filterwarnings("ignore:`lazy=True` does not apply")]
 WITH_AN_EXCHANGE = (fo.DGCMomentum, fo.DistributedFusedLAMB)
@@ -16,7 +17,7 @@ WITH_AN_EXCHANGE = (fo.DGCMomentum, fo.DistributedFusedLAMB)
 
 def maker(cls, feature, implementation="native", **more):
     options = {**FEATURES[feature], "implementation": implementation, **more}
-    if feature in ("window", "value") and "lazy" in cls._ARGUMENTS:
+    if feature in ("window", "value") and "lazy" in checks_of(cls):
         options["lazy"] = True
     return lambda: cls(**options | ({"min_size": 5} if cls is fo.DGCMomentum else {}))
 

@@ -76,7 +76,7 @@ def test_a_custom_loop_that_broadcasts_after_its_first_step(mode):
     for number in range(3):
         step(number == 0)
     assert_alike_on_all_ranks(
-        [*model.variables, *optimizer.variables, *optimizer._state.named.values()]
+        [*model.variables, *optimizer.variables, *optimizer._engine.live_state().by_key().values()]
     )
 
 

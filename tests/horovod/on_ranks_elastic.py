@@ -12,7 +12,7 @@ import tf_fusedopt.horovod as hvd
 from tests import drawn_runs
 from tests.helpers import assert_same_bits, small_model, snapshot
 from tests.horovod.on_rank import RANK, assert_alike_on_all_ranks, randomize
-from tf_fusedopt._core.any_optimizer import entries_of
+from tf_fusedopt._core.any_optimizer import state_tensors_in
 from tf_fusedopt.horovod import _elastic_run
 
 pytestmark = pytest.mark.ranks(2, 3)
@@ -104,9 +104,7 @@ def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):
     if RANK == 1:  # It plays a new process.
         state = hvd.elastic.KerasState(model)
     state.sync()
-    residuals = [
-        e.variable for e in entries_of(model.optimizer).values() if e.row.role == "residual"
-    ]
+    residuals = [e.variable for e in state_tensors_in(model.optimizer) if e.spec.role == "residual"]
     assert any(map(np.any, residuals)) == (RANK != 1)
     assert any("residuals of 1 lost rank" in str(each.message) for each in recwarn) == (RANK != 1)
 

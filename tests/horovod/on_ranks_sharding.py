@@ -27,7 +27,7 @@ from tf_fusedopt._state import shards
 
 def check(options, mode="graph", **more):
     optimizer = check_sharded(options, mode, horovod=hvd, **more)
-    assert_alike_on_all_ranks(optimizer._built.variables)
+    assert_alike_on_all_ranks(optimizer._engine.built.variables)
     return optimizer
 
 
@@ -38,7 +38,7 @@ def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
     optimizer = check(OPTIONS["global"])
     straddlers = [
         p
-        for p in optimizer._state.replicas[0].pieces
+        for p in optimizer._engine.state.replicas[0].shards
         if 0 < p.slots["momentum"].shape[0] < np.size(p.weight)
     ]
     assert SIZE == 1 or straddlers
@@ -65,7 +65,9 @@ def test_accumulation_and_the_portable_path():
 def test_groups(size, hierarchical):
     options = {"shard_group_size": size, "hierarchical_allreduce": hierarchical}
     optimizer = check(OPTIONS["keras"] | options, "graph" if hierarchical else "eager")
-    held = sum(piece.slots["momentum"].shape[0] for piece in optimizer._state.replicas[0].pieces)
+    held = sum(
+        piece.slots["momentum"].shape[0] for piece in optimizer._engine.state.replicas[0].shards
+    )
     assert held <= 781 / size + 5  # For the padding.
     assert sum(hvd.allgather_object(held)) == 781 * SIZE // size
 

@@ -47,7 +47,7 @@ def test_fit_matches_one_process_in_any_world(kind, passes):
 @pytest.mark.ranks(2, 3)
 def test_dgc_matches_a_simulation_in_any_world(name):
     optimizer, _ = check_dgc(OPTIONS[name], horovod=hvd)
-    assert_alike_on_all_ranks(optimizer._built.variables)
+    assert_alike_on_all_ranks(optimizer._engine.built.variables)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_dgc_matches_a_simulation_in_any_world(name):
 )
 def test_dgc_in_eager_mode(name, implementation):
     optimizer, _ = check_dgc(OPTIONS[name], implementation, "eager", horovod=hvd)
-    assert_alike_on_all_ranks(optimizer._built.variables)
+    assert_alike_on_all_ranks(optimizer._engine.built.variables)
 
 
 def test_dgc_takes_three_collectives_for_any_number_of_variables():

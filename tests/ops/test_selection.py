@@ -67,9 +67,7 @@ def spoil_the_rate(monkeypatch, only_under_xla):
     update = native.update
 
     def slightly_off(step, operands, *more):
-        if "CPU:1" in operands[0].buffers.weight.device and not (
-            only_under_xla and tf.executing_eagerly()
-        ):
+        if "CPU:1" in operands[0].weight.device and not (only_under_xla and tf.executing_eagerly()):
             step = dataclasses.replace(step, learning_rate=step.learning_rate * 1.001)
         return update(step, operands, *more)
 

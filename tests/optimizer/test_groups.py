@@ -18,6 +18,7 @@ from tests.helpers import (
     snapshot,
     stepper,
 )
+from tf_fusedopt._core.optimizer import checks_of
 
 
 def named(*names):
@@ -60,7 +61,7 @@ def test_the_decay_scale_spares_the_layers_regularizer(implementation):
 
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_a_scale_of_zero_holds_the_weights_while_the_slots_advance(cls, implementation):
-    more = {"momentum": 0.9} if "momentum" in cls._ARGUMENTS else {}
+    more = {"momentum": 0.9} if "momentum" in checks_of(cls) else {}
     more |= {"min_size": 0, "sparsity": 0.5} if cls is fo.DGCMomentum else {}
     weight = keras.Variable([[1.0, 2.0], [3.0, 5.0]], name="kernel")
     optimizer = cls(0.01, weight_decay=0.1, implementation=implementation, **more)

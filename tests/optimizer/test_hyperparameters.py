@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from tests.oracle import Oracle, Weight
 from tf_fusedopt import _arguments
+from tf_fusedopt._core.optimizer import checks_of
 
 GRADIENTS = np.random.default_rng(0).normal(size=(4, 3, 2)).astype("float32")
 
@@ -71,7 +72,7 @@ def test_every_kind_of_source_matches_the_oracle(kind, implementation, mode):
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_each_real_argument_reaches_a_traced_step(cls):
     """It equals an optimizer that was made with the new values."""
-    reals = [name for name, check in cls._ARGUMENTS.items() if isinstance(check, _arguments.Real)]
+    reals = [name for name, check in checks_of(cls).items() if isinstance(check, _arguments.Real)]
     options = {"momentum": 0.9} if "momentum" in reals else {}
     options |= {"min_size": 0, "sparsity": 0.5} if cls is fo.DGCMomentum else {}
     changed = cls(0.01, clipvalue=9.0, **options)

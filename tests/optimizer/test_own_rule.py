@@ -160,7 +160,7 @@ def test_nothing_is_inferred_from_a_slots_name():
     optimizer = rule_with(formula, slots, {"start": 3.0})(use_ema=True, state_dtype="int8")
     weight = keras.Variable(np.ones(4096), dtype="bfloat16")
     optimizer.apply([tf.ones(4096)], [weight])
-    (own,) = optimizer._state.replicas[0].buffers
+    (own,) = optimizer._engine.state.replicas[0].parameters
     formats = [getattr(each, "format", None) for each in own.slots.values()]
     assert formats == [Format.SIGNED_BYTES, None, Format.UNSIGNED_BYTES]
     assert [float(each.numpy()[0]) for each in (*own.slots.values(), own.average)] == [

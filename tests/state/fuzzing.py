@@ -203,7 +203,7 @@ class Route:
         if not is_built:  # What has waited is used now, or found not to fit.
             with warnings.catch_warnings(), capped():
                 warnings.simplefilter("ignore")
-                model.optimizer._keeper.settle(resumes=True)
+                model.optimizer._engine.restore.settle(resumes=True)
                 try:
                     model.optimizer.build(model.trainable_weights)
                 except ValueError as error:
@@ -225,7 +225,7 @@ def _bits(arrays):
 
 
 def _stored_state(optimizer):
-    return _bits(each.read() for each in optimizer._held().saved().arrays.values())
+    return _bits(each.read() for each in optimizer._engine.restore.state_dict().tensors.values())
 
 
 class TooSlow(BaseException):

@@ -87,7 +87,9 @@ def test_a_checkpoint_does_not_show_the_arenas(tmp_path):
     for target in (plain, stepped(dtype=tf.float16)[0]):
         tf.train.Checkpoint(optimizer=target).read(path).assert_consumed()
         assert_same_bits(target.variables, source.variables)
-        assert_same_bits(*(list(each._state.named.values()) for each in (target, source)))
+        assert_same_bits(
+            *(list(each._engine.live_state().by_key().values()) for each in (target, source))
+        )
 
 
 def test_an_asynchronous_checkpoint_holds_the_step_at_which_it_was_asked_for(tmp_path):
@@ -120,7 +122,7 @@ def test_a_slot_that_is_a_functions_argument_is_no_snapshot():
 def test_accumulators_that_are_sent_are_variables_of_their_own():
     optimizer = fo.DGCMomentum(gradient_accumulation_steps=2, implementation="native")
     optimizer.build([tf.Variable([1.0])])
-    (buffers,) = optimizer._state.replicas[0].buffers
+    (buffers,) = optimizer._engine.state.replicas[0].parameters
     assert isinstance(buffers.slots["momentum"], flat_buffer.Slice)
     assert not isinstance(buffers.accumulator, flat_buffer.Slice)
 

@@ -378,7 +378,9 @@ def test_replicas_stay_alike_and_load_alike(mirrored):
         optimizer.apply([tf.random.normal((64, 64)), rows([2], np.ones((1, 64)))], weights)
 
     in_mode("graph", lambda: mirrored.run(step))()
-    first, second = ([b.slots["square_sum"] for b in r.buffers] for r in optimizer._state.replicas)
+    first, second = (
+        [b.slots["square_sum"] for b in r.parameters] for r in optimizer._engine.state.replicas
+    )
     assert_same_bits(first, second)
     assert second[1].device.endswith(SECOND)
     assert [np.min(each) for each in second] == pytest.approx([0.3, 0.3], abs=0.02)

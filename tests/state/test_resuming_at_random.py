@@ -97,11 +97,11 @@ def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path):
 def slots_of(model):
     """For each of the model's weights that trains, by its position."""
     optimizer = innermost(model.optimizer)
-    (replica,), positions = optimizer._state.replicas, list(map(id, model.weights))
+    (replica,), positions = optimizer._engine.state.replicas, list(map(id, model.weights))
     return {
         positions.index(id(weight)): snapshot(own.slots.values())
         for weight, own in zip(
-            model.trainable_weights, replica.pieces or replica.buffers, strict=True
+            model.trainable_weights, replica.shards or replica.parameters, strict=True
         )
     }
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.helpers import OPTIMIZERS, assert_close, assert_same_bits, rows, small_model, snapshot
 from tf_fusedopt._core.any_optimizer import keras_state_of
+from tf_fusedopt._core.optimizer import checks_of
 
 TWINS = {
     cls: stock
@@ -32,7 +33,7 @@ def step(model):
 # Keras's Adafactor gives several slots one path, and so has no tree.
 @pytest.mark.parametrize("cls", [cls for cls in TWINS if cls is not fo.FusedAdafactor])
 def test_a_stock_tree_loads_into_the_twin(cls):
-    options = {"use_ema": True} | ({"momentum": 0.9} if "momentum" in cls._ARGUMENTS else {})
+    options = {"use_ema": True} | ({"momentum": 0.9} if "momentum" in checks_of(cls) else {})
     stock, ours = step(built(TWINS[cls], **options)), built(cls, **options)
     ours.set_state_tree(stock.get_state_tree())
     assert_same_bits(keras_state_of(ours.optimizer), stock.optimizer.variables)

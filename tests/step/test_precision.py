@@ -73,7 +73,7 @@ def test_the_master_follows_an_assignment_element_by_element(dtype, implementati
     step([2**-13, 2**-13])
     weight.assign([1.0, 4.0])
     step([2**-13, 2**-13])
-    master = optimizer._state.replicas[0].buffers[0].master
+    master = optimizer._engine.state.replicas[0].parameters[0].master
     assert master.numpy().tolist() == [1 - 2**-12, 4 - 2**-13]
 
 

@@ -29,7 +29,7 @@ STEPS_IN_A_ROUND = 4
 
 
 class Trial(NamedTuple):
-    state_dtype: str | None  # None for Keras's optimizer.
+    state_dtype: Any  # None for Keras's optimizer.
     jit_compile: bool
 
     @property
