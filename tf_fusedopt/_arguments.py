@@ -68,7 +68,7 @@ def at_least(least: int) -> Check:
 
 
 def fixed(check: Real) -> Check:
-    """For a number that a traced step holds as a constant."""
+    """The same check, but for a constant: a variable or a schedule is not allowed."""
     return check.__call__
 
 
@@ -95,7 +95,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def like(default: Any) -> Check:
-    """For an argument of which only the default is known."""
+    """The check for an argument of which only the default is known."""
     return flag if isinstance(default, bool) else finite
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 @contextlib.contextmanager
 def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Brings a value past a method of Keras or TensorFlow, to the code of ours that it calls."""
+    """Sets a context variable, to pass a value through Keras or TensorFlow to our own code."""
     token = variable.set(value)
     try:
         yield
@@ -38,7 +38,7 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Lets Ctrl-C wait for several eager ops. Python already waits for one, or for a function."""
+    """Defers Ctrl-C until the block ends. Python already does so within one op or function."""
     is_main = threading.current_thread() is threading.main_thread()  # Only it gets signals.
     if not (is_main and tf.executing_eagerly() and callable(signal.getsignal(signal.SIGINT))):
         yield

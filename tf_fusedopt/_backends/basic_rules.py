@@ -1,4 +1,4 @@
-"""Two plain rules, of which other optimizers and the exchanges build their steps."""
+"""Two basic rules, from which other optimizers and the exchanges build their steps."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The portable path under XLA, for a rule without a kernel, in a step that XLA does not compile.
 
-Sparse rows stay outside, as XLA would compile again for each number of them.
+Sparse rows stay outside, as XLA would recompile whenever their count changes.
 """
 
 from __future__ import annotations
@@ -37,16 +37,18 @@ def _in_parts(
     stage: Stage, step: Step, parameters: Sequence[Parameter], *rest: Any
 ) -> list[tf.Tensor]:
     rows, whole = [], []
-    for each in parameters:
-        if each.gradient.source != Source.SPARSE:
-            whole.append(each)
-        elif each.treatment.lazy or stage is portable.accumulate:
-            rows.append(each)
+    for parameter in parameters:
+        if parameter.gradient.source != Source.SPARSE:
+            whole.append(parameter)
+        elif parameter.treatment.lazy or stage is portable.accumulate:
+            rows.append(parameter)
         else:
-            values = View(each).read_gradient(each)
-            dense = replace(each.gradient, source=Source.DENSE, values=values, rows=None)
-            whole.append(each.replace(gradient=dense))
-    return [run(step, own, *rest) for run, own in ((_fused(stage), whole), (stage, rows)) if own]
+            values = View(parameter).read_gradient(parameter)
+            dense = replace(parameter.gradient, source=Source.DENSE, values=values, rows=None)
+            whole.append(parameter.replace(gradient=dense))
+    return [
+        run(step, group, *rest) for run, group in ((_fused(stage), whole), (stage, rows)) if group
+    ]
 
 
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
@@ -63,7 +65,7 @@ def update(
     if (
         square_sum is None
         and step.settings.measures
-        and any(each.treatment.lazy for each in parameters)
+        and any(parameter.treatment.lazy for parameter in parameters)
     ):
         square_sum = measure(step, parameters)
     return _in_parts(portable.update, step, parameters, square_sum)[0]

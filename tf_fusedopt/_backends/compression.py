@@ -1,6 +1,6 @@
 """Top-k sparsification and quantization, with error feedback, of many tensors at once.
 
-These ops know no optimizer. What they send is a vector of words, whose sizes wire_format.py gives.
+These ops know no optimizer. They send vectors of 32-bit words, whose sizes wire_format.py gives.
 They read a step only for its factors, and for whether a variable takes part in it. Where it does
 not, or where `square_sum` is not finite, they send zeros and write nothing.
 """
@@ -57,7 +57,7 @@ def subtract_top_k(
     gathered: tf.Tensor,
     senders: int,
 ) -> list[tf.Tensor]:
-    """Takes all senders' values off the weights, times the learning rate over the divisor."""
+    """Subtracts all senders' values from the weights, times `learning_rate / divisor`."""
     lengths = list(map(wire_format.words_of_top_k, parameters, counts))
     left, done = tf.reshape(gathered, [senders, sum(lengths)]), []
     for compressor, part in _calls(parameters):
@@ -77,8 +77,8 @@ def add_top_k(
     senders: int,
 ) -> None:
     """Adds all senders' values to the weights, each times the first of its `scales`."""
-    one = tf.constant(1, tf.float64)
-    adding = replace(step, learning_rate=tf.constant(-1, tf.float64), divisor=one)
+    divisor = tf.constant(1, tf.float64)
+    adding = replace(step, learning_rate=tf.constant(-1, tf.float64), divisor=divisor)
     subtract_top_k(adding, totals, counts, tf.constant(0, tf.float64), gathered, senders)
 
 
@@ -100,7 +100,7 @@ def quantize(
 def dequantize(
     step: Step, errors: Sequence[Parameter], bits: int, gathered: tf.Tensor, senders: int
 ) -> list[tf.Tensor]:
-    """The senders' sums, at the scale of the gradients, with zeros outside each `shard_range`."""
+    """The sums over the senders, at the gradients' scale, with zeros outside `shard_range`."""
     lengths = [wire_format.words_of_codes(parameter, bits) for parameter in errors]
     left = tf.reshape(gathered, [senders, sum(lengths)])
     sums: list[tf.Tensor] = []
@@ -115,9 +115,11 @@ def dequantize(
 
 
 def runs_of(parameters: Sequence[Parameter]) -> Iterator[slice]:
-    """Neighbours that one call can take. Words are in the variables' order on every device."""
+    """Runs of adjacent parameters that fit in one call. The order is the same on every device."""
     start = 0
-    for _, run in itertools.groupby(parameters, lambda each: (each.device, each.is_native)):
+    for _, run in itertools.groupby(
+        parameters, lambda parameter: (parameter.device, parameter.is_native)
+    ):
         end = start + len(list(run))
         for first in range(start, end, MAX_PARAMETERS_IN_A_CALL):
             yield slice(first, min(first + MAX_PARAMETERS_IN_A_CALL, end))

@@ -1,8 +1,8 @@
-"""Keeps the state of many small variables in one.
+"""Keeps the state of many small variables in one flat buffer.
 
 Entering a `tf.function` costs several microseconds for each variable that it uses, which is more
-than a small tensor's update. So a step takes one arena in place of hundreds of slots. Everything
-else sees a `Slice`, which reads, writes and saves as the variable that it stands for.
+than a small tensor's update. So a step takes one flat buffer in place of hundreds of slots. Other
+code sees a `Slice`, which reads, writes and saves as the variable that it stands for.
 """
 
 from __future__ import annotations
@@ -24,39 +24,43 @@ _ROW = 32
 def allocate(
     shapes: Sequence[tf.TensorShape], name: str, dtype: tf.DType = tf.float32
 ) -> list[Slice]:
-    """Zeros, on the current device."""
+    """Returns zeroed slices of one new flat buffer on the current device."""
     edges = np.cumsum([0, *(-(-shape.num_elements() // _ROW) for shape in shapes)]).tolist()
-    arena = tf.Variable(lambda: tf.zeros([edges[-1], _ROW], dtype), trainable=False, name=name)
-    return [Slice(arena, edges[i], edges[i + 1], shape) for i, shape in enumerate(shapes)]
+    buffer = tf.Variable(lambda: tf.zeros([edges[-1], _ROW], dtype), trainable=False, name=name)
+    return [Slice(buffer, edges[i], edges[i + 1], shape) for i, shape in enumerate(shapes)]
 
 
 def read_all(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
-    """With one gather for each arena, as a slice by itself takes several ops."""
-    values = {id(each): each.read_value() for each in variables if not isinstance(each, Slice)}
-    for slices in _by_arena(variables):
+    """Takes one gather per flat buffer, as reading a slice by itself takes several ops."""
+    values = {
+        id(source): source.read_value() for source in variables if not isinstance(source, Slice)
+    }
+    for slices in _by_buffer(variables):
         with tf.device(slices[0].device):
-            rows = np.concatenate([np.arange(*each.rows) for each in slices])
+            rows = np.concatenate([np.arange(*member.rows) for member in slices])
             flat = tf.reshape(slices[0].holder.sparse_read(rows), [-1])
-            sizes = [each.shape.num_elements() for each in slices]
+            sizes = [member.shape.num_elements() for member in slices]
             parts = tf.split(flat, [n for size in sizes for n in (size, -size % _ROW)])[::2]
-            for each, part in zip(slices, parts, strict=True):
-                values[id(each)] = part if each.shape.rank == 1 else tf.reshape(part, each.shape)
-    return [values[id(each)] for each in variables]
+            for variable, part in zip(slices, parts, strict=True):
+                values[id(variable)] = (
+                    part if variable.shape.rank == 1 else tf.reshape(part, variable.shape)
+                )
+    return [values[id(source)] for source in variables]
 
 
-def _by_arena(variables: Sequence[tf.Variable]) -> list[list[Slice]]:
+def _by_buffer(variables: Sequence[tf.Variable]) -> list[list[Slice]]:
     slices: dict[int, list[Slice]] = {}
-    for each in variables:
-        if isinstance(each, Slice):
-            slices.setdefault(id(each.holder), []).append(each)
+    for variable in variables:
+        if isinstance(variable, Slice):
+            slices.setdefault(id(variable.holder), []).append(variable)
     return list(slices.values())
 
 
 class Slice(VirtualVariable):
-    """Whole rows of an arena. TensorFlow's row ops touch nothing else, and copy nothing else."""
+    """Whole rows of a flat buffer. TensorFlow's row ops neither touch nor copy the other rows."""
 
-    def __init__(self, arena: tf.Variable, first: int, end: int, shape: tf.TensorShape) -> None:
-        super().__init__(arena, shape, arena.dtype)
+    def __init__(self, buffer: tf.Variable, first: int, end: int, shape: tf.TensorShape) -> None:
+        super().__init__(buffer, shape, buffer.dtype)
         self.rows, self.offset = (first, end), first * _ROW
 
     def read_value(self) -> tf.Tensor:
@@ -72,13 +76,13 @@ class Slice(VirtualVariable):
                 value = tf.concat([tf.reshape(value, [-1]), tf.zeros([padding], self.dtype)], 0)
             rows = tf.reshape(value, [-1, _ROW])
             if tf.executing_eagerly() and interface.is_host(self.device):
-                # Loading comes this way, where a scatter takes a tenth of the time.
+                # The path of checkpoint loading, where a scatter is ten times as fast.
                 tf.raw_ops.ResourceScatterUpdate(
                     resource=self.holder.handle, indices=tf.range(*self.rows), updates=rows
                 )
                 return
-            # Not a scatter: in deterministic mode, a GPU would send the whole arena to the host.
-            first, end, stride = ([each] for each in (*self.rows, 1))
+            # Not a scatter: in deterministic mode, a GPU would send the whole buffer to the host.
+            first, end, stride = ([index] for index in (*self.rows, 1))
             tf.raw_ops.ResourceStridedSliceAssign(
                 ref=self.holder.handle, begin=first, end=end, strides=stride, value=rows
             )

@@ -1,4 +1,4 @@
-"""The narrow formats in plain TensorFlow ops, with the bits of custom_ops/step/formats.h."""
+"""The low-precision formats in TensorFlow ops, bit for bit as in custom_ops/step/formats.h."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 BLOCK = 16
-WEIGHT_ARRAY, _ARRAYS = 3, 4  # The slots are the arrays before it.
+WEIGHT_ARRAY, _ARRAYS = 3, 4  # Each array has its own random bits. Arrays 0 to 2 are the slots.
 _SIGN, _NAN = 0x80000000, 0x7FC00000
-_NEAREST = 0x80000000  # In the place of random bits.
+_NEAREST = 0x80000000  # In place of random bits, this rounds to nearest.
 _LARGEST_IN_BYTES = 2.0**126
 
 
 class Format(enum.IntEnum):
-    """The first four are `FoSlotFormat`."""
+    """How state is stored. The first four mirror the kernels' `FoSlotFormat`.
+
+    The two byte formats, which users know as "int8", are block-scaled 8-bit floats.
+    """
 
     FLOAT32 = 0
     BFLOAT16 = 1
@@ -46,13 +49,13 @@ def seed_of(update_number: tf.Tensor, key: int) -> tf.Tensor:
 
 
 def random_bits(elements: tf.Tensor, seed: tf.Tensor, array: int) -> tf.Tensor:
-    """For the elements at these places in the flattened array."""
+    """Random bits for the elements at these indices of the flattened array."""
     counter = tf.cast(elements, tf.uint32) * _word(0x9E3779B1) + _mix(seed + _word(array))
     return counter * (counter + counter + _word(1))
 
 
 def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> tf.Tensor:
-    """float32 values that a 16-bit `dtype` holds exactly."""
+    """Rounds stochastically, to float32 values that the 16-bit `dtype` holds exactly."""
     bits = _bits(values)
     if dtype == tf.bfloat16:
         rounded = _and(bits + _right(random, 16), 0xFFFF0000)
@@ -64,15 +67,18 @@ def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> 
 
 
 def remainder_of(master: tf.Tensor) -> tf.Tensor:
-    """The weight is rounded to even, so a tie can lie one step beyond int16, and loses a bit."""
+    """The master weight's bits minus those of its bfloat16 rounding, as int16.
+
+    Rounding is to even, so a tie can lie one step beyond int16, and then loses a bit.
+    """
     difference = _bits(master) - _nearest_bfloat16(_bits(master))
-    held = tf.where(tf.equal(difference, 0x8000), _word(0x7FFF), _and(difference, 0xFFFF))
-    return tf.bitcast(tf.cast(held, tf.uint16), tf.int16)
+    lower_bits = tf.where(tf.equal(difference, 0x8000), _word(0x7FFF), _and(difference, 0xFFFF))
+    return tf.bitcast(tf.cast(lower_bits, tf.uint16), tf.int16)
 
 
 def with_remainder(weight: tf.Tensor, remainder: tf.Tensor) -> tf.Tensor:
-    """A remainder that something else's assignment has left behind never changes the weight."""
-    upper, lower = (tf.cast(tf.bitcast(each, tf.uint16), tf.uint32) for each in (weight, remainder))
+    """Rebuilds the master weight. A stale remainder never changes the bfloat16 value."""
+    upper, lower = (tf.cast(tf.bitcast(half, tf.uint16), tf.uint32) for half in (weight, remainder))
     upper = _left(upper, 16)
     master = upper + bitwise.bitwise_xor(lower, _word(0x8000)) - _word(0x8000)
     agrees = tf.equal(_floats(_nearest_bfloat16(master)), _floats(upper))
@@ -80,7 +86,7 @@ def with_remainder(weight: tf.Tensor, remainder: tf.Tensor) -> tf.Tensor:
 
 
 def to_bytes(values: tf.Tensor, signed: bool, random: tf.Tensor | None = None) -> tf.Tensor:
-    """Each element's code, and then each block's scale. Without `random` it rounds to nearest."""
+    """Encodes as a byte per element, then a scale per block. No `random` rounds to nearest."""
     values, (not_finite, octaves) = _in_blocks(values), _range_of(signed)
     magnitudes = tf.abs(values)
     is_finite = magnitudes <= _LARGEST_IN_BYTES
@@ -95,23 +101,23 @@ def to_bytes(values: tf.Tensor, signed: bool, random: tf.Tensor | None = None) -
     codes = tf.where(is_finite, codes, _word(not_finite))
     if signed:
         codes = bitwise.bitwise_or(codes, _and(_right(_bits(values), 24), 0x80))
-    return tf.concat([tf.cast(tf.reshape(each, [-1]), tf.uint8) for each in (codes, scales)], 0)
+    return tf.concat([tf.cast(tf.reshape(part, [-1]), tf.uint8) for part in (codes, scales)], 0)
 
 
 def from_bytes(stored: tf.Tensor, signed: bool, shape: tf.TensorShape) -> tf.Tensor:
     end, (not_finite, _) = _blocks_in(shape) * BLOCK, _range_of(signed)
-    given = tf.cast(tf.reshape(stored[:end], [-1, BLOCK]), tf.uint32)
+    code_bytes = tf.cast(tf.reshape(stored[:end], [-1, BLOCK]), tf.uint32)
     least = _left(tf.cast(stored[end:], tf.uint32), 23)[:, None]
-    codes = _and(given, not_finite)
+    codes = _and(code_bytes, not_finite)
     bits = _lowered(_left(codes, 20) + least, _floats(least))
     if signed:
-        bits = bitwise.bitwise_or(bits, _and(_left(given, 24), _SIGN))
+        bits = bitwise.bitwise_or(bits, _and(_left(code_bytes, 24), _SIGN))
     values = _floats(tf.where(tf.equal(codes, not_finite), _word(_NAN), bits))
     return tf.reshape(tf.reshape(values, [-1])[: shape.num_elements()], shape)
 
 
 def _range_of(signed: bool) -> tuple[int, int]:
-    """The code for what is not finite, and the octaves above the least normal number."""
+    """The code for inf and NaN, and the number of powers of two above the least normal number."""
     return (0x7F, 14) if signed else (0xFF, 30)
 
 
@@ -133,7 +139,7 @@ def _lowered(lifted: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
 
 
 def _nearest_bfloat16(bits: tf.Tensor) -> tf.Tensor:
-    """In integers: XLA may keep the excess precision of a cast."""
+    """Rounds with integer ops, as XLA may keep the excess precision of a cast."""
     return _and(bits + _word(0x7FFF) + _and(_right(bits, 16), 1), 0xFFFF0000)
 
 

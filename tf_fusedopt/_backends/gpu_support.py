@@ -1,4 +1,4 @@
-"""Tells why the library cannot serve a GPU, and which command mends that."""
+"""Tells why the native library cannot run on a GPU, and which command fixes that."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Release = tuple[int, int]
 
 _DRIVER_LIBRARY = "libcuda.so.1"
 _OLDEST_ARCHITECTURE = 70
-# From which release on a build needs which driver. Minor releases share a driver, except that the
+# The oldest driver for each CUDA release. Minor releases share a driver, except that the
 # kernels take 32 KB of arguments from 12.1 on.
 _FIRST_DRIVERS = {(12, 0): 525, (12, 1): 530, (13, 0): 580}
 
@@ -34,7 +34,7 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
         return Diagnosis(
             "GPU too old",
             f"tf_fusedopt's kernels need sm_{_OLDEST_ARCHITECTURE} or later, but this GPU is "
-            f"sm_{architecture}, so no build can serve it. Pass implementation='portable'.",
+            f"sm_{architecture}, so no build can run on it. Pass implementation='portable'.",
         )
     if cuda_build is None:
         return _mendable("built without CUDA", "tf_fusedopt was built without CUDA.")
@@ -51,7 +51,7 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
         cause = f"{built}, which needs driver {_FIRST_DRIVERS[needed]} or later, but {present}."
         return _mendable("driver too old", cause)
     # Machine code also runs on the later GPUs of its major version.
-    if any(each // 10 == architecture // 10 and each <= architecture for each in built_for):
+    if any(target // 10 == architecture // 10 and target <= architecture for target in built_for):
         return None
     if architecture < ptx:
         cause = f"{built}, so it has neither machine code nor PTX for this sm_{architecture} GPU."
@@ -88,7 +88,7 @@ def _architecture(gpu: tf.config.PhysicalDevice) -> int | None:
 
 
 def _driver_release() -> _Release:
-    """The latest CUDA that the driver supports. With a GPU in sight, TensorFlow has loaded it."""
+    """The latest CUDA the driver supports. TensorFlow loads the driver if there is a GPU."""
     version = ctypes.c_int()
     ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10

@@ -39,7 +39,7 @@ class Penalty(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Gradient:
-    index: int  # Of its variable, among the optimizer's.
+    index: int  # The variable's index in the optimizer.
     source: Source
     values: tf.Tensor | None = None
     rows: tf.Tensor | None = None  # int64, perhaps with repeats. Those in range ascend.
@@ -56,11 +56,11 @@ class Choice(NamedTuple):
 
 
 class Treatment(NamedTuple):
-    """What the optimizer's arguments, and the variable's own, make a step do to a variable."""
+    """A variable's options for a step, from the optimizer's arguments and its own attributes."""
 
     choice: Choice | None = None
     exchange_choice: Choice | None = None  # An exchange has kernels also where the rule has none.
-    rule: Rule | None = None  # If it is not the step's.
+    rule: Rule | None = None  # Set if it differs from the step's rule.
     constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
     decayed: bool = False  # By `weight_decay`, unless excluded.
     regularized: bool = False  # By the optimizer's `regularizer`, unless excluded.
@@ -71,8 +71,8 @@ class Treatment(NamedTuple):
 class Parameter:
     """One variable on one replica: the record that passes through every part of a step.
 
-    The build fills in its variables. A step takes a copy with its treatment, and a call of an
-    implementation one with its gradient too.
+    `build` fills in the variables. Each step works on a copy that has `treatment` set, and each
+    call of an implementation on a copy that also has `gradient`.
     """
 
     name: str
@@ -88,7 +88,7 @@ class Parameter:
     exchange_state: Mapping[str, tf.Variable] = field(default_factory=dict)
     # For a shard: the part of the flattened weight that the master and the slots hold.
     shard_range: tuple[int, int] | None = None
-    rounds_weight: bool = False  # Stochastically, for want of a master on any replica.
+    rounds_weight: bool = False  # Stochastically, as no replica has a master weight.
     treatment: Treatment = field(default_factory=Treatment)
     gradient: Gradient = Gradient(-1, Source.ABSENT)
     averaged: bool = False  # Whether this call advances its moving average.
@@ -101,9 +101,9 @@ class Parameter:
         return copy
 
     def for_exchange(self, weight: tf.Variable | None = None, **fields: Any) -> Parameter:
-        """For an exchange's own kernels, which see no decay and no rule of the optimizer's.
+        """A copy for an exchange's kernels, without the optimizer's weight decay and rule.
 
-        With a `weight`, that takes the place of the variable and of all its state.
+        If `weight` is given, it replaces the variable, and the copy has no optimizer state.
         """
         choice = self.treatment.exchange_choice
         fields = {"treatment": Treatment(choice, choice), **fields}
@@ -181,25 +181,25 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The settings, and what stays on the device. Tables have a row for each `Gradient.index`."""
+    """The settings and device tensors of one step. Tables have a row for each `Gradient.index`."""
 
     settings: Settings
     hyperparameters: Hyperparameters
     micro_step: tf.Tensor
     learning_rate: tf.Tensor
-    divisor: tf.Tensor  # Of a gradient, such as the loss scale times the window.
+    divisor: tf.Tensor  # Divides the gradients, such as loss scale times accumulation steps.
     exclusions: tf.Tensor  # bool [variables, 2]: from decay, from layer adaptation.
-    scales: tf.Tensor  # float64 [variables, 2]: of the rate, of the decay.
-    active: tf.Tensor | None = None  # bool [variables]: had a gradient in this window.
+    scales: tf.Tensor  # float64 [variables, 2]: multipliers of learning rate and weight decay.
+    active: tf.Tensor | None = None  # bool [variables]: had a gradient since the last update.
     waits: Sequence[tf.Tensor] = ()  # A native call runs once these are known.
-    is_last: bool = False  # In a branch that only a window's last micro-step takes.
+    is_last: bool = False  # True in a branch that only the last accumulation step takes.
 
     def is_last_micro_step(self) -> tf.Tensor | None:
-        """None, here and below, stands for always."""
-        window = self.settings.accumulation_steps
-        if window == 1 or self.is_last:
+        """Here and in the conditions below, None means always true."""
+        steps = self.settings.accumulation_steps
+        if steps == 1 or self.is_last:
             return None
-        return tf.equal(self.micro_step % window, window - 1)
+        return tf.equal(self.micro_step % steps, steps - 1)
 
     def update_number(self) -> tf.Tensor:
         return self.micro_step // self.settings.accumulation_steps + 1
@@ -208,11 +208,11 @@ class Step:
         return self.seed_for(parameter.index)
 
     def seed_for(self, index: int) -> Callable[[], tf.Tensor]:
-        """Of the random bits for rounding, which most steps never ask for."""
+        """The seed for stochastic rounding. It is lazy, as most steps never need it."""
         return lambda: formats.seed_of(self.update_number(), index)
 
     def accumulation_seed_of(self, parameter: Parameter) -> Callable[[], tf.Tensor]:
-        """Counted down from the top, so that no update has a micro-step's random bits."""
+        """Counts down from 2**32 - 1, so that accumulation and updates use different seeds."""
         return lambda: formats.seed_of(0xFFFFFFFF - self.micro_step, parameter.index)
 
     def applies(self, square_sum: tf.Tensor) -> tf.Tensor | None:
@@ -232,7 +232,7 @@ class Step:
 class Implementation(Protocol):
     """Each call takes parameters of one device, no variable twice, and returns a float64 scalar.
 
-    `measure` and `update` do nothing until a window's last micro-step. Then they return the
+    `measure` and `update` do nothing until the last accumulation step. Then they return the
     gradients' square sum before clipping, or 0 if `update` has no need of it.
     """
 
@@ -243,11 +243,11 @@ class Implementation(Protocol):
     def update(
         self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
     ) -> tf.Tensor:
-        """`square_sum` is the whole step's, if other calls hold a part of it."""
+        """Pass the whole step's `square_sum` if its gradients are split over several calls."""
 
 
 class Compressor(Protocol):
-    """To words of 32 bits and back. compression.py describes each method, and calls it."""
+    """Compresses to 32-bit words and back. compression.py describes and calls each method."""
 
     def select(
         self,
@@ -276,10 +276,10 @@ class Compressor(Protocol):
 
 
 class ShardUpdater(Protocol):
-    """A rule's passes, on parameters with a `span`. Only a trust ratio takes a probe.
+    """A rule's passes over parameters with a `shard_range`. Only a trust ratio needs the probe.
 
     Sums are squared norms, float64 [parameters, 2]. Between the calls, they are added up over the
-    replicas that hold the variables' other pieces.
+    replicas that hold the variables' other shards.
     """
 
     def measure_shards(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
@@ -303,7 +303,7 @@ def both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
 
 
 def after(square_sum: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """`value`, once a sum that cannot be negative is known. XLA drops control dependencies."""
+    """`value`, made to depend on a non-negative sum, as XLA drops control dependencies."""
     return value + tf.cast(square_sum < 0, value.dtype)
 
 
@@ -312,12 +312,12 @@ MAX_PARAMETERS_IN_A_CALL = 1024
 
 
 def is_host(device: str) -> bool:
-    """Whether a step may look at a value there. On a GPU the host would have to wait for it."""
+    """Whether a step can read values on `device` freely. For a GPU the host would have to wait."""
     return "GPU" not in device
 
 
 def host_of(device: str) -> str:
-    """Where to compute a branch's condition. From a GPU, each device would copy it for itself."""
+    """The CPU for a branch's condition. Each device would copy a GPU's condition for itself."""
     if is_host(device):
         return device
     return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()

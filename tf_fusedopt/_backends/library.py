@@ -1,4 +1,4 @@
-"""Finds and loads the native library, at first need."""
+"""Finds and loads the native library, on first use."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-# The variable lets a checkout hold a second build, such as the one for the tests' software GPU.
+# The environment variable selects a second build, such as the one for the tests' software GPU.
 _FOLDER = Path(os.environ.get("TF_FUSEDOPT_LIBRARY_FOLDER") or Path(__file__).resolve().parents[1])
 _PREFIX = "_fusedopt_tf"
 # Without the cache, or pip would take the wheel that it built before.

@@ -1,6 +1,6 @@
 """State that is stored in fewer bits, and stands for a float32 variable.
 
-The kernels take `stored`, and files take it `Packed`. All else reads and writes float32. That is
+The kernels take `stored`, and files take a `Packed`. Other code reads and writes float32. That is
 exact, as a value that was read is stored again without rounding.
 """
 
@@ -39,7 +39,7 @@ class LowPrecision(VirtualVariable):
         self.stored.assign(stored, read_value=False)
 
     def _converting(self) -> Any:
-        """Eagerly that is on the host, where there is room for the float32 values."""
+        """The device for conversions. Eagerly it is the CPU, which has room for float32 values."""
         return tf.device("CPU:0" if tf.executing_eagerly() else self.device)
 
 
@@ -51,7 +51,7 @@ class LowPrecisionSlot(LowPrecision):
     ) -> None:
         super().__init__(stored, format, shape)
         self.is_open = is_open
-        # What was loaded before that step, if blocks would round it. It lies on the host.
+        # A value loaded before the first step that 8 bits would round. It is kept on the host.
         self._unrounded: tf.Tensor | None = None
 
     @property
@@ -76,7 +76,7 @@ class LowPrecisionSlot(LowPrecision):
         self.assign(value, read_value=False)
 
     def rounded(self, values: tf.Tensor, random: tf.Tensor) -> tf.Tensor:
-        """Values that it stores exactly. With blocks they must be those of the whole slot."""
+        """Rounds stochastically to storable values. 8-bit formats need the whole slot's values."""
         if not self.format.has_blocks:
             return formats.rounded_at_random(values, tf.bfloat16, random)
         return self._decoded(self._encoded(values, random))
@@ -96,7 +96,7 @@ class LowPrecisionSlot(LowPrecision):
             if self.is_open and self.format.has_blocks:
                 halves = tf.cast(value, tf.bfloat16)
                 fits = (tf.cast(halves, tf.float32), self._decoded(encoded))
-                in_halves, in_bytes = (tf.reduce_all(each == value) for each in fits)
+                in_halves, in_bytes = (tf.reduce_all(decoded == value) for decoded in fits)
                 self._unrounded = halves if in_halves and not in_bytes else None
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
@@ -111,7 +111,7 @@ class LowPrecisionSlot(LowPrecision):
             self.stored.scatter_update(tf.IndexedSlices(self._encoded(values), rows))
 
     def _settle_in_a_trace(self) -> None:
-        """The graph would go on using the variable that holds it now."""
+        """Fixes the format, as the traced graph would keep using the current storage variable."""
         if not tf.executing_eagerly():
             self.settle()
 
@@ -127,19 +127,19 @@ class LowPrecisionSlot(LowPrecision):
 
 
 class Remainder(LowPrecision):
-    """A master whose upper half is the weight itself. Writing it leaves the weight alone."""
+    """A master weight whose upper 16 bits are the weight. Writing it leaves the weight alone."""
 
     def __init__(
-        self, stored: tf.Variable, weight: tf.Variable, span: tuple[int, int] | None
+        self, stored: tf.Variable, weight: tf.Variable, shard_range: tuple[int, int] | None
     ) -> None:
         super().__init__(stored, Format.REMAINDER, stored.shape)
-        self._weight, self._span = weight, span
+        self._weight, self._shard_range = weight, shard_range
 
     def read_value(self) -> tf.Tensor:
         with self._converting():
             weight = self._weight.read_value()
-            if self._span is not None:
-                weight = tf.reshape(weight, [-1])[slice(*self._span)]
+            if self._shard_range is not None:
+                weight = tf.reshape(weight, [-1])[slice(*self._shard_range)]
             return formats.with_remainder(weight, self.stored.read_value())
 
     def _write(self, value: tf.Tensor) -> None:
@@ -147,9 +147,9 @@ class Remainder(LowPrecision):
             self.stored.assign(formats.remainder_of(value), read_value=False)
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
-        if self._span is not None:
+        if self._shard_range is not None:
             return super().sparse_read(indices, name)
-        halves = (each.sparse_read(indices) for each in (self._weight, self.stored))
+        halves = (half.sparse_read(indices) for half in (self._weight, self.stored))
         return formats.with_remainder(*halves)
 
     def _write_rows(self, rows: tf.Tensor, values: tf.Tensor) -> None:
@@ -157,7 +157,7 @@ class Remainder(LowPrecision):
 
 
 class MirroredLowPrecision(VirtualVariable):
-    """One for each of a strategy's local replicas, which hold the same values."""
+    """Low-precision state with one copy per local replica. The copies hold the same values."""
 
     def __init__(self, copies: Sequence[LowPrecision]) -> None:
         super().__init__(copies[0], copies[0].shape, tf.float32)
@@ -180,7 +180,7 @@ def format_of(variable: tf.Variable | None) -> Format:
 
 
 def as_stored(variable: tf.Variable) -> Packed:
-    """Nothing is read yet."""
+    """The variable's format and storage, without reading its value."""
     first = variable.copies[0] if isinstance(variable, MirroredLowPrecision) else variable
     return first.as_stored() if isinstance(first, LowPrecision) else Packed(Format.FLOAT32, first)
 

@@ -35,15 +35,18 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
 def update(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
 ) -> tf.Tensor:
-    if (own := step.settings.rule.native_update) is not None:
-        return own(step, parameters, square_sum)
+    if (native_update := step.settings.rule.native_update) is not None:
+        return native_update(step, parameters, square_sum)
     return _call("update", step, parameters, square_sum)
 
 
 def select(
     step: Step, parameters: Sequence[Parameter], counts: Sequence[int], square_sum: tf.Tensor
 ) -> tf.Tensor:
-    words = sum(wire_format.words_of_top_k(o, k) for o, k in zip(parameters, counts, strict=True))
+    words = sum(
+        wire_format.words_of_top_k(parameter, k)
+        for parameter, k in zip(parameters, counts, strict=True)
+    )
     return _sized(_call("select", step, parameters, square_sum, counts), words)
 
 
@@ -61,18 +64,20 @@ def quantize(
     step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
     words = _call("quantize", step, parameters, square_sum, _cuts_of(parameters, bits))
-    return _sized(words, sum(wire_format.words_of_codes(each, bits) for each in parameters))
+    return _sized(
+        words, sum(wire_format.words_of_codes(parameter, bits) for parameter in parameters)
+    )
 
 
 def dequantize(
     step: Step, parameters: Sequence[Parameter], bits: int, words: tf.Tensor
 ) -> tf.Tensor:
     values = _call("dequantize", step, parameters, None, _cuts_of(parameters, bits), [words])
-    return _sized(values, sum(wire_format.padded_size(each) for each in parameters))
+    return _sized(values, sum(wire_format.padded_size(parameter) for parameter in parameters))
 
 
 def _cuts_of(parameters: Sequence[Parameter], bits: int) -> list[int]:
-    all_tiles = (wire_format.tiles_of(each, bits) for each in parameters)
+    all_tiles = (wire_format.tiles_of(parameter, bits) for parameter in parameters)
     return [number for tiles in all_tiles for number in (bits, tiles.rows, tiles.columns)]
 
 
@@ -100,9 +105,9 @@ def apply_shards(
 
 
 def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
-    """One float32 vector. Shapes are static."""
+    """Concatenates tensors of static shapes into one float32 vector."""
     vector = library.load().ops.fused_opt_join(tf.constant(1.0), parts)
-    return _sized(vector, sum(each.shape.num_elements() for each in parts))
+    return _sized(vector, sum(part.shape.num_elements() for part in parts))
 
 
 def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequence[int]) -> None:
@@ -111,7 +116,7 @@ def assign(vector: tf.Tensor, variables: Sequence[tf.Variable], offsets: Sequenc
 
 
 def sort_rows(rows: tf.Tensor, row_count: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The int64 rows of a table in order, and where each was. The sort is stable."""
+    """Stably sorts int64 row indices. Returns them and their original positions."""
     return library.load().ops.fused_opt_sort_rows(rows, row_count=row_count)
 
 
@@ -137,16 +142,18 @@ def _call(
         layout.append(word | parameter.index << _KEY_SHIFT)
         variables += [stored_of(parameter.get(role)) for role in roles]
         inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
-    spans = (wire_format.span_of(each) if counts else each.shard_range for each in parameters)
-    holders = (each.holder if isinstance(each, Slice) else each for each in variables)
+    ranges = (wire_format.span_of(p) if counts else p.shard_range for p in parameters)
+    holders = (
+        variable.holder if isinstance(variable, Slice) else variable for variable in variables
+    )
     return getattr(library.load().ops, f"fused_opt_{stage}")(
         [*inputs, *last_inputs],
         list({id(holder): holder.handle for holder in holders}.values()),
         rule=kernel,
         layout=layout,
         keep=counts,
-        spans=[edge for span in spans for edge in span or ()],
-        offsets=[each.offset if isinstance(each, Slice) else -1 for each in variables],
+        spans=[edge for bounds in ranges for edge in bounds or ()],
+        offsets=[variable.offset if isinstance(variable, Slice) else -1 for variable in variables],
         waits=len(step.waits),
         names=[parameter.name for parameter in parameters],
         clip=int(settings.clip),
@@ -158,7 +165,7 @@ def _call(
 
 def _layout_of(stage: str, step: Step, parameter: Parameter) -> int:
     gradient = parameter.gradient
-    uses_window = stage == "accumulate" or gradient.source == Source.ACCUMULATED
+    uses_accumulator = stage == "accumulate" or gradient.source == Source.ACCUMULATED
     return (
         gradient.source
         | _PENALIZED * (gradient.penalty is not None)
@@ -169,7 +176,7 @@ def _layout_of(stage: str, step: Step, parameter: Parameter) -> int:
         | _REMAINDER * (format_of(parameter.master) is Format.REMAINDER)
         | _NO_MASTER * parameter.rounds_weight
         | _HAS_AVERAGE * (stage == "update" and parameter.averaged)
-        | _HAS_MARKS * (uses_window and parameter.marks is not None)
+        | _HAS_MARKS * (uses_accumulator and parameter.marks is not None)
         | _HAS_MOMENTUM * (stage == "select" and bool(parameter.slots))
         | _ROUNDED_NORM * step.settings.rounded_norm
     )
@@ -184,7 +191,7 @@ def _fixed_inputs(
     indices = [parameter.index for parameter in parameters]
     is_whole = indices == list(range(step.exclusions.shape[0]))
 
-    def own_rows(table: tf.Tensor) -> tf.Tensor:
+    def rows_for_call(table: tf.Tensor) -> tf.Tensor:
         return table if is_whole else tf.gather(table, tf.constant(indices, tf.int64))
 
     return [
@@ -192,11 +199,11 @@ def _fixed_inputs(
         tf.cast(step.learning_rate, tf.float32),
         tf.cast(step.divisor, tf.float32),
         step.hyperparameters.in_order(rule.decay if n == "weight_decay" else n for n in names),
-        _penalties(parameters) if any(each.gradient.penalty for each in parameters) else nothing,
-        own_rows(step.exclusions),
-        nothing if step.active is None else own_rows(step.active),
+        _penalties(parameters) if any(p.gradient.penalty for p in parameters) else nothing,
+        rows_for_call(step.exclusions),
+        nothing if step.active is None else rows_for_call(step.active),
         nothing if square_sum is None else square_sum,
-        own_rows(step.scales),
+        rows_for_call(step.scales),
     ]
 
 

@@ -1,7 +1,7 @@
-"""A squared norm that is not finite tells whose it is, at no cost to a healthy step.
+"""Lets a non-finite squared norm identify its variable, at no cost to a healthy step.
 
 It is a NaN with the variable's index in its payload, which float64 sums pass on. A device that
-drops the payload loses only the name. custom_ops/step/passes.h makes the same.
+drops the payload loses only the name. custom_ops/step/passes.h builds the same NaN.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ _SIGN = 1 << 63
 
 
 def marked(square_sums: Sequence[tf.Tensor], indices: Sequence[int]) -> tf.Tensor:
-    """As a vector."""
+    """Stacks the sums, with each non-finite one replaced by its variable's NaN."""
     stacked = tf.stack(square_sums)
     return tf.where(tf.math.is_finite(stacked), stacked, np.array(list(map(nan_for, indices))))
 
 
-def nan_after(own_sum: tf.Tensor) -> tf.Tensor:
-    """For a step that some replica has found not finite. It keeps this one's index, if any."""
-    return tf.where(tf.math.is_nan(own_sum), own_sum, np.float64("nan"))
+def nan_after(local_square_sum: tf.Tensor) -> tf.Tensor:
+    """The NaN for a step that overflowed on some replica. It keeps the local index, if any."""
+    return tf.where(tf.math.is_nan(local_square_sum), local_square_sum, np.float64("nan"))
 
 
 def nan_for(index: int) -> np.float64:

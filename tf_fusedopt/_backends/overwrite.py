@@ -1,6 +1,6 @@
 """The step of variables with `overwrite_with_gradient`: float8 training's scales and maxima.
 
-Their "gradient" is their next value. It is not scaled or clipped, and a window keeps its maximum.
+Their "gradient" is their next value. It is not scaled or clipped. Accumulation keeps the maximum.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tf_fusedopt._backends.views import View
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     for parameter in parameters:
         accumulator, value = parameter.accumulator, _next_value(parameter)
-        # A micro-step that counts for nothing may bring the NaN of a mean over nothing.
+        # A micro-batch with a token count of 0 may hold NaN, from a mean over no elements.
         is_left_out = tf.math.is_inf(step.divisor) & ~tf.math.is_finite(value)
         largest = tf.where(is_left_out, accumulator, tf.maximum(accumulator, value))
         accumulator.assign(largest, read_value=False)
@@ -30,7 +30,7 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     if not step.settings.skip_nonfinite:
         return tf.constant(0, tf.float64)
     fine = tf.reduce_all(
-        [tf.reduce_all(tf.math.is_finite(_next_value(each))) for each in parameters]
+        [tf.reduce_all(tf.math.is_finite(_next_value(parameter))) for parameter in parameters]
     )
     return tf.where(both(~fine, step.is_last_micro_step()), tf.constant(math.nan, tf.float64), 0)
 

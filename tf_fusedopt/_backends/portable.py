@@ -19,7 +19,7 @@ def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
         gradient = parameter.gradient
         only_rows = gradient.source == Source.SPARSE and gradient.penalty is None
         view = GivenRows(parameter, gradient.rows) if only_rows else View(parameter)
-        # A factor of 0 removes also the NaN of a mean over nothing.
+        # A factor of 0 also removes the NaN of a mean over no elements.
         factor = tf.cast(1 / step.divisor, view.dtype)
         weighted = tf.math.multiply_no_nan(_penalized(parameter, view), factor)
         total = view.read_accumulator() + weighted
@@ -40,13 +40,15 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
         for parameter in parameters:
             if parameter.gradient.source != Source.ABSENT:
                 view = view_of(parameter)
-                own = square_sum_of(view.counted_once(unclipped_gradient(step, parameter, view)))
+                square_sum = square_sum_of(
+                    view.counted_once(unclipped_gradient(step, parameter, view))
+                )
                 active = step.is_active(parameter.index)
-                sums.append(own if active is None else tf.where(active, own, 0))
+                sums.append(square_sum if active is None else tf.where(active, square_sum, 0))
                 indices.append(parameter.index)
         return tf.reduce_sum(nonfinite.marked(sums, indices)) if sums else _zero()
 
-    return _at_window_end(step, parameters, total)
+    return _on_last_micro_step(step, parameters, total)
 
 
 def update(
@@ -67,13 +69,13 @@ def update(
         clear_accumulated(step, parameters)
         return square_sum
 
-    return _at_window_end(step, parameters, update_all)
+    return _on_last_micro_step(step, parameters, update_all)
 
 
-def _at_window_end(
+def _on_last_micro_step(
     step: Step, parameters: Sequence[Parameter], action: Callable[[], tf.Tensor]
 ) -> tf.Tensor:
-    """Inside a window it gives 0. `action` must gate its writes, as a GPU runs it there too."""
+    """Gives 0 on other micro-steps. `action` must gate its writes, as a GPU always runs it."""
     closes = step.is_last_micro_step()
     if closes is None:
         return action()
@@ -84,29 +86,28 @@ def _at_window_end(
 
 def clipped_gradient(step: Step, parameter: Parameter, square_sum: tf.Tensor) -> Gradient:
     """The gradient that `update` would hand to the rule. It stays sparse where it can."""
-    given = parameter.gradient
+    gradient = parameter.gradient
     sparse = (
-        given.source == Source.SPARSE
-        and given.penalty is None
+        gradient.source == Source.SPARSE
+        and gradient.penalty is None
         and not parameter.treatment.regularized
     )
-    view = GivenRows(parameter, given.rows) if sparse else View(parameter)
+    view = GivenRows(parameter, gradient.rows) if sparse else View(parameter)
     values = view.counted_once(
         clipped(step, view, unclipped_gradient(step, parameter, view), square_sum)
     )
     if sparse:
-        return Gradient(given.index, Source.SPARSE, values, given.rows)
-    return Gradient(given.index, Source.DENSE, values)
+        return Gradient(gradient.index, Source.SPARSE, values, gradient.rows)
+    return Gradient(gradient.index, Source.DENSE, values)
 
 
 def clear_accumulated(step: Step, parameters: Sequence[Parameter]) -> None:
-    for parameter in (each for each in parameters if each.gradient.source == Source.ACCUMULATED):
-        own = parameter
+    for parameter in (p for p in parameters if p.gradient.source == Source.ACCUMULATED):
         is_due = interface.both(step.is_last_micro_step(), step.is_active(parameter.index))
-        for variable in (stored_of(own.accumulator), own.marks):
+        for variable in (stored_of(parameter.accumulator), parameter.marks):
             if variable is not None:
                 zeros = tf.zeros(variable.shape, variable.dtype)
-                View(own).write(variable, zeros, is_due)
+                View(parameter).write(variable, zeros, is_due)
 
 
 def _zero() -> tf.Tensor:
@@ -130,7 +131,7 @@ def _decay_of(step: Step, parameter: Parameter, name: str, dtype: tf.DType) -> t
 
 
 def unclipped_gradient(step: Step, parameter: Parameter, view: View) -> tf.Tensor:
-    """Unscaled and regularized."""
+    """The gradient after unscaling, with the regularizers added."""
     g = _penalized(parameter, view) / tf.cast(step.divisor, view.dtype)
     if parameter.treatment.regularized:
         w = view.read_weight()
@@ -168,11 +169,11 @@ def read_update(
     square_sum: tf.Tensor,
     own_sum: tf.Tensor | None = None,
 ) -> Update:
-    """`own_sum` is the square sum of the variable's gradient, if the view has only a piece."""
+    """`own_sum` is the squared norm of the variable's whole gradient, if the view is a shard."""
     g, index = unclipped_gradient(step, parameter, view), parameter.index
     rule, weight = step.settings.rule, view.read_weight()
     slots = {name: view.read(parameter.slots[name]) for name in rule.slots}
-    # The weight may have got its value after the build. Our own formulas see to that themselves.
+    # The weight may have been assigned since the build. Built-in formulas handle that themselves.
     for name in () if rule.kernel else rule.weight_slots:
         slots[name] = tf.where(tf.equal(step.update_number(), 1), weight, slots[name])
     return Update(

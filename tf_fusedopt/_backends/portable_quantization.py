@@ -1,4 +1,4 @@
-"""Codes in plain TensorFlow ops. custom_ops/step/quantization.h describes their format."""
+"""Gradient quantization in TensorFlow ops. custom_ops/step/quantization.h describes the format."""
 
 from __future__ import annotations
 
@@ -22,23 +22,25 @@ _SUMMED_ROWS = 8
 def quantize(
     step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
-    return tf.concat([_take_codes(step, each, bits, square_sum) for each in parameters], axis=0)
+    return tf.concat(
+        [_take_codes(step, parameter, bits, square_sum) for parameter in parameters], axis=0
+    )
 
 
 def dequantize(
     step: Step, parameters: Sequence[Parameter], bits: int, words: tf.Tensor
 ) -> tf.Tensor:
-    lengths = [wire_format.words_of_codes(each, bits) for each in parameters]
+    lengths = [wire_format.words_of_codes(parameter, bits) for parameter in parameters]
     pairs = zip(parameters, tf.split(words, lengths, axis=1), strict=True)
-    return tf.concat([_sum_of(step, parameter, bits, own) for parameter, own in pairs], axis=0)
+    return tf.concat([_sum_of(step, parameter, bits, part) for parameter, part in pairs], axis=0)
 
 
 def _take_codes(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tensor) -> tf.Tensor:
     takes = step.takes_part(parameter, square_sum)
     tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
     view = View(parameter, takes)
-    residual = _in_tiles(view.read_weight(), tiles)
-    values = residual[begin:end]
+    error_feedback = _in_tiles(view.read_weight(), tiles)
+    values = error_feedback[begin:end]
     if (gradient := parameter.gradient.values) is not None:
         factor = _ratio(step.scales[parameter.index, 0], step.divisor)
         values += _in_tiles(tf.cast(gradient, tf.float32), tiles)[begin:end] * factor
@@ -54,13 +56,13 @@ def _take_codes(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tens
     codes = tf.clip_by_value(tf.math.rint(even * _ratio(1, row_scales)), lowest, -lowest - 1)
 
     left = values - codes * (row_scales * _column_scales(column_bytes))
-    whole = tf.concat([residual[:begin], left, residual[end:]], axis=0)
+    whole = tf.concat([error_feedback[:begin], left, error_feedback[end:]], axis=0)
     view.write_weight(tf.reshape(_as_matrix(whole, tiles), parameter.weight.shape))
     all_bytes = _in_rows_of(tf.concat([column_bytes[:, 0], row_bytes[:, :, 0]], axis=1), 4)
     fields = tf.reshape(tf.cast(codes, tf.int64) % 2**bits, [end - begin, -1])
     fields = tf.reshape(_in_rows_of(fields, 32 // bits), [end - begin, 32 // bits, -1])
-    of_bytes = tf.reduce_sum(all_bytes * _places(8), axis=2)
-    of_codes = tf.reduce_sum(fields * _places(bits)[:, None], axis=1)
+    of_bytes = tf.reduce_sum(all_bytes * _field_multipliers(8), axis=2)
+    of_codes = tf.reduce_sum(fields * _field_multipliers(bits)[:, None], axis=1)
     numbers = tf.reshape(tf.concat([top[:, 0], of_bytes, of_codes], axis=1), [-1])
     return wire_format.as_words(numbers if takes is None else numbers * tf.cast(takes, tf.int64))
 
@@ -72,10 +74,10 @@ def _sum_of(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf
     def add(replica: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         numbers = tf.reshape(wire_format.as_numbers(words[replica]), [count, tiles.words])
         top, of_bytes = numbers[:, :1, None], numbers[:, 1 : tiles.header_words, None]
-        all_bytes = tf.reshape(of_bytes // _places(8) % 256, [count, -1])
+        all_bytes = tf.reshape(of_bytes // _field_multipliers(8) % 256, [count, -1])
         scales = _row_scales(top, all_bytes[:, width : width + height, None], bits)
         scales *= _column_scales(all_bytes[:, None, :width])
-        fields = numbers[:, None, tiles.header_words :] // _places(bits)[:, None]
+        fields = numbers[:, None, tiles.header_words :] // _field_multipliers(bits)[:, None]
         fields = tf.reshape(tf.reshape(fields, [count, -1])[:, : height * width], total.shape)
         codes = (fields + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
         return replica + 1, total + tf.cast(codes, tf.float32) * scales
@@ -89,7 +91,7 @@ def _sum_of(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf
 
 
 def _column_sums(values: tf.Tensor) -> tf.Tensor:
-    """In the kernels' order, as a last place can change a scale, and the self-check would fail."""
+    """Sums in the kernels' order, as one ulp can change a scale and fail the self-check."""
     count, height, width = values.shape
     padded = tf.pad(values, [[0, 0], [0, -height % _SUMMED_ROWS], [0, 0]])
     partial = sum(tf.unstack(tf.reshape(padded, [count, -1, _SUMMED_ROWS, width]), axis=2))
@@ -117,13 +119,13 @@ def _in_rows_of(numbers: tf.Tensor, length: int) -> tf.Tensor:
     return tf.reshape(padded, [numbers.shape[0], -1, length])
 
 
-def _places(bits: int) -> tf.Tensor:
+def _field_multipliers(bits: int) -> tf.Tensor:
     return tf.constant([2**shift for shift in range(0, 32, bits)], tf.int64)
 
 
 def _ratio(above: tf.Tensor | int, below: tf.Tensor) -> tf.Tensor:
-    """Of two float32 numbers. A GPU's own division of those may be off in its last place."""
-    above, below = (tf.cast(tf.cast(each, tf.float32), tf.float64) for each in (above, below))
+    """Divides float32 numbers in float64, as a GPU's float32 division may be off by an ulp."""
+    above, below = (tf.cast(tf.cast(operand, tf.float32), tf.float64) for operand in (above, below))
     return tf.cast(above / below, tf.float32)
 
 

@@ -1,4 +1,4 @@
-"""A rule on pieces of variables, in plain TensorFlow ops."""
+"""A rule on shards of variables, in plain TensorFlow ops."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from tf_fusedopt._backends.views import ShardView
 def measure_shards(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     sums = []
     for parameter in parameters:
-        own = square_sum_of(portable.unclipped_gradient(step, parameter, ShardView(parameter)))
+        square_sum = square_sum_of(
+            portable.unclipped_gradient(step, parameter, ShardView(parameter))
+        )
         active = step.is_active(parameter.index)
-        sums.append(own if active is None else tf.where(active, own, 0))
+        sums.append(square_sum if active is None else tf.where(active, square_sum, 0))
     indices = [parameter.index for parameter in parameters]
     return tf.pad(nonfinite.marked(sums, indices)[:, None], [[0, 0], [0, 1]])
 
@@ -27,11 +29,13 @@ def probe_shards(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
 ) -> tf.Tensor:
     pairs = zip(parameters, tf.unstack(sums), strict=True)
-    return tf.stack([_probe(step, parameter, square_sum, own[0]) for parameter, own in pairs])
+    return tf.stack(
+        [_probe(step, parameter, square_sum, measured[0]) for parameter, measured in pairs]
+    )
 
 
 def _probe(
-    step: Step, parameter: Parameter, square_sum: tf.Tensor, own_sum: tf.Tensor
+    step: Step, parameter: Parameter, square_sum: tf.Tensor, variable_square_sum: tf.Tensor
 ) -> tf.Tensor:
     """Runs the formula for its norms alone. `apply_shards` runs it again, and writes."""
     probed = []
@@ -42,7 +46,9 @@ def _probe(
         probed.append(square_sums_of(weight, direction))
         return probed[0]
 
-    update = portable.read_update(step, parameter, ShardView(parameter), square_sum, own_sum)
+    update = portable.read_update(
+        step, parameter, ShardView(parameter), square_sum, variable_square_sum
+    )
     step.settings.rule.run(replace(update, square_sums=record), step.hyperparameters)
     return probed[0]
 
@@ -50,9 +56,11 @@ def _probe(
 def apply_shards(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
 ) -> tf.Tensor:
-    for parameter, own in zip(parameters, tf.unstack(sums, axis=1), strict=True):
+    for parameter, variable_sums in zip(parameters, tf.unstack(sums, axis=1), strict=True):
         view = ShardView(parameter, step.takes_part(parameter, square_sum))
-        update = portable.read_update(step, parameter, view, square_sum, own_sum=own[0, 0])
-        whole = replace(update, square_sums=lambda *_, probed=own[1]: probed)
+        update = portable.read_update(
+            step, parameter, view, square_sum, own_sum=variable_sums[0, 0]
+        )
+        whole = replace(update, square_sums=lambda *_, probed=variable_sums[1]: probed)
         portable.write_update(step, parameter, view, whole)
     return square_sum

@@ -31,12 +31,12 @@ def scatter(
     square_sum: tf.Tensor,
     words: tf.Tensor,
 ) -> tf.Tensor:
-    sizes = [wire_format.words_of_top_k(o, k) for o, k in zip(parameters, counts, strict=True)]
-    for parameter, k, own in zip(parameters, counts, tf.split(words, sizes, axis=1), strict=True):
+    sizes = [wire_format.words_of_top_k(p, k) for p, k in zip(parameters, counts, strict=True)]
+    for parameter, k, part in zip(parameters, counts, tf.split(words, sizes, axis=1), strict=True):
         view = View(parameter, step.takes_part(parameter, square_sum))
-        rate = tf.cast(step.rate_of(parameter.index), view.dtype)
-        rate /= tf.cast(step.divisor, view.dtype)
-        weight = _subtracted(view, wire_format.as_numbers(own), k, rate)
+        learning_rate = tf.cast(step.rate_of(parameter.index), view.dtype)
+        learning_rate /= tf.cast(step.divisor, view.dtype)
+        weight = _subtracted(view, wire_format.as_numbers(part), k, learning_rate)
         view.write_weight(weight, seed=step.seed_of(parameter))
     return square_sum
 
@@ -61,16 +61,16 @@ def _take_largest(step: Step, parameter: Parameter, k: int, square_sum: tf.Tenso
     return wire_format.as_words(numbers if takes is None else numbers * tf.cast(takes, tf.int64))
 
 
-def _subtracted(view: View, numbers: tf.Tensor, k: int, rate: tf.Tensor) -> tf.Tensor:
-    entries, counts = numbers[:, :k], numbers[:, k:]
-    indices = entries // SEGMENT
+def _subtracted(view: View, numbers: tf.Tensor, k: int, learning_rate: tf.Tensor) -> tf.Tensor:
+    selected, counts = numbers[:, :k], numbers[:, k:]
+    indices = selected // SEGMENT
     if counts.shape[1]:
-        places = tf.broadcast_to(tf.cast(tf.range(k), tf.int64), entries.shape)
-        indices += SEGMENT * tf.searchsorted(counts, places, "right", tf.int64)
-    amounts = tf.cast(wire_format.bfloat16_values(entries), view.dtype) * rate
-    # Replica by replica: a GPU adds the entries of one scatter in no fixed order.
+        positions = tf.broadcast_to(tf.cast(tf.range(k), tf.int64), selected.shape)
+        indices += SEGMENT * tf.searchsorted(counts, positions, "right", tf.int64)
+    amounts = tf.cast(wire_format.bfloat16_values(selected), view.dtype) * learning_rate
+    # Replica by replica: a GPU adds the values of one scatter in no fixed order.
     _, weight = tf.while_loop(
-        lambda i, _: i < entries.shape[0],
+        lambda i, _: i < selected.shape[0],
         lambda i, flat: (i + 1, tf.tensor_scatter_nd_sub(flat, indices[i, :, None], amounts[i])),
         (0, tf.reshape(view.read_weight(), [-1])),
     )

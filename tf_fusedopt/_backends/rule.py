@@ -43,11 +43,12 @@ class Slot:
     Args:
         signed: False promises that it is never negative, which gives 8 bits a wider range.
         initial: Where it starts: a number, or the name of the hyperparameter that gives it.
-        narrow: Whether it follows `state_dtype`. One that sums steps, as a weight does, should not.
+        narrow: Whether `state_dtype` may store it in low precision. Pass False for a slot that
+            sums many small steps, as a weight does.
         holds_rate: Whether it is a sum of steps with the learning rate in them, which Horovod's
             `momentum_correction` then scales along with the learning rate.
-        holds_weight: Whether it is a point among the weights, such as a slow copy. It then starts
-            at the weight, starts again when that is replaced, and moves with it in an exchange.
+        holds_weight: Whether it is a version of the weight, such as a slow copy. It then starts
+            at the weight, is reset when that is replaced, and moves with it in an exchange.
     """
 
     __module__ = "tf_fusedopt"
@@ -76,7 +77,7 @@ class ScalarState(NamedTuple):
     advance: Callable[[Values, tf.Tensor], tf.Tensor]
     initial: float = 0
     keras_has_it: bool = False  # Whether Keras's built-in optimizer saves it too.
-    on_new_weight: float | None = None  # Where it starts again when a weight is replaced.
+    on_new_weight: float | None = None  # The value it is reset to when a weight is replaced.
 
 
 # Takes the hyperparameters, the learning rate, the slots, and a weight before and after something
@@ -105,9 +106,9 @@ class Rule:
         scalars: The state of the whole optimizer.
         derived: More hyperparameters, each a function of those before it, the update's number and
             the learning rate.
-        native_update: Takes the place of the one native call, for a rule with plain ops between
+        native_update: Replaces the single native call, for a rule with plain ops between
             two kernels.
-        multiplies_matrices: Then a branch skips the update in steps that only accumulate.
+        multiplies_matrices: If True, a branch skips the update in steps that only accumulate.
         has_trust_ratio: Whether the formula calls `Update.trust`.
         ignores_zero_gradients: Whether a gradient of 0 changes neither the weight nor any state.
         state_dtypes: The formats with which the rule still does its job.
@@ -156,7 +157,7 @@ class Rule:
 
     @property
     def arguments(self) -> list[str]:
-        """Those of the optimizer that it reads."""
+        """The names of the optimizer's arguments that the rule reads."""
         computed = {*self.scalars, *self.derived}
         return [*(name for name in self.hyperparameters if name not in computed), self.decay]
 
@@ -200,13 +201,13 @@ class Update:
     rate: tf.Tensor
     decay: tf.Tensor | None
     adapts: tf.Tensor
-    number: Scalar  # From 1.
-    # For a shard, it gives those of the whole variable.
+    number: Scalar  # The update's number, from 1.
+    # Squared norms of weight and direction. For a shard, it gives the whole variable's.
     square_sums: Callable[..., tf.Tensor] = square_sums_of
 
     @functools.cached_property
     def weight(self) -> tf.Tensor:
-        """After the decoupled decay."""
+        """The weight after decoupled weight decay."""
         w = self.undecayed
         return w if self.decay is None else w - w * self.decay * self.rate
 

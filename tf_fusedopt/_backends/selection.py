@@ -93,9 +93,9 @@ def _obstacle_under_xla(device: str) -> _Obstacle | None:
 def _failed_check(device: str, jit_compile: bool) -> _Obstacle | None:
     if failure := self_check.quick_check(device, jit_compile):
         return _Obstacle(
-            "self-check failed" + " under XLA" * jit_compile,
+            "self-check failed under XLA" if jit_compile else "self-check failed",
             f"tf_fusedopt's kernels failed their self-check on {device}: {failure}. "
-            "`python -m tf_fusedopt check` tells more.",
+            "Run `python -m tf_fusedopt check` for details.",
         )
     return None
 

@@ -37,7 +37,7 @@ _VARIABLES: tuple[tuple[tuple[int, ...], tf.DType, Source], ...] = (
 
 
 def quick_check(device: str, jit_compile: bool) -> str | None:
-    """What is wrong on a GPU, or None. Two rules take every kind of pass between them.
+    """What is wrong on a GPU, or None. Two rules together cover every kind of pass.
 
     The reference is the CPU's kernels, as plain ops would take seconds to load on a GPU.
     """
@@ -49,13 +49,13 @@ def quick_check(device: str, jit_compile: bool) -> str | None:
         return thread.submit(next, filter(None, failures), None).result()
 
 
-def compare(device: str, rule: str, jit_compile: bool, window: int = 1) -> str | None:
+def compare(device: str, rule: str, jit_compile: bool, accumulation_steps: int = 1) -> str | None:
     """How one update differs between the native and the portable path, or None."""
     try:
-        expected = _updated_state(device, portable, rule, window, jit_compile=False)
+        expected = _updated_state(device, portable, rule, accumulation_steps, jit_compile=False)
     except tf.errors.OpError as error:
         return error.message
-    return _difference(expected, device, rule, jit_compile, window)
+    return _difference(expected, device, rule, jit_compile, accumulation_steps)
 
 
 @functools.cache
@@ -64,10 +64,10 @@ def _on_the_cpu(rule: str) -> np.ndarray:
 
 
 def _difference(
-    expected: np.ndarray, device: str, rule: str, jit_compile: bool, window: int = 1
+    expected: np.ndarray, device: str, rule: str, jit_compile: bool, accumulation_steps: int = 1
 ) -> str | None:
     try:
-        actual = _updated_state(device, native, rule, window, jit_compile=jit_compile)
+        actual = _updated_state(device, native, rule, accumulation_steps, jit_compile=jit_compile)
     except tf.errors.OpError as error:
         return error.message
     difference = np.max(np.abs(actual - expected) / (1 + np.abs(expected)))
@@ -77,23 +77,29 @@ def _difference(
 
 
 def _updated_state(
-    device: str, implementation: Implementation, name: str, window: int, jit_compile: bool
+    device: str,
+    implementation: Implementation,
+    name: str,
+    accumulation_steps: int,
+    jit_compile: bool,
 ) -> np.ndarray:
     with tf.device(device):
-        return _run(implementation, name, window, jit_compile)
+        return _run(implementation, name, accumulation_steps, jit_compile)
 
 
-def _run(implementation: Implementation, name: str, window: int, jit_compile: bool) -> np.ndarray:
+def _run(
+    implementation: Implementation, name: str, accumulation_steps: int, jit_compile: bool
+) -> np.ndarray:
     random = np.random.default_rng(0)
     rule = RULES_WITH_KERNELS[name]
-    taken = [each for each in _VARIABLES if rule.accepts(each[0])]
-    parameters = [_sample_parameter(i, rule, random, *each) for i, each in enumerate(taken)]
+    taken = [case for case in _VARIABLES if rule.accepts(case[0])]
+    parameters = [_sample_parameter(i, rule, random, *case) for i, case in enumerate(taken)]
     if implementation is native:
         _move_averages_to_a_flat_buffer(parameters[1:])
     first_step = Step(
-        Settings(rule, Clip.GLOBAL_NORM, True, window),
+        Settings(rule, Clip.GLOBAL_NORM, True, accumulation_steps),
         _hyperparameters_for(rule),
-        micro_step=tf.constant(3 * window - 1, tf.int64),
+        micro_step=tf.constant(3 * accumulation_steps - 1, tf.int64),
         learning_rate=tf.constant(0.1),
         divisor=tf.constant(2.0),
         exclusions=tf.zeros([len(parameters), 2], tf.bool),
@@ -106,29 +112,29 @@ def _run(implementation: Implementation, name: str, window: int, jit_compile: bo
             compressor = native if implementation is native else portable_top_k
             _exchange_top_k(compressor, step, parameters)
             _exchange_codes(compressor, step, parameters)
-        in_order = [_with_sorted_rows(implementation, each) for each in parameters]
-        if window == 1:
+        in_order = [_with_sorted_rows(implementation, parameter) for parameter in parameters]
+        if accumulation_steps == 1:
             return implementation.update(step, in_order)
         implementation.accumulate(step, in_order)
         accumulated = [
-            each.replace(gradient=Gradient(i, Source.ACCUMULATED))
-            for i, each in enumerate(parameters)
+            parameter.replace(gradient=Gradient(i, Source.ACCUMULATED))
+            for i, parameter in enumerate(parameters)
         ]
         return implementation.update(step, accumulated)
 
-    rate = first_step.learning_rate
+    base_lr = first_step.learning_rate
     if not jit_compile:
-        return _state_after(run(rate), parameters)
-    compiled = tf.function(run, jit_compile=True, autograph=False).get_concrete_function(rate)
-    variables = [variable for each in parameters for variable in _variables_of(each)]
+        return _state_after(run(base_lr), parameters)
+    compiled = tf.function(run, jit_compile=True, autograph=False).get_concrete_function(base_lr)
+    variables = [variable for parameter in parameters for variable in _variables_of(parameter)]
     start = [variable.numpy() for variable in variables]
     # On a GPU, XLA launches the kernels in the first run, and captures a CUDA graph in the second.
-    # In the third it updates that graph, as the rate has moved. If not, the wrong rate is read.
-    rates, states = (rate, 2 * rate, tf.constant(rate.numpy())), []
-    for each in rates:
+    # The third updates that graph, as the learning rate has a new address. A stale one would show.
+    learning_rates, states = (base_lr, 2 * base_lr, tf.constant(base_lr.numpy())), []
+    for lr in learning_rates:
         for variable, value in zip(variables, start, strict=True):
             variable.assign(value)
-        states.append(_state_after(compiled(each), parameters))
+        states.append(_state_after(compiled(lr), parameters))
     return np.stack([states[0], states[2]])
 
 
@@ -145,16 +151,20 @@ def _with_sorted_rows(implementation: Implementation, parameter: Parameter) -> P
 
 
 def _variables_of(parameter: Parameter) -> list[tf.Variable]:
-    held = parameter.weight, parameter.master, *parameter.slots.values()
-    return [each for each in (*held, parameter.average, parameter.accumulator) if each is not None]
+    updated = parameter.weight, parameter.master, *parameter.slots.values()
+    return [
+        variable
+        for variable in (*updated, parameter.average, parameter.accumulator)
+        if variable is not None
+    ]
 
 
 def _state_after(square_sum: tf.Tensor, parameters: list[Parameter]) -> np.ndarray:
     results = [square_sum]
     for parameter in parameters:
-        values = [each.numpy() for each in _variables_of(parameter)]
+        values = [variable.numpy() for variable in _variables_of(parameter)]
         if parameter.master is not None:
-            # Kept apart: masters that differ in their last bit may round apart in 16.
+            # Check only the rounding: master weights one ulp apart may round differently.
             values[0] = values[0] == values[1].astype(values[0].dtype)
         results += values
     return np.concatenate([np.ravel(result).astype(np.float64) for result in results])
@@ -162,7 +172,7 @@ def _state_after(square_sum: tf.Tensor, parameters: list[Parameter]) -> np.ndarr
 
 def _hyperparameters_for(rule: Rule) -> Hyperparameters:
     common = {rule.decay: 0.1, "clip_limit": 50.0, "l1": 0.0, "l2": 0.0, "ema_momentum": 0.5}
-    # No two alike, and each of use as a decay, an epsilon or a flag that is set.
+    # Distinct values, each of which is valid as a decay, an epsilon or a true flag.
     count = len(rule.hyperparameters)
     values = {name: (i + 1) / (count + 1) for i, name in enumerate(rule.hyperparameters)} | common
     values |= rule.sample
@@ -172,21 +182,20 @@ def _hyperparameters_for(rule: Rule) -> Hyperparameters:
 
 
 def _move_averages_to_a_flat_buffer(parameters: list[Parameter]) -> None:
-    slices = flat_buffer.allocate([each.average.shape for each in parameters], "average")
+    slices = flat_buffer.allocate([p.average.shape for p in parameters], "average")
     for parameter, average in zip(parameters, slices, strict=True):
         average.assign(parameter.average)
         parameter.average = average
 
 
 def _exchange_top_k(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
-    """Before the update, while both paths still hold the same bits and must choose alike."""
-    bare = [each.replace(gradient=Gradient(each.index, Source.ZERO)) for each in parameters]
+    """Runs before the update, while both paths hold the same bits and so select the same values."""
+    bare = [p.replace(gradient=Gradient(p.index, Source.ZERO)) for p in parameters]
     # An accumulator stands for the error feedback.
     errors = [
-        Parameter(each.name, each.accumulator, each.index, slots=each.slots, gradient=each.gradient)
-        for each in bare
+        Parameter(p.name, p.accumulator, p.index, slots=p.slots, gradient=p.gradient) for p in bare
     ]
-    counts = [each.weight.shape.num_elements() // 50 + 1 for each in parameters]
+    counts = [parameter.weight.shape.num_elements() // 50 + 1 for parameter in parameters]
     square_sum = tf.constant(1, tf.float64)
     words = compressor.select(step, errors, counts, square_sum)
     compressor.scatter(step, bare, counts, square_sum, tf.stack([words, words]))
@@ -222,7 +231,10 @@ def _sample_parameter(
         index=index,
         weight=tf.Variable(sample(dtype=dtype)),
         master=None if dtype == tf.float32 else tf.Variable(sample()),
-        slots={name: tf.Variable(sample(own)) for name, own in rule.slot_shapes(shape).items()},
+        slots={
+            name: tf.Variable(sample(slot_shape))
+            for name, slot_shape in rule.slot_shapes(shape).items()
+        },
         average=tf.Variable(sample()),
         accumulator=tf.Variable(sample()),
     )

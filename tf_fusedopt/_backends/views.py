@@ -1,4 +1,4 @@
-"""The part of a variable that the portable path reads and writes: all, some rows, or a piece."""
+"""The part of a variable that the portable path reads and writes: all, some rows, or a shard."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ def per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def _numbered(shape: tf.TensorShape) -> tf.Tensor:
-    """From two short ranges, as a GPU leaves a range to the host."""
+    """Each element's flat index. Built from two short ranges, as `tf.range` runs on the host."""
     size, width = shape.num_elements(), 1024
     rows, columns = (tf.cast(tf.range(n), tf.int64) for n in (-(-size // width), width))
     return tf.reshape(tf.reshape(rows[:, None] * width + columns, [-1])[:size], shape)
 
 
 def _run_numbers(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
-    """A number below their count for each of the sorted rows, which only equal rows share."""
+    """A segment ID, below `len(rows)`, for each of the sorted rows. Only equal rows share one."""
     if not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         return tf.searchsorted(rows, rows, out_type=tf.int64)  # XLA would compare all pairs.
     # Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.
@@ -78,7 +78,7 @@ class View:
         return tf.where(_rounds_to(master, stored), master, tf.cast(stored, tf.float32))
 
     def write_slots(self, values: Mapping[str, tf.Tensor], seed: Seed) -> None:
-        """`values` are in the rule's order."""
+        """`values` are in the order of the rule's slots."""
         for array, (name, value) in enumerate(values.items()):
             slot = self.parameter.slots[name]
             if isinstance(slot, LowPrecisionSlot):
@@ -126,7 +126,7 @@ class View:
 
 
 class MarkedRows(View):
-    """The rows present in the window. Reads the whole variable."""
+    """The rows that had a gradient since the last update. Reads the whole variable."""
 
     def __init__(self, parameter: Parameter, gate: tf.Tensor | None = None) -> None:
         self._marked = per_row(tf.convert_to_tensor(parameter.marks), parameter.weight)
@@ -175,7 +175,7 @@ class GivenRows(View):
 
 
 class ShardView(View):
-    """A piece: a part of the flattened weight, and all of its other variables."""
+    """A shard: a range of the flattened weight, and the whole of the shard's state variables."""
 
     def __init__(self, parameter: Parameter, gate: tf.Tensor | None = None) -> None:
         super().__init__(parameter, gate)

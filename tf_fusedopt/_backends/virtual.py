@@ -1,4 +1,4 @@
-"""The base of variables whose values lie in another variable, in another place or form."""
+"""The base of variables that are stored inside another variable, at an offset or encoded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tf_fusedopt._compat import (
 
 
 class VirtualVariable(tf_internals.VariableWithoutHandle):
-    """A subclass says how it is read and written. TensorFlow orders that as it does the holder."""
+    """Subclasses define reads and writes, which TensorFlow orders as accesses to `holder`."""
 
     def __init__(self, holder: tf.Variable, shape: Sequence[int], dtype: tf.DType) -> None:
         self.holder, self._shape, self._dtype = holder, tf.TensorShape(shape), dtype
@@ -116,16 +116,16 @@ def holder_of(variable: tf.Variable) -> tf.Variable:
 
 
 class _Itself(tf.types.experimental.TraceType):
-    """Hands a `tf.function` the variable that is its argument, where it would take a snapshot."""
+    """Makes a `tf.function` receive a virtual variable itself, and not a snapshot of its value."""
 
-    def __init__(self, given: VirtualVariable) -> None:
-        self._given = given
+    def __init__(self, variable: VirtualVariable) -> None:
+        self._variable = variable
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._given is self._given
+        return isinstance(other, _Itself) and other._variable is self._variable
 
     def __hash__(self) -> int:
-        return id(self._given)
+        return id(self._variable)
 
     def is_subtype_of(self, other: object) -> bool:
         return self == other
@@ -134,7 +134,7 @@ class _Itself(tf.types.experimental.TraceType):
         return self if all(self == other for other in others) else None
 
     def placeholder_value(self, placeholder_context: Any) -> VirtualVariable:
-        return self._given
+        return self._variable
 
     def cast(self, value: Any, cast_context: Any) -> VirtualVariable:
-        return self._given
+        return self._variable

@@ -37,17 +37,17 @@ def unwidened(values: tf.Tensor) -> tf.Tensor:
 
 def joined(parts: Sequence[tf.Tensor], natively: bool) -> tf.Tensor:
     """One vector of `parts`, which have one dtype. `natively` is whether the kernels may run."""
-    narrow = list(map(unwidened, parts))
-    is_widened = any(one is not other for one, other in zip(narrow, parts, strict=True))
+    sources = list(map(unwidened, parts))
+    is_widened = any(source is not other for source, other in zip(sources, parts, strict=True))
     # XLA fuses a cast into a concatenation by itself.
     under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
     if natively and is_widened and len(parts) > 1 and not under_xla:
-        return native.join(narrow)
-    return tf.concat([tf.reshape(_cast_once(each), [-1]) for each in parts], axis=0)
+        return native.join(sources)
+    return tf.concat([tf.reshape(_cast_once(part), [-1]) for part in parts], axis=0)
 
 
 def _cast_once(values: tf.Tensor) -> tf.Tensor:
-    """For a gradient that was widened, and then compressed to 16 bits."""
+    """Merges the two casts of a gradient that was widened and then compressed to 16 bits."""
     if values.dtype in HALF_TYPES and tf.is_symbolic_tensor(values) and values.op.type == "Cast":
         return tf.cast(unwidened(values.op.inputs[0]), values.dtype)
     return values

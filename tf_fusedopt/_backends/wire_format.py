@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from tf_fusedopt._backends.interface import Parameter
 
-SEGMENT = 1 << 16  # The elements that an entry's short index can tell apart.
+SEGMENT = 1 << 16  # How many elements a 16-bit top-k index can address.
 TILE_ROWS, TILE_COLUMNS = 64, 256  # At most.
 _ALIGNMENT = 16
 
 
 class Tiles(NamedTuple):
-    """How a variable is cut up for its codes. Its columns are its last axis."""
+    """How a variable is tiled for quantization. Its columns are its last axis."""
 
     rows: int
     columns: int
@@ -49,7 +49,7 @@ class Tiles(NamedTuple):
 
     @property
     def words(self) -> int:
-        """Of each tile."""
+        """The number of 32-bit words in each tile."""
         return self.header_words + _parts_of(self.height * self.width * self.bits, 32)
 
 
@@ -66,8 +66,8 @@ def size_of(parameter: Parameter) -> int:
     return end - begin
 
 
-def words_of_top_k(parameter: Parameter, entries: int) -> int:
-    return entries + (size_of(parameter) - 1) // SEGMENT
+def words_of_top_k(parameter: Parameter, k: int) -> int:
+    return k + (size_of(parameter) - 1) // SEGMENT
 
 
 def tiles_of(parameter: Parameter, bits: int) -> Tiles:
@@ -76,17 +76,17 @@ def tiles_of(parameter: Parameter, bits: int) -> Tiles:
 
 
 def words_of_codes(parameter: Parameter, bits: int) -> int:
-    """Of the tiles in its span."""
+    """The number of words for the tiles in the parameter's `shard_range`."""
     return size_of(parameter) * tiles_of(parameter, bits).words
 
 
 def padded_size(parameter: Parameter) -> int:
-    """What it takes of the decoded values."""
+    """The parameter's length in the dequantized vector, with padding."""
     return _parts_of(parameter.weight.shape.num_elements(), _ALIGNMENT) * _ALIGNMENT
 
 
 def as_words(numbers: tf.Tensor) -> tf.Tensor:
-    """From int64 numbers of 32 bits."""
+    """Reinterprets 32-bit numbers, held in int64, as float32 words."""
     return tf.bitcast(tf.cast(numbers, tf.int32), tf.float32)
 
 
@@ -100,5 +100,5 @@ def bfloat16_bits(values: tf.Tensor) -> tf.Tensor:
 
 
 def bfloat16_values(numbers: tf.Tensor) -> tf.Tensor:
-    """Of their lower 16 bits. By way of the bits, XLA cannot leave a rounding out."""
+    """Decodes the lower 16 bits as bfloat16. XLA could skip the rounding of a plain cast."""
     return as_words(numbers % 2**16 * 2**16)

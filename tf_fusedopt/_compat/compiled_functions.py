@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
-# By the digest of its ops. None holds a variable, and XLA would keep its program anyway.
+# Compiled functions by digest. None holds a variable, and XLA would keep their programs anyway.
 _functions: dict[str, Any] = {}
 
 
@@ -33,17 +33,17 @@ def call_compiled(action: Callable[[], tf.Tensor]) -> tf.Tensor:
             name, context.context(), traced.function_type, call_options=options
         )
     (result,) = _functions[digest].call_flat(*traced.captured_inputs)
-    # Its cycles would keep the trace until a full collection.
+    # Reference cycles would keep the trace alive until a full garbage collection.
     func_graph.dismantle_func_graph(traced.graph)
     return result
 
 
 def _without_names(original: Any) -> Any:
-    """A copy of a `FunctionDef`, whose arguments and ops are named by their places."""
+    """A copy of a `FunctionDef`, whose arguments and ops are named by their positions."""
     definition = type(original)()
     definition.CopyFrom(original)
     signature, nodes = definition.signature, definition.node_def
-    names = {each.name: f"n{i}" for i, each in enumerate([*signature.input_arg, *nodes])}
+    names = {item.name: f"n{i}" for i, item in enumerate([*signature.input_arg, *nodes])}
 
     def renamed(reference: str) -> str:
         name, colon, output = reference.partition(":")
@@ -55,8 +55,8 @@ def _without_names(original: Any) -> Any:
     for attributes in definition.arg_attr.values():
         attributes.attr.pop("_user_specified_name", None)
     for node in nodes:
-        data = [renamed(each) for each in node.input if each[0] != "^"]
-        control = sorted(f"^{names[each[1:]]}" for each in node.input if each[0] == "^")
+        data = [renamed(source) for source in node.input if source[0] != "^"]
+        control = sorted(f"^{names[source[1:]]}" for source in node.input if source[0] == "^")
         node.name, node.input[:] = names[node.name], data + control
         node.attr.pop("_class", None)
         node.ClearField("experimental_debug_info")

@@ -44,10 +44,10 @@ class KerasBase:
         return self.optimizer._var_key(variable)
 
     def finish_build(self, trained: Sequence[Any], state: Sequence[keras.Variable]) -> None:
-        """It may be called again, after an interrupt."""
+        """Marks the optimizer as built. It is safe to call again after an interrupt."""
         optimizer = self.optimizer
         known = set(map(id, optimizer._variables))
-        # In one call: TensorFlow compares the whole list with a snapshot at each.
+        # In one call: TensorFlow compares the whole list with a snapshot at each change.
         optimizer._variables.extend([variable for variable in state if id(variable) not in known])
         # In place: Keras would take the variables of an assigned list for the optimizer's own.
         optimizer._trainable_variables.extend(trained[len(optimizer._trainable_variables) :])
@@ -55,13 +55,13 @@ class KerasBase:
 
 
 def own_variables(optimizer: Optimizer) -> list[keras.Variable]:
-    """In the order of their creation, and without those of any optimizer that it wraps."""
+    """The optimizer's variables in order of creation, without those of optimizers it wraps."""
     require("optimizers.base_optimizer", "_variables")
     return list({id(variable): variable for variable in optimizer._variables}.values())
 
 
 def set_averages(optimizer: Optimizer, averages: Sequence[keras.Variable | None]) -> None:
-    """Where Keras's `SwapEMAWeights` looks for them."""
+    """Stores the moving averages where Keras's `SwapEMAWeights` looks for them."""
     require("optimizers.base_optimizer", "_model_variables_moving_average")
     vars(optimizer)["_model_variables_moving_average"] = list(averages)
 
@@ -81,7 +81,7 @@ def trained_variables(optimizer: Optimizer) -> list[Any]:
 
 
 def in_strategy_of(optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
-    """The scope in which it was created, unless one is open."""
+    """The scope of the strategy that the optimizer was created under, unless one is open."""
     require("backend.tensorflow.optimizer", "_distribution_strategy")
     is_open = tf.distribute.has_strategy()
     return contextlib.nullcontext() if is_open else optimizer._distribution_strategy.scope()
@@ -94,14 +94,14 @@ def micro_step_of(optimizer: Optimizer) -> keras.Variable:
 
 
 def accumulators_of(optimizer: Optimizer) -> list[keras.Variable]:
-    """Of one of Keras's built-in optimizers: one for each variable that it trains, or none."""
+    """The gradient accumulators of a built-in Keras optimizer: one per variable, or none."""
     require("optimizers.base_optimizer", "gradient_accumulator")
     state = own_variables(optimizer)
     return [variable for variable in state if variable.name.endswith("_gradient_accumulator")]
 
 
 def indices_in(optimizer: Optimizer, variables: Iterable[Any]) -> list[int | None]:
-    """Among the variables that it was built for."""
+    """Each variable's index among those that the optimizer was built for, or None."""
     key_of = KerasBase(optimizer).key_of
     known = {key_of(variable): index for index, variable in enumerate(trained_variables(optimizer))}
     return [known.get(key_of(variable)) for variable in variables]
@@ -119,7 +119,7 @@ def copy_exclusions(source: Optimizer, target: Any) -> None:
 
 
 def leave_gradients_unreduced(optimizer: Optimizer) -> None:
-    """A stock optimizer would sum them over a strategy's replicas after its clip."""
+    """Keras's built-in optimizers would sum the gradients over the replicas after clipping."""
     require("backend.tensorflow.optimizer", "_all_reduce_sum_gradients")
     vars(optimizer)["_all_reduce_sum_gradients"] = list
 
@@ -134,7 +134,10 @@ def register_name(cls: type) -> None:
 
 def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and all that it wraps."""
-    return [optimizer, *(one for each in wrapped_by(optimizer) for one in optimizers_in(each))]
+    return [
+        optimizer,
+        *(nested for child in wrapped_by(optimizer) for nested in optimizers_in(child)),
+    ]
 
 
 def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
@@ -144,15 +147,15 @@ def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def replace_parts(multi: Optimizer, replacement_of: Callable[[Optimizer], Optimizer]) -> None:
-    """Both those that it has, and those that its map gives it when it is built."""
+    """Replaces a `MultiOptimizer`'s optimizers, including those that its map adds in `build`."""
     require("optimizers.multi_optimizer", "_inner_optimizers", "_optimizer_map")
     before = list(multi.optimizers)
     after = list(map(replacement_of, before))
     if after != before:
         vars(multi)["_inner_optimizers"] = after
-        if isinstance(given := multi._optimizer_map, keras.optimizers.OptimizerMap):
-            by_pattern = {pattern: replacement_of(part) for pattern, part in given.items()}
-            default = replacement_of(given.default_optimizer)
+        if isinstance(optimizer_map := multi._optimizer_map, keras.optimizers.OptimizerMap):
+            by_pattern = {pattern: replacement_of(part) for pattern, part in optimizer_map.items()}
+            default = replacement_of(optimizer_map.default_optimizer)
             vars(multi)["_optimizer_map"] = keras.optimizers.OptimizerMap(default, by_pattern)
 
     def build(var_list: Sequence[Any]) -> None:
@@ -204,7 +207,7 @@ class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
 
 @contextlib.contextmanager
 def unswapped(swap: keras.callbacks.SwapEMAWeights, finalizes: bool) -> Iterator[None]:
-    """Takes back its swap for a moment. Then it `finalizes`, as it does after a last epoch."""
+    """Undoes the swap temporarily. With `finalizes`, it then finalizes as after the last epoch."""
     require("callbacks.swap_ema_weights", "_finalize_ema_values", "_swap_variables")
     swap._swap_variables()
     try:
@@ -216,7 +219,7 @@ def unswapped(swap: keras.callbacks.SwapEMAWeights, finalizes: bool) -> Iterator
 
 
 class Epochs:
-    """What hands one call of `fit` its batches."""
+    """Wraps the epoch iterator that gives one call of `fit` its batches."""
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator
@@ -230,7 +233,7 @@ class Epochs:
         return next(batches)
 
     def shuffle_alike(self, seed_of: Callable[[], int]) -> None:
-        """Before Keras 3.16, each process draws its own order for arrays."""
+        """Shuffles arrays alike in all processes. Before Keras 3.16, each has its own order."""
         require("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter", "_shuffle")
         require("backend.tensorflow.trainer", "_distribute_strategy", "_get_iterator")
         from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
@@ -348,8 +351,11 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 def replace_method(name: str, method: Callable[..., Any]) -> None:
-    """A model's, where it is defined. Keras compiles no loaded model that overrides `compile`."""
-    owner = next(each for each in keras.Model.__mro__ if name in vars(each))
+    """Replaces a `Model` method in the class that defines it.
+
+    Keras does not compile a loaded model that overrides `compile`.
+    """
+    owner = next(cls for cls in keras.Model.__mro__ if name in vars(cls))
     setattr(owner, name, method)
 
 
@@ -362,9 +368,9 @@ def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
         return
 
     def wrap() -> None:
-        for position, each in enumerate(compiled._flat_losses):
-            hooked = functools.partial(hook, position, each.loss)
-            compiled._flat_losses[position] = each._replace(loss=hooked)
+        for position, flat_loss in enumerate(compiled._flat_losses):
+            hooked = functools.partial(hook, position, flat_loss.loss)
+            compiled._flat_losses[position] = flat_loss._replace(loss=hooked)
 
     def build(*arguments: Any, **options: Any) -> None:
         type(compiled).build(compiled, *arguments, **options)
@@ -376,15 +382,15 @@ def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
 
 
 def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """For one replica's step. At each collective the others run, and use the same lists."""
+    """Keeps a replica's `add_loss` losses across collectives, where others use the same lists."""
     require("layers.layer", "_losses")
     context = tf.distribute.get_replica_context()
     original = context.merge_call
 
     def merge_call(*arguments: Any, **options: Any) -> Any:
-        own = [(layer._losses, list(layer._losses)) for layer in all_layers(model)]
+        saved_losses = [(layer._losses, list(layer._losses)) for layer in all_layers(model)]
         result = original(*arguments, **options)
-        for listed, losses in own:
+        for listed, losses in saved_losses:
             if listed or losses:
                 listed[:] = losses
         return result
@@ -398,7 +404,7 @@ def mask_of(tensor: Any) -> tf.Tensor | None:
 
 
 def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
-    """Their product, as a loss lines them up. One of the two may be None."""
+    """`sample_weight` times `mask`, broadcast as a loss does it. One of them may be None."""
     require("losses.loss", "apply_mask")
     from keras.src.losses.loss import apply_mask
 
@@ -406,7 +412,7 @@ def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
 
 
 def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
-    """Changes it, and likewise its mask and its logits, which Keras's losses look for."""
+    """Applies `change` to the tensor, and to the mask and logits that Keras attaches to it."""
     require("activations.activations", "_keras_logits")
     require("backend.common.masking", "_keras_mask")
     changed = change(tensor)
@@ -419,7 +425,7 @@ def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -
 
 
 def hook_batch_statistics(hook: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
-    """Keras's layer gets its mean and variance from `hook(layer, own way, inputs, mask)`."""
+    """Keras's layer gets its mean and variance from `hook(layer, original, inputs, mask)`."""
     require("layers.normalization.batch_normalization", "_moments")
     original = keras.layers.BatchNormalization._moments
 

@@ -29,7 +29,7 @@ def require(module: str, *names: str) -> None:
 
 @functools.cache
 def _names_in_module(path: str) -> set[object]:
-    """From its bytecode, as `hasattr` on a class cannot see its instances' attributes."""
+    """Reads the module's bytecode, as `hasattr` on a class cannot see its instances' attributes."""
     try:
         module = importlib.import_module(path)
     except ModuleNotFoundError:
@@ -38,7 +38,7 @@ def _names_in_module(path: str) -> set[object]:
 
 
 def _names_in(code: CodeType) -> Iterator[object]:
-    """With its constants, as `getattr` takes a name as a string."""
+    """Includes the constants, as `getattr` takes a name as a string."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

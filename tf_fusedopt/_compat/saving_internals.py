@@ -32,13 +32,13 @@ Walk = Callable[[], None]
 # hold any of those.
 DryRun = Callable[[Callable[[Any, Any], None], Callable[[keras.Layer], bool]], None]
 
-_root: ContextVar[Any] = ContextVar("root", default=None)  # Of the walk that is running.
+_root: ContextVar[Any] = ContextVar("root", default=None)  # The current walk's root.
 require("saving.saving_lib", "_load_state", "_save_state")  # Importing the package hooks them.
 _keras_save, _keras_load = saving_lib._save_state, saving_lib._load_state
 
 
 def model_in_file() -> keras.Layer | None:
-    """The one that Keras is saving or loading. It does not tell the optimizers that it holds."""
+    """The model that Keras is saving or loading. Keras does not pass it to the optimizers."""
     root = _root.get()
     return root if isinstance(root, keras.Layer) else None
 
@@ -48,7 +48,7 @@ def hook_files(
 ) -> None:
     """Keras then loads any weights file by `on_load(root, walk, dry_run)`.
 
-    While it saves or loads an object, that has the methods which `methods_for` gives for it.
+    While Keras saves or loads an object, the methods from `methods_for(object)` override its own.
     """
 
     def save(saveable: Any, *args: Any, **kwargs: Any) -> None:
@@ -87,12 +87,16 @@ def _dry_run(
 
     def visit(saveable: Any, walk: Walk) -> None:
         if not isinstance(saveable, keras.Layer) or holds_any(saveable):
-            own = functools.partial(load_own_variables, saveable)
-            with _contexts.overridden(saveable, load_own_variables=own):
+            inspect_store = functools.partial(load_own_variables, saveable)
+            with _contexts.overridden(saveable, load_own_variables=inspect_store):
                 walk()
 
-    given = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
-    root, store, skipped = given["saveable"], given["weights_store"], given.get("visited_saveables")
+    arguments = inspect.signature(_keras_load).bind(*walk.args, **walk.keywords).arguments
+    root, store, skipped = (
+        arguments["saveable"],
+        arguments["weights_store"],
+        arguments.get("visited_saveables"),
+    )
     bare = functools.partial(
         _keras_load,
         root,
@@ -114,21 +118,21 @@ def _walking(saveable: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def entry_to_write(store: Any) -> Any:
-    """Opens a second entry, beside the one that Keras counts the keys of. A dict has only one."""
+    """Opens a second HDF5 group, as Keras counts the first one's keys. A dict has only one."""
     require("saving.saving_lib", "_h5_entry_path")
     path = getattr(store, "_h5_entry_path", None)
     return store if path is None else store.make(join(path, _BESIDE))
 
 
 def opened(store: Any, path: str) -> list[str]:
-    """Opens `store` at that entry, and returns its keys."""
+    """Opens `store` at the group `path`, and returns its keys."""
     # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows `get`.
     store.keys()
     return list(store.get(path).keys())
 
 
 class Entries:
-    """An optimizer's two entries in a weights file that is open for reading."""
+    """An optimizer's two HDF5 groups in a weights file that is open for reading."""
 
     def __init__(self, store: Any, path: str | None = None) -> None:
         require("saving.saving_lib", "_h5_entry_path")
@@ -145,7 +149,7 @@ class Entries:
         return self._path is None or Entries(self._store, join(self._path, _WRAPPED))._exists()
 
     def innermost(self) -> Entries:
-        """Those of the optimizer proper, whether or not it was saved inside a wrapper."""
+        """The groups of the inner optimizer, whether or not it was saved inside a wrapper."""
         if self._path is not None and self.is_of_wrapper():
             return Entries(self._store, join(self._path, _WRAPPED))
         if self._path is not None and not self._exists():
@@ -196,22 +200,24 @@ class Restoration:
         }
 
     def trained(self) -> list[Any]:
-        """The variables that have received the saved ones' values. None where none has."""
+        """The variable that each saved trainable variable was restored into, or None."""
         return list(map(self._checkpoint.object_by_proto_id.get, self._children(TRAINED).values()))
 
     def restore_trained(self, variables: Mapping[int, Any]) -> None:
-        """For those that only the optimizer leads to. The keys are their saved indices."""
+        """Restores variables reachable only through the optimizer. Keys are saved indices."""
         for index, number in enumerate(self._children(TRAINED).values()):
             if index in variables and number not in self._checkpoint.object_by_proto_id:
                 self._position.create_child_position(number).restore(variables[index])
 
     def count_as_restored(self, objects: Iterable[Any]) -> None:
-        """For `assert_consumed`: all that was saved is used, and these have their values."""
+        """For `assert_consumed`: marks the saved state as used, and `objects` as restored."""
         checkpoint, optimizer = self._checkpoint, self._position.trackable
         for number in (*self._children(POSITIONAL).values(), *self._children(NAMED).values()):
             checkpoint.object_by_proto_id.setdefault(number, optimizer)
             checkpoint.matched_proto_ids.add(number)
-        checkpoint.matched_proto_ids.update(e.node_id for e in self._position.object_proto.children)
+        checkpoint.matched_proto_ids.update(
+            edge.node_id for edge in self._position.object_proto.children
+        )
         checkpoint.object_by_proto_id.update(zip(_spare_ids, objects, strict=False))
 
     def around_the_rest(self, before: Callable[[], Any], after: Callable[[Any], None]) -> None:
@@ -234,8 +240,10 @@ class Restoration:
         return self._checkpoint.object_graph_proto.nodes[number]
 
     def _children(self, group: str) -> dict[str, int]:
-        found = (each for each in self._position.object_proto.children if each.local_name == group)
-        return {c.local_name: c.node_id for e in found for c in self._node(e.node_id).children}
+        found = (edge for edge in self._position.object_proto.children if edge.local_name == group)
+        return {
+            c.local_name: c.node_id for edge in found for c in self._node(edge.node_id).children
+        }
 
 
 class _OnRestore:
@@ -263,8 +271,8 @@ def hook_checkpoints(
     """TensorFlow would match an optimizer's state by position, and only in equal shapes and dtypes.
 
     Args:
-        optimizer: One that reads its part of a checkpoint itself.
-        children: Gives what is saved of it. It takes whether that is for a SavedModel.
+        optimizer: An optimizer that reads its part of a checkpoint itself.
+        children: Returns the objects to save. Its argument is whether this is a SavedModel.
         restore: Is called when TensorFlow comes to the optimizer.
     """
     _replace_children(optimizer, children, hidden=_OURS)
@@ -306,9 +314,9 @@ def _replace_children(
 
 
 def attributes_of(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
-    """In the order in which a weights file takes them. Its private list of layers comes last."""
+    """The layer's attributes in a weights file's order. Its private list of layers comes last."""
     require("layers.layer", "_layers")
-    found = {name: each for name, each in vars(layer).items() if not name.startswith("_self_")}
+    found = {name: value for name, value in vars(layer).items() if not name.startswith("_self_")}
     if isinstance(layer, keras.Sequential | keras.Function):
         yield "layers", layer.layers
     elif isinstance(layer, keras.Model):

@@ -75,7 +75,7 @@ class _NotExportable:
 
 
 def copy_for_async_checkpoint(owner: Any, read: Callable[[], tf.Tensor], object_map: Any) -> None:
-    """Without it, that checkpoint would read the value of a later step."""
+    """Snapshots the value, or an asynchronous checkpoint would read that of a later step."""
     with tf.device("CPU:0"):
         if owner not in object_map:
             with tf.init_scope():
@@ -108,7 +108,7 @@ def _is_on_a_replicas_thread() -> bool:
 
 @contextlib.contextmanager
 def on_merge_call(action: Callable[[], None]) -> Iterator[None]:
-    """In place of each collective of the calling replica. Under XLA, GPUs would skip the call."""
+    """Runs `action` in place of this replica's collectives, even where XLA skips merge calls."""
     if not _is_on_a_replicas_thread():
         yield
         return
@@ -133,7 +133,7 @@ def hook_strategy_run(hook: Callable[[Step], Step]) -> None:
 
 
 def give_own_group_keys(strategy: tf.distribute.Strategy) -> None:
-    """For a strategy within one process. A second call changes nothing.
+    """Gives a single-process strategy unique collective group keys. A second call does nothing.
 
     Every strategy numbers its groups and collectives from the same start, and the process remembers
     the devices, dtype and shape of each number. So a second strategy fails where they differ.
@@ -185,13 +185,13 @@ def forget_traces() -> None:
 
 @contextlib.contextmanager
 def unchecked_numerics() -> Iterator[None]:
-    """Hides our ops from `enable_check_numerics`. They mark with NaN, and deal with it."""
+    """Hides our ops from `enable_check_numerics`. They use NaN as a marker on purpose."""
     state = eager_context.context()._thread_local_data
     callbacks = state.op_callbacks
     state.op_callbacks = [
-        each
-        for each in callbacks
-        if type(getattr(each, "__self__", None)).__name__ != "CheckNumericsCallback"
+        callback
+        for callback in callbacks
+        if type(getattr(callback, "__self__", None)).__name__ != "CheckNumericsCallback"
     ]
     try:
         yield
@@ -200,7 +200,7 @@ def unchecked_numerics() -> Iterator[None]:
 
 
 def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
-    """From `graph` itself outwards."""
+    """Yields `graph`, and then each graph around it."""
     while graph is not None:
         yield graph
         graph = getattr(graph, "outer_graph", None)
@@ -208,8 +208,8 @@ def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
 
 def is_traced_for_xla(graph: tf.Graph | None) -> bool:
     """Misses a function that was traced outside XLA, and is then called inside it."""
-    contexts = (each._get_control_flow_context() for each in enclosing_graphs(graph))
-    return any(each is not None and each.IsXLAContext() for each in contexts)
+    contexts = (enclosing._get_control_flow_context() for enclosing in enclosing_graphs(graph))
+    return any(context is not None and context.IsXLAContext() for context in contexts)
 
 
 def at_greatest_length(vector: tf.Tensor) -> tf.Tensor:
@@ -222,31 +222,31 @@ def xla_compiles(op_type: str) -> bool:
     """Whether XLA has a kernel for the op on any device."""
     _register_xla_kernels()
     found = kernels.get_registered_kernels_for_op(op_type).kernel
-    return op_type == "Placeholder" or any(each.device_type.endswith("_JIT") for each in found)
+    return op_type == "Placeholder" or any(kernel.device_type.endswith("_JIT") for kernel in found)
 
 
 @functools.cache
 def _register_xla_kernels() -> None:
-    """TensorFlow does so when it first compiles."""
+    """TensorFlow registers them when it first compiles."""
     with tf.init_scope():
         tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
 
 
 def ask_for_cluster(operation: tf.Operation) -> None:
-    """As `tf.xla.experimental.jit_scope` does for the ops that are created inside it."""
+    """Marks the op for XLA, as `tf.xla.experimental.jit_scope` does for the ops inside it."""
     operation._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=True))
 
 
 def copy_op(operation: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Into the graph that is being traced, without its control inputs."""
+    """Copies the op into the graph that is being traced, without its control inputs."""
     attributes = {k: v for k, v in operation.node_def.attr.items() if k != "_class"}
-    dtypes = [each.dtype for each in operation.outputs]
+    dtypes = [output.dtype for output in operation.outputs]
     graph = tf.compat.v1.get_default_graph()
     return graph._create_op_internal(operation.type, list(inputs), dtypes, attrs=attributes)
 
 
 def share_functions(source: tf.Graph) -> None:
-    """With the graph that is being traced, for the branches and loops that it copies."""
+    """Adds the functions of `source` to the current graph, for copied branches and loops."""
     for function in source._functions.values():
         tf.compat.v1.get_default_graph()._add_function_recursive(function)
 
@@ -266,8 +266,8 @@ def add_control_input(operation: tf.Operation, earlier: tf.Operation) -> None:
 
 def redirect_consumers(tensor: tf.Tensor, replacement: tf.Tensor) -> None:
     for operation in tensor.consumers():
-        for position, each in enumerate(list(operation.inputs)):
-            if each is tensor:
+        for position, operand in enumerate(list(operation.inputs)):
+            if operand is tensor:
                 operation._update_input(position, replacement)
 
 

@@ -29,6 +29,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
     The batches may differ in size, and may have masks. In training, every rank must call the layer.
     In inference, and in a single process, it is Keras's layer.
 
+    Example:
+        model = keras.Sequential([keras.layers.Dense(64), hvd.SyncBatchNormalization()])
+
     Args:
         fused: Must be False.
         **kwargs: The arguments of `keras.layers.BatchNormalization`.
@@ -39,19 +42,21 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
 
     def __init__(self, fused: bool = False, **kwargs: Any) -> None:
         if fused is not False:
-            raise ValueError(f"`fused` must be False, and the rest go by name. Received: {fused=}")
+            raise ValueError(
+                f"`fused` must be False. Pass other arguments by name. Received: {fused=}"
+            )
         super().__init__(**kwargs)
         synchronize_keras_layers()
 
 
 def is_synchronized(layer: keras.Layer) -> bool:
-    is_stock = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
-    return is_stock or isinstance(layer, SyncBatchNormalization)
+    is_built_in = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
+    return is_built_in or isinstance(layer, SyncBatchNormalization)
 
 
 @functools.cache
 def synchronize_keras_layers() -> None:
-    """At the first use. Keras knows nothing of Horovod, and leaves out a batch with a mask."""
+    """Hooks Keras's layer once. It knows nothing of Horovod, and does not sync masked batches."""
     keras_internals.hook_batch_statistics(_moments)
 
 
@@ -69,8 +74,10 @@ def _moments(
         return _of_all_replicas(communicator, layer.axis, inputs, mask)
     if not communicator.shares_batches:
         return keras_way(inputs, mask)
-    # A replica that a short batch leaves no sample would teach the layer NaN.
-    moving = (tf.cast(each, inputs.dtype) for each in (layer.moving_mean, layer.moving_variance))
+    # If a short batch leaves this replica no samples, its moving statistics would become NaN.
+    moving = (
+        tf.cast(statistic, inputs.dtype) for statistic in (layer.moving_mean, layer.moving_variance)
+    )
     return tuple(
         map(functools.partial(tf.where, tf.size(inputs) > 0), keras_way(inputs, mask), moving)
     )
@@ -82,8 +89,8 @@ def _of_all_replicas(
     axes = [axis for axis in range(inputs.shape.rank) if axis != kept % inputs.shape.rank]
     count, mean, variance = _own_statistics(inputs, axes, mask)
     # In float64 the difference of the squares loses nothing that float32 holds.
-    own = [count, count * mean, count * (variance + tf.square(mean))]
-    count, total, squares = tf.unstack(communicator.total(tf.stack(own)), 3)
+    local_sums = [count, count * mean, count * (variance + tf.square(mean))]
+    count, total, squares = tf.unstack(communicator.total(tf.stack(local_sums)), 3)
     mean = tf.math.divide_no_nan(total, count)
     variance = tf.maximum(tf.math.divide_no_nan(squares, count) - tf.square(mean), 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
@@ -109,4 +116,4 @@ def _own_statistics(
     mean = mean_of(masked(inputs))
     variance = mean_of(tf.square(masked(inputs - tf.stop_gradient(mean))))
     statistics = tf.broadcast_to(count, tf.shape(mean)), mean, variance
-    return [tf.cast(tf.squeeze(each, axes), tf.float64) for each in statistics]
+    return [tf.cast(tf.squeeze(statistic, axes), tf.float64) for statistic in statistics]

@@ -23,7 +23,7 @@ _STRATEGIES = (
 
 
 class Communicator:
-    """This base class is a world of one."""
+    """The replicas' collectives. This base class has a world size of 1."""
 
     is_alone = True
     # Whether the step's gradient is the replicas' mean, and not their sum.
@@ -34,10 +34,10 @@ class Communicator:
     has_all_to_all = False
     local_replicas = 1  # In each process.
     grace = Grace.NONE
-    noun, remedy = "process", ""  # For errors: what a process is called, and how they get alike.
+    noun, remedy = "process", ""  # For errors: the word for a process, and how to resync them.
     # What a saved model keeps of how its optimizer was distributed.
     saved_arguments: dict[str, Any] | None = None
-    # Once its processes have compared their first step.
+    # Set once the processes have compared their first step.
     consistency: ConsistencyCheck | None = None
 
     @property
@@ -47,7 +47,7 @@ class Communicator:
 
     @property
     def rank(self) -> int:
-        """That of this process's first replica."""
+        """The rank of this process's first replica."""
         return 0
 
     @property
@@ -65,15 +65,15 @@ class Communicator:
         return [value]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        """Of each of four numbers. It may run on a thread of its own, beside other collectives."""
+        """All-reduces four numbers by maximum. It may run on a thread, beside other collectives."""
         return list(numbers)
 
     def facts(self) -> dict[str, Any]:
-        """Its own settings, which all processes must have alike."""
+        """The communicator's settings, which must be equal in all processes."""
         return {}
 
     def begin(self, consistency: ConsistencyCheck) -> None:
-        """The processes have found that they can train together."""
+        """Called once the processes have found that they can train together."""
         self.consistency = consistency
 
     # In `fit` and `evaluate`.
@@ -87,7 +87,7 @@ class Communicator:
     # On each replica, in a step.
 
     def position(self) -> int:
-        """The calling replica's, among those of this process."""
+        """The calling replica's index among those of this process."""
         return 0
 
     def require_context(self) -> None:
@@ -96,7 +96,7 @@ class Communicator:
         if tf.distribute.has_strategy() and not isinstance(strategy, _STRATEGIES):
             raise NotImplementedError(
                 f"tf_fusedopt does not support {type(strategy).__name__}. It supports "
-                f"{', '.join(each.__name__ for each in _STRATEGIES)}."
+                f"{', '.join(cls.__name__ for cls in _STRATEGIES)}."
             )
         if strategy.num_replicas_in_sync > 1 and self.is_alone:
             raise ValueError(
@@ -104,7 +104,7 @@ class Communicator:
             )
 
     def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-        """Before the first collective of each `apply`."""
+        """Called before the first collective of each `apply`."""
 
     def is_local(self, weight: tf.Variable) -> bool:
         """Whether each replica trains it alone, so that its gradient is not sent."""
@@ -112,15 +112,15 @@ class Communicator:
 
     @property
     def local_factor(self) -> float:
-        """For a local variable's gradient, which the step then divides as it does a sum."""
+        """The factor for a local variable's gradient, which the step divides like a summed one."""
         return 1.0
 
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The sum over all replicas, with a gradient."""
+        """The sum over all replicas. It is differentiable."""
         return tensor
 
     def joined(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The whole of a batch that the replicas share, with a gradient."""
+        """Concatenates the replicas' parts of a batch. It is differentiable."""
         return tensor
 
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
@@ -140,7 +140,7 @@ class Communicator:
 
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         """Sums each position of the replicas' lists. Every replica gets the same bits."""
-        return [list(own) for own in tensors]
+        return [list(replica_tensors) for replica_tensors in tensors]
 
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Concatenates along the first axis, whose length may differ, in order of replica."""
@@ -149,11 +149,11 @@ class Communicator:
     def gather_words(
         self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
     ) -> list[tf.Tensor]:
-        """As `gather`, for vectors of any size. Their lengths are static: alike, or `lengths`."""
+        """As `gather`, for vectors of any size. Lengths are static: equal, or `lengths`."""
         return self.gather(vectors)
 
     def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
-        """Hands each replica its part, and joins what they hand back. A process has one replica."""
+        """Sends each replica its part, and joins those received. Needs one replica per process."""
         raise NotImplementedError
 
     def reduce_scatter(
@@ -163,5 +163,5 @@ class Communicator:
         return list(vectors)
 
     def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:
-        """Concatenates the vectors of each `group_size` replicas in a row."""
+        """Concatenates the vectors of each group of `group_size` consecutive replicas."""
         return list(vectors)

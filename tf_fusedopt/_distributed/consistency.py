@@ -1,6 +1,6 @@
-"""Notices at each update whether replicas in different processes have come apart.
+"""Notices at each update whether replicas in different processes have diverged.
 
-A few values that must be alike everywhere ride in the gradients' sum, bit by bit. Each sum must be
+Values that must be equal everywhere are summed with the gradients, bit by bit. Each sum must be
 this replica's bit times the number of replicas, which holds on all of them or on none. With wider
 digits, a replica that has the others' mean would pass. One bit is a 1 that counts the replicas, as
 a rank that has called Horovod's `join` sends only zeros.
@@ -70,36 +70,40 @@ class ConsistencyCheck:
         facts = {**facts, "weights": sample_of(weight if self.samples_weights else None)}
         checksum = b"\1" + zlib.crc32(repr(pattern).encode()).to_bytes(_BYTES, "little")[1:]
         values = tf.stack([tf.cast(fact, tf.float32) for fact in facts.values()])
-        own = tf.bitwise.bitwise_and(tf.expand_dims(tf.bitcast(values, tf.uint8), -1), _BITS)
+        fact_bits = tf.bitwise.bitwise_and(tf.expand_dims(tf.bitcast(values, tf.uint8), -1), _BITS)
         fixed = np.frombuffer(checksum, np.uint8)[:, np.newaxis] & _BITS
-        digits = [fixed.astype(np.float32).ravel(), tf.cast(tf.reshape(own, [-1]), tf.float32)]
+        digits = [
+            fixed.astype(np.float32).ravel(),
+            tf.cast(tf.reshape(fact_bits, [-1]), tf.float32),
+        ]
         return Fingerprint(tf.concat(digits, 0), list(facts))
 
     def end_grace(self) -> None:
-        """After an update that may have compared nothing."""
+        """Ends the grace period after an update that may have run no comparison."""
         if self._is_due is not None:
             self._is_due.assign(True, read_value=False)
 
-    def compare(self, own: Fingerprint, total: tf.Tensor) -> Check:
-        is_alike = total == own.digits * total[0]
+    def compare(self, fingerprint: Fingerprint, total: tf.Tensor) -> Check:
+        is_alike = total == fingerprint.digits * total[0]
         agrees = tf.reduce_all(tf.reshape(is_alike, [-1, _BYTES * len(_BITS)]), axis=1)
         if self._is_due is not None:
             is_due = self._is_due.read_value()
             is_over = self._grace is Grace.FIRST_UPDATE or is_due | tf.reduce_all(agrees)
             self._is_due.assign(is_over, read_value=False)
-            agrees |= tf.constant([False] + [True] * len(own.subjects)) & ~is_due
+            agrees |= tf.constant([False] + [True] * len(fingerprint.subjects)) & ~is_due
         drifts = (
-            f"The {self._noun}s differ in their {each}, so they would drift apart. {self._remedy}"
-            for each in own.subjects
+            f"The {self._noun}s differ in their {subject}, so they would drift apart. "
+            f"{self._remedy}"
+            for subject in fingerprint.subjects
         )
         return Check(agrees, [_PATTERN.format(self._noun), *drifts])
 
 
 def digest_of(*tensors: tf.Tensor) -> tf.Tensor:
-    """One number for many, small enough for float32 to hold exactly."""
-    values = tf.concat([tf.reshape(tf.cast(each, tf.float64), [-1]) for each in tensors], 0)
-    places = tf.cast(tf.range(1, values.shape[0] + 1), tf.int64)
-    return tf.reduce_sum(tf.bitcast(values, tf.int64) % _PRIME * places % _PRIME) % _PRIME
+    """A checksum of the tensors, small enough for float32 to hold exactly."""
+    values = tf.concat([tf.reshape(tf.cast(tensor, tf.float64), [-1]) for tensor in tensors], 0)
+    positions = tf.cast(tf.range(1, values.shape[0] + 1), tf.int64)
+    return tf.reduce_sum(tf.bitcast(values, tf.int64) % _PRIME * positions % _PRIME) % _PRIME
 
 
 def sample_of(weight: tf.Variable | None) -> tf.Tensor:
@@ -108,6 +112,6 @@ def sample_of(weight: tf.Variable | None) -> tf.Tensor:
 
 
 def _small_matrix(parameters: Sequence[Parameter]) -> tf.Variable | None:
-    weights = (own.weight for own in parameters)
-    small = [each for each in weights if 0 < each.shape.num_elements() <= _LARGEST_SAMPLED]
+    weights = (parameter.weight for parameter in parameters)
+    small = [weight for weight in weights if 0 < weight.shape.num_elements() <= _LARGEST_SAMPLED]
     return min(small, key=lambda w: (w.shape.rank < 2, w.shape.num_elements()), default=None)

@@ -25,7 +25,7 @@ STEPS = "the number of steps"
 _FREE_ARGUMENTS = ("name", "exclusions", "implementation")
 _ADVICE = {
     "the arithmetic": (
-        "They would round apart. Give all the same build, `implementation` and kind of "
+        "They would round differently. Give all the same build, `implementation` and kind of "
         "device, and for plain TensorFlow ops on a CPU the same "
         "`tf.config.threading.set_intra_op_parallelism_threads`."
     ),
@@ -38,7 +38,7 @@ _ADVICE = {
 
 
 class Details(NamedTuple):
-    """What the config does not tell of a fused optimizer."""
+    """What to compare of a fused optimizer, beyond its config."""
 
     arguments: Collection[tuple[str, Any]] = ()
     choices: Sequence[Sequence[Choice]] = ()  # For each variable.
@@ -68,7 +68,7 @@ def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
 def require_exchange(
     communicator: Communicator, optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]
 ) -> None:
-    """For an optimizer that sends, or is meant to."""
+    """Checks an optimizer that exchanges gradients, or should because Horovod is running."""
     if communicator.is_alone and world.horovod_ranks() > 1:
         raise ValueError(
             f"Horovod runs with several ranks, but {type(optimizer).__name__} would train alone. "
@@ -84,7 +84,7 @@ def begin_step(
     variables: Sequence[Any],
     details: Callable[[], Details] = Details,
 ) -> None:
-    """Before the first collective of each `apply`. The first time, the processes compare all."""
+    """Runs before each `apply`'s collectives. The first time, processes compare their setup."""
     if communicator.is_alone:
         return
     communicator.begin_step(grads, variables)
@@ -99,7 +99,7 @@ def begin_step(
 
 
 def is_first_step(communicator: Communicator) -> bool:
-    """Not each trace: one process may trace again on its own."""
+    """True only once, and not for each trace, as one process may retrace on its own."""
     return communicator.consistency is None and communicator.processes > 1
 
 
@@ -111,8 +111,8 @@ def agree(
     common |= {"`run_eagerly`": tf.executing_eagerly(), **communicator.facts()}
     require_alike(communicator, common | facts)
     with tf.init_scope():
-        samples = communicator.share([_sample(each, communicator.process) for each in weights])
-    differing = [w for w, *own in zip(weights, *samples, strict=True) if len(set(own)) > 1]
+        samples = communicator.share([_sample(weight, communicator.process) for weight in weights])
+    differing = [w for w, *values in zip(weights, *samples, strict=True) if len(set(values)) > 1]
     suspect = min(differing, key=lambda weight: weight.shape.num_elements(), default=None)
     noun, remedy, grace = communicator.noun, communicator.remedy, communicator.grace
     if suspect is not None and grace is Grace.NONE:
@@ -139,7 +139,7 @@ def kinds_of_gradients(
         return "None" if gradient is None else "sparse" if is_sparse else "dense"
 
     kinds = map(kind, grads, variables)
-    return {f"the gradient at position {position}": each for position, each in enumerate(kinds)}
+    return {f"the gradient at position {position}": label for position, label in enumerate(kinds)}
 
 
 def _describe(
@@ -155,7 +155,7 @@ def _describe(
     if isinstance(config.get("learning_rate"), float):
         config["learning_rate"] = "a number"
     config["exchange"] = repr(details.exchange)
-    shared = {i: each for i, each in enumerate(weights) if not communicator.is_local(each)}
+    shared = {i: w for i, w in enumerate(weights) if not communicator.is_local(w)}
     facts = {
         "the optimizer": type(optimizer).__name__,
         **{f"`{name}`": value for name, value in config.items() if name not in _FREE_ARGUMENTS},
@@ -164,13 +164,13 @@ def _describe(
     }
     for index, weight in shared.items():
         facts[f"variable {index}"] = f"{weight.dtype.name} {weight.shape}"
-        own = details.choices[index] if details.choices else [None]
-        kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], each) for each in own)
+        choices = details.choices[index] if details.choices else [None]
+        kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], choice) for choice in choices)
         facts[f"the arithmetic of variable {index}"] = ", and ".join(kinds)
     facts["the gradients that are dense, and have 8-bit slots"] = sorted(
         shared.keys() & details.with_8_bit_slots
     )
-    # Here it decides which collectives run, and when, or tells that some shards were not loaded.
+    # The step count may decide which collectives run, or show that some shards were not loaded.
     decides = optimizer.gradient_accumulation_steps or details.step_count_matters
     if decides or communicator.grace is Grace.NONE:
         facts[STEPS] = int(value_of(keras_internals.micro_step_of(optimizer)))
@@ -181,7 +181,7 @@ def _config_of(optimizer: keras.optimizers.Optimizer, details: Details) -> dict[
     try:
         return optimizer.get_config()
     except (NotImplementedError, TypeError):
-        # The rate cannot be serialized. Its value is compared at each update anyway.
+        # The learning rate cannot be serialized. Its value is compared at each update anyway.
         public = vars(optimizer) | dict(details.arguments)
         plain = int | float | str | tuple | None
         return {n: v for n, v in public.items() if n[0] != "_" and isinstance(v, plain)}

@@ -22,7 +22,7 @@ from tf_fusedopt._step import deferred_apply
 
 
 class Weighting:
-    """Of one replica's part. `whole` weighs the total loss by samples, and the rest amend that.
+    """Weights one replica's losses. `whole` scales the total by samples. The others correct that.
 
     Without `samples` it is for a function or a loop inside a step, which can have no collective.
     The replicas then count alike.
@@ -33,7 +33,7 @@ class Weighting:
         self._share = tf.constant(1.0) if samples is None else self._share_of(samples)
 
     def whole(self, loss: tf.Tensor) -> tf.Tensor:
-        """Only its gradient changes, as the logs go by samples already."""
+        """Scales only the gradient, as Keras already weights the logs by samples."""
 
         @tf.custom_gradient
         def weighed(loss: tf.Tensor, share: tf.Tensor) -> Any:
@@ -52,31 +52,30 @@ class Weighting:
         return self.summed(loss) * tf.cast(self._share_of(elements), loss.dtype)
 
     def scalar(self, loss: Callable[..., tf.Tensor], kind: Kind, arguments: Any) -> tf.Tensor:
-        """What stands for the whole batch's value, in a mean over the replicas by their samples."""
+        """A scalar loss whose sample-weighted mean over the replicas is the whole batch's."""
         if kind not in (Kind.SUM, Kind.MEAN) and self._samples is not None:
             join = functools.partial(keras_internals.with_attached, self._communicator.joined)
             arguments = tf.nest.map_structure(join, arguments)
-        with (
-            tf_internals.as_on_one_device()
-        ):  # Keras's losses inside it would divide by the replicas.
+        # Keras's losses inside `loss` would divide by the number of replicas.
+        with tf_internals.as_on_one_device():
             value = tf.convert_to_tensor(loss(*arguments))
         if kind is Kind.SUM:
             return self.summed(value) * self._communicator.size
         return tf.where(self._share > 0, value, 0)
 
     def _share_of(self, count: tf.Tensor) -> tf.Tensor:
-        """Over an even share."""
-        own = tf.stop_gradient(tf.cast(count, tf.float32))
+        """This replica's `count`, divided by the replicas' mean count."""
+        local_count = tf.stop_gradient(tf.cast(count, tf.float32))
         communicator = self._communicator
         if later := deferred_apply.current(communicator.size):
-            total = later.total(communicator.total, own)
+            total = later.total(communicator.total, local_count)
         else:
-            total = communicator.total(own)
-        return tf.math.divide_no_nan(own * communicator.size, total)
+            total = communicator.total(local_count)
+        return tf.math.divide_no_nan(local_count * communicator.size, total)
 
 
 def samples_in(data: Any) -> tf.Tensor:
-    batched = (each for each in tf.nest.flatten(data) if each is not None and _rank_of(each) != 0)
+    batched = (leaf for leaf in tf.nest.flatten(data) if leaf is not None and _rank_of(leaf) != 0)
     first = next(batched, None)
     return tf.constant(1) if first is None else tf.shape(first)[0]
 
@@ -87,9 +86,9 @@ def _rank_of(value: Any) -> int | None:
 
 
 def with_one_sample_at_least(part: Any) -> Any:
-    """To build a model on."""
+    """Replaces an empty batch by one sample of zeros, so that a model can be built on it."""
     return tf.nest.map_structure(
-        lambda each: tf.zeros([1, *each.shape[1:]], each.dtype) if _is_empty(each) else each, part
+        lambda leaf: tf.zeros([1, *leaf.shape[1:]], leaf.dtype) if _is_empty(leaf) else leaf, part
     )
 
 

@@ -67,18 +67,18 @@ class MirroredCommunicator(Communicator):
         context, position = tf.distribute.get_replica_context(), self.position()
 
         @tf.custom_gradient
-        def join(own: tf.Tensor) -> Any:
+        def join(local_part: tf.Tensor) -> Any:
             parts = context.merge_call(
-                lambda strategy, each: strategy.experimental_local_results(each), (own,)
+                lambda strategy, value: strategy.experimental_local_results(value), (local_part,)
             )
 
             def gradient(upstream: tf.Tensor) -> tf.Tensor:
-                lengths = [tf.shape(each)[0] for each in parts]
+                lengths = [tf.shape(part)[0] for part in parts]
                 return tf.split(self.total(upstream), lengths)[position]
 
             return tf.concat(parts, axis=0), gradient
 
-        return join(tf.identity(tensor))  # A merge call takes equal objects for one.
+        return join(tf.identity(tensor))  # A merge call would collapse identical objects.
 
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
         tf.distribute.get_replica_context().merge_call(
@@ -92,7 +92,7 @@ class MirroredCommunicator(Communicator):
         # One by one: `batch_reduce_to` would copy them all into one buffer, of one dtype.
         sums = [self._strategy.extended.reduce_to("SUM", value, value) for value in values]
         by_position = map(self._strategy.experimental_local_results, sums)
-        return [list(own) for own in zip(*by_position, strict=True)]
+        return [list(replica_sums) for replica_sums in zip(*by_position, strict=True)]
 
     # tf.distribute has no collective for the rest. Its devices can read each other's tensors.
 
@@ -107,7 +107,7 @@ class MirroredCommunicator(Communicator):
             with tf.device(device):
                 parts.append(tf.split(vector, group_size))
         for shard in range(group_size):
-            owners, addends = self._devices[shard::group_size], [own[shard] for own in parts]
+            owners, addends = self._devices[shard::group_size], [shards[shard] for shards in parts]
             if hierarchical:
                 groups = [addends[i : i + group_size] for i in range(0, self.size, group_size)]
                 addends = list(map(_add_on, owners, groups))
@@ -124,7 +124,7 @@ class MirroredCommunicator(Communicator):
 
     def _distributed(self, tensors: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
         placed = [
-            _add_on(device, [own]) for device, own in zip(self._devices, tensors, strict=True)
+            _add_on(device, [tensor]) for device, tensor in zip(self._devices, tensors, strict=True)
         ]
         return self._strategy.experimental_distribute_values_from_function(lambda _: placed.pop(0))
 

@@ -17,8 +17,8 @@ from tf_fusedopt._distributed.mirrored import MirroredCommunicator
 
 _GROUP_KEY = 0x66757365  # Of the workers' hosts. TensorFlow counts its own groups from 1.
 # TensorFlow keeps a record for each instance key for good, which holds it to one op and one shape.
-# So these recur. Votes run on a thread of their own, and share none with the others.
-_VOTE_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
+# So keys are reused. The stop flag's all-reduce runs on its own thread, and so has its own key.
+_STOP_FLAG_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
 _BACKENDS = tf.distribute.experimental.CommunicationImplementation
 _UUID_BYTES = 16
 
@@ -27,12 +27,12 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     """TensorFlow's strategy, on which Keras's `fit`, `evaluate` and `predict` work.
 
     Run the same script on every worker, with the same data and its own `TF_CONFIG`. Each batch is
-    shared out among the replicas, which count by their share of it.
+    split among the replicas, which are weighted by their share of it.
 
     Example:
-        with MultiWorkerMirroredStrategy().scope():
-            model = build_model()
-            model.compile(FusedAdamW(), "mse")
+        with fo.MultiWorkerMirroredStrategy().scope():
+            model = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
+            model.compile(fo.FusedAdamW(), "mse")
         model.fit(x, y, batch_size=256)
 
     Args:
@@ -59,7 +59,7 @@ def replicas_share_a_gpu(strategy: tf.distribute.Strategy, own_gpus: list[str]) 
     """All workers must call it, and get the same answer."""
     communicator = WorkersCommunicator(strategy)
     by_worker = communicator.share(own_gpus) if communicator.processes > 1 else [own_gpus]
-    gpus = [gpu for each in by_worker for gpu in each]
+    gpus = [gpu for worker_gpus in by_worker for gpu in worker_gpus]
     return len(set(gpus)) < len(gpus)
 
 
@@ -68,7 +68,7 @@ def _has_cuda_gpus() -> bool:
 
 
 def _gpu_of_each_replica() -> list[str]:
-    """As UUIDs. A number tells nothing, as a scheduler or a container may number GPUs afresh."""
+    """The GPUs' UUIDs. Indices would not do, as a scheduler or container may renumber GPUs."""
     driver, visible = ctypes.CDLL("libcuda.so.1"), tf.config.get_visible_devices("GPU")
     uuids = []
     for ordinal, gpu in enumerate(tf.config.list_physical_devices("GPU")):
@@ -107,21 +107,21 @@ class WorkersCommunicator(MirroredCommunicator):
         rows = self._on_hosts(
             tf.raw_ops.CollectiveGatherV2, words[None], _FIRST_TEXT_KEY + len(words)
         )
-        return [each for _, each in sorted(json.loads(row.tobytes()) for row in rows)]
+        return [shared for _, shared in sorted(json.loads(row.tobytes()) for row in rows)]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        return self._maximum(numbers, _VOTE_KEY)
+        return self._maximum(numbers, _STOP_FLAG_KEY)
 
     def _maximum(self, numbers: Sequence[int], key: int) -> list[int]:
-        own, options = np.array(numbers, np.int64), {"merge_op": "Max", "final_op": "Id"}
-        return self._on_hosts(tf.raw_ops.CollectiveReduceV2, own, key, **options).tolist()
+        values, options = np.array(numbers, np.int64), {"merge_op": "Max", "final_op": "Id"}
+        return self._on_hosts(tf.raw_ops.CollectiveReduceV2, values, key, **options).tolist()
 
-    def _on_hosts(self, op: Any, own: np.ndarray, key: int, **options: Any) -> Any:
-        """Not through the strategy, whose ops are matched by their order among a step's."""
+    def _on_hosts(self, op: Any, values: np.ndarray, key: int, **options: Any) -> Any:
+        """Runs a CPU collective directly, as the strategy matches ops by their order in a step."""
         device = tf.DeviceSpec.from_string(self._devices[0])
         with tf.init_scope(), tf.device(device.replace(device_type="CPU", device_index=0)):
             group = {"group_size": self.processes, "group_key": _GROUP_KEY, "ordering_token": []}
-            return op(input=own, instance_key=key, **group, **options).numpy()
+            return op(input=values, instance_key=key, **group, **options).numpy()
 
     def step_function(
         self, model: keras.Model, step: Step, make: MakeFunction
@@ -148,17 +148,17 @@ class WorkersCommunicator(MirroredCommunicator):
         )
         return list(self._strategy.experimental_local_results(whole))
 
-    # Between workers there is only the sum of everything, and the gathering of everything.
+    # Between workers there are only all-reduce and all-gather.
 
     def reduce_scatter(
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
     ) -> list[tf.Tensor]:
-        totals = (own for (own,) in self.sum([[each] for each in vectors]))
+        totals = (total for (total,) in self.sum([[vector] for vector in vectors]))
         return self._parts_of(totals, group_size, lambda replica: replica % group_size)
 
     def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:
         groups = self.size // group_size
-        return self._parts_of(self.gather(vectors), groups, lambda each: each // group_size)
+        return self._parts_of(self.gather(vectors), groups, lambda replica: replica // group_size)
 
     def _parts_of(
         self, vectors: Iterable[tf.Tensor], count: int, part_of: Callable[[int], int]

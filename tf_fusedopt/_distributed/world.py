@@ -28,12 +28,16 @@ def communicator_under(strategy: tf.distribute.Strategy) -> Communicator:
 
 
 def around(strategy: tf.distribute.Strategy) -> Communicator:
-    """For work that no optimizer ties to its own replicas."""
-    own = communicator_under(strategy)
-    return next(filter(None, (each() for each in launchers)), own) if own.is_alone else own
+    """The strategy's communicator, or else a launcher's. For work outside any optimizer."""
+    communicator = communicator_under(strategy)
+    return (
+        next(filter(None, (launcher() for launcher in launchers)), communicator)
+        if communicator.is_alone
+        else communicator
+    )
 
 
 def horovod_ranks() -> int:
-    """Also where the program has not imported our adapter, or does not use it."""
+    """Horovod's world size, even if the program does not import or use our adapter."""
     horovod = sys.modules.get("horovod.tensorflow")
     return horovod.size() if horovod and horovod.is_initialized() else 1

@@ -34,7 +34,7 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
     XLA compiles all of the step but the calls of `apply`, which run after it. A step that this
     would change, such as one that reads the weights after `apply`, runs without XLA, with a notice.
     If the step has other collectives, such as a distributed tape's, XLA compiles the forward and
-    backward passes in pieces between them.
+    backward passes in segments between them.
 
     Under a strategy, `step` is one replica's function, or a function that calls `strategy.run`.
 
@@ -42,7 +42,7 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
         @fo.jit_compile
         def train_step(x, y):
             with tf.GradientTape() as tape:
-                loss = loss_function(y, model(x, training=True))
+                loss = tf.reduce_mean(keras.losses.huber(y, model(x, training=True)))
             optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
             return loss
 
@@ -125,10 +125,10 @@ class _Compiler:
     def _run(self, step: Callable[[], Any]) -> Any:
         if self._has_given_up:
             return step()
-        own = _trace_compiled_part(step)
-        decision = _on_all_replicas(_decide, own)
+        trace = _trace_compiled_part(step)
+        decision = _on_all_replicas(_decide, trace)
         if decision.obstacle is None:
-            return _run_in_two_parts(own, decision.updates)
+            return _run_in_two_parts(trace, decision.updates)
         if isinstance(decision.obstacle, _Communicates):
             return _run_in_clusters(step)
         if isinstance(decision.obstacle, _RunsReplicas):
@@ -146,7 +146,7 @@ class _Compiler:
 
 @functools.cache
 def _watch_strategies() -> None:
-    """In their class, as a step does not show us its strategy."""
+    """Hooks `Strategy.run` in its class, as a step does not show us its strategy."""
     tf_internals.hook_strategy_run(_function_for_replicas)
 
 
@@ -155,18 +155,18 @@ def _function_for_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
         later.obstacle = _RunsReplicas()
         raise later.obstacle
     if compiler := _around_replicas.get():
-        # A strategy too looks past a `tf.function`.
+        # Unwrap a `tf.function`, as `strategy.run` does.
         return compiler.wrapped(getattr(function, "python_function", function))
     return function
 
 
-def _on_all_replicas(action: Callable[[Sequence[_Trace]], Any], own: _Trace) -> Any:
-    """Once for all replicas of this process. Under Horovod that is one."""
+def _on_all_replicas(action: Callable[[Sequence[_Trace]], Any], trace: _Trace) -> Any:
+    """Runs `action` once for all replicas of this process. Under Horovod that is one."""
     context = tf.distribute.get_replica_context()
     if context is None:
-        return action([own])
+        return action([trace])
     return context.merge_call(
-        lambda strategy, traces: action(strategy.experimental_local_results(traces)), (own,)
+        lambda strategy, traces: action(strategy.experimental_local_results(traces)), (trace,)
     )
 
 
@@ -205,7 +205,7 @@ def _trace_compiled_part(step: Callable[[], Any]) -> _Trace:
 def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
     index = Index(compiled.graph)
     op_types = splitting.uncompilable_ops(index)
-    if op_type := next((each for each in op_types if not splitting.is_collective(each)), None):
+    if op_type := next((name for name in op_types if not splitting.is_collective(name)), None):
         return _CannotSplit(f"has an op that XLA cannot compile, {op_type}")
     if splitting.takes_or_gives_strings(compiled.graph):
         return _CannotSplit("takes or returns strings, which XLA cannot compile")
@@ -213,8 +213,8 @@ def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
         return _CannotSplit("differentiates a loop that has no `maximum_iterations`")
     if variable := splitting.variable_on_another_device(compiled):
         return _CannotSplit(f"uses '{variable}', which lies on another device")
-    operands = [each.operand for each in later.sums]
-    stand_ins = [each.stand_in for each in later.sums]
+    operands = [deferred_sum.operand for deferred_sum in later.sums]
+    stand_ins = [deferred_sum.stand_in for deferred_sum in later.sums]
     if op_types or not splitting.can_run_ahead(compiled.graph, operands, stand_ins):
         return _Communicates()
     return None
@@ -222,78 +222,86 @@ def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
 
 def _decide(traces: Sequence[_Trace]) -> _Decision:
     """Adds nothing to the caller's graph."""
-    if obstacles := [each.obstacle for each in traces if each.obstacle]:
-        return _Decision(obstacle=max(obstacles, key=lambda each: isinstance(each, _CannotSplit)))
-    if not any(each.deferral.calls for each in traces):
+    if obstacles := [t.obstacle for t in traces if t.obstacle]:
+        return _Decision(
+            obstacle=max(obstacles, key=lambda obstacle: isinstance(obstacle, _CannotSplit))
+        )
+    if not any(t.deferral.calls for t in traces):
         return _Decision()
     try:
-        updates, spans = _trace_updates([each.deferral.calls for each in traces])
+        updates, op_ranges = _trace_updates([t.deferral.calls for t in traces])
     except TypeError as error:
         if "out of scope" not in str(error):
             raise
         reason = "hands one of its tensors to the optimizer through a callable"
         return _Decision(obstacle=_CannotSplit(reason))
-    for trace, own in zip(traces, spans, strict=True):
+    for trace, replica_op_ranges in zip(traces, op_ranges, strict=True):
         starts = [call.position for call in trace.deferral.calls]
-        if variable := splitting.shared_variable(trace.compiled, updates, starts, own):
+        if variable := splitting.shared_variable(
+            trace.compiled, updates, starts, replica_op_ranges
+        ):
             reason = f"uses '{variable}' after `apply`, which would have to run last"
             return _Decision(obstacle=_CannotSplit(reason))
     return _Decision(updates)
 
 
 def _trace_updates(calls: Sequence[Sequence[Deferred]]) -> tuple[Any, list[list[slice]]]:
-    """One function for all, so that its collectives have the names that they have without XLA.
+    """Traces all replicas' updates as one function, so collectives keep their names without XLA.
 
     Args:
-        calls: Each replica's.
+        calls: Each replica's deferred calls of `apply`.
 
     Returns:
-        The concrete function, and for each call the ops that it has there.
+        The concrete function, and for each call the range of its ops in that function.
     """
-    structure = [[call.grads for call in own] for own in calls]
-    spans: list[list[slice]] = []
+    structure = [[call.grads for call in replica_calls] for replica_calls in calls]
+    op_ranges: list[list[slice]] = []
 
     def updates(*tensors: tf.Tensor) -> None:
-        given, graph = iter(tensors), tf.compat.v1.get_default_graph()
+        remaining, graph = iter(tensors), tf.compat.v1.get_default_graph()
         flat = tf.nest.flatten(structure, expand_composites=True)
-        flat = [next(given) if tf.is_symbolic_tensor(each) else each for each in flat]
+        flat = [next(remaining) if tf.is_symbolic_tensor(leaf) else leaf for leaf in flat]
         grads = tf.nest.pack_sequence_as(structure, flat, expand_composites=True)
-        spans.clear()
+        op_ranges.clear()
 
         @tf.autograph.experimental.do_not_convert
         def on_replica() -> None:
-            position = len(spans)  # The replicas begin in their order.
-            spans.append([])
-            for call, own in zip(calls[position], grads[position], strict=True):
+            position = len(op_ranges)  # The replicas begin in their order.
+            op_ranges.append([])
+            for call, call_grads in zip(calls[position], grads[position], strict=True):
                 start = len(graph.get_operations())
-                call.apply(own)
-                spans[position].append(slice(start, len(graph.get_operations())))
+                call.apply(call_grads)
+                op_ranges[position].append(slice(start, len(graph.get_operations())))
 
         tf.distribute.get_strategy().extended.call_for_each_replica(on_replica)
 
-    specs = [tf.TensorSpec(each.shape, each.dtype) for own in calls for each in _tensors_in(own)]
+    specs = [
+        tf.TensorSpec(tensor.shape, tensor.dtype)
+        for replica_calls in calls
+        for tensor in _tensors_in(replica_calls)
+    ]
     with initialized_at_once():
-        return tf.function(updates, autograph=False).get_concrete_function(*specs), spans
+        return tf.function(updates, autograph=False).get_concrete_function(*specs), op_ranges
 
 
-def _run_in_two_parts(own: _Trace, updates: Any) -> Any:
-    sums = own.deferral.sums
-    operands = splitting.run_ahead(own.compiled.graph, [each.operand for each in sums])
-    totals = [each.total(operand) for each, operand in zip(sums, operands, strict=True)]
-    result, own.gradients = own.compiled()
-    for each, total in zip(sums, totals, strict=True):
-        tf_internals.redirect_consumers(each.stand_in, total)
+def _run_in_two_parts(trace: _Trace, updates: Any) -> Any:
+    sums = trace.deferral.sums
+    operands = splitting.run_ahead(trace.compiled.graph, [item.operand for item in sums])
+    totals = [item.total(operand) for item, operand in zip(sums, operands, strict=True)]
+    result, trace.gradients = trace.compiled()
+    for deferred_sum, total in zip(sums, totals, strict=True):
+        tf_internals.redirect_consumers(deferred_sum.stand_in, total)
 
     def update(traces: Sequence[_Trace]) -> None:
-        updates(*(tensor for each in traces for tensor in each.gradients))
+        updates(*(tensor for t in traces for tensor in t.gradients))
 
     if updates is not None:
-        _on_all_replicas(update, own)
+        _on_all_replicas(update, trace)
     return result
 
 
 def _run_in_clusters(step: Callable[[], Any]) -> Any:
-    """XLA compiles the forward and backward passes in pieces, between the collectives."""
+    """XLA compiles the forward and backward passes in segments, between the collectives."""
     with initialized_at_once():
         result = step()
     randomness.draw_as_without_xla()

@@ -61,14 +61,18 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
     """The `_expression` of each result."""
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
-        given = _Slots(zip(rule.slots, slots, strict=True))
-        rate, counted = tf.cast(number, tf.float32), Scalar(number, tf.float32)
-        step = Update(weight, gradient, given, rate, rate, None, counted)
+        tracked_slots = _Slots(zip(rule.slots, slots, strict=True))
+        learning_rate, counted = tf.cast(number, tf.float32), Scalar(number, tf.float32)
+        step = Update(weight, gradient, tracked_slots, learning_rate, learning_rate, None, counted)
         step.weight  # noqa: B018  It is computed at its first use, which may be in a branch.
         result = rule.run(step, dict.fromkeys(rule.hyperparameters, number) | dict(flags))
         if unknown := [name for name in step.slots if name not in rule.slots]:
             raise ValueError(f"it assigns slot {unknown[0]!r}, but `slots` declares {rule.slots}")
-        missed = given.unassigned if step.slots is given else set(rule.slots) - set(step.slots)
+        missed = (
+            tracked_slots.unassigned
+            if step.slots is tracked_slots
+            else set(rule.slots) - set(step.slots)
+        )
         if missed:
             slot = f"`step.slots[{min(missed)!r}]`"
             raise ValueError(f"it never assigns {slot}. To keep its value, assign it to itself")
@@ -89,13 +93,13 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
             f"it uses random numbers, a variable or Python ({stateful[0].type}), in which replicas "
             "could differ"
         )
-    results = [each.op for each in graph.outputs]
+    results = [output.op for output in graph.outputs]
     if shape == [None]:
         _require_no_mixing(
-            ancestors(results), {each.op for each in graph.inputs if each.shape.rank}
+            ancestors(results), {tensor.op for tensor in graph.inputs if tensor.shape.rank}
         )
     expressions = folded(results, _expression, control=False)
-    return tuple(expressions[each] for each in results)
+    return tuple(expressions[op] for op in results)
 
 
 def _expression(op: tf.Operation, operands: list[str]) -> str:
@@ -116,7 +120,7 @@ def _expression(op: tf.Operation, operands: list[str]) -> str:
     else:
         name, attributes = op.type, dict(op.node_def.attr)
     named = {key: str(value) for key, value in attributes.items() if key[0] not in "T_"}
-    outputs = [each.value_index for each in op.inputs]
+    outputs = [tensor.value_index for tensor in op.inputs]
     described = name, dtype.name, sorted(named.items()), operands, outputs
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
@@ -129,8 +133,8 @@ def _constant(values: np.ndarray) -> str:
 def _require_no_mixing(operations: Iterable[tf.Operation], of_elements: set[tf.Operation]) -> None:
     allowed = {*ELEMENTWISE, *_SPREADING, "Shape", "IdentityN"}
     for operation in operations:
-        if sources := [each.op for each in operation.inputs if each.op in of_elements]:
-            if operation.type not in _SPREADING and any(each.type == "Shape" for each in sources):
+        if sources := [tensor.op for tensor in operation.inputs if tensor.op in of_elements]:
+            if operation.type not in _SPREADING and any(op.type == "Shape" for op in sources):
                 raise ValueError(f"it depends on the variable's shape, {_WHY}")
             if operation.type.endswith(("If", "Case", "While")):
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""The one walk over a traced graph. Everything else asks it what reads a variable, and when."""
+"""Indexes a traced graph, to tell which ops read or write a variable, and in what order."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _VIEWS = frozenset(
 )
 _LOOPS = ("While", "StatelessWhile")  # They return each handle where they take it.
 _OF_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
-# How the stateful ops begin that are known to reach no variable but through a handle.
+# Name prefixes of the stateful ops that are known to reach variables only through a handle.
 _CONTAINED = (
     *("Assert", "Print", "CheckNumerics", "Timestamp", "CudnnRNN", "Random", "TruncatedNormal"),
     *("Multinomial", "Horovod", "Collective", "Nccl", "FusedOpt"),
@@ -41,7 +41,7 @@ class Use(NamedTuple):
 
 
 class Index:
-    """Of the ops that a graph has by now. A variable's key is the `id` of its own handle."""
+    """An index of a graph's ops so far. A variable's key is the `id` of its handle."""
 
     def __init__(self, graph: tf.Graph | None = None) -> None:
         self.graph = graph or tf.compat.v1.get_default_graph()
@@ -58,19 +58,22 @@ class Index:
         uses: dict[int, list[Use]] = {}
         for op in self.operations:
             taken = {
-                position: keys.get(id(each), {id(each)})
-                for position, each in enumerate(op.inputs)
-                if each.dtype == tf.resource
+                position: keys.get(id(tensor), {id(tensor)})
+                for position, tensor in enumerate(op.inputs)
+                if tensor.dtype == tf.resource
             }
             if not taken:
                 continue
-            given = [each for each in op.outputs if each.dtype == tf.resource]
+            handles = [output for output in op.outputs if output.dtype == tf.resource]
             is_loop, everything = op.type in _LOOPS, set().union(*taken.values())
-            keys |= {id(each): taken[each.value_index] if is_loop else everything for each in given}
-            renames = not is_loop and any(each.consumers() for each in given)
+            keys |= {
+                id(handle): taken[handle.value_index] if is_loop else everything
+                for handle in handles
+            }
+            renames = not is_loop and any(handle.consumers() for handle in handles)
             read_only = taken if op.type in _READS else tf_internals.read_only_inputs(op)
-            for position, own in taken.items():
-                for key in own:
+            for position, variable_keys in taken.items():
+                for key in variable_keys:
                     uses.setdefault(key, []).append(Use(op, position not in read_only, renames))
         return uses
 
@@ -78,11 +81,11 @@ class Index:
         return self.uses.get(_key_of(variable.handle), ())
 
     def readers_of(self, variable: tf.Variable) -> Iterator[tf.Operation]:
-        """The ops that compute with it, past those that only view it."""
+        """The ops that compute with the variable, looking through those that only view it."""
         pending = [use.operation for use in self.uses_of(variable)]
         while pending:
             if (op := pending.pop()).type in _VIEWS:
-                pending += (reader for each in op.outputs for reader in each.consumers())
+                pending += (reader for output in op.outputs for reader in output.consumers())
             else:
                 yield op
 
@@ -108,21 +111,25 @@ class Index:
     def live(self) -> set[tf.Operation]:
         """All but the ops that lead to no result and no write."""
         writes = (use.operation for uses in self.uses.values() for use in uses if use.may_write)
-        return set(ancestors([*(each.op for each in self.graph.outputs), *writes], control=False))
+        return set(
+            ancestors([*(output.op for output in self.graph.outputs), *writes], control=False)
+        )
 
     def passes(self) -> list[tf.Operation]:
         """The ops of the backward passes, and all that these need."""
         return ancestors(filter(is_backward, self.operations))
 
     def types(self) -> set[str]:
-        """Of its ops, and of those in the functions that it calls."""
+        """The types of the graph's ops, and of those in the functions that it calls."""
         return {node.op for body in self.bodies.values() for node in body} - set(self.bodies)
 
     @functools.cached_property
     def bodies(self) -> Mapping[str, Sequence[tf.compat.v1.NodeDef]]:
         """The ops of each function that it calls, by name. Its own have the empty name."""
         definition = self.graph.as_graph_def()
-        called = {each.signature.name: each.node_def for each in definition.library.function}
+        called = {
+            function.signature.name: function.node_def for function in definition.library.function
+        }
         return {"": definition.node, **called}
 
     def first_after(self, targets: Sequence[tf.Operation]) -> dict[tf.Operation, int]:
@@ -137,16 +144,16 @@ class Index:
 
 
 def ancestors(last: Iterable[tf.Operation], control: bool = True) -> list[tf.Operation]:
-    """With `last` themselves, each after its inputs."""
+    """`last` and all ops that they depend on, in topological order."""
     done: dict[tf.Operation, None] = {}
-    pending, seen = [(each, False) for each in last], set()
+    pending, seen = [(root, False) for root in last], set()
     while pending:
         op, is_complete = pending.pop()
         if is_complete:
             done[op] = None
         elif op not in seen:
             seen.add(op)
-            pending += [(op, True), *((each, False) for each in inputs_of(op, control))]
+            pending += [(op, True), *((source, False) for source in inputs_of(op, control))]
     return list(done)
 
 
@@ -168,18 +175,18 @@ def folded(
     """A value for each of the `ancestors`, from the values of its inputs."""
     values: dict[tf.Operation, Value] = {}
     for op in ancestors(last, control):
-        values[op] = value_of(op, [values[each] for each in inputs_of(op, control)])
+        values[op] = value_of(op, [values[source] for source in inputs_of(op, control)])
     return values
 
 
 def inputs_of(op: tf.Operation, control: bool = True) -> list[tf.Operation]:
-    return [*(each.op for each in op.inputs), *(op.control_inputs if control else ())]
+    return [*(tensor.op for tensor in op.inputs), *(op.control_inputs if control else ())]
 
 
 def made_here(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
-    """The ops of those that the graph which is being traced computes."""
+    """The ops that produce these tensors, for those in the graph that is being traced."""
     graph = tf.compat.v1.get_default_graph()
-    return [each.op for each in tensors if tf.is_symbolic_tensor(each) and each.graph is graph]  # type: ignore[union-attr]
+    return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]  # type: ignore[union-attr]
 
 
 def is_backward(op: tf.Operation) -> bool:
@@ -187,20 +194,20 @@ def is_backward(op: tf.Operation) -> bool:
 
 
 def _is_contained(definition: Any) -> bool:
-    """Of the op itself, and not of a function that it calls."""
-    takes_a_handle = any(each.type == tf.resource for each in definition.input_arg)
+    """Whether the op reaches variables only by handles. Functions that it calls are not checked."""
+    takes_a_handle = any(argument.type == tf.resource for argument in definition.input_arg)
     is_known = takes_a_handle or definition.name.startswith(_CONTAINED)
     return is_known or _calls_a_function(definition) or not definition.is_stateful
 
 
 def _calls_a_function(definition: Any) -> bool:
-    return any("func" in each.type for each in definition.attr)
+    return any("func" in attribute.type for attribute in definition.attr)
 
 
 def _key_of(handle: tf.Tensor) -> int:
     while tf.is_symbolic_tensor(handle):
         captures = getattr(handle.graph, "captures", ())
-        if not (outer := [each for each, inner in captures if inner is handle]):
+        if not (outer := [source for source, inner in captures if inner is handle]):
             break
         (handle,) = outer
     return id(handle)

@@ -1,6 +1,6 @@
-"""Cuts a step into calls that run during the backward pass, so that gradients die young.
+"""Cuts a step into calls that run during the backward pass, to free gradients early.
 
-The order of reads and writes is TensorFlow's to keep, and it does. But where a call overwrites a
+TensorFlow keeps reads and writes in program order by itself. But where a call overwrites a
 weight that the backward pass may still read, TensorFlow and XLA keep it by copying the weight. So
 each call also takes, and ignores, gradients that were computed from all of those reads.
 """
@@ -30,12 +30,12 @@ class Bucket(NamedTuple):
 
 def is_large(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> bool:
     """Whether a step has enough to gain from buckets."""
-    sizes = (_bytes_of(each, parameters) for each in gradients)
+    sizes = (_bytes_of(gradient, parameters) for gradient in gradients)
     return not tf.executing_eagerly() and sum(sizes) > BUCKET_BYTES
 
 
 def in_buckets(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Bucket]:
-    """In the order in which the backward pass makes the gradients. The last must run last."""
+    """Buckets in the order that the backward pass fills them. The last one must run last."""
     if not is_large(parameters, gradients):
         return [Bucket(gradients)]
     index = Index()
@@ -43,25 +43,29 @@ def in_buckets(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -
         return [Bucket(gradients)]
 
     # Not the order of creation: a tape adds up a shared variable's gradients at its very end.
-    depths = folded(made_here(each.values for each in gradients), _depth, control=False)
-    sizes = {each: _bytes_of(each, parameters) for each in gradients}
-    made = [each for each in gradients if depths.get(_op_of(each))]
-    made.sort(key=lambda each: (depths[_op_of(each)], sizes[each]))
+    depths = folded(made_here(g.values for g in gradients), _depth, control=False)
+    sizes = {g: _bytes_of(g, parameters) for g in gradients}
+    made = [g for g in gradients if depths.get(_op_of(g))]
+    made.sort(key=lambda g: (depths[_op_of(g)], sizes[g]))
     capacity = max(BUCKET_BYTES, sum(sizes.values()) / _MAX_BUCKETS)
-    groups = fill_buckets((each, None, max(sizes[each], 1), capacity) for each in made)
+    groups = fill_buckets((g, None, max(sizes[g], 1), capacity) for g in made)
 
     first_after = index.first_after(list(map(_op_of, made)))
     left, buckets = dict.fromkeys(gradients), []
     for group in groups[:-1]:
-        readers = {each: list(index.readers_of(parameters[each.index].weight)) for each in group}
+        readers = {g: list(index.readers_of(parameters[g.index].weight)) for g in group}
         # XLA repeats an elementwise read, such as a bias's, in ops all over the backward pass.
         # These variables go last. Their gradients are still due now, which frees their inputs.
-        own = [g for g in group if 16 * sizes[g] > capacity or any(map(_is_product, readers[g]))]
-        later = [made[first_after[op]] for g in own for op in readers[g] if op in first_after]
-        waits = [each.values for each in dict.fromkeys([*group, *later]) if each not in own]
-        buckets += [Bucket(own, waits)] if own else []
-        for each in own:
-            del left[each]
+        updated_now = [
+            g for g in group if 16 * sizes[g] > capacity or any(map(_is_product, readers[g]))
+        ]
+        later = [
+            made[first_after[op]] for g in updated_now for op in readers[g] if op in first_after
+        ]
+        waits = [g.values for g in dict.fromkeys([*group, *later]) if g not in updated_now]
+        buckets += [Bucket(updated_now, waits)] if updated_now else []
+        for gradient in updated_now:
+            del left[gradient]
     return [*buckets, Bucket(list(left))]
 
 

@@ -28,7 +28,7 @@ def send_early(buckets: Sequence[tf.Tensor]) -> None:
     edges: list[tuple[tf.Operation, tf.Operation]] = []
 
     def awaited(op: tf.Operation, by_inputs: list[int]) -> int:
-        """How many of the packs it waits for."""
+        """How many of the packed buckets `op` waits for."""
         count = due = max(by_inputs, default=0)
         if is_backward(op) and _computes(op):
             due = bisect.bisect_left(times, tf_internals.creation_order(op))
@@ -46,7 +46,7 @@ def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
 
 
 def _time_ready(op: tf.Operation, of_inputs: list[int]) -> int:
-    """The latest step of the backward pass that it needs, in the order of creation.
+    """The latest op of the backward pass that `op` needs, in the order of creation.
 
     An edge runs only to an op that was created after that, so there can be no cycle. Stateful ops
     count too, as a `tf.function` will make them wait for earlier ones.
@@ -57,12 +57,12 @@ def _time_ready(op: tf.Operation, of_inputs: list[int]) -> int:
 
 def _may_share_a_device(operation: tf.Operation, pack: tf.Operation) -> bool:
     """An edge between two devices is a message, for which one of them would wait."""
-    own, packs = map(tf.DeviceSpec.from_string, (operation.device, pack.device))
-    return own.make_merged_spec(packs) == packs.make_merged_spec(own)
+    op_device, packs = map(tf.DeviceSpec.from_string, (operation.device, pack.device))
+    return op_device.make_merged_spec(packs) == packs.make_merged_spec(op_device)
 
 
 def _computes(operation: tf.Operation) -> bool:
-    """Not a constant, which should still fold, nor a shape, which lies on the host."""
+    """False for a constant, which should still fold, and for a shape, which is on the host."""
     return all(
         any(tensor.dtype.is_floating for tensor in side)
         for side in (operation.inputs, operation.outputs)

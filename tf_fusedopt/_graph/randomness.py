@@ -16,11 +16,11 @@ from tf_fusedopt._graph.index import Index
 
 _UNIFORM, _NORMAL = "StatelessRandomUniformV2", "StatelessRandomNormalV2"
 _MANTISSA_BITS = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
-_LEAST_UNIFORM = 1e-7  # Of which a logarithm is taken.
+_LEAST_UNIFORM = 1e-7  # A lower bound, as its logarithm is taken.
 
 
 def draw_as_without_xla() -> None:
-    """For the uniform and normal numbers of the graph that is being traced."""
+    """Rewrites the uniform and normal random ops of the graph that is being traced."""
     for op in Index().operations:
         if op.type not in (_UNIFORM, _NORMAL):
             continue
@@ -54,6 +54,6 @@ def _words(op: tf.Operation, shape: object) -> tf.Tensor:
 
 
 def _fraction(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """In [0, 1), from the low bits."""
+    """Floats in [0, 1), from the low bits."""
     steps = 1 << _MANTISSA_BITS[dtype]
     return tf.cast(tf.cast(tf.bitwise.bitwise_and(words, steps - 1), tf.float32) / steps, dtype)

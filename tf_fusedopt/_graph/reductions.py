@@ -45,37 +45,37 @@ class Kind(enum.Enum):
 
 
 def kind_of(loss: Callable[..., tf.Tensor], *arguments: Any) -> Kind:
-    """It is traced once more, with the batch's size as the only unknown one."""
+    """Traces `loss` once more, with the batch size as the only unknown dimension."""
 
     def spec(tensor: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([None, *(size or 7 for size in tensor.shape[1:])], tensor.dtype)
 
     try:
         specs = tf.nest.map_structure(spec, arguments)
-        graph = tf.function(lambda *each: loss(*each)).get_concrete_function(*specs).graph
+        graph = tf.function(lambda *inputs: loss(*inputs)).get_concrete_function(*specs).graph
     except Exception:  # It needs eager tensors, or those of its step.
         return Kind.OTHER
-    batch = {each.op for each in graph.inputs[: len(tf.nest.flatten(specs))]}
+    batch = {tensor.op for tensor in graph.inputs[: len(tf.nest.flatten(specs))]}
     result = graph.outputs[0].op
 
-    def kind(op: tf.Operation, given: list[Kind]) -> Kind:
-        return Kind.ROWS if op in batch else _kind(op, given)
+    def kind(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
+        return Kind.ROWS if op in batch else _kind(op, input_kinds)
 
     return folded([result], kind, control=False)[result]
 
 
-def _kind(op: tf.Operation, given: list[Kind]) -> Kind:
-    kinds = set(given) - {Kind.FIXED}
+def _kind(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
+    kinds = set(input_kinds) - {Kind.FIXED}
     if all(map(_begins_with_the_batch, op.outputs)):
-        return Kind.ROWS if _keeps_samples_apart(op, given) else Kind.OTHER
-    if not all(each.shape.is_fully_defined() for each in op.outputs):
+        return Kind.ROWS if _keeps_samples_apart(op, input_kinds) else Kind.OTHER
+    if not all(output.shape.is_fully_defined() for output in op.outputs):
         return Kind.OTHER
     if not kinds:
         return Kind.FIXED
     if kinds <= {Kind.SIZE, Kind.SHAPE}:
-        return _of_sizes(op, given)
-    if not _only_first_is(Kind.ROWS, given):
-        return _of_totals(op, given)
+        return _of_sizes(op, input_kinds)
+    if not _only_first_is(Kind.ROWS, input_kinds):
+        return _of_totals(op, input_kinds)
     if op.type == "Mean" and op.outputs[0].dtype.is_floating:
         return Kind.MEAN
     return {"Sum": Kind.SUM, "Shape": Kind.SHAPE, "Size": Kind.SIZE}.get(op.type, Kind.OTHER)
@@ -86,37 +86,39 @@ def _begins_with_the_batch(tensor: tf.Tensor) -> bool:
     return bool(shape.rank) and shape[0] is None and shape[1:].is_fully_defined()
 
 
-def _only_first_is(kind: Kind, given: list[Kind]) -> bool:
-    return given[:1] == [kind] and set(given[1:]) <= {Kind.FIXED}
+def _only_first_is(kind: Kind, input_kinds: list[Kind]) -> bool:
+    return input_kinds[:1] == [kind] and set(input_kinds[1:]) <= {Kind.FIXED}
 
 
-def _keeps_samples_apart(op: tf.Operation, given: list[Kind]) -> bool:
+def _keeps_samples_apart(op: tf.Operation, input_kinds: list[Kind]) -> bool:
     """For an op whose results begin with an axis of unknown length."""
     if op.type == "Fill":
-        return given == [Kind.SHAPE, Kind.FIXED]
-    if op.type == "Reshape" and given == [Kind.ROWS, Kind.SHAPE]:
+        return input_kinds == [Kind.SHAPE, Kind.FIXED]
+    if op.type == "Reshape" and input_kinds == [Kind.ROWS, Kind.SHAPE]:
         return True
-    if set(given) - {Kind.FIXED} != {Kind.ROWS}:
+    if set(input_kinds) - {Kind.FIXED} != {Kind.ROWS}:
         return False
-    ranks = {t.shape.rank for t, kind in zip(op.inputs, given, strict=True) if kind is Kind.ROWS}
+    ranks = {
+        t.shape.rank for t, kind in zip(op.inputs, input_kinds, strict=True) if kind is Kind.ROWS
+    }
     if op.type in ELEMENTWISE:  # Broadcasting would move the batch's axis of a lower rank.
         return ranks == {op.outputs[0].shape.rank}
     if op.type in _BY_FIRST_INPUT:
-        return _only_first_is(Kind.ROWS, given) and min(ranks) > 1
+        return _only_first_is(Kind.ROWS, input_kinds) and min(ranks) > 1
     if op.type in _AXIS_INPUT:
         axes = tf.get_static_value(op.inputs[_AXIS_INPUT[op.type]])
-        is_padded = op.type == "ConcatV2" and Kind.FIXED in given[:-1]
+        is_padded = op.type == "ConcatV2" and Kind.FIXED in input_kinds[:-1]
         return axes is not None and bool(np.all(axes % min(ranks))) and not is_padded
     if op.type == "GatherV2":
         axis = tf.get_static_value(op.inputs[2])
         is_within_rows = axis is not None and axis % op.inputs[0].shape.rank > 0
-        is_paired = given[1] is Kind.FIXED or op.get_attr("batch_dims") > 0
-        return given[0] is Kind.FIXED or (is_within_rows and is_paired)
+        is_paired = input_kinds[1] is Kind.FIXED or op.get_attr("batch_dims") > 0
+        return input_kinds[0] is Kind.FIXED or (is_within_rows and is_paired)
     if op.type == "Reshape":
-        before, after = (math.prod(each.shape[1:]) for each in (op.inputs[0], op.outputs[0]))
-        return _only_first_is(Kind.ROWS, given) and after > 0 and before % after == 0
+        before, after = (math.prod(tensor.shape[1:]) for tensor in (op.inputs[0], op.outputs[0]))
+        return _only_first_is(Kind.ROWS, input_kinds) and after > 0 and before % after == 0
     if op.type == "StridedSlice":
-        return _only_first_is(Kind.ROWS, given) and _takes_all_rows(op)
+        return _only_first_is(Kind.ROWS, input_kinds) and _takes_all_rows(op)
     return op.type in _BY_SHAPE
 
 
@@ -130,15 +132,15 @@ def _takes_all_rows(op: tf.Operation) -> bool:
     return bool(op.get_attr("begin_mask") & op.get_attr("end_mask") & 1) and strides[0] == 1
 
 
-def _of_sizes(op: tf.Operation, given: list[Kind]) -> Kind:
+def _of_sizes(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
     if op.type == "Identity" or (op.type == "Cast" and op.inputs[0].dtype.is_integer):
-        return Kind.OTHER if op.outputs[0].dtype.is_bool else given[0]
+        return Kind.OTHER if op.outputs[0].dtype.is_bool else input_kinds[0]
     is_scalar = op.outputs[0].shape.rank == 0
-    if op.type == "Mul" and set(given) == {Kind.SIZE, Kind.FIXED} and is_scalar:
+    if op.type == "Mul" and set(input_kinds) == {Kind.SIZE, Kind.FIXED} and is_scalar:
         return Kind.SIZE
-    if op.type == "Pack" and _only_first_is(Kind.SIZE, given):
+    if op.type == "Pack" and _only_first_is(Kind.SIZE, input_kinds):
         return Kind.SHAPE
-    if not _only_first_is(Kind.SHAPE, given):
+    if not _only_first_is(Kind.SHAPE, input_kinds):
         return Kind.OTHER
     if op.type == "ConcatV2":
         return Kind.SHAPE
@@ -158,17 +160,17 @@ def _part_of_a_shape(op: tf.Operation) -> Kind:
     return Kind.SHAPE if op.outputs[0].shape.rank else Kind.SIZE
 
 
-def _of_totals(op: tf.Operation, given: list[Kind]) -> Kind:
-    if op.type in _QUOTIENTS and given == [Kind.SUM, Kind.SIZE]:
+def _of_totals(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
+    if op.type in _QUOTIENTS and input_kinds == [Kind.SUM, Kind.SIZE]:
         return Kind.MEAN
-    kinds = set(given) - {Kind.FIXED}
+    kinds = set(input_kinds) - {Kind.FIXED}
     if kinds not in ({Kind.SUM}, {Kind.MEAN}) or not op.outputs[0].dtype.is_floating:
         return Kind.OTHER
     (kind,) = kinds
     if op.type in _ADDITIVE:  # Each replica would add a fixed term to its sum.
-        is_linear = kind is Kind.MEAN or Kind.FIXED not in given
+        is_linear = kind is Kind.MEAN or Kind.FIXED not in input_kinds
     elif op.type == "Mul":
-        is_linear = Kind.FIXED in given
+        is_linear = Kind.FIXED in input_kinds
     else:
-        is_linear = op.type in (*_LINEAR, *_QUOTIENTS) and _only_first_is(kind, given)
+        is_linear = op.type in (*_LINEAR, *_QUOTIENTS) and _only_first_is(kind, input_kinds)
     return kind if is_linear else Kind.OTHER

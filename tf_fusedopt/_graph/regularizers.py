@@ -96,7 +96,9 @@ class Splitter:
 
 def _penalty_values(read: tf.Operation) -> list[tf.Tensor]:
     elementwise = (op for op in read.outputs[0].consumers() if op.type in ("Square", "Abs"))
-    sums = (op for each in elementwise for op in each.outputs[0].consumers() if op.type == "Sum")
+    sums = (
+        op for source in elementwise for op in source.outputs[0].consumers() if op.type == "Sum"
+    )
     return [op.outputs[0] for op in sums if op.outputs[0].shape.rank == 0]
 
 

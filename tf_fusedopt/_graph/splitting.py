@@ -23,12 +23,12 @@ def is_collective(op_type: str) -> bool:
 
 def uncompilable_ops(index: Index) -> list[str]:
     """The types of the collectives, and of the ops for which XLA has no kernel."""
-    return [each for each in sorted(index.types()) if not _compiles(each)]
+    return [op_type for op_type in sorted(index.types()) if not _compiles(op_type)]
 
 
 def takes_or_gives_strings(graph: tf.Graph) -> bool:
     """XLA has kernels for ops such as `Identity` and `Equal`, but not for their strings."""
-    return any(each.dtype == tf.string for each in (*graph.inputs, *graph.outputs))
+    return any(tensor.dtype == tf.string for tensor in (*graph.inputs, *graph.outputs))
 
 
 def has_an_unbounded_list(index: Index) -> bool:
@@ -36,7 +36,7 @@ def has_an_unbounded_list(index: Index) -> bool:
     for body in index.bodies.values():
         bounds = {node.input[1].partition(":")[0] for node in body if node.op == "EmptyTensorList"}
         constants = (node for node in body if node.name in bounds and node.op == "Const")
-        if any(tf.make_ndarray(each.attr["value"].tensor) < 0 for each in constants):
+        if any(tf.make_ndarray(constant.attr["value"].tensor) < 0 for constant in constants):
             return True
     return False
 
@@ -46,7 +46,7 @@ def _compiles(op_type: str) -> bool:
 
 
 def variable_on_another_device(compiled: Any) -> str | None:
-    """The name of one that XLA cannot reach, if the caller has chosen a device."""
+    """The name of a variable that XLA cannot reach, if the caller has chosen a device."""
     here = tf.DeviceSpec.from_string(tf.no_op().device)
     if here.device_type is None:
         return None
@@ -63,7 +63,7 @@ def can_run_ahead(
     """Whether `tensors` follow from the graph's inputs but `unknown`, and from shapes."""
     if not tensors:
         return True
-    index, last = Index(graph), [each.op for each in tensors]
+    index, last = Index(graph), [tensor.op for tensor in tensors]
     writes = {use.operation for uses in index.uses.values() for use in uses if use.may_write}
     unknown_ids = set(map(id, unknown))
     known = {inner.op for outer, inner in index.captured if id(outer) not in unknown_ids}
@@ -74,7 +74,7 @@ def can_run_ahead(
 
 
 def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Computes them in the caller's graph, which holds all inputs of `graph`.
+    """Computes `tensors` in the caller's graph, which holds all inputs of `graph`.
 
     A mask may take its shape from the model's outputs. XLA knows that without computing those.
     """
@@ -84,41 +84,43 @@ def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     def copy() -> list[tf.Tensor]:
         copies = {id(inner): outer for outer, inner in Index(graph).captured}
         tf_internals.share_functions(graph)
-        for op in ancestors((each.op for each in tensors), control=False):
+        for op in ancestors((tensor.op for tensor in tensors), control=False):
             if op.type != "Placeholder":
-                outputs = tf_internals.copy_op(op, [copies[id(each)] for each in op.inputs]).outputs
+                outputs = tf_internals.copy_op(
+                    op, [copies[id(tensor)] for tensor in op.inputs]
+                ).outputs
                 copies.update(zip(map(id, op.outputs), outputs, strict=True))
-        return [copies[id(each)] for each in tensors]
+        return [copies[id(tensor)] for tensor in tensors]
 
     return tf.function(copy, jit_compile=True, autograph=False)()
 
 
 def cluster_passes() -> None:
-    """Variables and their updates stay outside: a cluster would copy what it writes."""
+    """Marks the forward and backward ops for XLA. Variables stay out, as clusters copy them."""
     for op in Index().passes():
-        has_handle = any(each.dtype == tf.resource for each in op.inputs)
+        has_handle = any(tensor.dtype == tf.resource for tensor in op.inputs)
         stays_outside = has_handle or op.type == "Placeholder" or COLLECTIVE_SCOPE in op.name
         if _compiles(op.type) and not stays_outside:
             tf_internals.ask_for_cluster(op)
 
 
 def shared_variable(
-    compiled: Any, updates: Any, starts: Sequence[int], spans: Sequence[slice]
+    compiled: Any, updates: Any, starts: Sequence[int], op_ranges: Sequence[slice]
 ) -> str | None:
-    """The name of one that would be seen with another value, once the updates run last.
+    """The name of a variable that would be read with another value if the updates ran last.
 
     Args:
         compiled, updates: The two concrete functions.
         starts: For each update, the position of the first compiled op that follows it.
-        spans: For each update, its ops.
+        op_ranges: For each update, the range of its ops.
     """
     first, second = Index(compiled.graph), Index(updates.graph)
     live = first.live()  # Without reads such as of the count that `apply_gradients` returns.
-    for start, span in zip(starts, spans, strict=True):
-        own = _may_write(second, set(second.operations[span]))
+    for start, op_range in zip(starts, op_ranges, strict=True):
+        update_writes = _may_write(second, set(second.operations[op_range]))
         for key, writes in _may_write(first, live.intersection(first.operations[start:])).items():
-            if key in own and (writes or own[key]):
-                known = (each for each in compiled.variables if id(each.handle) == key)
+            if key in update_writes and (writes or update_writes[key]):
+                known = (variable for variable in compiled.variables if id(variable.handle) == key)
                 return next(map(_name_of, known), "a variable")
     return None
 
@@ -128,7 +130,7 @@ def _name_of(variable: tf.Variable) -> str:
 
 
 def _may_write(index: Index, operations: Collection[tf.Operation]) -> dict[int, bool]:
-    """For each variable that they use."""
+    """For each variable that `operations` use, whether they may write it."""
     found = {
         key: [use.may_write for use in uses if use.operation in operations]
         for key, uses in index.uses.items()

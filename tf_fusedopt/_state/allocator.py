@@ -34,7 +34,7 @@ def allocate(
     native: Collection[int] = (),
     shard_ranges: Sequence[Sequence[ShardRange]] = (),
 ) -> list[StateTensor]:
-    """Call it in `tf.init_scope()`, and in the strategy's scope.
+    """Creates the state for `specs`. Call it in `tf.init_scope()` and the strategy's scope.
 
     `native` are the variables that the kernels update: plain ops would queue up at a flat buffer.
     `shard_ranges` has each variable's shard on each local replica, if the state is sharded.
@@ -54,17 +54,19 @@ def allocate(
         ranges = None
         if spec.index is not None and spec.placement is Placement.SHARDED:
             ranges = shard_ranges[spec.index]
-            pieces = zip(copies_of(weight), ranges, strict=True)
-            copies = [_create_copy(spec, own, [end - begin]) for own, (begin, end) in pieces]
+            weight_shards = zip(copies_of(weight), ranges, strict=True)
+            copies = [
+                _create_copy(spec, copy, [end - begin]) for copy, (begin, end) in weight_shards
+            ]
         elif spec not in slices and spec.format is not Format.FLOAT32:
-            copies = [_create_copy(spec, own, spec.shape) for own in copies_of(weight)]
+            copies = [_create_copy(spec, copy, spec.shape) for copy in copies_of(weight)]
         else:
             variable = slices[spec] if spec in slices else _create(spec, weight, spec.shape)
             copies = list(copies_of(variable))
         if spec.format is not Format.FLOAT32:
             copies = _in_low_precision(spec, weight, copies, ranges)
             variable = copies[0] if len(copies) == 1 else MirroredLowPrecision(copies)
-        # A mirrored variable is saved as its first copy alone, so of some only the copies are kept.
+        # A mirrored variable is saved as its first copy alone, so per-replica state has none.
         variable = copies[0] if spec.per_replica else variable
         owner = "" if spec.index is None else path_of(variables[spec.index])
         tensors.append(
@@ -79,14 +81,14 @@ def settle_formats(
     tables: Collection[int],
     seen: Collection[int],
 ) -> None:
-    """Before the first lazy step. The slots of `tables` take bfloat16, which has rows.
+    """Fixes the formats before the first lazy step. `tables` get bfloat16, writable by row.
 
-    Of a variable that is not among those `seen` with a gradient, its slots' present form tells.
+    A variable that has not been `seen` with a gradient keeps the format of its current values.
     """
     for tensor in tensors:
         spec = tensor.spec
         slots = [
-            each for each in tensor.copies if isinstance(each, LowPrecisionSlot) and each.is_open
+            copy for copy in tensor.copies if isinstance(copy, LowPrecisionSlot) and copy.is_open
         ]
         if not slots or spec.index is None or spec.dense_format is None:
             continue
@@ -105,20 +107,20 @@ def _in_low_precision(
     stored: Sequence[tf.Variable],
     shard_ranges: Sequence[ShardRange] | None,
 ) -> list[LowPrecision]:
-    narrow: list[LowPrecision] = []
-    for position, own in enumerate(stored):
+    wrapped: list[LowPrecision] = []
+    for position, variable in enumerate(stored):
         shard_range = shard_ranges[position] if shard_ranges else None
         if spec.format is Format.REMAINDER:
-            narrow.append(Remainder(own, copies_of(weight)[position], shard_range))
+            wrapped.append(Remainder(variable, copies_of(weight)[position], shard_range))
             continue
         shape = [shard_range[1] - shard_range[0]] if shard_range else _shape_of(spec, weight)
-        narrow.append(
-            LowPrecisionSlot(own, spec.format, shape, is_open=spec.dense_format is not None)
+        wrapped.append(
+            LowPrecisionSlot(variable, spec.format, shape, is_open=spec.dense_format is not None)
         )
         if spec.initial != 0:
             with tf.device("CPU:0"):
-                narrow[-1].assign(initial_value(spec, weight, shape), read_value=False)
-    return narrow
+                wrapped[-1].assign(initial_value(spec, weight, shape), read_value=False)
+    return wrapped
 
 
 def _with_listed(tensor: StateTensor, optimizer_name: str, owner: str) -> StateTensor:
@@ -151,7 +153,7 @@ def _stored_value(spec: StateSpec, weight: tf.Variable | None, shape: Any) -> tf
 
 
 def _create_copy(spec: StateSpec, weight: tf.Variable, shape: Any) -> tf.Variable:
-    """Not through the strategy, which broadcasts the first worker's, and only in some dtypes."""
+    """Bypasses the strategy, which broadcasts the first worker's value, and only some dtypes."""
     with tf.device(weight.device):
         value = _stored_value(spec, weight, shape)
         return tf_internals.UnmirroredVariable(value, trainable=False, name=spec.role)
@@ -193,7 +195,9 @@ def _slices_for(weights: dict[StateSpec, tf.Variable]) -> dict[StateSpec, flat_b
                 for spec in specs
             ]
             slices.update(zip(specs, flat_buffer.allocate(shapes, role, format.dtype), strict=True))
-    for spec, own in slices.items():
+    for spec, buffer_slice in slices.items():
         if spec.initial != 0 and spec.format is Format.FLOAT32:
-            own.assign(initial_value(spec, weights[spec], own.shape), read_value=False)
+            buffer_slice.assign(
+                initial_value(spec, weights[spec], buffer_slice.shape), read_value=False
+            )
     return slices

@@ -32,7 +32,7 @@ TOKEN_COUNTS = StateSpec(
     is_optional=True,
 )
 SHARD_RANGES = StateSpec("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
-# Of an exchange that lets the replicas' weights differ: the updates since they were alike.
+# For an exchange that lets the replicas' weights differ: the updates since they were equal.
 LOCAL_UPDATES = StateSpec(
     "updates_in_round", shape=(), dtype=tf.int64, saved=Saved.IN_LISTS, is_optional=True
 )
@@ -56,11 +56,11 @@ class Layout:
 
     rule: Rule
     variable_rules: Sequence[Rule]  # Empty before the build.
-    initial_values: Mapping[str, float]  # Of the arguments at which slots start.
+    initial_values: Mapping[str, float]  # The arguments that give slots' initial values.
     use_ema: bool
     accumulation_steps: int
     lazy: bool
-    state_dtype: str  # Of the variables for which no group gives another.
+    state_dtype: str  # The default, which a parameter group may override.
     master_weights: str
     accumulator_dtype: str
     exchange: str
@@ -80,7 +80,7 @@ class Layout:
 def specs_of(
     layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str], sends_gradients: bool
 ) -> Iterator[StateSpec]:
-    """Those that Keras's built-in optimizer has too come in its order."""
+    """The state specs. State that Keras's built-in optimizer also has comes in Keras's order."""
     trained = {i: variable for i, variable in enumerate(variables) if not is_overwritten(variable)}
     for index in trained if layout.use_ema else ():
         yield StateSpec(
@@ -133,7 +133,7 @@ def accumulator_spec(index: int, variable: Any) -> StateSpec:
 def _accumulators(
     layout: Layout, variables: Sequence[Any], sends_gradients: bool
 ) -> Iterator[StateSpec]:
-    # A flat buffer is no place for the plain ops that write rows, or that empty it for sending.
+    # Plain ops that write rows, or that empty an accumulator to send it, do not suit a flat buffer.
     in_flat_buffer = not (layout.lazy or sends_gradients)
     for index, variable in enumerate(variables):
         has_rule = not is_overwritten(variable)
@@ -175,7 +175,7 @@ def _slot(layout: Layout, name: str, index: int, variable: Any, state_dtype: str
     form = slot.form_for(tuple(variable.shape))
     format = _slot_format(state_dtype if form.may_have_low_precision else "float32", slot, variable)
     spec = StateSpec(
-        name if rule.kernel else f"slot_{name}",  # A user's names must not meet ours.
+        name if rule.kernel else f"slot_{name}",  # A user's names must not clash with ours.
         index,
         shape=form.shape,
         initial=layout.initial_values[slot.initial]
@@ -216,5 +216,5 @@ def _master_format(master_weights: str, variable: Any) -> Format | None:
 
 
 def _is_float32(variable: Any) -> bool:
-    """Whether its arithmetic is."""
+    """Whether the variable's update is computed in float32."""
     return compute_dtype(backing(variable)) == tf.float32

@@ -1,8 +1,8 @@
-"""Where each variable lies in the flat space that the replicas of a group share out.
+"""Where each variable lies in the flat space that is sharded over a group of replicas.
 
 The space has a part for each dtype, and is cut into buckets of whole variables, so that no buffer
 of a step is much larger than a bucket. Each bucket is cut into equal shards, straight through its
-variables. A replica therefore holds at most one piece of a variable.
+variables. A replica therefore holds at most one contiguous range of a variable.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _GPU_BUCKET_ELEMENTS = 1 << 23
 @dataclass(frozen=True)
 class Sharding:
     group_size: int
-    first_rank: int  # That of this process's first replica.
+    first_rank: int  # The rank of this process's first replica.
     alignment: int = 128  # In bytes.
 
     def shard_of(self, position: int) -> int:
@@ -53,12 +53,12 @@ class Bucket:
     shard_size: int
 
     def parts_in(self, shard: int) -> list[Part]:
-        start, pieces = shard * self.shard_size, []
+        start, parts = shard * self.shard_size, []
         for variable, offset, size in self.members:
             begin, end = max(start - offset, 0), min(start + self.shard_size - offset, size)
             if begin < end:
-                pieces.append(Part(variable, begin, end, offset + begin - start))
-        return pieces
+                parts.append(Part(variable, begin, end, offset + begin - start))
+        return parts
 
 
 def lay_out(weights: Mapping[int, tf.Variable], sharding: Sharding) -> tuple[Bucket, ...]:
@@ -107,6 +107,6 @@ def join(
     return joined(vectors, natively)
 
 
-def cut(vector: tf.Tensor, spans: list[tuple[int, int]]) -> list[tf.Tensor]:
+def cut(vector: tf.Tensor, extents: list[tuple[int, int]]) -> list[tf.Tensor]:
     """The part at each (offset, size). Aligned parts share the vector's memory."""
-    return [tf.slice(vector, [offset], [size]) for offset, size in spans]
+    return [tf.slice(vector, [offset], [size]) for offset, size in extents]

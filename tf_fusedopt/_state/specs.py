@@ -30,7 +30,7 @@ class Merge(enum.Enum):
     """How a tensor is loaded by another number of replicas. A sharded one is cut anew."""
 
     FIRST = enum.auto()
-    TOTAL = enum.auto()  # What the replicas' reduction gives is kept.
+    TOTAL = enum.auto()  # The result of reducing over the replicas is preserved.
     MEAN = enum.auto()
     MAX = enum.auto()
     KEEP = enum.auto()  # The present value stays.
@@ -42,7 +42,7 @@ class Saved(enum.Enum):
 
     # Exactly the state of Keras's built-in optimizer. Files number it in Keras's order.
     AS_IN_KERAS = enum.auto()
-    IN_LISTS = enum.auto()  # It follows that in `optimizer.variables`, and so is in state trees.
+    IN_LISTS = enum.auto()  # After Keras's state in `optimizer.variables`, so also in state trees.
     IN_TREES = enum.auto()
     IN_FILES = enum.auto()
     IN_TF_CHECKPOINTS = enum.auto()
@@ -55,20 +55,21 @@ class StateSpec:
 
     Attributes:
         role: What it is, such as `momentum`. Saved state has this name, so it must not change.
-        index: That of its variable.
+        index: The index of its variable, or None for state of the whole optimizer.
         shape: None stands for the variable's.
-        dtype: None stands for that of the variable's arithmetic.
+        dtype: None stands for the dtype in which the variable's update is computed.
         initial: A number or an array.
         slot: Its name in the rule's formula.
         keras_name: Its role in Keras's built-in optimizer, if that differs.
         is_error_feedback: Whether it holds what its replica has yet to send.
-        on_new_weight: Where it starts again when the weight is replaced. See weight_tracking.py.
+        on_new_weight: The value it is reset to when the weight is replaced.
+            See weight_tracking.py.
         has_row_per_variable: Whether its first axis begins with a row for each variable.
         is_optional: Whether saved state may lack it, as it is newer or depends on the script.
-        load: For a tensor in which the script has a say: takes a saved value, in the place of an
+        load: For a tensor that the user's script also sets: takes a saved value, in place of an
             assignment.
         in_flat_buffer: Whether it may lie in one, if its variable is small and has a kernel.
-        format: Any but float32 is stored so, and is read and written as float32.
+        format: How it is stored. A low-precision format is still read and written as float32.
         dense_format: With `lazy`: the format that it takes unless the first gradient is sparse.
     """
 

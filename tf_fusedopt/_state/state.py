@@ -64,7 +64,7 @@ class State:
         return {key: variable for by_key in chosen for key, variable in by_key.items()}
 
     def reload_in_place(self) -> None:
-        """After its variables were overwritten one by one, as by a broadcast."""
+        """Call it after the state's variables were overwritten one by one, as by a broadcast."""
         self.training_weights.clear()
         for tensor in self.tensors.values():
             if tensor.spec.load and tensor.listed:
@@ -79,7 +79,7 @@ class State:
         }
 
     def of_each_variable(self, role: str) -> list[keras.Variable | None]:
-        """As Keras's built-in optimizers list their slots."""
+        """Each variable's state for `role`, as Keras's built-in optimizers list their slots."""
         names = (name_of(role, parameter.index) for parameter in self.replicas[0].parameters)
         return [self.tensors[name].listed[0] if name in self.tensors else None for name in names]
 

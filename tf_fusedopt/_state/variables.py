@@ -30,7 +30,7 @@ def is_named_as_a_table(variable: Any) -> bool:
 
 
 def may_be_a_table(variable: Any) -> bool:
-    """Likewise."""
+    """Also a guess by name. It rules out only Keras's usual dense weights."""
     return not variable.name.endswith(("kernel", "bias", "gamma", "beta"))
 
 
@@ -48,7 +48,7 @@ def copies_of(variable: Any) -> tuple[tf.Variable, ...]:
 
 @tf_internals.unchecked_numerics()
 def value_of(variable: Any) -> np.ndarray:
-    """The first replica's, also while a function is being traced."""
+    """The first replica's value, also while a function is being traced."""
     with tf.init_scope():
         return copies_of(variable)[0].numpy()
 

@@ -1,4 +1,4 @@
-"""Starts state that holds a weight again when something else has replaced that weight.
+"""Resets state that holds a copy of a weight when something else has replaced that weight.
 
 The rule is one comparison of checksums: the weight has changed, and its state has not. A step or a
 load of saved state changes both, so neither needs to report here.
@@ -29,19 +29,19 @@ class _Record:
 
     weights: set[int]  # The optimizer may have put others there itself, such as the average.
     state: int
-    # Once the state has started again: what it was, in case that weight comes back.
+    # After a reset: the record and the state from before, in case that weight comes back.
     earlier: _Record | None = None
     values: list[tuple[tf.Variable, np.ndarray]] = field(default_factory=list)
 
 
 class WeightTracker:
-    """An optimizer's. It does nothing until the optimizer is built with such state."""
+    """Tracks one optimizer's weights. It is idle unless the optimizer has state to reset."""
 
     def __init__(self, is_in_eval_mode: Callable[[], bool]) -> None:
         """In eval mode a rule has put other weights in the model than those that train."""
         self._is_in_eval_mode = is_in_eval_mode
         self._tensors: Mapping[int, Sequence[StateTensor]] = {}
-        self._step: int | None = None  # The records are of this one.
+        self._step: int | None = None  # The step at which the records were taken.
         self._records: dict[tuple[bool, int], _Record] = {}  # By `_is_in_eval_mode()` and index.
         self._shared_values: list[tuple[tf.Variable, np.ndarray]] = []
         self._assigned_at: int | None = None
@@ -52,9 +52,9 @@ class WeightTracker:
             if tensor.spec.on_new_weight is not None:
                 tensors[tensor.spec.index].append(tensor)
         self._state, self._shared = state, tensors.pop(None, [])
-        self._tensors = {index: own for index, own in tensors.items() if index is not None}
+        self._tensors = {index: group for index, group in tensors.items() if index is not None}
         self._indices = {id(backing(variables[index])): index for index in self._tensors}
-        for tensor in (each for own in self._tensors.values() for each in own):
+        for tensor in (member for group in self._tensors.values() for member in group):
             for listed in tensor.listed:
                 listed.after_assign.append(self._note_assignment)
 
@@ -63,11 +63,11 @@ class WeightTracker:
         return bool(self._tensors)
 
     def indices_of(self, weights: Iterable[Any]) -> list[int]:
-        keys = (id(backing(each)) for each in weights)
+        keys = (id(backing(weight)) for weight in weights)
         return [self._indices[key] for key in keys if key in self._indices]
 
     def note(self, indices: Collection[int] | None = None) -> None:
-        """Before these weights may be replaced. The default is all."""
+        """Records checksums before these weights may be replaced. The default is all."""
         if not self._tensors or not tf.executing_eagerly():
             return
         self.follow(indices)
@@ -77,7 +77,7 @@ class WeightTracker:
                 self._records[mode, index] = self._record_of(index)
 
     def follow(self, indices: Collection[int] | None = None) -> None:
-        """After they may have been."""
+        """Resets the state of those weights that were replaced since `note`."""
         if not self._records or not tf.executing_eagerly():
             return
         if self._step != self._present_step():
@@ -88,13 +88,13 @@ class WeightTracker:
             if record := self._records.get((mode, index)):
                 self._records[mode, index] = self._followed(index, record)
         records = self._records.values()
-        if not any(each.earlier for each in records):
+        if not any(r.earlier for r in records):
             _assign(self._shared_values)
             self._shared_values = []
 
     def awaits_earlier_weights(self) -> bool:
-        """Whether some were swapped out since the last step."""
-        is_swapped = any(each.earlier for each in self._records.values())
+        """Whether some weights were swapped out since the last step."""
+        is_swapped = any(record.earlier for record in self._records.values())
         return is_swapped and self._step == self._present_step()
 
     def forget(self) -> None:
@@ -102,7 +102,7 @@ class WeightTracker:
 
     @contextlib.contextmanager
     def own_change(self) -> Iterator[None]:
-        """Around the optimizer's own writes to the weights between two steps."""
+        """Wraps the optimizer's own writes to the weights between two steps."""
         self.follow()
         yield
         if self._records and tf.executing_eagerly():
@@ -130,7 +130,7 @@ class WeightTracker:
         if not self._shared_values:
             self._shared_values = _values_of(self._shared)
         # A master's remainder is a part of the weight that the others take.
-        for tensor in sorted(self._tensors[index], key=lambda each: each.spec.role != "master"):
+        for tensor in sorted(self._tensors[index], key=lambda t: t.spec.role != "master"):
             restart(tensor, self._state)
         for tensor in self._shared:
             restart(tensor, self._state)
@@ -149,7 +149,7 @@ class WeightTracker:
 
 
 def restart(tensor: StateTensor, state: State) -> None:
-    """Gives it the value that it has with a new weight."""
+    """Resets the tensor to its value for a new weight."""
     spec = tensor.spec
     for position, copy in enumerate(tensor.copies):
         if spec.on_new_weight is not THE_WEIGHT or spec.index is None:
@@ -164,7 +164,7 @@ def restart(tensor: StateTensor, state: State) -> None:
 
 
 def _values_of(tensors: Iterable[StateTensor]) -> list[tuple[tf.Variable, np.ndarray]]:
-    return [(each, each.numpy()) for each in _stored(tensors)]
+    return [(variable, variable.numpy()) for variable in _stored(tensors)]
 
 
 def _stored(tensors: Iterable[StateTensor]) -> list[tf.Variable]:

@@ -101,7 +101,7 @@ def update(
 
 
 def _update(call: Call, square_sum: tf.Tensor | None) -> tf.Tensor:
-    """A branch makes the host wait for a GPU, but that costs less than products that go unused."""
+    """A branch makes the host wait for a GPU, but that costs less than unused matrix products."""
     step, parameters = call
     with tf.device(call.device):
         is_last = step.is_last_micro_step() if step.settings.rule.multiplies_matrices else None
@@ -130,9 +130,9 @@ def sort(
     """A variable that is listed twice is updated twice, as in Keras, but decays once.
 
     Args:
-        step: That of all calls, but for the rule.
-        parameters: All of the optimizer's.
-        gradients: For any of them.
+        step: Shared by all calls, except for the rule.
+        parameters: All of the optimizer's parameters.
+        gradients: The gradients of any of those parameters.
         with_all_rows: The variables of which every row is known to have had a gradient.
         averages: Whether the calls advance the moving averages.
     """

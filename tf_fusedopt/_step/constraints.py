@@ -25,7 +25,7 @@ def constrain(view: View, constraint: Constraint | None) -> None:
 
 
 def amend_update(step: Step, index: int, view: View, change: tf.Tensor) -> None:
-    """As if the update had moved the weight by that much more, before it was averaged."""
+    """Acts as if the update had moved the weight by `change` more, before it was averaged."""
     change *= tf.cast(step.scales[index, 0] != 0, change.dtype)
     if (average := view.parameter.average) is not None:
         number, frequency = step.update_number(), step.settings.ema_overwrite_frequency

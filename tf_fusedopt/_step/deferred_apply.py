@@ -30,7 +30,7 @@ class Deferred(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """One over the replicas, which the compiled part needs."""
+    """A sum over the replicas, which the compiled part needs."""
 
     total: Callable[[tf.Tensor], tf.Tensor]
     operand: tf.Tensor  # In the compiled part.
@@ -48,7 +48,7 @@ class Deferral:
         self.obstacle: Exception | None = None  # What has ended the trace, if anything else has.
 
     def begin(self) -> None:
-        """At the start of the compiled part."""
+        """Call it at the start of the compiled part."""
         self.graph, self.calls, self.sums = tf.compat.v1.get_default_graph(), [], []
 
     def activated(self) -> contextlib.AbstractContextManager[None]:
@@ -69,12 +69,12 @@ class Deferral:
             # Not a quiet return: a nested function would keep its trace, and never update.
             self.is_nested = True
             raise ValueError("`apply` cannot leave a branch, a loop or a nested function.")
-        given, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
-        self.calls.append(Deferred(apply, given, weights, len(graph.get_operations())))
+        gradients, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
+        self.calls.append(Deferred(apply, gradients, weights, len(graph.get_operations())))
 
     def total(self, total: Callable[[tf.Tensor], tf.Tensor], operand: tf.Tensor) -> tf.Tensor:
         """Stands for `total(operand)`, which gets no gradient."""
-        # Ahead of an `apply`, its turn would differ from that in a process without XLA.
+        # Moved ahead of an `apply`, the collective would be out of order with a non-XLA process.
         if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
             return total(operand)
         with self.graph.outer_graph.as_default(), tf_internals.unchecked_numerics():
@@ -103,6 +103,6 @@ def is_active() -> bool:
 
 
 def current(replicas: int) -> Deferral | None:
-    """For an optimizer with so many replicas. One that exchanges nothing need not wait."""
+    """The active deferral, or None for a single replica, which has no collective to defer."""
     deferral = _active.get()
     return deferral if deferral and replicas > 1 else None

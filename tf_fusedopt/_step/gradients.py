@@ -13,14 +13,14 @@ from tf_fusedopt._backends.views import View, compute_dtype, per_row, row_count
 from tf_fusedopt._backends.widening import HALF_TYPES, unwidened
 
 
-def checked_gradient(given: Any, parameter: Parameter, checks: list[tf.Tensor]) -> Gradient:
+def checked_gradient(gradient: Any, parameter: Parameter, checks: list[tf.Tensor]) -> Gradient:
     """Appends to `checks` what can be checked only when the graph runs."""
     index = parameter.index
     shape = parameter.weight.shape
-    if isinstance(given, tf.SparseTensor):
-        given = tf.sparse.to_dense(tf.sparse.reorder(given))
-    if not isinstance(given, tf.IndexedSlices):
-        values = _with_shape(_as_floats(given, parameter), shape, parameter, checks)
+    if isinstance(gradient, tf.SparseTensor):
+        gradient = tf.sparse.to_dense(tf.sparse.reorder(gradient))
+    if not isinstance(gradient, tf.IndexedSlices):
+        values = _with_shape(_as_floats(gradient, parameter), shape, parameter, checks)
         if not shape.is_fully_defined():
             message = f"The gradient of variable '{parameter.name}' must have its present shape."
             sizes = tf.shape(values), tf.shape(parameter.weight)
@@ -30,11 +30,11 @@ def checked_gradient(given: Any, parameter: Parameter, checks: list[tf.Tensor]) 
 
     if shape.rank == 0:
         raise ValueError(f"Variable '{parameter.name}' is a scalar, but its gradient is sparse.")
-    values, indices = _as_floats(given.values, parameter), tf.convert_to_tensor(given.indices)
+    values, indices = _as_floats(gradient.values, parameter), tf.convert_to_tensor(gradient.indices)
     if not indices.dtype.is_integer or indices.shape.rank not in (1, None):
         raise ValueError(
-            f"The sparse gradient of variable '{parameter.name}' needs a vector of integer indices, "
-            f"but has {indices.dtype.name} of shape {indices.shape}."
+            f"The sparse gradient of variable '{parameter.name}' needs a vector of integer "
+            f"indices, but has {indices.dtype.name} of shape {indices.shape}."
         )
     indices = tf.ensure_shape(indices, [None])
     values = _with_shape(values, indices.shape.concatenate(shape[1:]), parameter, checks)
@@ -69,7 +69,7 @@ def _if_equal(
 def sparse_gradient(
     index: int, indices: tf.Tensor, values: tf.Tensor, parameter: Parameter, natively: bool
 ) -> Gradient:
-    """The kernels add up a row's entries in this order, with no atomics and so reproducibly."""
+    """Sorts by row. The kernels add repeated rows in this order, reproducibly, with no atomics."""
     rows = tf.cast(indices, tf.int64)
     if natively:
         with tf.device(parameter.device):
@@ -89,21 +89,23 @@ def addends_of(gradient: Gradient, parameter: Parameter) -> list[Gradient]:
     if gradient.source != Source.DENSE or values is None or not tf.is_symbolic_tensor(values):
         return [gradient]
     parts = values.op.inputs if values.op.type == "AddN" and not values.op.control_inputs else ()
-    sparse = [each.op for each in parts if _is_made_dense(each)]
-    dense = [unwidened(each) for each in parts if not _is_made_dense(each)]
+    sparse = [part.op for part in parts if _is_made_dense(part)]
+    dense = [unwidened(part) for part in parts if not _is_made_dense(part)]
     if not (sparse and dense):
         return [gradient]
     addends = [Gradient(gradient.index, Source.DENSE, dense[0], penalty=gradient.penalty)]
-    addends += (Gradient(gradient.index, Source.DENSE, each) for each in dense[1:])
+    addends += (Gradient(gradient.index, Source.DENSE, part) for part in dense[1:])
     for operation in sparse:
-        entries, rows = unwidened(operation.inputs[0]), tf.cast(operation.inputs[1], tf.int64)
-        entries = tf.ensure_shape(entries, [None, *parameter.weight.shape[1:]])
+        row_values, rows = unwidened(operation.inputs[0]), tf.cast(operation.inputs[1], tf.int64)
+        row_values = tf.ensure_shape(row_values, [None, *parameter.weight.shape[1:]])
         # That sum drops a row that is out of range.
         in_range = (rows >= 0) & (rows < row_count(parameter))
-        entries = tf.where(per_row(in_range, entries), entries, tf.zeros([], entries.dtype))
+        row_values = tf.where(
+            per_row(in_range, row_values), row_values, tf.zeros([], row_values.dtype)
+        )
         rows = tf.where(in_range, rows, 0)
         addends.append(
-            sparse_gradient(gradient.index, rows, entries, parameter, parameter.is_native)
+            sparse_gradient(gradient.index, rows, row_values, parameter, parameter.is_native)
         )
     return addends
 
@@ -135,15 +137,15 @@ def entries_of(gradient: Gradient, parameter: Parameter) -> tuple[tf.Tensor, tf.
 
 
 def with_distinct_rows(gradient: Gradient, parameter: Parameter) -> tuple[tf.Tensor, tf.Tensor]:
-    """As `entries_of`, with each row once, and its entries summed."""
+    """As `entries_of`, with each row once, and its values summed."""
     rows, values = entries_of(gradient, parameter)
     if gradient.source == Source.ZERO:
         return rows, values
     rows, segments = tf.unique(rows, tf.int64)
     # Unlike the other sums over segments, this one takes no atomics on a GPU. But there it refuses
     # to make no segment, as for a replica without samples, so it makes one too many.
-    entries = tf.range(tf.size(segments))
-    sums = tf.sparse.segment_sum(values, entries, segments, num_segments=tf.size(rows) + 1)[:-1]
+    positions = tf.range(tf.size(segments))
+    sums = tf.sparse.segment_sum(values, positions, segments, num_segments=tf.size(rows) + 1)[:-1]
     return rows, tf.ensure_shape(sums, [None, *parameter.weight.shape[1:]])
 
 
@@ -155,9 +157,9 @@ def range_check(rows: tf.Tensor, parameter: Parameter) -> tf.Operation | None:
     )
 
 
-def _as_floats(given: Any, parameter: Parameter) -> tf.Tensor:
+def _as_floats(gradient: Any, parameter: Parameter) -> tf.Tensor:
     dtype = compute_dtype(parameter.weight)
-    values = given if isinstance(given, tf.Tensor) else _converted(given, parameter, dtype)
+    values = gradient if isinstance(gradient, tf.Tensor) else _converted(gradient, parameter, dtype)
     if dtype == tf.float32 and values.dtype in (tf.float32, *HALF_TYPES):
         return unwidened(values)
     if not (values.dtype.is_floating or (values.dtype.is_complex and dtype.is_complex)):
@@ -168,9 +170,9 @@ def _as_floats(given: Any, parameter: Parameter) -> tf.Tensor:
     return tf.cast(values, dtype)
 
 
-def _converted(given: Any, parameter: Parameter, dtype: tf.DType) -> tf.Tensor:
+def _converted(gradient: Any, parameter: Parameter, dtype: tf.DType) -> tf.Tensor:
     try:
-        return tf.convert_to_tensor(given, dtype_hint=dtype)
+        return tf.convert_to_tensor(gradient, dtype_hint=dtype)
     except (TypeError, ValueError) as error:
         message = f"The gradient of variable '{parameter.name}' is not a tensor: {error}"
         raise ValueError(message) from None

@@ -17,13 +17,13 @@ from tf_fusedopt._step.gradients import as_dense, checked_gradient
 
 
 class Splittable(Gradient):
-    """That of a variable with a fusable regularizer, whether or not this graph let it be split."""
+    """The gradient of a variable with a fusable regularizer, whether or not it could be split."""
 
     __slots__ = ()
 
 
 def in_fixed_form(gradient: Gradient, parameter: Parameter) -> Gradient:
-    """A splittable one as values and a penalty, so that its form does not depend on the graph."""
+    """A `Splittable` as values and a penalty, so that its form does not depend on the graph."""
     if not isinstance(gradient, Splittable):
         return gradient
     values = as_dense(gradient, parameter) if gradient.values is None else gradient.values
@@ -32,16 +32,18 @@ def in_fixed_form(gradient: Gradient, parameter: Parameter) -> Gradient:
 
 
 def take_gradients(
-    given: Sequence[tuple[int, Any]],
+    indexed_gradients: Sequence[tuple[int, Any]],
     variables: Sequence[Any],
     parameters: Sequence[Parameter],
     checks: list[tf.Tensor],
     accumulates: bool,
 ) -> list[Gradient]:
-    """`given` pairs a variable's index with its gradient, or with None."""
-    missing = [path_of(variables[index]) for index, gradient in given if gradient is None]
-    # A micro-step may bring nothing: the rest of its window still counts.
-    if len(missing) == len(given) and not accumulates:
+    """`indexed_gradients` pairs a variable's index with its gradient, or with None."""
+    missing = [
+        path_of(variables[index]) for index, gradient in indexed_gradients if gradient is None
+    ]
+    # A micro-step may have no gradients: the other accumulation steps still count.
+    if len(missing) == len(indexed_gradients) and not accumulates:
         raise ValueError("No gradients provided for any variable.")
     if missing:
         warnings.warn(
@@ -52,7 +54,7 @@ def take_gradients(
         _already_split(index, gradient)
         if isinstance(gradient, regularizers.Split)
         else checked_gradient(gradient, parameters[index], checks)
-        for index, gradient in given
+        for index, gradient in indexed_gradients
         if gradient is not None
     ]
     return _fuse_regularizers(taken, variables, parameters)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_fusedopt._state.variables import copies_of
 
-# The kernels multiply by the reciprocal of scale times window, which must stay a normal float32.
+# The kernels multiply by 1 / (scale * accumulation steps), which must stay a normal float32.
 MAX_SCALE = 2.0**100
 
 

@@ -17,7 +17,7 @@ class Plan:
     loss_scale: DynamicLossScale | None
     sparse: Collection[int]  # The variables that have had a sparse gradient, on any replica.
     lazy: bool  # The optimizer's argument.
-    may_overflow: bool  # Whether that is expected, as with a loss scale.
+    may_overflow: bool  # Whether overflows are expected, as with a loss scale.
 
     def treated(self, parameters: Sequence[Parameter]) -> list[Parameter]:
         return [

@@ -27,7 +27,7 @@ from tf_fusedopt._step.plan import Plan
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    """What one replica's call of `apply` brings."""
+    """The inputs from one replica's call of `apply`."""
 
     state: ReplicaState
     parameters: list[Parameter]  # With their treatments.
@@ -76,7 +76,7 @@ class Replica:
     @property
     def is_native(self) -> bool:
         """Whether the kernels update all variables that have a rule."""
-        return {each.is_native for each in self.parameters if not each.is_overwritten} == {True}
+        return {p.is_native for p in self.parameters if not p.is_overwritten} == {True}
 
     def accumulate(self, present: Collection[int], share: token_counts.Share | None) -> None:
         """`present` are the variables that have a gradient on any replica of this process."""
@@ -93,7 +93,7 @@ class Replica:
         self.step = dataclasses.replace(step, active=active)
 
     def gradients(self) -> list[Gradient]:
-        """Those of the update. With accumulation they only point to the accumulators."""
+        """The update's gradients. With accumulation they only point to the accumulators."""
         if self.step.settings.accumulation_steps == 1:
             return self._fresh
         return [Gradient(parameter.index, Source.ACCUMULATED) for parameter in self.parameters]
@@ -133,7 +133,7 @@ class Replica:
         return Gradient(index, Source.SPARSE, self._evened(parameter, values), rows)
 
     def _evened(self, parameter: Parameter, values: tf.Tensor) -> tf.Tensor:
-        """As if the micro-batches' mean weight were 1, as the replicas have one divisor."""
+        """Divides by the micro-batches' mean weight, as all replicas must share one divisor."""
         if self._mean_weight is None or parameter.is_overwritten:
             return values
         return values / tf.cast(self._mean_weight, values.dtype)
@@ -169,7 +169,7 @@ class Replica:
                 self._count(counted)
 
     def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
-        """Those weights that this step has changed, by an update or by their average."""
+        """Constrains the weights that this step changed, by an update or by their average."""
         present = {gradient.index for gradient in updated}
         frequency = step.settings.ema_overwrite_frequency
         for parameter in self.parameters:
@@ -225,8 +225,8 @@ class Replica:
         state, settings, is_last = self.state, self.step.settings, self.step.is_last_micro_step()
         if not settings.skip_nonfinite:
             # An update that fails must not be counted.
-            one = after(square_sum, tf.constant(1, tf.int64))
-            state["micro_step"].assign_add(one, read_value=False)
+            increment = after(square_sum, tf.constant(1, tf.int64))
+            state["micro_step"].assign_add(increment, read_value=False)
             return
         is_finite = tf.math.is_finite(square_sum)
 

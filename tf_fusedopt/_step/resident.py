@@ -29,18 +29,18 @@ class ResidentGradients:
 
     def keep(self, parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> None:
         for gradient in gradients if optimizer_in_backward.is_large(parameters, gradients) else ():
-            own, values = parameters[gradient.index], gradient.values
-            if gradient.source != Source.DENSE or not interface.is_host(own.device):
+            parameter, values = parameters[gradient.index], gradient.values
+            if gradient.source != Source.DENSE or not interface.is_host(parameter.device):
                 continue
             is_made_here = any(op.inputs for op in made_here([values]))
-            if is_made_here and (own.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
-                self._variable_for(gradient, own).assign(values, read_value=False)
+            if is_made_here and (parameter.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
+                self._variable_for(gradient, parameter).assign(values, read_value=False)
 
-    def _variable_for(self, gradient: Gradient, own: Parameter) -> tf.Variable:
+    def _variable_for(self, gradient: Gradient, parameter: Parameter) -> tf.Variable:
         dtype = tf.convert_to_tensor(gradient.values).dtype
         if (name := f"gradient_{gradient.index}_{dtype.name}") not in self.variables:
-            with tf.init_scope(), tf.device(own.device):
-                zeros = tf.zeros(own.weight.shape, dtype)
+            with tf.init_scope(), tf.device(parameter.device):
+                zeros = tf.zeros(parameter.weight.shape, dtype)
                 self.variables[name] = tf_internals.UnmirroredVariable(
                     zeros, trainable=False, name=name
                 )

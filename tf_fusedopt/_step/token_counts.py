@@ -21,7 +21,7 @@ from tf_fusedopt._compat import tf_internals
 
 
 class TokenCount(NamedTuple):
-    """One replica's. A sum of sample weights may be negative."""
+    """One replica's token count. A sum of sample weights may be negative."""
 
     count: tf.Tensor
     is_weighed: bool = False  # Whether its gradients have their share of the batch already.
@@ -35,8 +35,8 @@ class Share(NamedTuple):
 
 
 class Weights(NamedTuple):
-    divisor: tf.Tensor  # Of this micro-step's gradient.
-    mean: tf.Tensor  # Of the micro-batches' weights, at the last one.
+    divisor: tf.Tensor  # Divides this micro-step's gradient.
+    mean: tf.Tensor  # The micro-batches' mean weight. It is valid at the last micro-step.
 
 
 # Takes the count that `apply` was given, if any.
@@ -81,7 +81,7 @@ def _present_replica() -> int:
 
 @tf_internals.unchecked_numerics()
 def checked(argument: Any) -> tf.Tensor:
-    """As float64. A traced one that turns out negative gives NaN, as XLA drops assertions."""
+    """The count as float64. A negative traced count gives NaN, as XLA drops assertions."""
     is_number = tf.is_tensor(argument) or np.asarray(argument).dtype.kind in "iuf"
     count = tf.convert_to_tensor(argument) if is_number else None
     if count is None or count.shape.rank not in (0, None) or not count.dtype.is_numeric:

@@ -1,1 +1,1 @@
-"""How the replicas' gradients become their updates. base.py tells how to add a way."""
+"""How the replicas' gradients become their updates. base.py tells how to add an exchange."""

@@ -34,11 +34,13 @@ class Exchange:
     has_replica_state: ClassVar[bool] = False  # Whether it lets state differ between replicas.
     # Whether it lets the weights differ too. It then counts in `layout.LOCAL_UPDATES`.
     has_replica_weights: ClassVar[bool] = False
-    reads_step_count: ClassVar[bool] = False  # Whether that decides which collectives run.
+    reads_step_count: ClassVar[bool] = (
+        False  # Whether the step count decides which collectives run.
+    )
 
     @property
     def name(self) -> str:
-        """As users know it."""
+        """The name to show to users."""
         return type(self).__name__
 
     def get_config(self) -> dict[str, Any]:
@@ -58,11 +60,11 @@ class Exchange:
         return specs
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
-        """One replica's part. It ends with `replica.update` and `replica.finish`."""
+        """One replica's part of an update. It ends with `replica.update` and `replica.finish`."""
         raise NotImplementedError
 
     def stages(self, local: LocalReplicas) -> Stages:
-        """What to do in an update, by the first update for which that holds."""
+        """The function that runs an update, keyed by the first update for which it applies."""
         return {0: lambda: local.run(self.update)}
 
     def synchronize(self, local: LocalReplicas) -> None:
@@ -71,9 +73,9 @@ class Exchange:
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
-        """By a variable's index: whether this replica keeps what has diverged of it.
+        """By variable index: whether this replica keeps its diverged values in a broadcast.
 
-        That is its state with `Placement.DIVERGING`, and with `has_replica_weights` its weight.
+        Those are the state with `Placement.DIVERGING`, and with `has_replica_weights` the weight.
         """
         return {}
 
@@ -98,7 +100,7 @@ class AllReduce(Exchange):
 
 
 def is_matrix(weight: tf.Variable) -> bool:
-    """Vectors and small variables are few bytes, and suffer most from compression."""
+    """Whether to compress it. Vectors and small variables save little, and suffer most."""
     return weight.shape.rank > 1 and (weight.shape.num_elements() or 0) >= _MIN_MATRIX_ELEMENTS
 
 

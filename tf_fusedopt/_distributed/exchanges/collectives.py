@@ -104,11 +104,11 @@ class Peers:
         """Sums gradients, and checks that the replicas are still alike. Call it before any write.
 
         Args:
-            gradients: As tensors.
+            gradients: With their values as tensors, and not in accumulators.
             extras: Small float32 tensors, which are summed too.
-            at_once: False sends buckets beside the backward pass. True takes one collective.
-            pattern: Whatever decides the program's later collectives. It must be alike on all.
-            facts: More scalars that must be.
+            at_once: False overlaps buckets with the backward pass. True takes one collective.
+            pattern: Whatever decides the program's later collectives. All replicas must agree.
+            facts: More scalars on which all replicas must agree.
             checks: More conditions that must hold.
             waits_for: Results of other collectives, which a failed check must not cancel.
             merges_active: Whether to find out which variables had a gradient on any replica.
@@ -134,7 +134,7 @@ class Peers:
             is_compared=step.settings.accumulation_steps == 1,
             is_native=replica.is_native,
         )
-        overwritten = {each.index for each in replica.parameters if each.is_overwritten}
+        overwritten = {p.index for p in replica.parameters if p.is_overwritten}
         run = functools.partial(
             reduce_gradients, self.communicator, overwritten=overwritten, at_once=at_once
         )
@@ -171,7 +171,7 @@ class Peers:
     ) -> Program[list[tf.Tensor]]:
         """Unpacks this replica's part of each bucket's sum. Returns what arrives last.
 
-        With `overlaps`, buckets leave as the backward pass finishes them. Otherwise they go in turn.
+        With `overlaps`, buckets leave as the backward pass finishes them. Otherwise, one by one.
         """
         communicator = self.communicator
 
@@ -206,14 +206,14 @@ class Peers:
         yield _Collective(functools.partial(_in_turn, send), list(map(counted, transfers)))
 
     def keep_collective(self, sample: tf.Tensor) -> None:
-        """Takes a number of its result that is not negative.
+        """Keeps a collective in the graph, given a non-negative number from its result.
 
         TensorFlow drops a collective whose result is not read, and the others would wait forever.
         """
         self._samples.append(sample)
 
     def record_bytes(self, earlier: int) -> int:
-        """Returns the part that is known while tracing."""
+        """Sets `bytes_sent`, and returns the part of it that is known while tracing."""
         static = earlier + (self._static_bytes if self.size > 1 else 0)
         parts = list(self._dynamic_bytes)
         if static or not parts:
@@ -248,7 +248,7 @@ class LocalReplicas:
     def run(
         self, program: Callable[[Replica, Peers], Program[None]], continues: bool = False
     ) -> None:
-        """Also sets `bytes_sent`. If it `continues` the last program, that one's bytes count too."""
+        """Also sets `bytes_sent`. With `continues`, it adds the previous program's bytes."""
         peers = [Peers(self.communicator, replica) for replica in self.replicas]
         programs = list(map(program, self.replicas, peers))
         results: Sequence[Any] = [None] * len(programs)
@@ -256,21 +256,21 @@ class LocalReplicas:
             collectives = list(map(_advance, self.replicas, peers, programs, results))
             if collectives[0] is None:
                 break
-            with tf.control_dependencies([check for each in peers for check in each.checks]):
-                results = collectives[0].run([each and each.argument for each in collectives])
-            for own_peers, result in zip(peers, results, strict=True):
+            with tf.control_dependencies([check for peer in peers for check in peer.checks]):
+                results = collectives[0].run([call and call.argument for call in collectives])
+            for replica_peers, result in zip(peers, results, strict=True):
                 if isinstance(result, Reduced):
-                    own_peers.checks += result.checks
-        for replica, own_peers in zip(self.replicas, peers, strict=True):
-            with tf.device(replica.device), tf.control_dependencies(own_peers.checks):
-                sent = own_peers.record_bytes(self._bytes_sent if continues else 0)
+                    replica_peers.checks += result.checks
+        for replica, replica_peers in zip(self.replicas, peers, strict=True):
+            with tf.device(replica.device), tf.control_dependencies(replica_peers.checks):
+                sent = replica_peers.record_bytes(self._bytes_sent if continues else 0)
         self._bytes_sent = sent
 
 
 def _advance(
     replica: Replica, peers: Peers, program: Program[None], result: Any
 ) -> _Collective | None:
-    """Up to its next collective, or to its end."""
+    """Runs the program up to its next collective, or to its end."""
     with tf.device(replica.device), tf.control_dependencies(peers.checks):
         try:
             return program.send(result)

@@ -25,7 +25,7 @@ from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
 _ERROR_FEEDBACK = "gradient_residual"
-# A replica's gradient counts as an overflow from here on, so that no sum can become one.
+# A replica's gradient counts as an overflow from this squared norm on, so no sum can overflow.
 _MAX_SQUARE_SUM = 2.0**200
 # Brings such squares into the range of float32, in which they are sent.
 _SQUARES_SHRINK = 2.0**-90
@@ -39,7 +39,7 @@ class Bucket:
         errors: In each, `weight` is a variable's error feedback, and `gradient.values` is its dense
             gradient, or None for zeros.
         step: For the ops of `_backends/compression.py`.
-        square_sum: Likewise. It is NaN if the update is skipped.
+        square_sum: For the same ops. It is NaN if the update is skipped.
     """
 
     errors: Sequence[Parameter]
@@ -51,7 +51,7 @@ class Bucket:
         return tf.cast(self.step.scales[error.index, 0] / self.step.divisor, tf.float32)
 
     def takes_part(self, error: Parameter) -> tf.Tensor | None:
-        """Unless it does, the error feedback must stay as it is. None stands for always."""
+        """Whether the variable is updated (None: always). If not, keep its error feedback."""
         return self.step.takes_part(error, self.square_sum)
 
 
@@ -147,7 +147,7 @@ def _prepared(
 ) -> tuple[list[Gradient], list[Parameter], list[tf.Tensor]]:
     """All gradients with the compressed ones dense, the bucket's errors, and the rows' checks."""
     parameters = replica.parameters
-    require_listed_once([each for each in gradients if each.index in indices], parameters)
+    require_listed_once([g for g in gradients if g.index in indices], parameters)
     checks: list[tf.Tensor] = []
     gradients = [
         densified(gradient, parameters[gradient.index], checks)
@@ -168,7 +168,7 @@ def _prepared(
 def _measured(
     replica: Replica, gradients: Sequence[Gradient], errors: Sequence[Parameter], replicas: int
 ) -> tuple[Overflow | None, dict[str, tf.Tensor]]:
-    """With a clip, also this replica's share of the mean square of the norm over the limit."""
+    """The overflow check and, with clipping, this replica's share of the mean (norm / limit)**2."""
     step, settings = replica.step, replica.step.settings
     is_clipped = settings.clip != Clip.NONE and bool(errors)
     if not (is_clipped or settings.skip_nonfinite):
@@ -178,7 +178,7 @@ def _measured(
         # A matrix's norm also bounds its elements, so it serves for a clip by value too.
         squares = _square_sum_of_each(scaled, errors)
         compressed = {error.index for error in errors}
-        rest = [each for each in gradients if each.penalty or each.index not in compressed]
+        rest = [g for g in gradients if g.penalty or g.index not in compressed]
         total = tf.reduce_sum(squares) + replica.measure(scaled, rest)
     else:
         squares = total = replica.measure(scaled, gradients)
@@ -192,7 +192,7 @@ def _measured(
 
 
 def _square_sum_of_each(step: Step, errors: Sequence[Parameter]) -> tf.Tensor:
-    """Of their gradients. The ops for shards give a sum for each tensor."""
+    """Each gradient's squared norm, from the ops for shards, which give one sum per tensor."""
 
     def as_shard(error: Parameter) -> Parameter:
         size, values = error.weight.shape.num_elements(), error.gradient.values

@@ -48,7 +48,7 @@ def run_step(
 
 
 def _update_alone(replica: Replica) -> None:
-    """With no branch, into which XLA might copy the variables. The kernels know when to wait."""
+    """Has no branch, into which XLA might copy the variables. The kernels gate the update."""
     step, gradients = replica.on_accumulators(replica.step), replica.gradients()
     replica.finish(step, gradients, replica.update(step, gradients))
 

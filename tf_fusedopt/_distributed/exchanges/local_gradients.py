@@ -21,7 +21,7 @@ _SQUARES = "local squares"
 def split(
     communicator: Communicator, gradients: Sequence[Gradient], parameters: Sequence[Parameter]
 ) -> tuple[list[Gradient], list[Gradient]]:
-    """Those that are to be sent, and the local ones at the scale of a sum."""
+    """The gradients to send, and the local ones at the scale of a sum."""
     shared, kept = [], []
     for gradient in gradients:
         if communicator.is_local(weight := parameters[gradient.index].weight):
@@ -44,7 +44,7 @@ def share_of_norm(
 ) -> dict[str, tf.Tensor]:
     """What the replica must add to the exchange, for `square_sum`."""
     parameters = replica.parameters
-    has_local = any(communicator.is_local(own.weight) for own in parameters)
+    has_local = any(communicator.is_local(parameter.weight) for parameter in parameters)
     if not (has_local and replica.step.settings.needs_global_norm):
         return {}
     _, kept = split(communicator, gradients, parameters)
@@ -58,9 +58,9 @@ def square_sum(
     reduced: Sequence[Gradient],
     extras: dict[str, tf.Tensor],
 ) -> tf.Tensor | None:
-    """Of the reduced gradients and all replicas' local ones. None if the update can take it."""
+    """The squared norm of the reduced and all local gradients. None leaves it to the update."""
     if _SQUARES not in extras:
         return None
     parameters = replica.parameters
-    shared = [each for each in reduced if not communicator.is_local(parameters[each.index].weight)]
+    shared = [g for g in reduced if not communicator.is_local(parameters[g.index].weight)]
     return replica.measure(step, shared) + tf.cast(extras[_SQUARES], tf.float64)

@@ -131,7 +131,7 @@ class LocalUpdates(Exchange):
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
-        """On a replica that is at the root's step, and began the round with the root's weight."""
+        """True on a replica at the root's step that began the round with the root's weight."""
         is_in_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
         kept = {}
         for parameter in state.parameters:
@@ -200,7 +200,7 @@ class LocalUpdates(Exchange):
         follows = rule.follow_weight or rule.weight_slots
         before = [View(parameter).read_weight() for parameter in anchored] if follows else []
 
-        # This loses nothing, and brings back the common weights, which the replicas compare.
+        # Move the drift into the error feedback. That restores the common weights for the check.
         drifting = _with_slots(parameters, anchor=_ANCHOR, residual=_ERROR_FEEDBACK)
         bare = [Gradient(parameter.index, Source.ZERO) for parameter in anchored]
         calls.update(self._plain_step(replica, _DRIFT), drifting, bare, zero)
@@ -211,11 +211,11 @@ class LocalUpdates(Exchange):
                 "trained": tf.cast(state[_TRAINED], tf.float32),
                 "skipped": state[_SKIPPED].read_value(),
             },
-            pattern=[(each.index, count) for each, count in zip(compressed, counts, strict=True)],
+            pattern=[(p.index, count) for p, count in zip(compressed, counts, strict=True)],
             facts={"number of updates since the last exchange": state[_UPDATES].read_value()},
             merges_active=False,
         )
-        # A variable that is frozen must not move, neither by its error nor by the momentum.
+        # A frozen variable must not move, neither by its error feedback nor by the momentum.
         active = (summed.extras["trained"] > 0) & (replica.step.scales[:, 0] != 0)
         changes = yield from self._summed_top_k(replica, peers, compressed, counts, active)
         changes += self._emptied(replica, summed.gradients, active)
@@ -257,7 +257,7 @@ class LocalUpdates(Exchange):
             return []
 
         def buffers(role: str) -> list[Parameter]:
-            return [each.for_exchange(each.exchange_state[role]) for each in parameters]
+            return [p.for_exchange(p.exchange_state[role]) for p in parameters]
 
         step, zero = self._plain_step(replica, GRADIENT_DESCENT), tf.constant(0, tf.float64)
         selecting = replace(step, active=active)
@@ -270,7 +270,7 @@ class LocalUpdates(Exchange):
     def _emptied(
         self, replica: Replica, sums: Sequence[Gradient], active: tf.Tensor
     ) -> list[Gradient]:
-        """The summed changes, whose error feedback is cleared. Overwritten variables take theirs."""
+        """Returns the summed changes, clearing their error feedback. Sets overwritten variables."""
         changes = []
         for total in sums:
             parameter = replica.parameters[total.index]
@@ -283,7 +283,7 @@ class LocalUpdates(Exchange):
         return changes
 
     def _take_anchors(self, replicas: Sequence[Replica]) -> None:
-        """Only now, as the weights may have been assigned since the last exchange."""
+        """Copies the weights as a round begins, as they may be assigned between rounds."""
         first, *others = replicas
         with tf.device(first.device):
             self._clear_anchors(first)
@@ -300,7 +300,7 @@ class LocalUpdates(Exchange):
                     anchor.assign(common, read_value=False)
 
     def _clear_anchors(self, replica: Replica) -> None:
-        """Their flat buffers hold nothing else, so one plain op clears each."""
+        """The anchors' flat buffers hold nothing else, so one plain op clears each."""
         flat_buffers, others = {}, []
         for parameter in replica.parameters:
             anchor = parameter.exchange_state.get(_ANCHOR)
@@ -316,7 +316,7 @@ class LocalUpdates(Exchange):
     def _clear(
         self, replica: Replica, role: str, indices: Sequence[int], active: tf.Tensor | None = None
     ) -> None:
-        """In one call for all variables: a step empties what it takes for an accumulator."""
+        """Zeroes `role` for all variables in one call, by passing it as a step's accumulator."""
         if not indices:
             return
         step = self._plain_step(replica, GRADIENT_DESCENT)
@@ -328,7 +328,7 @@ class LocalUpdates(Exchange):
     def _plain_step(
         self, replica: Replica, rule: Rule, learning_rate: float = 0, divisor: int = 1
     ) -> Step:
-        """One of the outer optimizer's own, with no clip, decay or groups."""
+        """A step of the outer optimizer, with no clipping, weight decay or parameter groups."""
         values = dict.fromkeys(("weight_decay", "clip_limit", "l1", "l2", "ema_momentum"), 0.0)
         values |= {"momentum": self.outer_momentum, "nesterov": 1.0}
         vector = tf.constant(list(values.values()), tf.float64)
@@ -345,7 +345,7 @@ class LocalUpdates(Exchange):
 
 
 def _skips_together(plan: Plan) -> bool:
-    """That takes a collective in each update, so it is done only where overflows are expected."""
+    """Skipping together costs a collective per update, so it is only for expected overflows."""
     return plan.may_overflow and plan.settings.skip_nonfinite
 
 
@@ -363,7 +363,7 @@ def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
 
 
 def _with_slots(parameters: Sequence[Parameter], **roles: str) -> list[Parameter]:
-    """With some of the exchange's state in the place of the rule's slots."""
+    """Copies that have some of the exchange's state in place of the rule's slots."""
     return [
         parameter.for_exchange(
             slots={name: parameter.exchange_state.get(role) for name, role in roles.items()}

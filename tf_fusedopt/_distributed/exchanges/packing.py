@@ -17,9 +17,9 @@ from tf_fusedopt._state.buckets import fill_buckets
 # A bucket is a copy. A tensor of a quarter of this size gains nothing from it, and goes alone.
 _BUCKET_BYTES = 4 << 20
 _GPU_BUCKET_BYTES = 32 << 20
-# No two buckets of one dtype fit into this together.
+# As Horovod's fusion threshold, this keeps it from fusing two buckets of one dtype.
 UNFUSED_BYTES = _BUCKET_BYTES // 4
-_PLACES = [1 << 8 * place for place in range(4)]
+_BYTE_MULTIPLIERS = [1 << 8 * byte for byte in range(4)]
 
 ByReplica = Sequence[Sequence[tf.Tensor]]
 
@@ -44,26 +44,27 @@ def packed_sum(
     capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
     buckets = _fill_buckets(tensors[0], math.inf if at_once else capacity)
     packed = []
-    for device, own in zip(devices, tensors, strict=True):
+    for device, local in zip(devices, tensors, strict=True):
         with tf.device(device):
-            vectors = (joined([own[i] for i in bucket], natively) for bucket in buckets)
+            vectors = (joined([local[i] for i in bucket], natively) for bucket in buckets)
             packed.append(list(map(communicator.staged, vectors)))
         overlap.send_early(packed[-1])
 
     results = [
-        Sums(list(own), sums) for own, sums in zip(tensors, communicator.sum(packed), strict=True)
+        Sums(list(inputs), sums)
+        for inputs, sums in zip(tensors, communicator.sum(packed), strict=True)
     ]
-    for device, (own, sums) in zip(devices, results, strict=True):
+    for device, (local, sums) in zip(devices, results, strict=True):
         with tf.device(device):
             for bucket, total in zip(buckets, sums, strict=True):
-                sizes = [own[i].shape.num_elements() for i in bucket]
-                for i, piece in zip(bucket, tf.split(total, sizes), strict=True):
-                    own[i] = tf.reshape(piece, own[i].shape)
+                sizes = [local[i].shape.num_elements() for i in bucket]
+                for i, part in zip(bucket, tf.split(total, sizes), strict=True):
+                    local[i] = tf.reshape(part, local[i].shape)
     return results
 
 
 def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[int]]:
-    """From the last tensor to the first, as the backward pass makes them.
+    """Fills buckets from the last tensor to the first, as the backward pass makes them.
 
     That order is the variables' and not the graph's, which may differ between processes.
     """
@@ -77,20 +78,20 @@ def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[in
 
 def gather_each(communicator: Communicator, tensors: ByReplica) -> list[list[tf.Tensor]]:
     """`Communicator.gather` on each position of the lists."""
-    by_position = [communicator.gather(each) for each in zip(*tensors, strict=True)]
-    return [[each[replica] for each in by_position] for replica in range(len(tensors))]
+    by_position = [communicator.gather(column) for column in zip(*tensors, strict=True)]
+    return [[gathered[replica] for gathered in by_position] for replica in range(len(tensors))]
 
 
 def own_lengths(tensors: Sequence[tf.Tensor], rank: int, ranks: int) -> tf.Tensor:
     """A replica's part of a table of all lengths. In bytes, so that the parts' sum is exact."""
-    words = tf.stack([tf.size(each, tf.int64) * (each.dtype.size // 4) for each in tensors])
-    digits = words[:, None] // tf.constant(_PLACES, tf.int64) % 256
+    words = tf.stack([tf.size(tensor, tf.int64) * (tensor.dtype.size // 4) for tensor in tensors])
+    digits = words[:, None] // tf.constant(_BYTE_MULTIPLIERS, tf.int64) % 256
     return tf.pad(tf.cast(digits, tf.float32)[None], [[rank, ranks - rank - 1], [0, 0], [0, 0]])
 
 
 def all_lengths(total: tf.Tensor) -> tf.Tensor:
-    """From the sum of the replicas' `own_lengths`."""
-    return tf.reshape(tf.reduce_sum(tf.cast(total, tf.int64) * _PLACES, axis=2), [-1])
+    """Decodes the table of lengths from the sum of the replicas' `own_lengths`."""
+    return tf.reshape(tf.reduce_sum(tf.cast(total, tf.int64) * _BYTE_MULTIPLIERS, axis=2), [-1])
 
 
 def gather_at_once(
@@ -98,9 +99,9 @@ def gather_at_once(
 ) -> list[list[tf.Tensor]]:
     """As `gather_each`, in one collective. Words are float32, as a GPU keeps int32 on the host."""
     messages, results, count = [], [], len(tensors[0])
-    for device, own in zip(devices, tensors, strict=True):
+    for device, replica_tensors in zip(devices, tensors, strict=True):
         with tf.device(device):
-            words = [tf.reshape(tf.bitcast(tensor, tf.float32), [-1]) for tensor in own]
+            words = [tf.reshape(tf.bitcast(tensor, tf.float32), [-1]) for tensor in replica_tensors]
             messages.append(tf.concat(words, axis=0))
     for device, sizes, received in zip(
         devices, lengths, communicator.gather(messages), strict=True

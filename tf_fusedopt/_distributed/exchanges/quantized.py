@@ -26,7 +26,7 @@ class Quantized(CompressedAllReduce):
         optimizer = hvd.DistributedOptimizer(fo.FusedAdamW(exchange=fo.Quantized(4)))
 
     Args:
-        bits: 8, 4 or 2.
+        bits: The bits per gradient element: 8, 4 or 2.
     """
 
     bits: int = 4

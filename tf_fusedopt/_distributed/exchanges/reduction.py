@@ -27,7 +27,7 @@ _FINGERPRINT, _LENGTHS = "fingerprint", "lengths"
 
 
 class Sender(NamedTuple):
-    """What one replica brings."""
+    """One replica's input to the reduction."""
 
     device: str
     parameters: Sequence[Parameter]
@@ -67,43 +67,46 @@ def reduce_gradients(
 ) -> list[Reduced]:
     """One result for each local replica. With `at_once` it takes one sum and at most one gather."""
     if communicator.size == 1:
-        return [Reduced(own.gradients, own.extras, tf.constant(0, tf.int64)) for own in senders]
+        return [
+            Reduced(sender.gradients, sender.extras, tf.constant(0, tf.int64)) for sender in senders
+        ]
     parts = [
-        local_gradients.split(communicator, each.gradients, each.parameters) for each in senders
+        local_gradients.split(communicator, sender.gradients, sender.parameters)
+        for sender in senders
     ]
     items = _line_up([shared for shared, _ in parts], overwritten)
-    devices, natively = [each.device for each in senders], senders[0].is_native
+    devices, natively = [sender.device for sender in senders], senders[0].is_native
     # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
     with tf.control_dependencies(None):
         messages = [_Message(communicator, items, *pair, at_once) for pair in enumerate(senders)]
-        early = [list(each.early.values()) for each in messages]
+        early = [list(m.early.values()) for m in messages]
         sums = packing.packed_sum(communicator, devices, early, at_once, natively)
-    lengths = [message.read_early(own) for message, own in zip(messages, sums, strict=True)]
-    with tf.control_dependencies([check for each in messages for check in each.checks]):
-        late = [list(each.late.values()) for each in messages]
-        for message, own in zip(
+    lengths = [message.read_early(totals) for message, totals in zip(messages, sums, strict=True)]
+    with tf.control_dependencies([check for m in messages for check in m.checks]):
+        late = [list(m.late.values()) for m in messages]
+        for message, late_sums in zip(
             messages,
             packing.packed_sum(communicator, devices, late, natively=natively),
             strict=True,
         ):
-            message.sums.update(zip(message.late, own.tensors, strict=True))
-        to_gather = [each.to_gather for each in messages]
+            message.sums.update(zip(message.late, late_sums.tensors, strict=True))
+        to_gather = [m.to_gather for m in messages]
         if _LENGTHS in messages[0].early:
             gathered = packing.gather_at_once(communicator, devices, to_gather, lengths)
         else:
             gathered = packing.gather_each(communicator, to_gather)
     return [
-        message.unpack(iter(own), kept)
-        for message, own, (_, kept) in zip(messages, gathered, parts, strict=True)
+        message.unpack(iter(tensors), kept)
+        for message, tensors, (_, kept) in zip(messages, gathered, parts, strict=True)
     ]
 
 
 def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
     """Where one replica has a gradient and another has None, the other sends zeros."""
     rows: dict[tuple[int, int], list[Gradient]] = {}
-    for position, own in enumerate(gradients):
+    for position, replica_gradients in enumerate(gradients):
         seen: Counter[int] = Counter()
-        for gradient in own:
+        for gradient in replica_gradients:
             key = seen[gradient.index], gradient.index
             seen[gradient.index] += 1
             if key not in rows:
@@ -122,8 +125,8 @@ def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[in
 class _Message:
     """One replica's tensors.
 
-    Processes that send different collectives wait for each other forever. So only those go `early`,
-    beside the backward pass, that are alike everywhere whatever a process has traced. The rest are
+    Processes that send different collectives wait for each other forever. So a tensor goes `early`,
+    during the backward pass, only if all processes send it whatever they have traced. The rest are
     `late`: they wait for the checks.
     """
 
@@ -144,7 +147,7 @@ class _Message:
         with tf.device(sender.device):
             if consistency:
                 pattern = sender.pattern, [(i.index, i.route, i.penalized) for i in items]
-                shared = [own for own in sender.parameters if not communicator.is_local(own.weight)]
+                shared = [p for p in sender.parameters if not communicator.is_local(p.weight)]
                 self._fingerprint = consistency.fingerprint(pattern, shared, sender.facts)
                 self.early[_FINGERPRINT] = self._fingerprint.digits
             for item in items:
@@ -180,7 +183,7 @@ class _Message:
                 )
 
     def _send_early_as_agreed(self, consistency: ConsistencyCheck) -> None:
-        """With zeros in place of a gradient that the first step had, and this one has not."""
+        """Sends what the first step sent, with zeros for a gradient that this step lacks."""
         if consistency.agreed is None:
             consistency.agreed = {k: tf.TensorSpec(v.shape, v.dtype) for k, v in self.late.items()}
         for key, spec in consistency.agreed.items():
@@ -211,13 +214,13 @@ class _Message:
                 tf.debugging.Assert(tf.not_equal(on_host[0], number), [message])
                 for number, message in enumerate(messages)
             )
-            self.checks = [each for each in asserts if each is not None]
+            self.checks = [assertion for assertion in asserts if assertion is not None]
             return on_host[1:]
 
     def unpack(self, gathered: Iterator[tf.Tensor], kept: Sequence[Gradient]) -> Reduced:
         with tf.device(self._sender.device):
             gradients = [*(self._unpack(item, gathered) for item in self._items), *kept]
-            sizes = [tf.size(each, tf.int64) * each.dtype.size for each in self.to_gather]
+            sizes = [tf.size(tensor, tf.int64) * tensor.dtype.size for tensor in self.to_gather]
             extras = {name: self.sums[name] for name in self._sender.extras}
             return Reduced(gradients, extras, tf.add_n([self._bytes, *sizes]), self.checks)
 
@@ -228,11 +231,13 @@ class _Message:
         elif item.route == Source.DENSE:
             values = self._decoders.pop(0)(self.sums[item.index, item.turn])
         elif item.route == Source.SPARSE:
-            own, natively = self._sender.parameters[item.index], self._sender.is_native
-            merged = sparse_gradient(item.index, next(gathered), next(gathered), own, natively)
-            # The kernels add a row's entries in one order. Plain ops on a GPU use atomics, whose
+            parameter, natively = self._sender.parameters[item.index], self._sender.is_native
+            merged = sparse_gradient(
+                item.index, next(gathered), next(gathered), parameter, natively
+            )
+            # The kernels add a row's values in one order. Plain ops on a GPU use atomics, whose
             # sums would round differently on each replica.
-            rows, values = (entries_of if natively else with_distinct_rows)(merged, own)
+            rows, values = (entries_of if natively else with_distinct_rows)(merged, parameter)
         if item.penalized:
             penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
         source = Source.DENSE if item.route is None else item.route

@@ -1,6 +1,6 @@
 """ZeRO-1: reduce-scatter the gradients, update a shard, all-gather the weights.
 
-docs/sharded.md tells more.
+See docs/sharded.md.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Sharded(Exchange):
         return shards.Sharding(group_size, communicator.rank, self.alignment)
 
     def _group_size_among(self, replicas: int) -> int:
-        # A model that was saved with groups still opens in a world of one.
+        # A model that was saved with groups still loads on a single replica.
         group_size = (self.group_size or replicas) if replicas > 1 else 1
         if replicas % group_size:
             raise ValueError(
@@ -116,7 +116,7 @@ class Sharded(Exchange):
         if group_size > 1:
             yield from peers.gather_shards(list(map(packer.weights_of, buckets)), group_size)
         with tf.control_dependencies(done):
-            # This also advances the averages, which are whole.
+            # This also advances the moving averages, which are not sharded.
             square_sum = replica.update(step, overwritten, square_sum)
             replica.finish(step, summed.gradients, square_sum)
 
