@@ -54,8 +54,8 @@ def _check_device(device: str) -> bool:
         failures = [
             failure
             for rule in RULES_WITH_KERNELS
-            for window in (1, 2)
-            if (failure := self_check.compare(device, rule, jit_compile, window))
+            for accumulation_steps in (1, 2)
+            if (failure := self_check.compare(device, rule, jit_compile, accumulation_steps))
         ]
         verdict = f"FAILED: {'; '.join(failures)}" if failures else "native matches portable"
         print(f"{device}, {'with' if jit_compile else 'without'} XLA: {verdict}", flush=True)
@@ -84,7 +84,7 @@ def _resuming_failure() -> str | None:
 
     def trained(model: keras.Model) -> list[bytes]:
         model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
-        return [each.tobytes() for each in model.get_weights()]
+        return [weight.tobytes() for weight in model.get_weights()]
 
     original, from_weights = compiled(), compiled()
     trained(original)

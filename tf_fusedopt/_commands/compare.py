@@ -57,19 +57,19 @@ def compare(options: argparse.Namespace) -> bool:
     # So that a trial takes only the GPU memory that it needs, beside a notebook's own.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    for number, each in enumerate(trials, start=1):
-        print(f"[{number}/{len(trials)}] {_title(each)}", file=sys.stderr, flush=True)
+    for number, setup in enumerate(trials, start=1):
+        print(f"[{number}/{len(trials)}] {_title(setup)}", file=sys.stderr, flush=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            future = process.submit(trial.run, each, workload, batch_size, rounds)
+            future = process.submit(trial.run, setup, workload, batch_size, rounds)
             error = future.exception()
         print(file=sys.stderr)
-        outcomes[each] = error if isinstance(error, Exception) else future.result()
+        outcomes[setup] = error if isinstance(error, Exception) else future.result()
         if isinstance(error, WorkloadError):
             raise error
         if error and number == 1:
-            raise WorkloadError(f"Stock Keras cannot train {workload}: {error}")
+            raise WorkloadError(f"Keras's built-in optimizer cannot train {workload}: {error}")
     _print_report(workload, batch_size, outcomes)
-    return all(isinstance(each, Result) for each in outcomes.values())
+    return all(isinstance(outcome, Result) for outcome in outcomes.values())
 
 
 def _workload(options: argparse.Namespace) -> Workload:
@@ -90,37 +90,37 @@ def _workload(options: argparse.Namespace) -> Workload:
 def _print_report(
     workload: Workload, batch_size: int, outcomes: dict[Trial, Result | Exception]
 ) -> None:
-    first = next(each for each in outcomes.values() if isinstance(each, Result))
+    first = next(result for result in outcomes.values() if isinstance(result, Result))
     print(f"\n{versions()}\nDevice: {_device()}")
     print(f"Model: {workload}; {first.weights:,} weights; {', '.join(first.policies)}")
-    window = trial.RECIPE["gradient_accumulation_steps"]
-    print(f"Training: a global clip, batches of {batch_size}, an update every {window} steps")
+    steps = trial.RECIPE["gradient_accumulation_steps"]
+    print(f"Training: a global clip, batches of {batch_size}, an update every {steps} steps")
     figures = (Column(name, justify="right") for name in _FIGURES)
     table, notes = Table("Optimizer", "XLA", *figures, box=box.MARKDOWN), []
-    for each, outcome in outcomes.items():
+    for setup, outcome in outcomes.items():
         if isinstance(outcome, Result):
-            cells = _cells(outcome, outcomes[each._replace(state_dtype=None)])
-            notes += [f"{_title(each)}: {caveat}" for caveat in outcome.caveats]
+            cells = _cells(outcome, outcomes[setup._replace(state_dtype=None)])
+            notes += [f"{_title(setup)}: {caveat}" for caveat in outcome.caveats]
         else:
             cells = ["failed"]
-            notes.append(f"{_title(each)} failed: {type(outcome).__name__}: {outcome}")
-        table.add_row(each.optimizer_name, "on" if each.jit_compile else "off", *cells)
+            notes.append(f"{_title(setup)} failed: {type(outcome).__name__}: {outcome}")
+        table.add_row(setup.optimizer_name, "on" if setup.jit_compile else "off", *cells)
     Console(width=200).print(table)
     for note in notes:
         print(note)
 
 
-def _cells(own: Result, stock: Result | Exception) -> list[str]:
+def _cells(result: Result, baseline: Result | Exception) -> list[str]:
     speed = difference = ""
-    if isinstance(stock, Result):
-        speed = f"{stock.milliseconds / own.milliseconds:.2f}"
-        difference = "" if own is stock else f"{own.loss - stock.loss:+.1e}"
-    peak = "" if own.peak_bytes is None else f"{own.peak_bytes / 1e6:,.0f}"
-    return [f"{own.milliseconds:.1f}", speed, peak, f"{own.loss:.5g}", difference]
+    if isinstance(baseline, Result):
+        speed = f"{baseline.milliseconds / result.milliseconds:.2f}"
+        difference = "" if result is baseline else f"{result.loss - baseline.loss:+.1e}"
+    peak = "" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:,.0f}"
+    return [f"{result.milliseconds:.1f}", speed, peak, f"{result.loss:.5g}", difference]
 
 
-def _title(each: Trial) -> str:
-    return f"{each.optimizer_name}, {'with' if each.jit_compile else 'without'} XLA"
+def _title(setup: Trial) -> str:
+    return f"{setup.optimizer_name}, {'with' if setup.jit_compile else 'without'} XLA"
 
 
 def _gpu_details() -> dict | None:

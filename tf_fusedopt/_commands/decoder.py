@@ -49,7 +49,7 @@ def decoder(width: int, blocks: int) -> keras.Model:
 
 
 def sentences(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Made-up tokens and their successors. They follow Zipf's law, and are padded with 0."""
+    """Made-up tokens and the next token of each. They follow Zipf's law, and are padded with 0."""
     random = np.random.default_rng(0)
     tokens = np.minimum(random.zipf(1.2, (count, TOKENS + 1)), WORDS - 1).astype("int32")
     tokens[np.arange(TOKENS + 1) > random.integers(TOKENS // 2, TOKENS + 1, (count, 1))] = 0

@@ -63,8 +63,10 @@ def install(backend: str | None) -> None:
 
 def _install(backend: str) -> None:
     """Takes the wheel from the cache if these same settings have built one."""
-    given = {name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")}
-    settings = {**_SETTINGS, **BACKENDS[backend], **given}
+    from_environment = {
+        name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")
+    }
+    settings = {**_SETTINGS, **BACKENDS[backend], **from_environment}
     if backend == "nccl":
         settings = _nccl_of_the_wheel() | settings
     folder = _cache_folder() / _fingerprint(settings)
@@ -135,7 +137,7 @@ def _tools_for(settings: Mapping[str, str]) -> list[tuple[str, str]]:
         programs += [_find("mpiexec", "MPI_HOME"), _find("mpicxx", "MPI_HOME")]
     if any(name.startswith("HOROVOD_GPU") for name in settings):
         programs.append(_find("nvcc", "HOROVOD_CUDA_HOME"))
-    return [(os.path.realpath(each), _version_of(each)) for each in programs if each]
+    return [(os.path.realpath(program), _version_of(program)) for program in programs if program]
 
 
 def _build(settings: Mapping[str, str], folder: Path) -> None:

@@ -24,7 +24,8 @@ RECIPE: dict[str, Any] = {
     "global_clipnorm": 1.0,
     "gradient_accumulation_steps": 2,
 }
-# Whole windows, so that each round has as many updates. The first round compiles, and is not timed.
+# A multiple of the accumulation steps, so that each round has as many updates. The first round
+# compiles, and is not timed.
 STEPS_IN_A_ROUND = 4
 
 
@@ -59,15 +60,15 @@ class _HostMemory:
     """What the process holds beyond that at the start. Some sandboxes do not tell."""
 
     def __init__(self) -> None:
-        self._held_before = memory.reset_peak() if memory.is_measurable() else None
+        self._bytes_at_start = memory.reset_peak() if memory.is_measurable() else None
 
     def reset_peak(self) -> None:
-        if self._held_before is not None:
+        if self._bytes_at_start is not None:
             ctypes.CDLL(None).malloc_trim(0)
             memory.reset_peak()
 
     def peak(self) -> int | None:
-        return None if self._held_before is None else memory.peak() - self._held_before
+        return None if self._bytes_at_start is None else memory.peak() - self._bytes_at_start
 
 
 class _Meter(keras.callbacks.Callback):

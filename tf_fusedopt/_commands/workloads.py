@@ -104,11 +104,11 @@ def _made_up_for(model: keras.Model, count: int) -> tuple[Any, Any]:
         raise WorkloadError("This model does not declare its inputs. Give some with --data.")
     random = np.random.default_rng(0)
     tables = [
-        each
-        for each in keras_internals.all_layers(model)
-        if isinstance(each, keras.layers.Embedding)
+        layer
+        for layer in keras_internals.all_layers(model)
+        if isinstance(layer, keras.layers.Embedding)
     ]
-    rows = min((each.input_dim for each in tables), default=2)
+    rows = min((table.input_dim for table in tables), default=2)
 
     def sample(tensor: keras.KerasTensor) -> np.ndarray:
         if tensor.dtype == "string":
@@ -120,8 +120,8 @@ def _made_up_for(model: keras.Model, count: int) -> tuple[Any, Any]:
         return values.astype(tensor.dtype)
 
     x = keras.tree.map_structure(sample, model.input if len(inputs) > 1 else inputs[0])
-    outputs = model(keras.tree.map_structure(lambda each: each[:1], x))
+    outputs = model(keras.tree.map_structure(lambda values: values[:1], x))
     y = keras.tree.map_structure(
-        lambda each: random.random((count, *each.shape[1:]), np.float32), outputs
+        lambda output: random.random((count, *output.shape[1:]), np.float32), outputs
     )
     return x, y

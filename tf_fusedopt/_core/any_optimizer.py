@@ -18,7 +18,7 @@ from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.specs import StateTensor
 from tf_fusedopt._state.variables import backing
 
-_COMMUNICATOR = "_communicator"  # The attribute in which one that is not fused has it.
+_COMMUNICATOR = "_communicator"  # The attribute that holds a built-in optimizer's communicator.
 
 
 def is_fused(optimizer: Any) -> bool:
@@ -26,7 +26,7 @@ def is_fused(optimizer: Any) -> bool:
 
 
 def engines_in(*optimizers: Optimizer | None) -> list[Engine]:
-    """Of the fused ones among and inside them."""
+    """The engines of the fused optimizers among `optimizers`, and inside their wrappers."""
     nested = (inner for outer in optimizers for inner in keras_internals.optimizers_in(outer))
     return [engine_of(optimizer) for optimizer in nested if is_fused(optimizer)]
 
@@ -34,11 +34,11 @@ def engines_in(*optimizers: Optimizer | None) -> list[Engine]:
 def may_hold_fused(optimizer: Any) -> bool:
     """A `MultiOptimizer` whose map is a function shows its parts only when it is built."""
     nested = keras_internals.optimizers_in(optimizer)
-    return any(is_fused(each) or getattr(each, "optimizers", None) == [] for each in nested)
+    return any(is_fused(inner) or getattr(inner, "optimizers", None) == [] for inner in nested)
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Without its loss-scale wrapper."""
+    """The optimizer without its loss-scale wrapper."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
@@ -48,23 +48,26 @@ def is_multi(optimizer: Optimizer) -> bool:
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    """Those that update: the optimizer itself, or those inside its wrappers."""
+    """The optimizers that update weights: this one, or those inside its wrappers."""
     inner = innermost(optimizer)
     return list(inner.optimizers) if is_multi(inner) else [inner]
 
 
 def trained_by_parts(optimizer: Optimizer) -> list[list[int]]:
-    """For each part, where its variables are among the optimizer's."""
+    """For each of `parts_of`, the positions of its variables among the optimizer's."""
     trained = keras_internals.trained_variables(optimizer)
     positions = {id(backing(variable)): position for position, variable in enumerate(trained)}
     return [
-        [positions.get(id(backing(each)), -1) for each in keras_internals.trained_variables(part)]
+        [
+            positions.get(id(backing(variable)), -1)
+            for variable in keras_internals.trained_variables(part)
+        ]
         for part in parts_of(optimizer)
     ]
 
 
 def communicator_of(optimizer: Optimizer | None) -> Communicator | None:
-    """Its own or that of one inside it, if it has replicas."""
+    """The communicator of the optimizer or of one that it wraps, if it has replicas."""
     for nested in keras_internals.optimizers_in(optimizer) if optimizer else ():
         found = (
             engine_of(nested).communicator if is_fused(nested) else vars(nested).get(_COMMUNICATOR)
@@ -82,13 +85,13 @@ def set_communicator(optimizer: Optimizer, communicator: Communicator) -> None:
 
 
 def exchange_with_replica_state(optimizer: Optimizer) -> str | None:
-    """Its name, if it has one that keeps state which differs between replicas."""
+    """The name of the optimizer's exchange, if that keeps per-replica state."""
     exchanges = (engine.algorithm.exchange() for engine in engines_in(optimizer))
     return next((exchange.name for exchange in exchanges if exchange.has_replica_state), None)
 
 
 def with_replica_weights(*optimizers: Optimizer) -> list[Engine]:
-    """Those whose exchange lets the replicas' weights differ."""
+    """The engines whose exchange lets the replicas' weights differ."""
     engines = engines_in(*optimizers)
     return [engine for engine in engines if engine.algorithm.exchange().has_replica_weights]
 
@@ -98,7 +101,7 @@ def sharding_of(part: Optimizer) -> Sharding | None:
 
 
 def live_state_of(optimizer: Optimizer) -> LiveState:
-    """Without that of any optimizer which it wraps."""
+    """The optimizer's own state, without that of any optimizer which it wraps."""
     if is_fused(optimizer):
         return engine_of(optimizer).live_state()
     trained = keras_internals.trained_variables(optimizer)
@@ -110,13 +113,13 @@ def live_state_of(optimizer: Optimizer) -> LiveState:
 
 
 def state_tensors_in(optimizer: Optimizer) -> list[StateTensor]:
-    """All that files hold of it, and of the optimizers that it wraps."""
+    """The saved tensors of the optimizer, and of the optimizers that it wraps."""
     states = map(live_state_of, keras_internals.optimizers_in(optimizer))
     return [tensor for state in states for tensor in state.saved_tensors.values()]
 
 
 def keras_state_of(optimizer: Optimizer) -> list[keras.Variable]:
-    """Those of its `variables` that it would have with Keras's built-in optimizers inside."""
+    """The part of `optimizer.variables` that Keras's built-in optimizers would have too."""
     states = map(live_state_of, keras_internals.optimizers_in(optimizer))
     of_keras = {id(variable) for state in states for variable in state.keras_order.values()}
     return [variable for variable in optimizer.variables if id(variable) in of_keras]
@@ -126,7 +129,9 @@ def slots_that_hold_the_learning_rate(part: Optimizer) -> list[tf.Variable]:
     if is_fused(part):
         engine = engine_of(part)
         names = {name for name, slot in engine.algorithm.rule().slots.items() if slot.holds_rate}
-        return [each.variable for each in engine.state.tensors.values() if each.spec.slot in names]
+        return [
+            tensor.variable for tensor in engine.state.tensors.values() if tensor.spec.slot in names
+        ]
     if not isinstance(part, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return []
     return [backing(slot) for slot in part.variables if slot.name.endswith("_momentum")]

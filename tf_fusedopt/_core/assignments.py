@@ -1,4 +1,4 @@
-"""The hyperparameters that a run has assigned. Saved state brings only these."""
+"""Tracks the hyperparameters assigned during a run. A load restores only these."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ ROLE, _REGULARIZER, _COEFFICIENTS = "assigned", "regularizer", ("l1", "l2")
 
 
 class Assignments:
-    """Its table has a row for each number: a key and the value, or zeros until it is assigned."""
+    """Keeps a row per hyperparameter: its key and its value, or zeros if unassigned."""
 
     def __init__(self, config: Config, assign: Callable[[str, Any], None]) -> None:
         """The run begins here. `assign` changes an argument as the user's assignment does."""
@@ -56,7 +56,7 @@ class Assignments:
         )
 
     def values_in(self, table: np.ndarray) -> dict[str, Any]:
-        """Raises `ValueError` if one is not what its argument takes."""
+        """The hyperparameters in a saved table. Raises `ValueError` if one is invalid."""
         by_key = dict(np.reshape(table, (-1, 2)).tolist())
         found = {name: by_key[_key(name)] for name in self._rows() if _key(name) in by_key}
         values: dict[str, Any] = {
@@ -71,14 +71,14 @@ class Assignments:
             raise damaged(f"one of its hyperparameters is invalid ({error})") from None
 
     def load(self, table: np.ndarray) -> None:
-        """What it does not hold goes back to the script's value."""
+        """Assigns a saved table's hyperparameters. The others go back to the script's values."""
         values = self.values_in(table)
         self.assign(self._of_script | values)
         self._names = set(values)
         self._write()
 
     def take_back(self, values: Mapping[str, Any]) -> None:
-        """Those of `values` that still hold."""
+        """Undoes the assignments in `values`, except those that have been changed since."""
         names = {name for name, value in values.items() if self._config[name] == value}
         self.assign({name: self._of_script[name] for name in names})
         self._names -= names

@@ -80,7 +80,7 @@ class _ReducingApply:
             if not optimizer.built:
                 optimizer.build(variables)
             if later := deferred_apply.current(self._communicator.size):
-                later.add(lambda given: self(given, variables), grads, variables)
+                later.add(lambda gradients: self(gradients, variables), grads, variables)
                 return
             first_step.begin_step(self._communicator, optimizer, grads, variables)
             grads = self._reduced(grads, variables)
@@ -92,46 +92,46 @@ class _ReducingApply:
         checks: list[tf.Tensor] = []
         parameters = self._parameters_of(variables)
         overwritten = {i for i, variable in enumerate(variables) if is_overwritten(variable)}
-        given = [
+        gradients = [
             checked_gradient(gradient, parameters[i], checks)
             for i, gradient in enumerate(grads)
             if gradient is not None
         ]
-        if not given:
+        if not gradients:
             return list(grads)
         if self._communicator.sparse_as_dense or self._accumulation_steps > 1:
-            given = [densified(each, parameters[each.index], checks) for each in given]
+            gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
 
         def local() -> list[tf.Tensor]:
             return [
-                _like(as_dense(each, parameters[each.index]), parameters[each.index])
-                for each in given
+                _like(as_dense(grad, parameters[grad.index]), parameters[grad.index])
+                for grad in gradients
             ]
 
         def accumulated() -> list[tf.Tensor]:
             totals = []
-            for gradient, values in zip(given, local(), strict=True):
-                own = parameters[gradient.index]
+            for gradient, values in zip(gradients, local(), strict=True):
+                parameter = parameters[gradient.index]
                 combine = tf.maximum if gradient.index in overwritten else tf.add
                 totals.append(
-                    Gradient(gradient.index, Source.DENSE, combine(own.accumulator, values))
+                    Gradient(gradient.index, Source.DENSE, combine(parameter.accumulator, values))
                 )
-                own.clear_accumulator()
+                parameter.clear_accumulator()
             return self._sum(totals, parameters, overwritten)
 
         with tf.control_dependencies(checks):
             if self._accumulation_steps == 1:
-                results = self._sum(given, parameters, overwritten)
+                results = self._sum(gradients, parameters, overwritten)
             else:
                 closes = (
                     keras_internals.micro_step_of(self._optimizer) + 1
                 ) % self._accumulation_steps == 0
                 results = tf.nest.flatten(tf.cond(closes, accumulated, local))
-        by_position = dict(zip((each.index for each in given), results, strict=True))
+        by_position = dict(zip((grad.index for grad in gradients), results, strict=True))
         return [by_position.get(position) for position in range(len(grads))]
 
     def _parameters_of(self, variables: Sequence[Any]) -> list[Parameter]:
-        """Each has its position among `variables` for an index."""
+        """A `Parameter` for each variable, whose index is its position in `variables`."""
         optimizer, replica = self._optimizer, self._communicator.position()
         accumulators = keras_internals.accumulators_of(optimizer)
         indices, parameters = keras_internals.indices_in(optimizer, variables), []
@@ -162,7 +162,7 @@ class _ReducingApply:
 
 
 class _Call:
-    """A plain object, which a strategy passes on whole."""
+    """One replica's input and result. A strategy would unpack a tuple, but not this."""
 
     result: Reduced
 
@@ -177,24 +177,24 @@ def reduced_tensors(
     call = _Call(sender)
 
     def reduce(calls: Sequence[_Call]) -> None:
-        results = reduce_gradients(communicator, [each.sender for each in calls], overwritten)
-        for each, result in zip(calls, results, strict=True):
-            each.result = result
+        results = reduce_gradients(communicator, [other.sender for other in calls], overwritten)
+        for replica_call, result in zip(calls, results, strict=True):
+            replica_call.result = result
 
     communicator.merge_call(reduce, call)
     reduced = call.result
     factor /= communicator.size if communicator.averages else 1
     results = []
     with tf.control_dependencies(reduced.checks):
-        for gradient in sorted(reduced.gradients, key=lambda each: each.index):
-            own = sender.parameters[gradient.index]
+        for gradient in sorted(reduced.gradients, key=lambda grad: grad.index):
+            parameter = sender.parameters[gradient.index]
             scale = 1 if gradient.index in overwritten else factor
             if gradient.source == Source.SPARSE:
                 rows, values = gradient.rows, tf.convert_to_tensor(gradient.values)
-                shape = tf.constant(own.weight.shape.as_list(), tf.int64)
-                results.append(tf.IndexedSlices(_like(values * scale, own), rows, shape))
+                shape = tf.constant(parameter.weight.shape.as_list(), tf.int64)
+                results.append(tf.IndexedSlices(_like(values * scale, parameter), rows, shape))
             else:
-                results.append(_like(as_dense(gradient, own) * scale, own))
+                results.append(_like(as_dense(gradient, parameter) * scale, parameter))
     return results
 
 

@@ -19,7 +19,7 @@ from tf_fusedopt._state.layout import ACCUMULATOR
 
 
 def require_fit(optimizer: Optimizer, communicator: Communicator) -> None:
-    """Raises if `with_communicator` could not cut its shards."""
+    """Raises if `with_communicator` could not shard the optimizer's state."""
     if optimizer.built and sharding_of(optimizer):
         engine_of(optimizer).layout(communicator=communicator)
 
@@ -42,7 +42,7 @@ def with_accumulation(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer
         arguments["accumulation_reduction"] = "sum" if sums else "mean"
     source = live_state_of(optimizer)
     if not optimizer.built or any(
-        each.spec.role == ACCUMULATOR for each in source.tensors.values()
+        tensor.spec.role == ACCUMULATOR for tensor in source.tensors.values()
     ):
         for name, value in arguments.items():
             setattr(optimizer, name, value)
@@ -52,7 +52,7 @@ def with_accumulation(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer
     clone = _clone_of(optimizer, **arguments)
     clone.build(source.trained)
     tensors = live_state_of(clone).saved_tensors
-    targets = {name: each for name, each in tensors.items() if each.spec.role != ACCUMULATOR}
+    targets = {name: tensor for name, tensor in tensors.items() if tensor.spec.role != ACCUMULATOR}
     saved, numbers = (
         source.state_dict(),
         {name: str(i) for i, name in enumerate(source.keras_order)},
@@ -66,7 +66,7 @@ def with_accumulation(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer
 
 
 def _clone_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
-    """An unbuilt one, which the user's groups and hyperparameters' variables still steer."""
+    """An unbuilt clone that shares the parameter groups and the hyperparameters' variables."""
     config = optimizer.get_config()
     values = engine_of(optimizer).config.values if is_fused(optimizer) else vars(optimizer)
     sources = {name: values[name] for name in config if is_source(values.get(name))}

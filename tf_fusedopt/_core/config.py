@@ -89,9 +89,8 @@ class Config:
     def __init__(self, checks: Checks) -> None:
         self.checks = checks
         self.values: dict[str, Any] = {}
-        self.once_set: set[str] = (
-            set()
-        )  # Those that were not 0 or None at any time since the build.
+        # The arguments that were other than 0 or None at any time since the build.
+        self.once_set: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -114,5 +113,5 @@ class Config:
         return self.checks[name](name, value)
 
     def uses(self, name: str) -> bool:
-        """A step keeps the work for a number that has become 0, so that it can come back."""
+        """Whether the argument is set, or was: a traced step keeps its work, so it can return."""
         return is_set(self[name]) or name in self.once_set

@@ -36,7 +36,7 @@ from tf_fusedopt._state.weight_tracking import WeightTracker
 
 
 class Restorable(Protocol):
-    """The optimizer, as far as it matters here."""
+    """What `DeferredRestore` needs of an optimizer."""
 
     weight_tracker: WeightTracker
     model: Callable[[], keras.Model | None]
@@ -64,8 +64,8 @@ class _Pending:
     earlier_head: dict[str, np.ndarray]
     head: dict[str, np.ndarray]
     resumes: bool = False  # Otherwise the next `fit` decides.
-    has_new_learning_rate: bool = False  # It may be the one that was there.
-    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those in use.
+    has_new_learning_rate: bool = False  # Assigned since the load, even to the same value.
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)  # Applied so far.
 
 
 class DeferredRestore:
@@ -79,11 +79,11 @@ class DeferredRestore:
 
     @property
     def resumes(self) -> bool:
-        """Whether state is pending only for the build."""
+        """Whether pending state will be applied at the build."""
         return self._pending is not None and self._pending.resumes
 
     def state_dict(self) -> StateDict:
-        """The optimizer's, or the one that is pending."""
+        """The pending state dict if there is one, and otherwise the optimizer's."""
         if self._pending is None:
             return resuming.state_dict_of(self._optimizer.run())
         saved, keys = self._pending.saved, file_format.head_keys(self._pending.saved)
@@ -115,7 +115,7 @@ class DeferredRestore:
 
     @contextlib.contextmanager
     def loading(self, store: Any) -> Iterator[None]:
-        """Checks its state at once, and loads it at the end, when the weights have their values."""
+        """Checks the saved state on entry, and loads it on exit, once the weights are loaded."""
         saved = weights_file.read(Entries(store), saving_internals.model_in_file())
         self._check_assignments(saved)
         self._is_loading = True
@@ -166,7 +166,7 @@ class DeferredRestore:
     # Pending state.
 
     def settle(self, resumes: bool | None = None) -> None:
-        """Training begins. By default, pending state is applied if `fit` has `initial_epoch > 0`."""
+        """Keeps or drops pending state. By default it is kept if `fit` has `initial_epoch > 0`."""
         if (pending := self._pending) is None or pending.resumes:
             return
         if resumes is None:
@@ -204,7 +204,7 @@ class DeferredRestore:
             )
 
     def build_to_resume(self) -> None:
-        """Where state is pending only for the build, and it is known what `fit` will train."""
+        """Builds the optimizer if pending state waits for that, and its variables are known."""
         model = self._optimizer.model() if self.resumes else None
         if model and model.built and type(model).train_step is keras.Model.train_step:
             model.optimizer.build(model.trainable_weights)
@@ -214,7 +214,7 @@ class DeferredRestore:
             self._pending.has_new_learning_rate = True
 
     def forget(self) -> None:
-        """State from elsewhere has taken the place of any that is pending."""
+        """Discards pending state, as other state has replaced it."""
         if self._tree and self._tree[0] is self._pending:
             self._tree = None  # It holds all arrays.
         self._pending = None
@@ -227,7 +227,7 @@ class DeferredRestore:
         return self._pending
 
     def _drop_pending(self) -> None:
-        """Takes back what was used of it ahead of the build."""
+        """Discards pending state, and undoes what was applied of it before the build."""
         if (pending := self._pending) and pending.resumes:
             later = self._later_head(pending)
             for name, variable in self._optimizer.live_state().head.items():
@@ -237,10 +237,12 @@ class DeferredRestore:
         self._pending = None
 
     def _head_values(self) -> dict[str, np.ndarray]:
-        return {name: value_of(each) for name, each in self._optimizer.live_state().head.items()}
+        return {
+            name: value_of(variable) for name, variable in self._optimizer.live_state().head.items()
+        }
 
     def _later_head(self, pending: _Pending) -> dict[str, keras.Variable]:
-        """Those of the step count and the learning rate that have been assigned since the load."""
+        """The step count and the learning rate, each only if it was assigned since the load."""
         return {
             name: variable
             for name, variable in self._optimizer.live_state().head.items()
@@ -256,7 +258,7 @@ class DeferredRestore:
             assign_copies(variable, value)
 
     def _load_head(self, pending: _Pending) -> None:
-        """Callbacks read these before the first step builds the optimizer."""
+        """Loads the step count and the hyperparameters, which callbacks read before the build."""
         resuming.load_head(self._optimizer.live_state(), pending.saved)
         if table := pending.saved.tensors.get(assignments.ROLE):
             assigned = self._optimizer.begin_run()
@@ -266,7 +268,7 @@ class DeferredRestore:
             pending.hyperparameters = {name: value for name, value in loaded if name not in before}
         self._load_wrappers()
 
-    # All ways.
+    # Shared by both kinds of file.
 
     def _require_same_kind(self, saved: StateDict) -> None:
         if saved.header and (conflict := saved.header.conflict_with(self._optimizer.run().header)):
@@ -313,7 +315,9 @@ class DeferredRestore:
 
             if pending:
                 keys = file_format.head_keys(pending.saved) if pending.resumes else {}
-                in_use = {keys[name]: each for name, each in run.live.head.items() if name in keys}
+                in_use = {
+                    keys[name]: variable for name, variable in run.live.head.items() if name in keys
+                }
                 tree = tf_checkpoint.Tree.of_state_dict(pending.saved, in_use, describe)
             else:
                 tree = tf_checkpoint.Tree.of_run(run, describe)

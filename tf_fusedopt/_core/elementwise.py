@@ -87,7 +87,7 @@ class ElementwiseOptimizer(FusedOptimizer):
         return _rule_of(type(self))
 
     def _check(self, variables: Sequence[Any]) -> None:
-        """Again whenever a flag has changed."""
+        """Checks that the formula is elementwise, and does so again whenever a flag has changed."""
         rule = self._rule()
         flags = hyperparameters.flags_in(
             {name: self._config[name] for name in rule.hyperparameters}
@@ -99,7 +99,7 @@ class ElementwiseOptimizer(FusedOptimizer):
 
 
 def _hyperparameters_of(cls: type[ElementwiseOptimizer]) -> list[str]:
-    """Its other `defaults` only change the default of a common argument."""
+    """The formula's hyperparameters. The other `defaults` only override a common argument's."""
     return [name for name in cls.defaults if name == "legacy" or name not in (*_COMMON, "lazy")]
 
 
@@ -110,7 +110,7 @@ def _is_free(cls: type, name: str) -> bool:
 
 def _signature_of(cls: type[ElementwiseOptimizer]) -> inspect.Signature:
     """The learning rate and the `defaults`, Keras's arguments in its order, and then ours."""
-    common = {name: each.default for name, each in _COMMON.items() if name != "legacy"}
+    common = {name: parameter.default for name, parameter in _COMMON.items() if name != "legacy"}
     by_keyword = {name: common.pop(name) for name in FusedOptions.__annotations__} | {"lazy": False}
     in_order = {"learning_rate": 0.001, **cls.defaults}
     in_order |= {name: default for name, default in common.items() if name not in in_order}
@@ -128,7 +128,7 @@ def _signature_of(cls: type[ElementwiseOptimizer]) -> inspect.Signature:
 
 
 def _rule_of(cls: type[ElementwiseOptimizer]) -> Rule:
-    """It has the name of the last class to change the formula or the slots."""
+    """The class's rule, named after the last class to change the formula or the slots."""
     author = next(base for base in cls.__mro__ if vars(base).keys() & {"formula", "slots"})
     return _declared_by(author if issubclass(author, ElementwiseOptimizer) else cls)  # type: ignore[arg-type]
 

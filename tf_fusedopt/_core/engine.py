@@ -52,13 +52,13 @@ class Algorithm(Protocol):
     """What an optimizer's class decides, from its present arguments."""
 
     def rule(self, variable: Any = None) -> Rule:
-        """That of a variable. Without one, the main rule, which names the saved state."""
+        """The rule for `variable`. Without one, the main rule, which names the saved state."""
 
     def exchange(self) -> Exchange:
         """Raises `ValueError` if the arguments ask for two."""
 
     def check(self, variables: Sequence[Any]) -> None:
-        """Before the build, and before each step is planned. It raises if it cannot train them."""
+        """Raises if it cannot train them. Called before the build, and before each step's plan."""
 
 
 class EvalWeights(Protocol):
@@ -68,7 +68,10 @@ class EvalWeights(Protocol):
         """Whether the model holds the weights for evaluation."""
 
     def enter(self, keeps_bits: bool) -> bool:
-        """Returns whether the weights have changed. With `keeps_bits`, `leave` undoes it exactly."""
+        """Switches to the weights for evaluation, and returns whether any changed.
+
+        With `keeps_bits`, `leave` undoes it exactly.
+        """
 
     def leave(self) -> None: ...
 
@@ -122,11 +125,11 @@ class Engine:
         self.eval_weights: EvalWeights | None = None
         self.weight_tracker = weight_tracking.WeightTracker(self._is_in_eval_mode)
         self.token_counts = CountSources()
-        self.model: Callable[[], keras.Model | None] = lambda: None  # Whose `compile` was given it.
+        self.model: Callable[[], keras.Model | None] = lambda: None  # The model compiled with it.
         self.fit: RunningFit | None = None  # The call that is training it.
         # Keras's loss-scale wrapper hands it 0/0 once the scale is zero, and sees only one replica.
         self.is_scaled_by_keras = False
-        self.skips_in_a_row = 0.0  # As far as `fit` has seen, and no loss scale explains.
+        self.skips_in_a_row = 0.0  # Seen by `fit`, and not explained by a loss scale.
         self._assignments: Assignments | None = None
         ENGINES.add(self)
 
@@ -153,7 +156,8 @@ class Engine:
         if index is None:
             raise ValueError(
                 f"Unknown variable '{path_of(variable)}': optimizer '{self.optimizer.name}' was "
-                "built for others. Call `build` with all variables first, or create a new optimizer."
+                "built for others. Call `build` with all variables first, or create a new "
+                "optimizer."
             )
         return index
 
@@ -211,7 +215,7 @@ class Engine:
         return planning.hyperparameters_of(self.config, rules)
 
     def begin_run(self) -> Assignments:
-        """At the build, a load or `fit`. From then on, assignments are part of the state."""
+        """Starts to track assigned hyperparameters as state: at the build, a load or `fit`."""
         if self._assignments is None:
             self._assignments = Assignments(self.config, self.assign)
         if self.groups.assigned is None:
@@ -237,7 +241,7 @@ class Engine:
     def layout(
         self, variables: Iterable[Any] = (), communicator: Communicator | None = None
     ) -> Layout:
-        """As the present arguments would have it."""
+        """The state's layout under the present arguments."""
         config, rule, exchange = self.config, self.algorithm.rule(), self.algorithm.exchange()
         sharding = exchange.sharding(communicator or self.communicator)
         by_rows = "`lazy=True` goes by rows, which shards cut through" if config.lazy else None
@@ -313,7 +317,9 @@ class Engine:
 
     @tf_internals.unchecked_numerics()
     def _build(self, listed: Sequence[Any]) -> None:
-        distinct = {self.base.key_of(each): variable_state.checked(each) for each in listed}
+        distinct = {
+            self.base.key_of(variable): variable_state.checked(variable) for variable in listed
+        }
         variables = list(distinct.values())
         variable_state.require_mirrored(variables, self.strategy)
         self.algorithm.check(variables)
@@ -376,16 +382,21 @@ class Engine:
         self.begin_run().variable = state[assignments.ROLE]
         if built.layout.use_ema:
             keras_internals.set_averages(self.optimizer, state.of_each_variable("average"))
-        of_keras = (each for each in state.tensors.values() if each.spec.saved is Saved.AS_IN_KERAS)
+        of_keras = (
+            tensor for tensor in state.tensors.values() if tensor.spec.saved is Saved.AS_IN_KERAS
+        )
         self.built = built
         self.base.finish_build(built.variables, [tensor.listed[0] for tensor in of_keras])
         self.restore.finish_build()
 
     def settle_formats(self, gradients: dict[int, Any]) -> None:
-        """Only gradients tell which variables are updated by rows, which 8-bit blocks cut through."""
+        """Picks the slots' formats at the first step.
+
+        8-bit blocks straddle rows, and only the gradients tell which variables are updated by rows.
+        """
         built, sparse = self.require_built(), set()
         if not self.communicator.sparse_as_dense:
-            sparse = {i for i, each in gradients.items() if isinstance(each, tf.IndexedSlices)}
+            sparse = {i for i, grad in gradients.items() if isinstance(grad, tf.IndexedSlices)}
 
         def settle(by_replica: Sequence[tuple[set[int], set[int]]]) -> None:
             tables, seen = (set().union(*sets) for sets in zip(*by_replica, strict=True))
@@ -423,7 +434,7 @@ class Engine:
 
 
 def _start_at_weights(state: State, rule: Rule) -> None:
-    """The kernels set their slots, and an exchange its state, in the step that needs them."""
+    """Copies the weights into state that starts at them, unless a kernel or an exchange will."""
     for tensor in state.tensors.values():
         spec = tensor.spec
         if spec.on_new_weight is not THE_WEIGHT or spec.index is None:

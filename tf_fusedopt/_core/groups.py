@@ -122,7 +122,7 @@ class ParameterGroups:
         return self.groups[-1]
 
     def scales(self) -> np.ndarray:
-        """Each group's present ones."""
+        """Each group's present scales of the learning rate and of the decay."""
         if self._state is None or not self.groups:
             return self._of_script
         return value_of(self._state["groups"])[-len(SCALES) :].T
@@ -135,7 +135,7 @@ class ParameterGroups:
         self._write(scales)
 
     def match(self, variables: Sequence[Any], key_of: Callable[[Any], Hashable]) -> None:
-        """At the build: fills in the table."""
+        """Fills in the table of members, at the build."""
         columns = [selector.match(variables, key_of) for selector in self.selectors]
         members = np.array(columns, bool).reshape(len(columns), len(variables)).T
         self._variables = variables
@@ -152,7 +152,7 @@ class ParameterGroups:
                 )
 
     def state_dtypes(self, default: str) -> list[str]:
-        """Each variable's: that of its last group which gives one."""
+        """Each variable's `state_dtype`: that of its last group which gives one."""
         dtypes = [group.state_dtype for group in self.groups]
         chosen = (list(filter(None, itertools.compress(dtypes, row))) for row in self._members)
         return [of_groups[-1] if of_groups else default for of_groups in chosen]
@@ -189,9 +189,13 @@ class ParameterGroups:
         """For each variable: its groups, and the scales that it ends with."""
         assert self._state is not None
         lines = []
-        for row, (rate, decay) in zip(self._members, value_of(self._state["scales"]), strict=True):
+        for row, (lr_scale, decay_scale) in zip(
+            self._members, value_of(self._state["scales"]), strict=True
+        ):
             numbers = ", ".join(map(str, np.flatnonzero(row)))
-            lines.append(f"{numbers}: rate x{rate:g}, decay x{decay:g}" if numbers else "-")
+            lines.append(
+                f"{numbers}: rate x{lr_scale:g}, decay x{decay_scale:g}" if numbers else "-"
+            )
         return lines
 
     def get_config(self) -> dict[str, Any]:
@@ -211,7 +215,7 @@ class ParameterGroups:
         return config
 
     def _by_variable(self, scales: np.ndarray) -> np.ndarray:
-        """The later group wins, for each scale that it gives."""
+        """Each variable's scales. A later group wins, for each scale that it gives."""
         result = np.ones((len(self._members), len(SCALES)))
         for members, of_group in zip(self._members.T, scales, strict=True):
             result = np.where(members[:, None] & ~np.isnan(of_group), of_group, result)
@@ -232,7 +236,7 @@ class ParameterGroups:
                 selector.adopt(self._variables, saved[:, column])
 
     def _load_exclusions(self, saved: np.ndarray) -> None:
-        """The saved ones count where the script gives none."""
+        """Takes the saved exclusions where the script gives none."""
         assert self._state is not None
         self._adopt(self.exclusions.values(), self.excluded, saved)
         is_open = [selector.is_empty for selector in self.exclusions.values()]
@@ -254,8 +258,8 @@ class ParameterGroups:
                 del free[match]
             elif not any(np.array_equal(theirs, ours, equal_nan=True) for ours in scales):
                 warnings.warn(
-                    f"No parameter group has the members of the saved group {number}, so the scales "
-                    "that were saved for it are not used.",
+                    f"No parameter group has the members of the saved group {number}, so the "
+                    "scales that were saved for it are not used.",
                     stacklevel=2,
                 )
         self._write(scales)

@@ -33,8 +33,8 @@ def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def numbers_in(values: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
-    given = map(values.get, names)
-    return np.array([0 if is_source(each) else each or 0 for each in given], np.float64)
+    ordered = map(values.get, names)
+    return np.array([0 if is_source(value) else value or 0 for value in ordered], np.float64)
 
 
 def spec_for(values: Mapping[str, Any]) -> StateSpec:
@@ -49,7 +49,9 @@ def read(
 ) -> Hyperparameters:
     numbers = Hyperparameters(names, stored.read_value(), flags_in(values))
     asked = {
-        n: scalar_from(n, value, micro_step) for n, value in values.items() if is_source(value)
+        name: scalar_from(name, value, micro_step)
+        for name, value in values.items()
+        if is_source(value)
     }
     return numbers.replace(**asked) if asked else numbers
 
@@ -66,7 +68,7 @@ def scalar_from(name: str, source: Any, micro_step: Any) -> tf.Tensor:
 
 
 def serialize(value: Any) -> Any:
-    """As Keras saves a rate: a variable becomes its present number."""
+    """Serializes as Keras does a learning rate: a variable becomes its present number."""
     if callable(value):
         return keras.saving.serialize_keras_object(value)
     if not is_source(value):

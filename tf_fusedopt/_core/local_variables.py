@@ -1,4 +1,4 @@
-"""Knows which variables are each rank's own."""
+"""Tracks local variables, which each rank trains by itself and never communicates."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary
 
 
 class LocalVariables:
-    """Those of one optimizer, tape or callback."""
+    """The local variables and layers of one optimizer, tape or callback."""
 
     def __init__(self) -> None:
         self.variables: list[Any] = []
@@ -41,14 +41,14 @@ class LocalVariables:
         return bool(self.variables or self._layers)
 
     def __contains__(self, weight: tf.Variable) -> bool:
-        return any(each is weight for each in _weights_of([*self.variables, *self._layers]))
+        return any(local is weight for local in _weights_of([*self.variables, *self._layers]))
 
 
-def checked_layers(given: Any) -> list[keras.Layer]:
-    is_many = isinstance(given, Iterable)
-    layers = [] if given is None else list(given) if is_many else [given]
-    if not all(isinstance(each, keras.Layer) for each in layers):
-        raise ValueError(f"`local_layers` must be a Keras layer or several, not {given!r}.")
+def checked_layers(local_layers: Any) -> list[keras.Layer]:
+    is_many = isinstance(local_layers, Iterable)
+    layers = [] if local_layers is None else list(local_layers) if is_many else [local_layers]
+    if not all(isinstance(layer, keras.Layer) for layer in layers):
+        raise ValueError(f"`local_layers` must be a Keras layer or several, not {local_layers!r}.")
     return layers
 
 
@@ -56,36 +56,38 @@ def ids_with_state(optimizers: Iterable[keras.optimizers.Optimizer]) -> set[int]
     """The `id` of every local `tf.Variable`, and of what these optimizers keep for them."""
     local = set(map(id, _weights_of(_registered.values())))
     state = set()
-    for optimizer in (each for outer in optimizers for each in parts_of(outer)):
+    for optimizer in (part for outer in optimizers for part in parts_of(outer)):
         trained = keras_internals.trained_variables(optimizer)
-        indices = {i for i, each in enumerate(trained) if id(backing(each)) in local}
+        indices = {i for i, variable in enumerate(trained) if id(backing(variable)) in local}
         if not indices:
             continue
         if is_fused(optimizer):
             tensors = state_tensors_in(optimizer)
             state |= {id(tensor.variable) for tensor in tensors if tensor.spec.index in indices}
         else:
-            state |= {id(backing(slot)) for slot in _stock_slots(optimizer, indices)}
+            state |= {id(backing(slot)) for slot in _builtin_slots(optimizer, indices)}
     return local | state
 
 
 def _weights_of(holders: Iterable[Any]) -> Iterator[tf.Variable]:
-    for each in holders:
-        yield from map(backing, each.weights if isinstance(each, keras.Layer) else [each])
+    for holder in holders:
+        yield from map(backing, holder.weights if isinstance(holder, keras.Layer) else [holder])
 
 
-def _stock_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> Iterator[Any]:
+def _builtin_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> Iterator[Any]:
     """Only a slot's name tells whose it is: it begins with that variable's path."""
     owners: dict[str, set[bool]] = {}
     for index, variable in enumerate(keras_internals.trained_variables(optimizer)):
         prefix = path_of(variable).replace("/", "_").replace(":", "_") + "_"
         owners.setdefault(prefix, set()).add(index in indices)
     for slot in optimizer.variables:
-        prefix = max((each for each in owners if slot.name.startswith(each)), key=len, default="")
+        prefix = max(
+            (start for start in owners if slot.name.startswith(start)), key=len, default=""
+        )
         if owners.get(prefix) == {True}:
             yield slot
         elif owners.get(prefix) != {False} and (prefix or len(slot.shape)):
             raise ValueError(
-                f"Nothing tells whether the stock optimizer's slot '{slot.name}' belongs to a "
-                "local variable. Give the variables distinct names, or use the fused twin."
+                f"Nothing tells whether the built-in optimizer's slot '{slot.name}' belongs to a "
+                "local variable. Give the variables distinct names, or use its fused replacement."
             )

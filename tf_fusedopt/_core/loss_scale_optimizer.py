@@ -42,12 +42,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     fused. On an overflow all replicas skip the update together, and the scale halves. It changes
     only between updates.
 
-    Under `mixed_float16`, `compile` puts it around a fused optimizer by itself. Around one of Keras's
-    built-in optimizers it follows Keras's rule, with a floor under the scale, and with all replicas deciding
-    together. The inner optimizer's arguments can be read and assigned on it.
+    Under `mixed_float16`, `compile` puts it around a fused optimizer by itself. Around one of
+    Keras's built-in optimizers it follows Keras's rule, with a floor under the scale, and with all
+    replicas deciding together. The inner optimizer's arguments can be read and assigned on it.
 
     Example:
-        model.compile(optimizer=LossScaleOptimizer(FusedAdamW(), initial_scale=1024), loss="mse")
+        optimizer = fo.LossScaleOptimizer(fo.FusedAdamW(), initial_scale=1024)
+        model.compile(optimizer=optimizer, loss="mse")
 
     Args:
         inner_optimizer: The optimizer that updates. Its `loss_scale_factor` is switched off.
@@ -98,27 +99,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @classmethod
     def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
-        """One that the user did not ask for, and whose custom step may not know of it."""
+        """A wrapper that is added automatically, so a custom step may not call `scale_loss`."""
         with keras_internals.in_strategy_of(inner):
             wrapper = cls(inner, name="loss_scale_optimizer")
         wrapper._is_unasked = wrapper._awaits_scaled_loss = True
         return wrapper
 
     @classmethod
-    def in_place_of(cls, given: Any, inner: Any = None) -> LossScaleOptimizer:
-        """One with the settings and the scale of `given`, which may be Keras's, around `inner`."""
-        inner = inner or given.inner_optimizer
-        if isinstance(given, cls) and given.inner_optimizer is inner:
-            return given
-        floor = getattr(given, "min_scale", min(1.0, given.initial_scale))
+    def in_place_of(cls, wrapper: Any, inner: Any = None) -> LossScaleOptimizer:
+        """A wrapper of `inner` with the settings and scale of `wrapper`, which may be Keras's."""
+        inner = inner or wrapper.inner_optimizer
+        if isinstance(wrapper, cls) and wrapper.inner_optimizer is inner:
+            return wrapper
+        floor = getattr(wrapper, "min_scale", min(1.0, wrapper.initial_scale))
         with keras_internals.in_strategy_of(inner):
-            ours = cls(inner, given.initial_scale, given.dynamic_growth_steps, floor)
-            if hasattr(given, "dynamic_scale"):
-                ours.dynamic_scale.assign(max(float(value_of(given.dynamic_scale)), floor))
-                ours.step_counter.assign(given.step_counter)
+            ours = cls(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, floor)
+            if hasattr(wrapper, "dynamic_scale"):
+                ours.dynamic_scale.assign(max(float(value_of(wrapper.dynamic_scale)), floor))
+                ours.step_counter.assign(wrapper.step_counter)
             if inner.built:
                 ours.build(keras_internals.trained_variables(inner))
-        ours._is_unasked = ours._awaits_scaled_loss = getattr(given, "_is_unasked", False)
+        ours._is_unasked = ours._awaits_scaled_loss = getattr(wrapper, "_is_unasked", False)
         return ours
 
     def __str__(self) -> str:
@@ -160,7 +161,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         self._awaits_scaled_loss = False
         for engine in engines_in(self):
-            engine.restore.settle()  # It may bring the scale.
+            engine.restore.settle()  # Pending saved state may hold the scale.
         return keras.ops.multiply(loss, self.dynamic_scale)
 
     @tf.autograph.experimental.do_not_convert
@@ -195,7 +196,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         trained = variables or keras_internals.trained_variables(inner)
         if communicator and (later := deferred_apply.current(communicator.size)):
             later.add(
-                lambda got: LossScaleOptimizer.apply(self, got[:-1], variables, count=got[-1]),
+                lambda inputs: LossScaleOptimizer.apply(
+                    self, inputs[:-1], variables, count=inputs[-1]
+                ),
                 [*grads, count],
                 trained,
             )
@@ -215,10 +218,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         # Keras's leaves out the inner optimizer's, which `variables` lists.
-        own = len(self.variables) - len(self.inner_optimizer.variables)
-        if self.built and len(weights) > own:
-            self.inner_optimizer.set_weights(weights[own:])
-        super().set_weights(weights[:own])
+        own_count = len(self.variables) - len(self.inner_optimizer.variables)
+        if self.built and len(weights) > own_count:
+            self.inner_optimizer.set_weights(weights[own_count:])
+        super().set_weights(weights[:own_count])
 
     def save_own_variables(self, store: Any) -> None:
         wrappers.save(self, store)
@@ -243,9 +246,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
 @functools.cache
 def _arguments_of(cls: type) -> frozenset[str]:
-    """Of an optimizer's constructor and its bases', less those that the wrapper has itself."""
-    constructors = (vars(each)["__init__"] for each in cls.__mro__ if "__init__" in vars(each))
-    names = {name for each in constructors for name in inspect.signature(each).parameters}
+    """The argument names of an optimizer's class, less those that the wrapper has itself."""
+    constructors = (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
+    names = {name for init in constructors for name in inspect.signature(init).parameters}
     names.update(checks_of(cls))
     return frozenset(names - {"self", "name", "learning_rate"})
 
@@ -291,7 +294,7 @@ def refuse_keras_scale(communicator: Communicator | None, optimizer: Any) -> Non
 
 
 def hook_keras_scale() -> None:
-    """In its class, as it leaves no trace on the optimizer that it wraps."""
+    """Patches Keras's `LossScaleOptimizer.apply`: an optimizer cannot tell that it is wrapped."""
     cls = keras.optimizers.LossScaleOptimizer
     keras_apply = cls.apply
 

@@ -39,7 +39,7 @@ _COMMON_LINE = "**options: The arguments that all fused optimizers share. See do
 
 
 class ScheduledRateError(ValueError, TypeError):
-    """Keras's optimizers raise a `TypeError` for it."""
+    """A learning rate that follows a schedule was assigned. Keras raises a `TypeError` for it."""
 
 
 class Argument:
@@ -212,8 +212,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             owner = next((base for base in cls.__mro__ if name in vars(base)), None)
             if owner and owner.__module__.partition(".")[0] not in ("tf_fusedopt", "keras"):
                 raise TypeError(
-                    f"{owner.__name__} overrides `{name}`, which a fused step never calls. Override "
-                    "`apply` to change the gradients, or subclass Keras's built-in optimizer."
+                    f"{owner.__name__} overrides `{name}`, which a fused step never calls. "
+                    "Override `apply` to change the gradients, or subclass Keras's built-in "
+                    "optimizer."
                 )
 
     # Attributes.
@@ -419,7 +420,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             return engine.restore.in_checkpoint()
         values = engine.config.values.items()
         used = {
-            name: each for name, each in values if isinstance(each, keras.Variable | tf.Variable)
+            name: value for name, value in values if isinstance(value, keras.Variable | tf.Variable)
         }
         if engine.built:
             used |= engine.built.resident.variables
@@ -452,13 +453,13 @@ def declare(cls: type, name: str, check: _arguments.Check) -> None:
 
 
 def checks_of(cls: type) -> _arguments.Checks:
-    """Of all arguments that it and its bases declare."""
+    """The checks of all arguments that the class and its bases declare."""
     attributes = (item for base in reversed(cls.__mro__) for item in vars(base).items())
     return {name: value.check for name, value in attributes if isinstance(value, Argument)}
 
 
 def engine_of(optimizer: FusedOptimizer) -> Engine:
-    """For the rest of the package."""
+    """Gives the rest of the package the optimizer's private engine."""
     return optimizer._engine
 
 
@@ -473,7 +474,7 @@ def public_optimizer(cls: Class) -> Class:
 
 
 def refuse_horovods_wrapper(cls: type) -> None:
-    """That wrapper is a subclass that is made on the spot, with this method."""
+    """Horovod's `DistributedOptimizer` makes a subclass on the spot, which has `_allreduce`."""
     if "_allreduce" in vars(cls):
         raise TypeError(
             "Horovod's own DistributedOptimizer does not reduce gradients under Keras 3, so the "

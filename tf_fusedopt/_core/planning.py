@@ -1,4 +1,4 @@
-"""Reads an optimizer's arguments, and its variables' own, into what a step is to do."""
+"""Turns the arguments of an optimizer and of its variables into what a step is to do."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def clip_of(config: Config) -> Clip:
 
 
 def hyperparameters_of(config: Config, rules: Iterable[Rule]) -> dict[str, Any]:
-    """By the names that the step has for them: numbers, flags, and sources that it asks."""
+    """The step's hyperparameters by name: numbers, flags, variables, callables and schedules."""
     limits = filter(is_set, (config[name] for name in _CLIPS.values()))
     l1, l2 = regularizers.coefficients(config["regularizer"])
     return {
@@ -134,7 +134,9 @@ def explain_regularizers(
         )
     # Which variables are tables would show only in their gradients, which are dense by then.
     tables = [
-        path_of(each) for each in variables if _has_regularizer(each) and may_be_a_table(each)
+        path_of(variable)
+        for variable in variables
+        if _has_regularizer(variable) and may_be_a_table(variable)
     ]
     if tables and config.lazy:
         warnings.warn(

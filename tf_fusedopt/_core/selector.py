@@ -46,10 +46,10 @@ class Selector:
         self._variables: list[Any] = []
         self._patterns: list[str] = list(config.get("patterns", ()))
         self._saved_paths: list[str] = list(config.get("paths", ()))
-        self._saved_places: list[str] | None = config.get("places")
+        self._saved_parameter_paths: list[str] | None = config.get("places")
         self.was_matched: bool = config.get("matched", False)
         self._is_restored, self._closed = self.was_matched, False
-        self._lost: list[str] = []  # What found its variables when the config was written.
+        self._lost: list[str] = []  # Paths that matched when the config was saved, and no longer.
 
     @property
     def is_empty(self) -> bool:
@@ -84,22 +84,22 @@ class Selector:
         self.was_matched = self._is_restored = False
 
     def find_parameter_paths(self, model: keras.Model | None) -> None:
-        """Where the config names places, and the model has them all, no path counts."""
-        if self._saved_places is not None and model is not None:
+        """Finds the members by the config's parameter paths, if the model has all of them."""
+        if self._saved_parameter_paths is not None and model is not None:
             weights = ParameterPaths(model).weights
-            if weights.keys() >= set(self._saved_places):
-                self._become([weights[place] for place in self._saved_places])
+            if weights.keys() >= set(self._saved_parameter_paths):
+                self._become([weights[path] for path in self._saved_parameter_paths])
 
     def adopt(self, variables: Sequence[Any], members: Iterable[bool]) -> None:
         self._become(list(itertools.compress(variables, members)))
 
     def _become(self, variables: list[Any]) -> None:
         self._variables += variables
-        self._patterns = [each for each in self._patterns if "/" not in each]
-        self._saved_paths, self._saved_places, self._lost = [], None, []
+        self._patterns = [pattern for pattern in self._patterns if "/" not in pattern]
+        self._saved_paths, self._saved_parameter_paths, self._lost = [], None, []
 
     def _path_patterns(self) -> list[str]:
-        return [each for each in self._patterns if "/" in each]
+        return [pattern for pattern in self._patterns if "/" in pattern]
 
     def match(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> list[bool]:
         listed = {key(variable) for variable in self._variables}
@@ -120,7 +120,7 @@ class Selector:
         return mask
 
     def warn_of_lost(self) -> None:
-        """At the first step. Until then, saved state may still bring the members."""
+        """Call it at the first step. Until then, saved state may still bring the members."""
         if self._lost:
             warnings.warn(
                 f"`{self._method}`: {self._lost} in the optimizer's config match no variable of "
@@ -140,19 +140,21 @@ class Selector:
         if not paths and not self._patterns:
             return None
         config = {"patterns": list(self._patterns), "paths": paths, "matched": self.was_matched}
-        places = self._places_in(model) if (model := described_model.get()) else None
-        return config if places is None else config | {"places": places}
-
-    def _places_in(self, model: keras.Model) -> list[str | None] | None:
-        """Of all that it names by a path. None if some of that is not in the model."""
-        if self._saved_paths:
-            return self._saved_places  # type: ignore[return-value]
-        weights = model.weights
-        found = [_search(each, list(map(path_of, weights))) for each in self._path_patterns()]
-        places = ParameterPaths(model).of(
-            [*self._variables, *(weights[i] for own in found for i in own)]
+        parameter_paths = (
+            self._parameter_paths_in(model) if (model := described_model.get()) else None
         )
-        return places if places and all(found) and None not in places else None
+        return config if parameter_paths is None else config | {"places": parameter_paths}
+
+    def _parameter_paths_in(self, model: keras.Model) -> list[str | None] | None:
+        """The parameter paths of the members chosen by path. None if the model lacks some."""
+        if self._saved_paths:
+            return self._saved_parameter_paths  # type: ignore[return-value]
+        weights = model.weights
+        found = [_search(pattern, list(map(path_of, weights))) for pattern in self._path_patterns()]
+        paths = ParameterPaths(model).of(
+            [*self._variables, *(weights[i] for indices in found for i in indices)]
+        )
+        return paths if paths and all(found) and None not in paths else None
 
 
 def _search(pattern: str, texts: Sequence[str]) -> list[int]:

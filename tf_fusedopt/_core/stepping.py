@@ -51,7 +51,9 @@ def apply(
     if later := deferred_apply.current(communicator.size):
         built.measures = engine.plan(communicator, loss_scale).settings.measures
         sent = [*for_another_graph(grads, chosen, later.will_write()), count]
-        later.add(lambda got: apply(engine, got[:-1], chosen, got[-1], loss_scale), sent, chosen)
+        later.add(
+            lambda inputs: apply(engine, inputs[:-1], chosen, inputs[-1], loss_scale), sent, chosen
+        )
         return
 
     by_index = list(zip(indices, grads, strict=True))
@@ -72,7 +74,7 @@ def apply(
     request.token_count = count if engine.takes_token_count else None
     _add_gradients(engine, plan, request, by_index)
     built.traced |= not tf.executing_eagerly()
-    built.sparse.update(each.index for each in request.gradients if each.source == Source.SPARSE)
+    built.sparse.update(grad.index for grad in request.gradients if grad.source == Source.SPARSE)
     built.regularizer_paths |= summary.regularizer_paths(request.gradients, built.variables)
     built.measures = plan.settings.measures
     built.skips_alone = exchange.has_replica_weights and not plan.may_overflow
@@ -132,7 +134,7 @@ def _add_gradients(
     accumulates = plan.settings.accumulation_steps > 1
     gradients = take_gradients(by_index, built.variables, parameters, checks, accumulates)
     if engine.communicator.sparse_as_dense:
-        gradients = [densified(each, parameters[each.index], checks) for each in gradients]
+        gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
     if optimizer_in_backward.is_large(parameters, gradients):
         # A check that a gradient flows through would hold all buckets back for the last.
         request.checks = [check for check in checks if isinstance(check, tf.Operation)]
@@ -151,7 +153,7 @@ def synchronize(engine: Engine) -> None:
         _synchronize(engine)
     elif value_of(engine.state[LOCAL_UPDATES.name]) > 0:
         if engine.eval_weights:
-            engine.eval_weights.leave()  # What is exchanged is the change of those that train.
+            engine.eval_weights.leave()  # The training weights are what is exchanged.
         engine.weight_tracker.follow()
         # As one op, it happens whole or not at all. Only once a step is traced can the arguments
         # no longer change in a way that a trace would miss.

@@ -26,10 +26,13 @@ def regularizer_paths(gradients: Sequence[Gradient], variables: Sequence[Any]) -
     missed = "tape (eager)" if tf.executing_eagerly() else "tape (not found in the gradient)"
 
     def unfused(variable: Any) -> str:
-        own = getattr(variable, "regularizer", None)
-        return missed if regularizers.is_fusable(own) else "tape (not L1 or L2)"
+        regularizer = getattr(variable, "regularizer", None)
+        return missed if regularizers.is_fusable(regularizer) else "tape (not L1 or L2)"
 
-    return {g.index: "fused" if g.penalty else unfused(variables[g.index]) for g in gradients}
+    return {
+        grad.index: "fused" if grad.penalty else unfused(variables[grad.index])
+        for grad in gradients
+    }
 
 
 def table(engine: Engine) -> str:

@@ -24,11 +24,11 @@ from tf_fusedopt._state.layout import SQUARE_SUMS
 from tf_fusedopt._state.variables import value_of
 
 _VERSION = "format_version"
-_SCALE = 3  # A loss scale's variables are the step count and the rate, its counter, and this.
+_SCALE = 3  # Its position, after the step count, the learning rate and the growth counter.
 
 
 def file_methods_for(saveable: Any) -> dict[str, Any]:
-    """For one of Keras's wrappers around a fused optimizer, while a file is written or read."""
+    """Methods that save and load one of Keras's wrappers around a fused optimizer, by name."""
     is_wrapper = isinstance(saveable, keras.optimizers.Optimizer) and keras_internals.wrapped_by(
         saveable
     )
@@ -44,7 +44,7 @@ def file_methods_for(saveable: Any) -> dict[str, Any]:
 
 @tf_internals.unchecked_numerics()
 def check_finite(wrapper: keras.optimizers.Optimizer, grads: Sequence[Any]) -> tf.Tensor:
-    """For a loss scale that skips by itself. Keras's asks one replica, and tells no optimizer."""
+    """Whether all replicas' gradients are finite. Keras's check sees one, and counts no skip."""
     communicator = communicator_of(wrapper) or world.communicator_under(
         tf.distribute.get_strategy()
     )
@@ -58,7 +58,9 @@ def check_finite(wrapper: keras.optimizers.Optimizer, grads: Sequence[Any]) -> t
         state = engine.state.replicas[communicator.position()]
         state["skipped_steps"].assign_add(tf.cast(~all_finite, tf.int64), read_value=False)
         if len(variables) == len(grads):
-            indices = [engine.built.index_of.get(engine.base.key_of(each)) for each in variables]
+            indices = [
+                engine.built.index_of.get(engine.base.key_of(weight)) for weight in variables
+            ]
             marks = [0.0 if index is None else nonfinite.nan_for(index) for index in indices]
             sums = tf.where(is_finite, tf.zeros([], tf.float64), np.array(marks))
             state[SQUARE_SUMS.role].assign_add(tf.reduce_sum(sums), read_value=False)

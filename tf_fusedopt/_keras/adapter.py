@@ -39,7 +39,7 @@ class Plugin:
         self.model = model
 
     def on_compile(self) -> None:
-        """After each `compile` with something of ours."""
+        """After each `compile` of a model that has this plugin."""
 
     def on_fit_begin(self, fit: Fit) -> None:
         """The model is built, and no callback has seen `on_train_begin` yet."""

@@ -22,6 +22,9 @@ class Checkpoint(DistributedCallback):
 
     Give it to every process. Other callbacks' state is not saved. The files stay when `fit` ends.
 
+    Example:
+        model.fit(x, y, epochs=10, callbacks=[hvd.callbacks.Checkpoint("checkpoints")])
+
     Args:
         directory: It may be shared by the processes, or be each one's own.
     """
@@ -35,9 +38,11 @@ class Checkpoint(DistributedCallback):
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
     ) -> None:
         earlier = callbacks[: callbacks.index(self)]
-        swaps = (each for each in earlier if isinstance(each, keras.callbacks.SwapEMAWeights))
-        self._swap = next((each for each in swaps if each.swap_on_epoch), None)
-        if self._swap:  # After what it takes for the last epoch, it drops the weights that train.
+        swaps = (
+            callback for callback in earlier if isinstance(callback, keras.callbacks.SwapEMAWeights)
+        )
+        self._swap = next((swap for swap in swaps if swap.swap_on_epoch), None)
+        if self._swap:  # After the epoch that it takes for the last, it drops the training weights.
             self._swap.set_params({**self._swap.params, "epochs": 0})
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -70,6 +75,9 @@ class MultiWorkerBackup(Checkpoint):
 
     With Keras's `BackupAndRestore`, a kill during a save leaves the workers at different epochs.
 
+    Example:
+        model.fit(x, y, epochs=10, callbacks=[fo.MultiWorkerBackup("backup")])
+
     Args:
         directory: It may be shared by the workers, or be each one's own.
     """
@@ -82,14 +90,14 @@ class MultiWorkerBackup(Checkpoint):
         workers = model_optimizers.world_of(self.model)
         prefix = f"worker-{workers.process}-of-{workers.processes}-epoch-"
         found = {
-            each.name.partition(".")[0]: each for each in self.directory.glob("worker-*-epoch-*")
+            path.name.partition(".")[0]: path for path in self.directory.glob("worker-*-epoch-*")
         }
-        own = [int(name.removeprefix(prefix)) for name in found if name.startswith(prefix)]
+        local_epochs = [int(name.removeprefix(prefix)) for name in found if name.startswith(prefix)]
         is_foreign = any(f"-of-{workers.processes}-" not in name for name in found)
-        saved, foreign = zip(*workers.share([own, is_foreign]), strict=True)
+        saved, foreign = zip(*workers.share([local_epochs, is_foreign]), strict=True)
         epoch, latest = (
-            max(set(own).intersection(*saved), default=0),
-            [max(e, default=0) for e in saved],
+            max(set(local_epochs).intersection(*saved), default=0),
+            [max(epochs, default=0) for epochs in saved],
         )
         if any(foreign) or (max(latest) > 1 and not epoch):
             raise ValueError(

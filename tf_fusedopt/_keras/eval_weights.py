@@ -1,4 +1,4 @@
-"""Gives a model its optimizer's weights for evaluation, if it has any, whenever it is not training."""
+"""Gives a model its optimizer's weights for evaluation, if any, whenever it is not training."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from tf_fusedopt._compat import keras_internals
 
 
 class Fit:
-    """A plugin takes part in it with callbacks, and with what is to happen however it ends.
+    """Lets plugins add callbacks to a call of `fit`, and clean-ups that run however it ends.
 
     Attributes:
         on_train_end: Closes before any of the user's callbacks sees `on_train_end`.

@@ -33,7 +33,7 @@ class LearningRateCallbacks(Plugin):
 
 
 class _ModelWith:
-    """A model, but for its `optimizer`."""
+    """A proxy for a model, with another `optimizer`."""
 
     def __init__(self, model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
         self._model, self.optimizer = model, optimizer

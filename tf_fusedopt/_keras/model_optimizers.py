@@ -29,7 +29,7 @@ class Attribute(NamedTuple):
 
 
 def attributes_in(model: keras.Model) -> Iterator[Attribute]:
-    """Attributes of the model and of its layers, and the lists, tuples and dicts among them."""
+    """The optimizers in attributes of the model and its layers, also in lists, tuples and dicts."""
     for number, layer in enumerate(keras_internals.all_layers(model)):
         prefix = f"layer_{number}." if number else ""
         for name in sorted(vars(layer), key=lambda name: (name != COMPILED, name)):
@@ -62,12 +62,12 @@ def _and_then(first: Callable[[Any], None], then: Callable[[], None]) -> Callabl
 
 
 def optimizers_of(model: keras.Model) -> dict[str, Optimizer]:
-    """Each once, and none that another of them wraps."""
+    """The model's optimizers by name: each once, and none that another of them wraps."""
     attributes = list(attributes_in(model))
     seen = {
         id(inner)
-        for each in attributes
-        for inner in keras_internals.optimizers_in(each.optimizer)[1:]
+        for attribute in attributes
+        for inner in keras_internals.optimizers_in(attribute.optimizer)[1:]
     }
     found = {}
     for name, optimizer, _ in attributes:
@@ -78,15 +78,15 @@ def optimizers_of(model: keras.Model) -> dict[str, Optimizer]:
 
 
 def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
-    """As far as that can be told without running `train_step`."""
+    """The optimizers that `fit` steps, as far as that is known without running `train_step`."""
     present = optimizers_of(model)
     if type(model).train_step is keras.Model.train_step:
-        return {name: each for name, each in present.items() if name == COMPILED}
+        return {name: optimizer for name, optimizer in present.items() if name == COMPILED}
     # Not the default of a bare `super().compile()`, nor one that came with a pretrained layer.
     meant = {
-        name: each
-        for name, each in present.items()
-        if _was_distributed(each) or name.rpartition(".")[2] != COMPILED
+        name: optimizer
+        for name, optimizer in present.items()
+        if _was_distributed(optimizer) or name.rpartition(".")[2] != COMPILED
     }
     return meant or present
 
@@ -96,17 +96,19 @@ def trainers_of(model: keras.Model) -> list[Optimizer]:
     compiled = getattr(model, COMPILED, None)
     trainers = [] if compiled is None else [compiled]
     if type(model).train_step is not keras.Model.train_step:
-        trainers += (each for each in stepped_by_fit(model).values() if each is not compiled)
+        trainers += (
+            optimizer for optimizer in stepped_by_fit(model).values() if optimizer is not compiled
+        )
     return trainers
 
 
 def engines_of(model: keras.Model) -> list[Engine]:
-    """Of the fused optimizers among and inside its `trainers_of`."""
+    """The engines of the fused optimizers among and inside `trainers_of(model)`."""
     return engines_in(*trainers_of(model))
 
 
 def _was_distributed(optimizer: Optimizer) -> bool:
-    """By the user. Under a strategy every optimizer has replicas."""
+    """Whether the user distributed it. Under a strategy every optimizer has replicas anyway."""
     communicator = communicator_of(optimizer)
     return communicator is not None and not communicator.shares_batches
 
@@ -117,7 +119,7 @@ def trains_alone(model: keras.Model) -> bool:
 
 
 def communicator_in(model: keras.Model) -> Communicator | None:
-    """That of its optimizers, if they have replicas."""
+    """The communicator of the model's optimizers, if they have replicas."""
     return next(filter(None, map(communicator_of, stepped_by_fit(model).values())), None)
 
 
@@ -126,7 +128,7 @@ def world_of(model: keras.Model) -> Communicator:
 
 
 def positions_of(variables: Sequence[Any], model: keras.Model) -> list[int | None]:
-    """In `model.weights`. None stands for a variable that is not there."""
+    """Each variable's position in `model.weights`, or None if it is not there."""
     known = {id(backing(weight)): position for position, weight in enumerate(model.weights)}
     return [known.get(id(backing(variable))) for variable in variables]
 
@@ -140,9 +142,9 @@ def trained_positions(optimizer: Optimizer, model: keras.Model) -> list[int | No
 
 
 def build_at(optimizer: Optimizer, positions: Sequence[int | None], model: keras.Model) -> None:
-    """Unless some are not among the model's weights."""
+    """Builds it for the weights at these positions, unless the model lacks some of them."""
     weights = dict(enumerate(model.weights))
-    chosen = [weights[each] for each in positions if each in weights]
+    chosen = [weights[position] for position in positions if position in weights]
     if len(chosen) == len(positions):
         build(optimizer, chosen)
 
@@ -155,14 +157,14 @@ def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
 
 def has_all_weights(model: keras.Model) -> bool:
     stepped = stepped_by_fit(model).values()
-    return (bool(stepped) and all(each.built for each in stepped)) or _is_complete(model)
+    return (bool(stepped) and all(optimizer.built for optimizer in stepped)) or _is_complete(model)
 
 
 def _is_complete(model: keras.Layer) -> bool:
     # Without a `build` of its own a model may count as built before its layers are, or never.
     plain = keras.Layer.build, keras.Model.build
     return all(
-        each.built or type(each).build in plain for each in keras_internals.all_layers(model)
+        layer.built or type(layer).build in plain for layer in keras_internals.all_layers(model)
     )
 
 
@@ -177,5 +179,5 @@ def build_from_record(model: keras.Layer, record: dict[str, Any] | list[Any]) ->
     if isinstance(record, dict):
         model.build_from_config(record)
     else:
-        for layer, own in zip(getattr(model, "layers", ()), record, strict=False):
-            build_from_record(layer, own)
+        for layer, layer_record in zip(getattr(model, "layers", ()), record, strict=False):
+            build_from_record(layer, layer_record)

@@ -62,7 +62,7 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     strategy = model.distribute_strategy
     is_replicated = strategy.num_replicas_in_sync > 1
     on_our_workers = is_replicated and isinstance(strategy, MultiWorkerMirroredStrategy)
-    synchronizing.end_rounds_of_this_process(model)  # A new optimizer could not.
+    synchronizing.end_rounds_of_this_process(model)  # A new optimizer could not end them.
     optimizer = keras.optimizers.get(options["optimizer"])
     if optimizer is not None:
         optimizer = _with_loss_scale(model, optimizer, options["auto_scale_loss"], on_our_workers)

@@ -29,5 +29,5 @@ _PLUGINS = (
 
 
 def adapter_for(model: keras.Model) -> ModelAdapter:
-    """Gives the model one, unless it has one."""
+    """The model's adapter, which is created on first use."""
     return ModelAdapter.of(model) or ModelAdapter(model, _PLUGINS)

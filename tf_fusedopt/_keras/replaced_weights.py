@@ -1,4 +1,4 @@
-"""Tells the optimizers whose state holds a weight when Keras replaces weights."""
+"""Tells optimizers whose state depends on a weight, as a master weight does, of its replacement."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _is_replacing = ContextVar("is_replacing", default=False)
 
 @contextlib.contextmanager
 def weights_of(layer: Any, is_load: bool) -> Iterator[None]:
-    """Around a call that assigns them. The optimizers need not be the layer's own.
+    """Surrounds a call that assigns the layer's weights, whichever optimizers train them.
 
     In `fit`, `set_weights` is a part of training, as when a callback prunes after each step.
     """

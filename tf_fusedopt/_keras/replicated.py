@@ -26,12 +26,13 @@ from tf_fusedopt._keras.adapter import Method, Plugin
 from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt._keras.uneven_inputs import UnevenInputs
 
-# Beside the optimizer's config, where Keras ignores it. A built-in optimizer would refuse it inside.
+# A key beside the optimizer's config, where Keras ignores it. Inside that config, a built-in
+# optimizer would refuse it.
 SAVED_ARGUMENTS = "distribution"
 
 
 class DistributedCallback(keras.callbacks.Callback):
-    """One of ours, for a model that several processes may train."""
+    """The base of our callbacks for a model that several processes may train."""
 
     communicates = True  # Then every process must have it.
 
@@ -139,7 +140,7 @@ class Replication(Plugin):
             return communicator.step_function(model, xla.compiled_step_of(model, step), make)
 
     def _connect_builtin_optimizers(self) -> None:
-        """A fused one has found the strategy by itself."""
+        """Gives Keras's built-in optimizers the strategy. A fused one has found it by itself."""
         strategy = self.model.distribute_strategy
         for optimizer in model_optimizers.stepped_by_fit(self.model).values():
             refuse_keras_scale(world.communicator_under(strategy), optimizer)

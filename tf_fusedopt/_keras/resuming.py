@@ -29,7 +29,7 @@ class Resuming(Plugin):
                 saving_internals.hook_checkpoints_of_wrapper(optimizer)
 
     def on_fit_begin(self, fit: Fit) -> None:
-        """State that was loaded before the build resumes if this `fit` has a later first epoch."""
+        """State loaded before the build is applied if this `fit` has `initial_epoch > 0`."""
         model = self.model
         has_hidden_parts = may_hold_fused(model.optimizer) and not engines_in(model.optimizer)
         if (
@@ -91,7 +91,7 @@ def _begin_training(engine: Engine) -> None:
 
 
 def _end_fit(engine: Engine, outer: RunningFit | None) -> None:
-    """Before `EarlyStopping` restores the best weights."""
+    """Runs before `EarlyStopping` restores the best weights."""
     engine.fit = outer
     if outer is None:
         # So the next `fit` also sees what came by `assign` or a `tf.train.Checkpoint`.

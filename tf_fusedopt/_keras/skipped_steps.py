@@ -64,7 +64,7 @@ class _Progress(keras.callbacks.Callback):
 
 
 class _Watch:
-    """Of one fused optimizer, and the dynamic loss scale around it, if any."""
+    """Counts the skips of one fused optimizer, beyond those that its loss scale explains."""
 
     def __init__(self, engine: Engine, scale: Any) -> None:
         self._engine, self._scale = engine, scale

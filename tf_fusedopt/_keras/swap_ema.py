@@ -32,8 +32,8 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
     averages, and it swaps nothing.
 
     Example:
-        model.compile(optimizer=FusedAdam(use_ema=True), loss="mse")
-        model.fit(x, y, validation_split=0.1, callbacks=[SwapEMAWeights()])
+        model.compile(optimizer=fo.FusedAdam(use_ema=True), loss="mse")
+        model.fit(x, y, validation_split=0.1, callbacks=[fo.SwapEMAWeights()])
 
     Args:
         swap_on_epoch: Whether to swap at the end of each epoch too, for a `ModelCheckpoint` that
@@ -111,7 +111,7 @@ class SwapBack(Plugin):
 
 
 class _SwapBack(keras.callbacks.Callback):
-    """Once the other callbacks have seen the averages."""
+    """Swaps the training weights back in, once the other callbacks have seen the averages."""
 
     def __init__(self, swap: keras.callbacks.SwapEMAWeights) -> None:
         super().__init__()

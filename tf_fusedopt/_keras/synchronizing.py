@@ -16,13 +16,13 @@ from tf_fusedopt._keras.fit import Fit
 
 class Synchronizing(Plugin):
     def on_fit_begin(self, fit: Fit) -> None:
-        """Whatever the optimizers, as the first step may yet bring one."""
+        """Acts with any optimizer, as the first step may yet create one with local updates."""
         fit.add_first(_Synchronize())
         fit.on_exit.callback(end_rounds_of_this_process, self.model)
 
 
 def end_rounds_of_this_process(model: keras.Model) -> None:
-    """Not those of several processes, as the others may not be here."""
+    """Ends the rounds of local updates that involve no other process, which may not be here."""
     for engine in _engines_of(model):
         if engine.communicator.local_replicas > 1 and engine.communicator.processes == 1:
             stepping.synchronize(engine)

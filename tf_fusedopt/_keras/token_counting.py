@@ -1,4 +1,4 @@
-"""Finds what each loss of a step was averaged over, which accumulation and replicas weigh it by."""
+"""Finds each loss's token count, by which gradient accumulation and replicas weigh it."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _Batch:
     model: keras.Model
     data: Any
     communicator: Communicator
-    # Of the functions that give a scalar. It outlasts the step.
+    # How each loss function that returns a scalar reduces. It outlasts the step.
     kinds: dict[keras.Loss, reductions.Kind]
     terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
     graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
@@ -63,11 +63,11 @@ class _Batch:
         if not is_known or (_reductions_of(model) and _reductions_of(model) <= {*_SUMS}):
             return None
         samples = loss_weighting.samples_in(self.data)
-        own = [
-            each.elements if _is_in_reach(each.elements) and not each.is_scalar else samples
-            for each in terms
+        counts = [
+            term.elements if _is_in_reach(term.elements) and not term.is_scalar else samples
+            for term in terms
         ]
-        return tf.reduce_mean([tf.cast(each, tf.float64) for each in own or [samples]])
+        return tf.reduce_mean([tf.cast(count, tf.float64) for count in counts or [samples]])
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -127,15 +127,15 @@ def _counting(model: keras.Model, plain_step: Step) -> Step:
 
 
 def _is_in_reach(tensor: tf.Tensor | None) -> bool:
-    """Not one of an inner function, a branch or a loop."""
+    """Whether the present graph can use it: not if it is of an inner function, branch or loop."""
     if tensor is None or not tf.is_symbolic_tensor(tensor):
         return tensor is not None
     return tensor.graph in tf_internals.enclosing_graphs(tf.compat.v1.get_default_graph())
 
 
 def _reductions_of(model: keras.Model) -> set[str | None]:
-    losses = (each for each in tf.nest.flatten(model.loss) if each is not None)
-    return {getattr(each, "reduction", "mean") for each in losses}
+    losses = (loss for loss in tf.nest.flatten(model.loss) if loss is not None)
+    return {getattr(loss, "reduction", "mean") for loss in losses}
 
 
 def _call_loss(
@@ -176,14 +176,18 @@ def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
     return copy
 
 
-def _term_of(reduction: str, given: Any, y_pred: Any, sample_weight: Any) -> _Term:
+def _term_of(reduction: str, losses: Any, y_pred: Any, sample_weight: Any) -> _Term:
     """Keras divides by the weights' sum, the unmasked elements or all elements."""
-    values = tf.convert_to_tensor(given) if not isinstance(given, tf.RaggedTensor) else given
+    values = tf.convert_to_tensor(losses) if not isinstance(losses, tf.RaggedTensor) else losses
     is_scalar = values.shape.rank == 0
-    masks = [each for each in map(keras_internals.mask_of, (y_pred, given)) if each is not None]
+    masks = [found for found in map(keras_internals.mask_of, (y_pred, losses)) if found is not None]
     weights = sample_weight if reduction == "mean_with_sample_weight" else None
     if not masks and weights is None:
         return _Term(tf.size(values), is_scalar=is_scalar)
-    mask = functools.reduce(tf.logical_and, (tf.cast(m, tf.bool) for m in masks)) if masks else None
+    mask = (
+        functools.reduce(tf.logical_and, (tf.cast(found, tf.bool) for found in masks))
+        if masks
+        else None
+    )
     elements = tf.reduce_sum(keras_internals.masked_weights(weights, mask))
     return _Term(elements, is_masked=True, is_scalar=is_scalar)

@@ -25,27 +25,27 @@ from tf_fusedopt._state.variables import value_of
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
-class _Result(NamedTuple):
+class _GlobalStatus(NamedTuple):
     batches: int  # The fewest that a process has ready.
     is_uneven: bool
     stops: bool  # Whether any process does.
     may_stop: bool  # Whether a callback on any process may do so after a step.
 
 
-class _Vote(NamedTuple):
-    execution: (
-        keras_internals.Execution | None
-    )  # With this process's batches. None once it has no more.
-    result: Future[_Result]
+class _Proposal(NamedTuple):
+    # With this process's batches. None once it has no more.
+    execution: keras_internals.Execution | None
+    result: Future[_GlobalStatus]
 
 
 class UnevenInputs(keras.callbacks.Callback):
-    """The processes vote on each execution, and after all callbacks have seen an epoch end.
+    """All-reduces a stop flag and the number of batches, before each execution and after an epoch.
 
-    Unless a callback may stop one after any step, they vote before the previous execution, which
-    then hides the vote. All do so or none: one that fails must leave no vote open, or it could not
-    exit. The result is awaited before `on_train_batch_begin`, which must not change the rate in
-    some processes only.
+    An execution is one call of the train function. The flag for execution n+1 is all-reduced while
+    execution n runs, unless a callback may stop a process after any step. All processes overlap so,
+    or none: one that fails must leave no all-reduce open, or it could not exit. The result is
+    awaited before `on_train_batch_begin`, which must not change the learning rate in some processes
+    only.
     """
 
     def __init__(self, fit: Fit, communicator: Communicator, communicating: Sequence[str]) -> None:
@@ -60,8 +60,8 @@ class UnevenInputs(keras.callbacks.Callback):
             facts |= {"`fit`'s validation": fit.validation, "`run_eagerly`": fit.model.run_eagerly}
         first_step.require_alike(communicator, facts)
         self._may_stop = any(map(_may_stop_after_a_step, fit.callbacks.callbacks))
-        self._voter = ThreadPoolExecutor(1)
-        self._ahead: _Vote | None = None
+        self._executor = ThreadPoolExecutor(1)
+        self._ahead: _Proposal | None = None
         self._others_wait = self._has_warned = False
         fit.epochs.filter(self._agreed)
         fit.epochs.after_each(self._leave_epoch)
@@ -72,69 +72,80 @@ class UnevenInputs(keras.callbacks.Callback):
         first_step.require_alike(self._communicator, {"`fit` having no epoch left": is_done})
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """The step count decides when a window sends, and a load may have changed it."""
+        """The step count decides when accumulated gradients are sent, and a load may change it."""
         facts: dict[str, Any] = (
             {"`fit`'s epoch": epoch} if self._communicator.shares_batches else {}
         )
         if self._communicator.consistency:
             optimizers = map(innermost, model_optimizers.stepped_by_fit(self.model).values())
             counters = (
-                keras_internals.micro_step_of(each) for each in optimizers if communicator_of(each)
+                keras_internals.micro_step_of(optimizer)
+                for optimizer in optimizers
+                if communicator_of(optimizer)
             )
-            facts[first_step.STEPS] = [int(value_of(each)) for each in counters]
+            facts[first_step.STEPS] = [int(value_of(counter)) for counter in counters]
         first_step.require_alike(self._communicator, facts)
 
     def _agreed(
         self, executions: Iterator[keras_internals.Execution]
     ) -> Iterator[keras_internals.Execution]:
         self._others_wait = True
-        while execution := self._accepted(vote := self._ahead or self._vote_on(executions)):
-            if not vote.result.result().may_stop:
-                self._ahead = self._vote_on(executions)
+        while execution := self._accepted(
+            proposal := self._ahead or self._propose_next(executions)
+        ):
+            if not proposal.result.result().may_stop:
+                self._ahead = self._propose_next(executions)
             yield execution
 
-    def _vote_on(self, executions: Iterator[keras_internals.Execution]) -> _Vote:
+    def _propose_next(self, executions: Iterator[keras_internals.Execution]) -> _Proposal:
         for first, last, data in executions:
             batches = list(itertools.islice(data, last - first + 1))
-            return _Vote((first, last, iter(batches)), self._cast(len(batches), False))
-        return _Vote(None, self._cast(0, False))
+            return _Proposal((first, last, iter(batches)), self._cast(len(batches), False))
+        return _Proposal(None, self._cast(0, False))
 
-    def _accepted(self, vote: _Vote) -> keras_internals.Execution | None:
-        self._ahead, result = None, self._counted(vote.result)
-        if vote.execution and result.batches:
-            first, last, batches = vote.execution
+    def _accepted(self, proposal: _Proposal) -> keras_internals.Execution | None:
+        self._ahead, result = None, self._wait_for(proposal.result)
+        if proposal.execution and result.batches:
+            first, last, batches = proposal.execution
             return first, last, itertools.islice(batches, result.batches)
         self._others_wait = False
         if result.stops:
             self.model.stop_training = True
-        elif vote.execution:
-            self._epochs.end_early(unused=vote.execution[2])
+        elif proposal.execution:
+            self._epochs.end_early(unused=proposal.execution[2])
         return None
 
     def _leave_epoch(self) -> None:
-        # Something else has stopped this process, such as a signal. The others count on its vote.
+        # Something else, such as a signal, has stopped this process. The others wait for its flag.
         if self._ahead and (execution := self._accepted(self._ahead)):
             first, last, batches = execution
             self._callbacks.on_train_batch_begin(first)
             self._callbacks.on_train_batch_end(last, self.model.train_function(batches))
         if self._others_wait:
             self._others_wait = False
-            self.model.stop_training = self._counted(self._cast(0, self.model.stop_training)).stops
+            self.model.stop_training = self._wait_for(self._cast(0, self.model.stop_training)).stops
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         is_last = epoch + 1 >= (self.params or {}).get("epochs", np.inf)
-        if self._counted(self._cast(0, self.model.stop_training or is_last)).stops and not is_last:
+        if self._wait_for(self._cast(0, self.model.stop_training or is_last)).stops and not is_last:
             self.model.stop_training = True
 
-    def _cast(self, batches: int, stops: bool) -> Future[_Result]:
-        def vote() -> _Result:
-            own = [-batches, batches, int(stops), int(self._may_stop)]
-            fewest, most, *flags = self._communicator.maximum(own)
-            return _Result(-fewest, -fewest != most, *map(bool, flags))
+    def _cast(self, batches: int, stops: bool) -> Future[_GlobalStatus]:
+        """Starts the all-reduce on a thread of its own."""
 
-        return self._voter.submit(vote)
+        def all_reduce() -> _GlobalStatus:
+            local = [-batches, batches, int(stops), int(self._may_stop)]
+            fewest, most, any_stops, may_stop = self._communicator.maximum(local)
+            return _GlobalStatus(
+                batches=-fewest,
+                is_uneven=-fewest != most,
+                stops=bool(any_stops),
+                may_stop=bool(may_stop),
+            )
 
-    def _counted(self, pending: Future[_Result]) -> _Result:
+        return self._executor.submit(all_reduce)
+
+    def _wait_for(self, pending: Future[_GlobalStatus]) -> _GlobalStatus:
         result = pending.result()
         if result.is_uneven and not result.stops and not self._has_warned:
             self._has_warned = True
@@ -148,5 +159,7 @@ class UnevenInputs(keras.callbacks.Callback):
 
 def _may_stop_after_a_step(callback: keras.callbacks.Callback) -> bool:
     modules = (getattr(getattr(callback, hook, None), "__module__", "") for hook in _BATCH_HOOKS)
-    is_known = all((each or "").partition(".")[0] in ("keras", "tf_fusedopt") for each in modules)
+    is_known = all(
+        (module or "").partition(".")[0] in ("keras", "tf_fusedopt") for module in modules
+    )
     return not is_known or isinstance(callback, keras.callbacks.TerminateOnNaN)

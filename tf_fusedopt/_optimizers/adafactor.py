@@ -48,8 +48,8 @@ def _adafactor(
     tiny = np.finfo(w.dtype.as_numpy_dtype).tiny
     direction = step.gradient / tf.sqrt(tf.where(slots["velocity"] < tiny, tiny, slots["velocity"]))
     size = tf.maximum(_rms(w), epsilon_2.exact) / tf.maximum(_rms(direction) / clip_threshold, 1)
-    rate = tf.minimum(step.rate, step.number**-0.5) if relative_step else step.rate
-    return w - direction * (tf.cast(size, w.dtype) * rate)
+    learning_rate = tf.minimum(step.rate, step.number**-0.5) if relative_step else step.rate
+    return w - direction * (tf.cast(size, w.dtype) * learning_rate)
 
 
 def _rms(values: tf.Tensor) -> tf.Tensor:
@@ -119,7 +119,7 @@ class FusedAdafactor(FusedOptimizer):
         epsilon_1: Added to the gradient's square.
         epsilon_2: The least size that a weight is taken to have.
         clip_threshold: The largest root mean square of a direction.
-        relative_step: Whether the rate is capped at 1 / sqrt(t).
+        relative_step: Whether the learning rate is capped at 1 / sqrt(t).
         **options: The arguments that all fused optimizers share. See docs/api.md.
     """
 

@@ -65,13 +65,14 @@ class DGCMomentum(FusedOptimizer):
 
     Example:
         warm_up = (0.75, 0.9375, 0.984375, 0.996, 0.999)
-        optimizer = hvd.DistributedOptimizer(fo.DGCMomentum(0.1, sparsity=warm_up, rampup_steps=500))
+        optimizer = fo.DGCMomentum(0.1, sparsity=warm_up, rampup_steps=500)
+        optimizer = hvd.DistributedOptimizer(optimizer)
 
     Args:
         learning_rate: A number, a schedule, or a callable with no arguments.
         momentum: In [0, 1].
         nesterov: Whether to use Nesterov's momentum.
-        sparsity: The share of values that is held back, in [0, 1), for each stage of the warm-up.
+        sparsity: The share of values that is not sent, in [0, 1), for each stage of the warm-up.
             The last stage lasts.
         rampup_begin_step: The number of ordinary, dense updates at the start.
         rampup_steps: The number of updates that the stages share.
@@ -221,29 +222,32 @@ class _TopK(Exchange):
         large, small = yield from self._split(replica, peers)
         compressed = [replica.parameters[gradient.index] for gradient in large]
         counts = [compression.top_k_count(parameter, sparsity) for parameter in compressed]
-        own_step, clips = _own_step(replica, peers.size), replica.step.settings.clip != Clip.NONE
-        own_sum = tf.constant(0, tf.float64)
-        if own_step.settings.measures:
-            own_sum = replica.measure(replica.on_accumulators(own_step), [*large, *small])
+        local_step, clips = (
+            _local_step(replica, peers.size),
+            replica.step.settings.clip != Clip.NONE,
+        )
+        local_sum = tf.constant(0, tf.float64)
+        if local_step.settings.measures:
+            local_sum = replica.measure(replica.on_accumulators(local_step), [*large, *small])
         small = replica.drain(small)
         if clips:  # All but the clip is linear, and can wait for the sum.
-            small = _clipped(replica, own_step, small, own_sum)
+            small = _clipped(replica, local_step, small, local_sum)
 
-        overflow, norm = Overflow(own_sum), tf.cast(tf.sqrt(own_sum) / peers.size, tf.float32)
+        overflow, norm = Overflow(local_sum), tf.cast(tf.sqrt(local_sum) / peers.size, tf.float32)
         summed = yield from peers.all_reduce(
             small,
             {**overflow.as_extra(), "norm": norm},
-            pattern=[(each.index, count) for each, count in zip(large, counts, strict=True)]
+            pattern=[(grad.index, count) for grad, count in zip(large, counts, strict=True)]
             or None,
             checks=[_never_compressed(replica, small)],
         )
         mean_norm = tf.cast(tf.minimum(summed.extras["norm"], tf.float32.max), tf.float64)
-        square_sum, own_sum = overflow.unless_any(summed, mean_norm**2, own_sum)
+        square_sum, local_sum = overflow.unless_any(summed, mean_norm**2, local_sum)
 
-        step = replace(replica.on_accumulators(own_step), active=summed.step.active)
+        step = replace(replica.on_accumulators(local_step), active=summed.step.active)
         for call in calls.sort(step, replica.parameters, large, averages=False):
             with tf.device(call.device):
-                call.implementation.update(step, call.parameters, own_sum)
+                call.implementation.update(step, call.parameters, local_sum)
         errors = list(map(self._error_feedback_of, compressed))
         words = compression.select_top_k(step, errors, counts, square_sum)
         indices, state = {gradient.index for gradient in large}, replica.state
@@ -284,8 +288,8 @@ class _TopK(Exchange):
         return parameter.for_exchange(parameter.slots["residual"], slots=masked)
 
 
-def _own_step(replica: Replica, replicas: int) -> Step:
-    """For the replica's own gradient. As in the paper, its norm may be larger than the mean's."""
+def _local_step(replica: Replica, replicas: int) -> Step:
+    """The step for one replica's gradient, whose clip limit is sqrt(replicas) times the mean's."""
     step = replica.as_whole_batch(replicas)
     if step.settings.clip not in (Clip.NORM, Clip.GLOBAL_NORM):
         return step

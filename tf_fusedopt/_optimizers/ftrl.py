@@ -28,10 +28,10 @@ def _solve_for_z(
         "beta",
     )
     power, l1, l2, beta = (tf.cast(values[name], after.dtype) for name in names)
-    rate = tf.cast(learning_rate, after.dtype)
-    quadratic = (slots["square_sum"] ** -power + beta) / rate + 2 * l2
+    lr = tf.cast(learning_rate, after.dtype)
+    quadratic = (slots["square_sum"] ** -power + beta) / lr + 2 * l2
     solved = -(after * quadratic + tf.sign(after) * l1)
-    return {"linear": tf.where((after == before) | (rate == 0), slots["linear"], solved)}
+    return {"linear": tf.where((after == before) | (lr == 0), slots["linear"], solved)}
 
 
 def _ftrl(
@@ -42,19 +42,20 @@ def _ftrl(
     l2_shrinkage_regularization_strength: Scalar,
     beta: Scalar,
 ) -> tf.Tensor:
-    slots, g, w, rate = step.slots, step.gradient, step.weight, step.rate
+    slots, g, w, lr = step.slots, step.gradient, step.weight, step.rate
     power, l1 = -learning_rate_power, l1_regularization_strength
     before = slots["square_sum"] ** power
     slots["square_sum"] += tf.square(g)
     after = slots["square_sum"] ** power
     shrunk = g + w * (2 * l2_shrinkage_regularization_strength)
-    linear = slots["linear"] + (shrunk - (after - before) / rate * w)
+    linear = slots["linear"] + (shrunk - (after - before) / lr * w)
     excess = tf.maximum(tf.minimum(linear, l1), -l1) - linear
-    quadratic = (after + beta) / rate + 2 * l2_regularization_strength
-    # The weight is a quotient of the slots. At rest both grow alike, or it would jump later.
-    at_rest = slots["linear"] * tf.where(tf.equal(before, 0), tf.ones_like(rate), after / before)
-    slots["linear"] = tf.where(tf.equal(rate, 0), at_rest, linear)
-    return tf.where(tf.equal(rate, 0), w, tf.math.divide_no_nan(excess, quadratic))
+    quadratic = (after + beta) / lr + 2 * l2_regularization_strength
+    # The weight is a quotient of the slots. At a learning rate of 0 both grow alike, or it would
+    # jump later.
+    at_rest = slots["linear"] * tf.where(tf.equal(before, 0), tf.ones_like(lr), after / before)
+    slots["linear"] = tf.where(tf.equal(lr, 0), at_rest, linear)
+    return tf.where(tf.equal(lr, 0), w, tf.math.divide_no_nan(excess, quadratic))
 
 
 _FTRL = Rule(
@@ -80,7 +81,7 @@ class FusedFtrl(FusedOptimizer):
         w = (clip(z, -l1, l1) - z) / ((n**p + beta) / learning_rate + 2 * l2)
 
     The weight is computed anew from the slots, so the first update sets the rows without a gradient
-    to 0, unless it is `lazy`. At a rate of 0 the weight stays, and z grows as n**p does.
+    to 0, unless it is `lazy`. At a learning rate of 0 the weight stays, and z grows as n**p does.
 
     Example:
         optimizer = fo.FusedFtrl(0.1, l1_regularization_strength=1e-3, lazy=True)

@@ -1,4 +1,4 @@
-"""Keras's Muon. A matrix's step is TensorFlow's matrix products, between two halves that fuse."""
+"""Keras's Muon. A matrix's step is two fused kernels, with TensorFlow's matmuls between them."""
 
 from __future__ import annotations
 
@@ -61,12 +61,12 @@ def _adamw(
 def _update_natively(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None
 ) -> tf.Tensor:
-    """The first call advances the momenta and moves no weight. The second is a plain step of descent."""
-    moving = [each for each in parameters if each.gradient.source != Source.ABSENT]
+    """Calls the kernel twice: to advance the momenta alone, then for a plain descent step."""
+    moving = [matrix for matrix in parameters if matrix.gradient.source != Source.ABSENT]
     directions: list[tf.Tensor] = []
     if moving:
         square_sum, directions = _advance(step, moving, square_sum)
-    directions = [_orthogonalized(step, each) for each in directions]
+    directions = [_orthogonalized(step, direction) for direction in directions]
     directed = [
         matrix.replace(
             gradient=Gradient(matrix.index, Source.DENSE, direction),
@@ -74,7 +74,7 @@ def _update_natively(
         )
         for matrix, direction in zip(moving, directions, strict=True)
     ]
-    idle = [each for each in parameters if each.gradient.source == Source.ABSENT]
+    idle = [matrix for matrix in parameters if matrix.gradient.source == Source.ABSENT]
     plain = with_rule(step, GRADIENT_DESCENT)
     plain = replace(plain, settings=replace(plain.settings, clip=Clip.NONE), divisor=tf.ones([]))
     return native.update(plain, [*directed, *idle], square_sum)
@@ -90,8 +90,8 @@ def _advance(
     """
     momentum, nesterov = (step.hyperparameters[name] for name in ("momentum", "nesterov"))
     momentum = tf.cast(momentum, tf.float32)
-    slots = [each.slots["momentum"] for each in parameters]
-    earlier = [each.read_value() for each in slots]
+    slots = [matrix.slots["momentum"] for matrix in parameters]
+    earlier = [momentum_slot.read_value() for momentum_slot in slots]
     # Before the kernel empties their accumulators.
     unclipped = [
         _unclipped(step, parameter) if isinstance(slot, LowPrecisionSlot) else None
@@ -99,7 +99,7 @@ def _advance(
     ]
     frozen = replace(with_rule(step, HEAVY_BALL), scales=step.scales * [0.0, 1.0])
     square_sum = native.update(
-        frozen, [each.replace(averaged=False) for each in parameters], square_sum
+        frozen, [matrix.replace(averaged=False) for matrix in parameters], square_sum
     )
     directions = []
     for parameter, slot, before, gradient in zip(
@@ -118,9 +118,9 @@ def _advance(
 def _unclipped(step: Step, parameter: Parameter) -> tf.Tensor:
     gradient = parameter.gradient
     if gradient.source == Source.SPARSE:
-        # A GPU adds a row's entries in no fixed order, and replicas must not round them apart.
-        entries = tf.cast(gradient.values, tf.float64)
-        values = tf.math.unsorted_segment_sum(entries, gradient.rows, row_count(parameter))
+        # A GPU adds a row's values in no fixed order, and replicas must not round them apart.
+        row_values = tf.cast(gradient.values, tf.float64)
+        values = tf.math.unsorted_segment_sum(row_values, gradient.rows, row_count(parameter))
         parameter = parameter.replace(
             gradient=replace(gradient, source=Source.DENSE, values=values)
         )
@@ -150,7 +150,9 @@ _ADAMW = Rule("muon_adamw", _adamw, MOMENTS, kernel="muon_adamw", decay="adam_we
 
 def _patterns(name: str, value: Any) -> list[str]:
     patterns = [] if value is None else value
-    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+    if not isinstance(patterns, list | tuple) or not all(
+        isinstance(item, str) for item in patterns
+    ):
         raise ValueError(f"`{name}` must be a list of patterns. Received: {name}={value!r}")
     for pattern in patterns:
         try:

@@ -12,7 +12,7 @@ def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps:
     norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
     # As in Keras. It lets the steps fade once a matrix's gradients have ceased.
     x /= tf.cast(norm + 1e-7, x.dtype)
-    a, b, c = (tf.cast(each, x.dtype) for each in (a, b, c))
+    a, b, c = (tf.cast(coefficient, x.dtype) for coefficient in (a, b, c))
     is_tall = x.shape[-2] > x.shape[-1]
     for _ in range(steps):
         gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)

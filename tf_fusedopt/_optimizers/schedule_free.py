@@ -59,16 +59,19 @@ def _average(y: tf.Tensor, slots: Slots, beta_1: float) -> tf.Tensor:
     return y + (_z_of(slots, y) - y) * (1 - 1 / beta_1)
 
 
-def _warmed(rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor) -> tf.Tensor:
-    return rate * tf.cast(number / tf.maximum(number, warmup_steps), rate.dtype)
+def _warmed(learning_rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor) -> tf.Tensor:
+    return learning_rate * tf.cast(number / tf.maximum(number, warmup_steps), learning_rate.dtype)
 
 
-def _next_peak(values: Values, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(values["peak_rate"], _warmed(rate, number, values["warmup_steps"]))
+def _next_peak(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(values["peak_rate"], _warmed(learning_rate, number, values["warmup_steps"]))
 
 
-def _share(values: Values, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    """`mean_count` is the sum of the mean's weights over the last one. Keras's state has none."""
+def _share(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
+    """The new z's share in the mean x.
+
+    `mean_count` is the sum of the mean's weights over the last one. Keras's state has none.
+    """
     fading = tf.square(tf.math.divide_no_nan(values["peak_rate"], values["next_peak"]))
     return 1 / tf.where(values["mean_count"] > 0, values["mean_count"] * fading + 1, number)
 
@@ -76,7 +79,7 @@ def _share(values: Values, number: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
 def _constrain_z(
     values: Values, slots: Slots, constrain: Callable[[tf.Tensor], tf.Tensor]
 ) -> tuple[Slots, tf.Tensor]:
-    """So x is a mean of points that obey it. y follows as if z had stepped to there."""
+    """Constrains z, so that x is a mean of allowed points. y follows as if z had stepped there."""
     z = slots["momentum"]
     allowed = constrain(z)
     part_of_z = tf.cast(1 - values["beta_1"] * (1 - values["share"]), z.dtype)
@@ -103,7 +106,7 @@ _SCHEDULE_FREE_ADAMW = Rule(
 class FusedScheduleFreeAdamW(FusedOptimizer):
     """Schedule-free AdamW, as in its authors' `schedulefree` (Defazio et al., arXiv 2405.15682).
 
-    With v as in Adam, z and x starting at the weight, and r the rate after the warm-up:
+    With v as in Adam, z and x starting at the weight, and r the learning rate after the warm-up:
 
         z = z - r * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
         x = x + (z - x) * c    # Each update weighs in by the square of the largest r so far
@@ -117,10 +120,10 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
 
     Args:
         learning_rate: A number, a schedule, or a callable with no arguments.
-        beta_1: The weight's place between z and its mean x, in [0, 1].
+        beta_1: Where the weight lies between z and its mean x, in [0, 1].
         beta_2: The decay of the second moment, in [0, 1).
         epsilon: Added to the denominator.
-        warmup_steps: The updates over which the rate rises from 0.
+        warmup_steps: The updates over which the learning rate rises from 0.
         **options: The arguments that all fused optimizers share. See docs/api.md.
     """
 
@@ -277,10 +280,10 @@ class _Averages:
             elif replicas[0].shards and replicas[0].shards[index].slots:
                 shards = [replica.shards[index] for replica in replicas]
                 slots = {
-                    name: self._gather([each.slots[name].read_value() for each in shards], first)
+                    name: self._gather([shard.slots[name].read_value() for shard in shards], first)
                     for name in shards[0].slots
                 }
-                weight = self._gather([ShardView(each).read_weight() for each in shards], first)
+                weight = self._gather([ShardView(shard).read_weight() for shard in shards], first)
                 yield from ((index, replica, weight, slots) for replica in replicas)
 
     def _gather(self, shards: Sequence[tf.Tensor], like: Parameter) -> tf.Tensor:

@@ -101,8 +101,8 @@ class DistributedFusedLAMB(FusedLAMB):
         self.alignment = alignment
         self.use_master_param_norm = use_master_param_norm
         self.use_master_acc_grad = use_master_acc_grad
-        clips_each = self._config.uses("clipnorm") or self._config.uses("clipvalue")
-        if clips_each and not self.clip_after_allreduce:
+        clips_each_variable = self._config.uses("clipnorm") or self._config.uses("clipvalue")
+        if clips_each_variable and not self.clip_after_allreduce:
             raise ValueError("`clip_after_allreduce=False` works with `global_clipnorm` only.")
         if not self.use_master_acc_grad and options.get("accumulator_dtype") == "float32":
             raise ValueError('`use_master_acc_grad=False` means `accumulator_dtype="bfloat16"`.')

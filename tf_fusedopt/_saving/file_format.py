@@ -35,7 +35,10 @@ VERSION_1_GROUPS = ("scales", "group_scales", "group_members")
 def from_file(
     header: Header | None, arrays: Arrays, owners: Callable[[], Sequence[Any]]
 ) -> StateDict:
-    """Raises `ValueError` if they are damaged. Keras's built-in optimizers write no header."""
+    """Makes a state dict of a file's arrays, or raises `ValueError` if they are damaged.
+
+    `header` is None for Keras's built-in optimizers, which write none.
+    """
     arrays = upgraded(arrays)
     formats = (header and header.formats) or {}
     for key, name in formats.items():
@@ -59,7 +62,7 @@ def from_file(
 def to_file(
     state: StateDict, model: keras.Layer | None
 ) -> tuple[Header | None, dict[str, SavedTensor]]:
-    """The header names each variable by its parameter path in `model`."""
+    """The header and the arrays to write. The header has the parameter paths in `model`."""
     if (header := state.header) is None:
         return None, dict(state.tensors)
     numbers = numbers_in(header)
@@ -91,7 +94,7 @@ def is_named(state: StateDict) -> bool:
 
 
 def named_in_order(state: StateDict, keras_order: Sequence[str]) -> StateDict:
-    """For numbered tensors of which only Keras's order tells what they are."""
+    """Names the numbered tensors of a file without a list of roles, by Keras's order."""
     if (count := sum(map(str.isdigit, state.tensors))) != len(keras_order):
         raise MismatchError(f"has {count} variables, and not {len(keras_order)}")
     names = {str(number): name for number, name in enumerate(keras_order)}
@@ -110,7 +113,7 @@ def head_keys(state: StateDict) -> dict[str, str]:
 
 
 def upgraded(tensors: Arrays) -> dict[str, SavedTensor]:
-    """As the present format version has them. This is the only place that knows the others."""
+    """Converts tensors to the present format version. No other code knows the older ones."""
     tensors = dict(tensors)
     tensors.pop("origin", None)
     _, scales, members = (tensors.pop(key, None) for key in VERSION_1_GROUPS)
@@ -145,7 +148,7 @@ def _require_keys(header: Header, arrays: Arrays) -> None:
 
 
 def _require_tables(header: Header, arrays: Arrays) -> None:
-    """Those that are read, and not just assigned to a variable of a known shape."""
+    """Checks the arrays that loading reads, and does not just assign to a variable."""
     shapes = header.shapes
     if shapes is not None:
         count = len(shapes)

@@ -14,8 +14,8 @@ from tf_fusedopt._saving.json_fields import dict_of, flag, list_of, or_none, tex
 from tf_fusedopt._state.layout import Layout
 
 FORMAT_VERSION = 2
-FORMATS = dict_of(json_fields.one_of([each.name.lower() for each in Format]))
-_MOST_LOCAL_REPLICAS = 1024  # Loading takes a turn for each.
+FORMATS = dict_of(json_fields.one_of([format.name.lower() for format in Format]))
+_MOST_LOCAL_REPLICAS = 1024  # Loading loops over them, so a damaged count must be bounded.
 _FIELDS = {
     "format_version": whole(1),
     "rule": text,
@@ -39,7 +39,7 @@ _OPTIONAL_FIELDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """Its fields have the names that they have in the files."""
+    """The optimizer's setup when it was saved. The fields have the names that files use."""
 
     format_version: int
     rule: str
@@ -50,7 +50,7 @@ class Header:
     local_replicas: int
     replicas: int
     worker: str  # Empty unless a strategy's replicas span processes.
-    own_slots: bool  # Whether the exchange lets any state differ between replicas.
+    own_slots: bool  # Whether any state, such as error feedback, differs between replicas.
     # With sharded slots: the group's size, this process's first rank, and the alignment.
     sharding: list[int] | None
     # Version 1 has none of the rest.
@@ -134,7 +134,7 @@ class Header:
         return None
 
     def lacks_other_workers(self, current: Header) -> bool:
-        """Whether some of the accumulated gradients are in files that this process is not reading."""
+        """Whether some of the accumulated gradients are in other workers' files."""
         moved = (self.worker, self.replicas) != (current.worker, current.replicas)
         return self.mid_window and moved and bool(self.worker or current.worker)
 
@@ -143,14 +143,14 @@ class Header:
         return bool(self.sharding and self.sharding[0] > self.local_replicas)
 
     def lacks_other_ranks(self, current: Header) -> bool:
-        """Whether it has one process's error feedback or accumulated gradients, and perhaps not this one's."""
+        """Whether per-rank error feedback or accumulated gradients may be another rank's."""
         is_own = self.worker and (self.worker, self.replicas) == (current.worker, current.replicas)
         is_partial = self.local_replicas < self.replicas and (self.mid_window or self.own_slots)
         return is_partial and not is_own and not self.lacks_other_workers(current)
 
 
 class DamagedError(ValueError, OSError):
-    """`BackupAndRestore` takes its second copy after an `OSError`."""
+    """Also an `OSError`, after which `BackupAndRestore` falls back to its second copy."""
 
 
 def damaged(how: str) -> ValueError:

@@ -12,7 +12,7 @@ Fields = Mapping[str, Check]
 
 
 class RecordError(Exception):
-    """Its reader says which record it is."""
+    """A JSON record is malformed. The caller adds which record it is."""
 
 
 def parse(data: str | bytes) -> dict[str, Any]:

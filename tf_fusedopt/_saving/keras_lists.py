@@ -32,15 +32,23 @@ def listed_in(live: LiveState, for_tree: bool = False) -> list[Listed]:
     for tensor in sorted(live.tensors.values(), key=lambda tensor: tensor.spec.is_optional):
         if for_tree or tensor.spec.saved is not Saved.IN_TREES:
             pairs = zip(tensor.by_key(), tensor.listed, strict=False)
-            listed += (Listed(*pair, tensor) for pair in pairs if pair[0] not in live.keras_order)
+            listed += (
+                Listed(key, variable, tensor)
+                for key, variable in pairs
+                if key not in live.keras_order
+            )
     return listed
 
 
 def plan_list(optimizer_name: str, live: LiveState, values: Sequence[Any]) -> LoadPlan:
-    """The list may end with the state of Keras's built-in optimizer, or before what is optional."""
+    """Plans `set_weights`.
+
+    The list may end after the state that Keras's built-in optimizer has too, or before the optional
+    tensors.
+    """
     listed, of_keras = listed_in(live), len(live.keras_order)
-    keys = [each.key for each in listed]
-    required = sum(not each.tensor.spec.is_optional for each in listed)
+    keys = [item.key for item in listed]
+    required = sum(not item.tensor.spec.is_optional for item in listed)
     if len(values) == required + 3 and np.asarray(values[-1]).dtype == bool:
         keys[required:] = file_format.VERSION_1_GROUPS
     if len(values) not in (len(keys), required):
@@ -64,12 +72,12 @@ def plan_list(optimizer_name: str, live: LiveState, values: Sequence[Any]) -> Lo
 def plan_tree(
     optimizer_name: str, live: LiveState, by_path: Mapping[str, Any]
 ) -> tuple[LoadPlan, set[str]]:
-    """For the flattened `optimizer_variables` of a tree. Also returns the paths that it takes."""
+    """Plans loading a state tree's flattened `optimizer_variables`. Also returns the paths used."""
     listed = listed_in(live, for_tree=True)
     by_name = {
-        each.variable.name: each for each in listed if isinstance(each.variable, ListedVariable)
+        item.variable.name: item for item in listed if isinstance(item.variable, ListedVariable)
     }
-    of_keras = {each.variable.path: each.key for each in listed}
+    of_keras = {item.variable.path: item.key for item in listed}
     values, taken = {}, set()
     for path, value in by_path.items():
         *scopes, name = path.split("/")
@@ -103,21 +111,23 @@ def _plan(
     listed: Sequence[Listed],
     stale: Sequence[StateTensor],
 ) -> LoadPlan:
-    """`stale` start afresh unless they are among the values. All other state stays."""
+    """The `stale` tensors are reset unless they are among the values. All other state stays."""
     tensors = file_format.upgraded({key: _as_saved(value) for key, value in values.items()})
-    assigned = [each for each in listed if each.key in tensors]
-    targets = {tensor.spec.name: tensor for tensor in (*(each.tensor for each in assigned), *stale)}
-    if ranges := live.tensors.get(SHARD_RANGES.name):  # A list has shards as they are cut here.
-        tensors |= {key: SavedTensor.of_variable(each) for key, each in ranges.by_key().items()}
+    assigned = [item for item in listed if item.key in tensors]
+    targets = {tensor.spec.name: tensor for tensor in (*(item.tensor for item in assigned), *stale)}
+    if ranges := live.tensors.get(SHARD_RANGES.name):  # A list's shards are taken to be ours.
+        tensors |= {
+            key: SavedTensor.of_variable(variable) for key, variable in ranges.by_key().items()
+        }
     saved = StateDict(tensors, max(len(tensor.copies) for tensor in live.tensors.values()))
     try:
         plan = loading.plan_load(targets.values(), saved, VariableMatch.in_order(live.trained))
     except MismatchError as mismatch:
         raise ValueError(f"The state for optimizer '{optimizer_name}' {mismatch}.") from None
     plan.actions += (
-        each.variable.note_assignment
-        for each in assigned
-        if isinstance(each.variable, ListedVariable)
+        item.variable.note_assignment
+        for item in assigned
+        if isinstance(item.variable, ListedVariable)
     )
     return plan
 

@@ -34,7 +34,7 @@ class MismatchError(ValueError):
 
 
 class VariableMatch(NamedTuple):
-    """Which of the variables that were trained then each of the present ones is."""
+    """For each present variable, its index among those that the saved run trained."""
 
     variables: Sequence[Any]
     saved_indices: Sequence[int]
@@ -55,11 +55,11 @@ class World(NamedTuple):
 
 @dataclass
 class LoadPlan:
-    """Nothing has changed until it has run."""
+    """The checked assignments of a load. Nothing changes until `run` is called."""
 
     actions: list[Callable[[], None]] = field(default_factory=list)
     missing: list[StateTensor] = field(default_factory=list)  # They start afresh.
-    unexpected: list[str] = field(default_factory=list)  # The names that nothing takes.
+    unexpected: list[str] = field(default_factory=list)  # The saved names that no tensor takes.
 
     def run(self) -> None:
         for action in self.actions:
@@ -67,7 +67,7 @@ class LoadPlan:
 
 
 def match_variables(saved: StateDict, variables: Sequence[Any]) -> VariableMatch:
-    """Raises `MismatchError` unless each of them was trained in the saved run."""
+    """Raises `MismatchError` unless each of `variables` was trained in the saved run."""
     shapes = saved.header.shapes if saved.header else None
     owners = saved.owners() or [None] * len(variables if shapes is None else shapes)
     if shapes is not None and len(shapes) != len(owners):
@@ -96,7 +96,9 @@ def plan_load(
     match: VariableMatch,
     world: World | None = None,
 ) -> LoadPlan:
-    """Raises `MismatchError` if a tensor does not fit, or if a variable lacks one that Keras has too.
+    """Matches saved tensors to their targets, and changes nothing.
+
+    Raises `MismatchError` if a tensor does not fit, or a slot that Keras has too is missing.
 
     Args:
         targets: What is to be loaded. Any other tensor that is missing starts afresh.
@@ -125,7 +127,10 @@ def plan_load(
 
 
 def reset(target: StateTensor, variables: Sequence[Any]) -> None:
-    """Gives it its initial value. What the script has a say in stays as it is."""
+    """Gives a tensor its initial value.
+
+    Settings of the script, such as groups, stay as they are.
+    """
     spec = target.spec
     for position, copy in enumerate(() if spec.load else target.copies):
         weight = None if spec.index is None else copies_of(variables[spec.index])[position]
@@ -174,7 +179,7 @@ class _Matcher:
 
     @functools.cached_property
     def _shard_ranges(self) -> dict[int, np.ndarray]:
-        """By replica. Empty unless the state was sharded."""
+        """Each replica's table of shard ranges. Empty unless the state was sharded."""
         keys = self._saved.keys_of(SHARD_RANGES.role)
         tables = {replica: self._saved.tensors[key].read() for replica, key in keys.items()}
         shape = self._match.saved_count, 2
@@ -202,9 +207,8 @@ class _Matcher:
             shape = [copy.shard_range[1] - copy.shard_range[0]]
         elif target.shard_ranges and spec.index is not None:
             shape = list(backing(self._match.variables[spec.index]).shape)
-        if (
-            spec.load and spec.saved is not Saved.IN_FILES
-        ):  # It finds its own in a table of any size.
+        # `spec.load` finds its rows in a table of any size.
+        if spec.load and spec.saved is not Saved.IN_FILES:
             shape = [None] * len(shape)
         if spec.has_row_per_variable:
             other_rows = target.variable.shape[0] - len(self._match.variables)

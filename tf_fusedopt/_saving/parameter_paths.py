@@ -25,8 +25,8 @@ class ParameterPaths:
         self._names = {id(backing(weight)): name for name, weight in self.weights.items()}
 
     def of(self, variables: Sequence[Any]) -> list[str | None]:
-        """None for a variable that is not in the model."""
-        return [self._names.get(id(backing(each))) for each in variables]
+        """The path of each variable, or None for one that is not in the model."""
+        return [self._names.get(id(backing(variable))) for variable in variables]
 
 
 def _weights_in(value: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, keras.Variable]]:
@@ -43,15 +43,17 @@ def _weights_in(value: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, 
 
 def _children_of(value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, keras.Layer):
-        own = saving_internals.own_weights(value)
-        weights = [(re.sub(r"^variable_\d+$", "variable", each.name), each) for each in own]
+        layer_weights = saving_internals.own_weights(value)
+        weights = [
+            (re.sub(r"^variable_\d+$", "variable", weight.name), weight) for weight in layer_weights
+        ]
         attributes = saving_internals.attributes_of(value)
-        return _numbered([*weights, *(each for each in attributes if _may_hold_layers(each[1]))])
+        return _numbered([*weights, *(pair for pair in attributes if _may_hold_layers(pair[1]))])
     items = value.values() if isinstance(value, dict) else value
     return _numbered(
-        (type(each).__name__.lower() if isinstance(each, keras.Layer) else "container", each)
-        for each in items
-        if _may_hold_layers(each)
+        (type(item).__name__.lower() if isinstance(item, keras.Layer) else "container", item)
+        for item in items
+        if _may_hold_layers(item)
     )
 
 

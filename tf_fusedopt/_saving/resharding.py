@@ -1,4 +1,4 @@
-"""Gives a replica its value of a tensor, whichever replicas have saved it, and in whichever format."""
+"""Gives a replica its value of a saved tensor, across numbers of replicas and formats."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def covers(saved: Sequence[SavedCopy], wanted: ShardRange) -> bool:
 
 
 def sources(target: StateTensor, saved: Sequence[SavedCopy], to: Recipient) -> list[SavedCopy]:
-    """The copies that its value is made of."""
+    """The saved copies that the recipient's value is made of."""
     merge, wanted = (
         target.spec.merge,
         target.shard_ranges[to.position] if target.shard_ranges else None,
@@ -60,7 +60,11 @@ def restore(
     to: Recipient,
     weight: tf.Variable | None = None,
 ) -> None:
-    """A remainder is converted by way of `weight`, which must have its saved value by now."""
+    """Assigns the recipient's value of `target`.
+
+    A master weight that is stored as its low 16 bits needs `weight`, which must have its saved
+    value by now.
+    """
     spec = target.spec
     variable = target.copies[to.position] if spec.per_replica else target.variable
     wanted = target.shard_ranges[to.position] if target.shard_ranges else None

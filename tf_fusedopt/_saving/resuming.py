@@ -49,7 +49,7 @@ def state_dict_of(run: Run) -> StateDict:
 
 
 def other_weights(run: Run) -> dict[str, object]:
-    """Where the replicas' weights differ. The model saves only the first replica's."""
+    """The other replicas' weights, if they differ. The model saves only the first replica's."""
     return {
         _weight_key(parameter.index, replica.position): parameter.weight
         for replica in (run.state.replicas[1:] if run.layout.has_replica_weights else ())
@@ -58,7 +58,7 @@ def other_weights(run: Run) -> dict[str, object]:
 
 
 def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
-    """For a built optimizer. Raises `MismatchError` unless each variable has its own state."""
+    """Plans a load into a built optimizer. Raises `MismatchError` if a variable lacks state."""
     live = run.live
     if saved.header and not saved.header.built:
         actions = [functools.partial(start_afresh, run), functools.partial(load_head, live, saved)]
@@ -75,7 +75,9 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
     def finish() -> None:
         _settle_accumulation(run, saved, plan)
         run.state.training_weights.clear()
-        run.state.training_weights.update({i: each.read() for i, each in training_weights.items()})
+        run.state.training_weights.update(
+            {i: tensor.read() for i, tensor in training_weights.items()}
+        )
         _restore_other_weights(run, saved, match)
 
     plan.actions.append(finish)
@@ -83,7 +85,7 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
 
 
 def start_afresh(run: Run) -> None:
-    """The learning rate, and all else that was assigned, stays."""
+    """Resets the state. The learning rate and the assigned hyperparameters stay."""
     assign_copies(run.live.head[STEP_COUNT], 0)
     run.state.training_weights.clear()
     for tensor in run.state.tensors.values():
@@ -98,7 +100,7 @@ def load_head(live: LiveState, saved: StateDict) -> None:
 
 
 def warn_of_partial_file(name: str, saved: StateDict) -> None:
-    """Before one process writes it."""
+    """Warns if the file that this process is about to write lacks other processes' state."""
     if (header := saved.header) is None:
         return
     if header.built and header.lacks_shards:
@@ -117,7 +119,7 @@ def warn_of_partial_file(name: str, saved: StateDict) -> None:
 
 
 def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
-    """After a load: of whatever keeps the run from going on exactly as it would have."""
+    """Warns, after a load, of whatever keeps the run from resuming exactly."""
     faults = []
     if saved.header and saved.header.lacks_other_ranks(run.header):
         faults.append(
@@ -139,7 +141,7 @@ def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
 
 
 def _error_feedback_in(keys: Iterable[str]) -> set[str]:
-    """The roles. Those of an exchange's end so."""
+    """The roles of the error feedback among `keys`. An exchange's end in `_residual`."""
     return {found[1] for key in keys if (found := re.match(r"(?!slot_)(\w+_residual)_\d", key))}
 
 
@@ -175,7 +177,7 @@ def _settle_accumulation(run: Run, saved: StateDict, plan: LoadPlan) -> None:
 
 
 def _restore_other_weights(run: Run, saved: StateDict, match: VariableMatch) -> None:
-    """Once the model has given all replicas the first one's."""
+    """Call it after the model has loaded the first replica's weights into all replicas."""
     if not _weights_differ(saved):
         return
     for variable, index in zip(match.variables, match.saved_indices, strict=True):

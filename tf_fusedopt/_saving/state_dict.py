@@ -47,7 +47,7 @@ class SavedTensor:
 
     @classmethod
     def checked(cls, value: np.ndarray, read: Callable[[], np.ndarray]) -> SavedTensor:
-        """One that has just been read, to find any damage before a variable changes."""
+        """For an array that was just read to check it for damage. Only a small one is kept."""
         if value.nbytes <= _SMALL_BYTES:
             return cls.holding(value)
         return cls(read, form=(value.shape, value.dtype))
@@ -95,14 +95,14 @@ class StateDict:
     owners: Callable[[], Sequence[Any]] = tuple
 
     def keys_of(self, name: str) -> dict[int, str]:
-        """By replica."""
+        """The keys of a tensor's copies, by replica."""
         keys = {replica: replica_key(name, replica) for replica in range(self.replicas)}
         if keys[0] not in self.tensors:
             keys[0] = name
         return {replica: key for replica, key in keys.items() if key in self.tensors}
 
     def in_memory(self) -> StateDict:
-        """For after its file is closed."""
+        """A copy with all tensors read, which outlasts the file."""
         tensors = {
             key: SavedTensor.holding(tensor.read(), tensor.format)
             for key, tensor in self.tensors.items()
@@ -147,7 +147,7 @@ class LiveState:
 
     @functools.cached_property
     def saved_tensors(self) -> dict[str, StateTensor]:
-        """Those that every file holds."""
+        """The tensors that every kind of file holds."""
         return {
             name: tensor
             for name, tensor in self.tensors.items()
@@ -161,7 +161,7 @@ class LiveState:
         return {name: self.keras_order[name] for name in names}
 
     def by_key(self, *more: Saved) -> dict[str, tf.Variable]:
-        """What every file holds, and `more`."""
+        """The variables that every kind of file holds, and those saved as `more`, by key."""
         chosen = (
             tensor
             for tensor in self.tensors.values()
@@ -171,6 +171,8 @@ class LiveState:
 
     def state_dict(self) -> StateDict:
         """Each tensor is read when it is asked for."""
-        tensors = {key: SavedTensor.of_variable(each) for key, each in self.by_key().items()}
+        tensors = {
+            key: SavedTensor.of_variable(variable) for key, variable in self.by_key().items()
+        }
         replicas = max(len(tensor.copies) for tensor in self.tensors.values())
         return StateDict(tensors, replicas, owners=lambda: self.trained)

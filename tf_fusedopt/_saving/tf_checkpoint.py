@@ -34,7 +34,7 @@ class _HeaderState(tf.train.experimental.PythonState):
         return header.to_json() if header else ""
 
     def deserialize(self, string_value: str | bytes) -> None:
-        """`read` does that."""
+        """Does nothing: this module's `read` parses the header."""
 
 
 class Tree:
@@ -63,7 +63,9 @@ class Tree:
             **replacements
         }
         tree = cls({numbers.get(key, key): leaf for key, leaf in leaves.items()}, describe)
-        owners = [tf.Module() if each is None or each is GONE else each for each in saved.owners()]
+        owners = [
+            tf.Module() if owner is None or owner is GONE else owner for owner in saved.owners()
+        ]
         tree.children[TRAINED] = _node({str(index): owner for index, owner in enumerate(owners)})
         return tree
 
@@ -91,13 +93,13 @@ def read(restoration: Restoration, model: Callable[[], keras.Layer | None]) -> S
 
 
 def restore_weights(restoration: Restoration, owners: Mapping[int, Any]) -> None:
-    """Those, by their saved index, that the checkpoint holds only as the optimizer's."""
+    """Restores the weights that the checkpoint holds only under the optimizer, by saved index."""
     variables = {index: owner for index, owner in owners.items() if _is_variable(owner)}
     restoration.restore_trained(variables)
 
 
 def _variables_of(run: Run, *more: Saved) -> dict[str, Any]:
-    """By their keys in the file."""
+    """The variables to save, by their keys in the file."""
     order = run.live.keras_order
     named = {key: variable for key, variable in run.live.by_key(*more).items() if key not in order}
     numbered = {str(number): variable for number, variable in enumerate(order.values())}

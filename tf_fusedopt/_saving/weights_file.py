@@ -1,4 +1,4 @@
-"""An optimizer's entries in a `.keras` or `.weights.h5` file. docs/saving.md has the format."""
+"""An optimizer's part of a `.keras` or `.weights.h5` file. docs/saving.md has the format."""
 
 from __future__ import annotations
 

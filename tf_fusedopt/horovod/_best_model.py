@@ -13,6 +13,10 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
 
     As in Horovod, `filepath` may be assigned later. List it after `MetricAverageCallback`, so that
     it judges by all ranks' data.
+
+    Example:
+        best = hvd.callbacks.BestModelCheckpoint(filepath="best.keras")
+        model.fit(x, y, validation_split=0.1, callbacks=[best] if hvd.rank() == 0 else [])
     """
 
     def __init__(
@@ -28,7 +32,13 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         # Keras insists on a path.
         stand_in = "best.weights.h5" if only_weights else "best.keras"
         super().__init__(
-            filepath or stand_in, monitor, verbose, True, only_weights, mode, save_freq
+            filepath or stand_in,
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=True,
+            save_weights_only=only_weights,
+            mode=mode,
+            save_freq=save_freq,
         )
         self.filepath = filepath
 

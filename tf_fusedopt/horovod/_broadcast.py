@@ -45,8 +45,11 @@ def broadcast_variables(
     """Assigns the root's values to Keras or TensorFlow variables, eagerly or in a `tf.function`.
 
     Given a distributed optimizer's `variables`, it also sends the master weights and exclusions,
-    and leaves each rank its own accumulators, residuals and local updates. Local variables are
+    and leaves each rank its own accumulators, error feedback and local updates. Local variables are
     left out.
+
+    Example:
+        hvd.broadcast_variables(model.variables + model.optimizer.variables, root_rank=0)
 
     Args:
         variables: The same list on every rank.
@@ -54,8 +57,8 @@ def broadcast_variables(
         process_set: The ranks that take part.
         inplace: Has no effect.
     """
-    given = [backing(variable) for variable in variables]
-    broadcast_state(given, optimizers_among(given), root_rank, process_set)
+    tf_variables = [backing(variable) for variable in variables]
+    broadcast_state(tf_variables, optimizers_among(tf_variables), root_rank, process_set)
 
 
 def broadcast_(
@@ -64,24 +67,37 @@ def broadcast_(
     name: str | None = None,
     process_set: hvd.ProcessSet = hvd.global_process_set,
 ) -> list[tf.Tensor]:
-    """`broadcast_variables`, which also returns their new values. `name` has no effect."""
-    given = list(variables)
-    broadcast_variables(given, root_rank, process_set)
-    return [tf.convert_to_tensor(each) for each in given]
+    """`broadcast_variables`, which also returns their new values. `name` has no effect.
+
+    Example:
+        values = hvd.broadcast_(model.weights, root_rank=0)
+    """
+    listed = list(variables)
+    broadcast_variables(listed, root_rank, process_set)
+    return [tf.convert_to_tensor(variable) for variable in listed]
 
 
 def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
-    """The distributed ones whose `variables` are in the list, or whose round its weights are in."""
+    """The distributed optimizers whose `variables` are in the list.
+
+    With local updates, one of the weights that an optimizer trains is enough.
+    """
     owners = {
-        id(backing(keras_internals.micro_step_of(each))): each for each in distributed_optimizers
+        id(backing(keras_internals.micro_step_of(optimizer))): optimizer
+        for optimizer in distributed_optimizers
     }
     for engine in with_replica_weights(*distributed_optimizers):
         owners |= {id(backing(weight)): engine.optimizer for weight in engine.live_state().trained}
     found = (owners[key] for key in map(id, variables) if key in owners)
-    return list({id(each): each for each in found}.values())
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def broadcast_global_variables(root_rank: int) -> NoReturn:
+    """Always raises, as TensorFlow 2 has no global variables. Name the variables instead.
+
+    Example:
+        hvd.broadcast_variables(model.variables, root_rank=0)
+    """
     raise RuntimeError(
         "TensorFlow 2 has no global variables. Use `hvd.broadcast_variables`, or "
         "`hvd.callbacks.BroadcastGlobalVariablesCallback`."
@@ -105,11 +121,15 @@ def broadcast_state(
         if tf.executing_eagerly():
             _restart_unless_all_have_shards(engine, process_set)
     state = {
-        id(tensor.variable): tensor for each in optimizers for tensor in state_tensors_in(each)
+        id(tensor.variable): tensor
+        for optimizer in optimizers
+        for tensor in state_tensors_in(optimizer)
     }
     local = local_variables.ids_with_state(optimizers)
     others = state.keys() | local
-    weights = list({id(each): each for each in variables if id(each) not in others}.values())
+    weights = list(
+        {id(variable): variable for variable in variables if id(variable) not in others}.values()
+    )
 
     def state_with(placement: Placement) -> list[tf.Variable]:
         tensors = (tensor for key, tensor in state.items() if key not in local)
@@ -206,8 +226,13 @@ def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) 
     if variable.dtype in _STAND_INS:
         sent = tf.bitcast(sent, _STAND_INS[variable.dtype])
     if variable.shape.num_elements():
-        options = {"root_rank": root_rank, "process_set": process_set}
-        sent = _collectives.call(hvd.broadcast, sent, "tf_fusedopt_broadcast", **options)
+        sent = _collectives.call(
+            hvd.broadcast,
+            sent,
+            "tf_fusedopt_broadcast",
+            root_rank=root_rank,
+            process_set=process_set,
+        )
     received = sent if sent.dtype == variable.dtype else tf.bitcast(sent, variable.dtype)
     return tf.reshape(received, variable.shape)
 
@@ -215,6 +240,9 @@ def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) 
 def _require_same_list(variables: Sequence[tf.Variable], process_set: hvd.ProcessSet) -> None:
     facts = {
         "the number of variables to broadcast": len(variables),
-        **{f"variable {i}": f"{each.dtype.name} {each.shape}" for i, each in enumerate(variables)},
+        **{
+            f"variable {i}": f"{variable.dtype.name} {variable.shape}"
+            for i, variable in enumerate(variables)
+        },
     }
     first_step.require_alike(HorovodCommunicator(Options(process_set)), facts)

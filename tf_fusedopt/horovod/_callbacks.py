@@ -48,7 +48,11 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
     """Gives every rank the root's weights and optimizer state, before the first update of `fit`.
 
     That covers every optimizer that the model holds. It leaves each rank its own accumulators,
-    residuals and random seeds. If the optimizer has a `process_set`, only those ranks take part.
+    error feedback and random seeds. If the optimizer has a `process_set`, only those ranks take
+    part.
+
+    Example:
+        model.fit(x, y, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
 
     Args:
         root_rank: The rank whose state counts.
@@ -83,7 +87,7 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
 
         ready = []
         for optimizer, trained in _common_optimizers(model, process_set):
-            known = next((each for each in trained if each is not None), None)
+            known = next((positions for positions in trained if positions is not None), None)
             if is_complete and known is not None:
                 model_optimizers.build_at(optimizer, known, model)
             communicator = ranks_of(optimizer)
@@ -109,13 +113,16 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
 def _common_optimizers(
     model: keras.Model, ranks: hvd.ProcessSet
 ) -> list[tuple[keras.optimizers.Optimizer, list[Any]]]:
-    """Those that all ranks hold, each with the weights that it trains on each rank."""
+    """The optimizers that all ranks hold, each with the weights that it trains on each rank."""
     present = model_optimizers.optimizers_of(model)
-    own = {name: model_optimizers.trained_positions(each, model) for name, each in present.items()}
-    by_rank = _collectives.share(own, ranks)
+    local = {
+        name: model_optimizers.trained_positions(optimizer, model)
+        for name, optimizer in present.items()
+    }
+    by_rank = _collectives.share(local, ranks)
     # A pretrained layer that one rank has loaded brings an optimizer that the others lack.
-    common = [name for name in by_rank[0] if all(name in each for each in by_rank)]
-    return [(present[name], [each[name] for each in by_rank]) for name in common]
+    common = [name for name in by_rank[0] if all(name in of_rank for of_rank in by_rank)]
+    return [(present[name], [of_rank[name] for of_rank in by_rank]) for name in common]
 
 
 def _warn_of_undistributed(model: keras.Model) -> None:
@@ -133,6 +140,10 @@ class MetricAverageCallback(HorovodCallback):
 
     Put it before the callbacks that read metrics, such as `ReduceLROnPlateau`.
 
+    Example:
+        callbacks = [hvd.callbacks.MetricAverageCallback(), keras.callbacks.ReduceLROnPlateau()]
+        model.fit(x, y, validation_split=0.1, callbacks=callbacks)
+
     Args:
         device: Has no effect: metrics are on the host.
     """
@@ -145,13 +156,13 @@ class MetricAverageCallback(HorovodCallback):
         process_set = self._process_set()
         if logs is None or not process_set.included():
             return
-        own = {
+        metrics = {
             name: np.asarray(value, np.float64).tolist()
             for name, value in logs.items()
             if isinstance(value, numbers.Number) or hasattr(value, "__array__")
         }
-        by_rank = _collectives.share(own, process_set)
-        for name in own:
+        by_rank = _collectives.share(metrics, process_set)
+        for name in metrics:
             # A metric may exist on some ranks only, as when rank 0 alone validates.
-            mean = np.mean([each[name] for each in by_rank if name in each], axis=0)
+            mean = np.mean([of_rank[name] for of_rank in by_rank if name in of_rank], axis=0)
             logs[name] = mean if mean.ndim else float(mean)

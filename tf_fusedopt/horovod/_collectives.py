@@ -28,6 +28,10 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     """Horovod's `init`. Process sets can be added later, which `shard_group_size` needs.
 
     That costs a small message in each of Horovod's cycles. HOROVOD_DYNAMIC_PROCESS_SETS=0 saves it.
+
+    Example:
+        hvd.init()
+        x, y = x[hvd.rank() :: hvd.size()], y[hvd.rank() :: hvd.size()]
     """
     os.environ.setdefault("HOROVOD_DYNAMIC_PROCESS_SETS", "1")
     # Horovod fuses what happens to be ready together. On three ranks or more that changes the order
@@ -67,10 +71,10 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     if tf.executing_eagerly():
         return communicate(inputs)
     users = tf.convert_to_tensor(turn().handle).consumers()
-    if nested := [each for each in users if each.type != "AssignVariableOp"]:
+    if nested := [op for op in users if op.type != "AssignVariableOp"]:
         with tf.control_dependencies(nested[-1:]):
             inputs = tf.nest.map_structure(
-                lambda each: tf.identity(each) if tf.is_tensor(each) else each,
+                lambda value: tf.identity(value) if tf.is_tensor(value) else value,
                 inputs,
                 expand_composites=True,
             )
@@ -78,23 +82,23 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     made = filter(tf.is_symbolic_tensor, tf.nest.flatten(result, expand_composites=True))
     # A control edge would not do: TensorFlow drops a stateless op whose value nothing reads.
     zero = _unknown_zero()
-    sizes = [tf.size(tf.reshape(each, [-1])[zero:], tf.int64) for each in made]
+    sizes = [tf.size(tf.reshape(output, [-1])[zero:], tf.int64) for output in made]
     with tf.device("CPU:0"):
         turn().assign(sum(sizes) < 0, read_value=False)
     return result
 
 
 def turn() -> tf.Variable:
-    """TensorFlow keeps in order all that writes it. Each `tf.Graph` needs one of its own."""
+    """The variable whose writes put collectives in order. Each `tf.Graph` needs one of its own."""
     with tf.init_scope(), tf.device("CPU:0"):
-        held = (
+        cache = (
             _eager_turn
             if tf.executing_eagerly()
             else tf.compat.v1.get_collection_ref(COLLECTIVE_SCOPE)
         )
-        if not held:
-            held.append(tf_internals.UnmirroredVariable(False, trainable=False, collections=[]))
-        return held[0]
+        if not cache:
+            cache.append(tf_internals.UnmirroredVariable(False, trainable=False, collections=[]))
+        return cache[0]
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:
@@ -134,4 +138,4 @@ def share(value: Any, process_set: hvd.ProcessSet = hvd.global_process_set) -> l
     with tf.init_scope(), tf.device("CPU:0"):
         line = (json.dumps(value, default=repr) + "\n").encode()
         lines = hvd.allgather(tf.io.decode_raw(line, tf.uint8), process_set=process_set)
-        return [json.loads(each) for each in lines.numpy().tobytes().splitlines()]
+        return [json.loads(received) for received in lines.numpy().tobytes().splitlines()]

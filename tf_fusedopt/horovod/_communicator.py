@@ -31,7 +31,7 @@ _optimizers_begun: Counter[int] = Counter()
 _communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
 _NOT_RUNNING = "Call `hvd.init()` first, and add the `process_set` if there is one."
-# Horovod's all-gather counts its result's bytes in an int. This leaves room for uneven pieces.
+# Horovod's all-gather counts its result's bytes in an int. This leaves room for uneven chunks.
 _MOST_GATHERED_BYTES = (1 << 31) - (1 << 20)
 
 
@@ -65,7 +65,16 @@ def checked_options(
         raise ValueError(f"`process_set` must be a `hvd.ProcessSet`, not {process_set!r}.")
     as_dense = _arguments.flag("sparse_as_dense", sparse_as_dense)
     scales = _arguments.flag("scale_local_gradients", scales_local_gradients)
-    return Options(process_set, op == hvd.Average, compression, factor, as_dense, *devices, scales)
+    return Options(
+        process_set=process_set,
+        averages=op == hvd.Average,
+        compression=compression,
+        predivide_factor=factor,
+        sparse_as_dense=as_dense,
+        device_dense=devices[0],
+        device_sparse=devices[1],
+        scales_local_gradients=scales,
+    )
 
 
 class HorovodCommunicator(Communicator):
@@ -119,9 +128,11 @@ class HorovodCommunicator(Communicator):
         return _collectives.share(value, self.options.process_set)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        vote = _vote_of(self.options.process_set, self.options.process_set.process_set_id)
+        all_reduce = _traced_maximum(
+            self.options.process_set, self.options.process_set.process_set_id
+        )
         with tf.device("CPU:0"):
-            return vote(tf.constant(numbers)).numpy().tolist()
+            return all_reduce(tf.constant(numbers)).numpy().tolist()
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -171,8 +182,8 @@ class HorovodCommunicator(Communicator):
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
         # Horovod would name the gradient's op after the layers, whose names may differ by rank.
         @tf.custom_gradient
-        def total(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-            summed = _operations.allreduce(own, op=hvd.Sum, process_set=self.options.process_set)
+        def total(local: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            summed = _operations.allreduce(local, op=hvd.Sum, process_set=self.options.process_set)
             return summed, lambda upstream: total(upstream)
 
         return total(tensor) if self.size > 1 else tensor
@@ -192,7 +203,7 @@ class HorovodCommunicator(Communicator):
 
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
         with _collectives.on_device(self.options.device_dense):
-            return [[self._call(hvd.allreduce, each, op=hvd.Sum) for each in tensors[0]]]
+            return [[self._call(hvd.allreduce, tensor, op=hvd.Sum) for tensor in tensors[0]]]
 
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         with _collectives.on_device(self.options.device_sparse):
@@ -203,24 +214,24 @@ class HorovodCommunicator(Communicator):
     ) -> list[tf.Tensor]:
         (vector,) = vectors
         with _collectives.on_device(self.options.device_sparse):
-            return [self._gather_in_pieces(vector, lengths or [vector.shape[0]] * self.size)]
+            return [self._gather_in_chunks(vector, lengths or [vector.shape[0]] * self.size)]
 
-    def _gather_in_pieces(
+    def _gather_in_chunks(
         self, vector: tf.Tensor, lengths: Sequence[int], among: hvd.ProcessSet | None = None
     ) -> tf.Tensor:
         count = math.ceil(sum(lengths) * vector.dtype.size / _MOST_GATHERED_BYTES)
         if count <= 1:
             return self._call(hvd.allgather, vector, among)
 
-        def length_of(piece: int, whole: int) -> int:
-            return (whole + piece) // count
+        def length_of(chunk: int, whole: int) -> int:
+            return (whole + chunk) // count
 
-        own = tf.split(vector, [length_of(piece, vector.shape[0]) for piece in range(count)])
-        by_piece = []
-        for piece in range(count):
-            gathered = self._call(hvd.allgather, own[piece], among)
-            by_piece.append(tf.split(gathered, [length_of(piece, whole) for whole in lengths]))
-        return tf.concat([part for by_rank in zip(*by_piece, strict=True) for part in by_rank], 0)
+        chunks = tf.split(vector, [length_of(index, vector.shape[0]) for index in range(count)])
+        by_chunk = []
+        for number in range(count):
+            gathered = self._call(hvd.allgather, chunks[number], among)
+            by_chunk.append(tf.split(gathered, [length_of(number, whole) for whole in lengths]))
+        return tf.concat([part for by_rank in zip(*by_chunk, strict=True) for part in by_rank], 0)
 
     def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
         with _collectives.on_device(self.options.device_dense):
@@ -252,7 +263,7 @@ class HorovodCommunicator(Communicator):
         # Horovod has no bfloat16, and gathering only moves bits.
         sent = tf.bitcast(vector, tf.float16) if vector.dtype == tf.bfloat16 else vector
         with _collectives.on_device(self.options.device_dense):
-            whole = self._gather_in_pieces(sent, [sent.shape[0]] * group_size, group)
+            whole = self._gather_in_chunks(sent, [sent.shape[0]] * group_size, group)
         whole = whole if whole.dtype == vector.dtype else tf.bitcast(whole, vector.dtype)
         return [tf.ensure_shape(whole, [vector.shape[0] * group_size])]
 
@@ -279,13 +290,14 @@ class HorovodCommunicator(Communicator):
 
 
 @functools.cache
-def _vote_of(ranks: hvd.ProcessSet, present_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Traced, for a name of its own: eager collectives all have one, and may run beside it."""
+def _traced_maximum(ranks: hvd.ProcessSet, present_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """An all-reduce with a name of its own. Eager collectives share one, and may run beside it."""
 
-    def maximum(own: tf.Tensor) -> tf.Tensor:
-        options = {"op": hvd.Max, "process_set": ranks}
+    def maximum(local: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU:0"):
-            return _collectives.call(hvd.allreduce, own, "tf_fusedopt_vote", **options)
+            return _collectives.call(
+                hvd.allreduce, local, "tf_fusedopt_vote", op=hvd.Max, process_set=ranks
+            )
 
     return tf.function(maximum, autograph=False).get_concrete_function(tf.TensorSpec([4], tf.int32))
 
@@ -295,15 +307,15 @@ def _all_ranks() -> HorovodCommunicator | None:
 
 
 def has_stepped() -> bool:
-    """Whether any optimizer or tape has, since Horovod started."""
+    """Whether any optimizer or tape has taken a step since Horovod started."""
     return bool(_optimizers_begun)
 
 
 def forget_the_ranks() -> None:
-    """After Horovod has started again. Old ranks and new ones must then begin alike."""
+    """Resets checks and traces after Horovod restarts, so that old and new ranks begin alike."""
     _optimizers_begun.clear()
-    for each in _communicators:
-        each.consistency = None
+    for communicator in _communicators:
+        communicator.consistency = None
     tf_internals.forget_traces()
 
 

@@ -1,4 +1,4 @@
-"""Gives an optimizer the ranks. In a `MultiOptimizer`, each part gets them as it would alone."""
+"""Connects an optimizer to Horovod's ranks, and each part of a `MultiOptimizer` as if alone."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Distributor:
             clone.require_fit(part, self._new_communicator())
 
     def distribute(self, optimizer: Optimizer) -> Optimizer:
-        """Returns it, or one in its place. It has no loss-scale wrapper."""
+        """Distributes an optimizer without a loss-scale wrapper. Returns it, or a clone."""
         if not is_multi(optimizer):
             return self._distribute_part(optimizer)
         keras_internals.replace_parts(optimizer, self._result_for)
@@ -100,7 +100,7 @@ class Distributor:
 
 
 class _MultiApply:
-    """A waiting broadcast and the ranks' comparison come before the first part's update."""
+    """A `MultiOptimizer`'s `apply`. A pending broadcast and the consistency check come first."""
 
     def __init__(self, multi: Optimizer, communicator: HorovodCommunicator) -> None:
         self._multi, self._communicator = multi, communicator
@@ -150,14 +150,14 @@ def refuse_local_variables(optimizer: Optimizer) -> None:
             )
         if part.global_clipnorm and not is_fused(part):
             raise ValueError(
-                "A built-in optimizer's `global_clipnorm` would see each rank's local gradients, so "
-                "the ranks would drift apart. Use its fused replacement."
+                "A built-in optimizer's `global_clipnorm` would see each rank's local gradients, "
+                "so the ranks would drift apart. Use its fused replacement."
             )
 
 
 def refuse_distributed(optimizer: Optimizer) -> None:
-    for each in keras_internals.optimizers_in(optimizer):
-        if (own := communicator_of(each)) and own.shares_batches:
+    for nested in keras_internals.optimizers_in(optimizer):
+        if (communicator := communicator_of(nested)) and communicator.shares_batches:
             raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
-        if own or hasattr(each, "_allreduce"):
-            raise ValueError(f"Optimizer '{each.name}' is distributed already.")
+        if communicator or hasattr(nested, "_allreduce"):
+            raise ValueError(f"Optimizer '{nested.name}' is distributed already.")

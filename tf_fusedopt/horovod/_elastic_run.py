@@ -28,17 +28,24 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
 
     After a failure the state goes back to its last commit. Then all ranks get rank 0's, and every
     `tf.function` traces again, for the new number of ranks.
+
+    Example:
+        @hvd.elastic.run
+        def train(state):
+            model.fit(x, y, epochs=10, callbacks=[hvd.elastic.CommitStateCallback(state)])
+
+        train(hvd.elastic.KerasState(model))
     """
 
     # Horovod's own loop swallows other errors of this type, and misses one during `sync`.
     @functools.wraps(func)
-    def elastic(state: State, *given: Any, **options: Any) -> Any:
+    def elastic(state: State, *arguments: Any, **options: Any) -> Any:
         _refuse_earlier_steps()
         with _listening(state):
             while True:
                 try:
                     state.sync()
-                    return func(state, *given, **options)
+                    return func(state, *arguments, **options)
                 except HostsUpdatedInterrupt:
                     pass
                 except (HorovodInternalError, tf.errors.UnknownError) as error:
@@ -75,7 +82,7 @@ def _listening(state: State) -> Iterator[None]:
 
 def _is_horovods(error: Exception) -> bool:
     marks = "Horovod has been shut down", "/gloo/", "nccl", "NCCL", "[Op:Horovod", "_Horovod"
-    return isinstance(error, HorovodInternalError) or any(each in str(error) for each in marks)
+    return isinstance(error, HorovodInternalError) or any(mark in str(error) for mark in marks)
 
 
 class _StateCallback(HorovodCallback):
@@ -90,6 +97,10 @@ class CommitStateCallback(_StateCallback):
     """Commits every `batches_per_commit` batches, and after each epoch.
 
     It runs after the other callbacks, wherever it is in the list, and so saves what they changed.
+
+    Example:
+        state = hvd.elastic.KerasState(model)
+        model.fit(x, y, callbacks=[hvd.elastic.CommitStateCallback(state, batches_per_commit=10)])
     """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -101,7 +112,7 @@ class CommitStateCallback(_StateCallback):
     def prepare(
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
     ) -> None:
-        callbacks.sort(key=lambda each: each is self)
+        callbacks.sort(key=lambda callback: callback is self)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._uncommitted = 0
@@ -120,7 +131,12 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Counts the epoch's batches in `state.batch`. A resumed epoch reads past that many."""
+    """Counts the epoch's batches in `state.batch`. A resumed epoch reads past that many.
+
+    Example:
+        state = hvd.elastic.KerasState(model, batch=0)
+        model.fit(x, y, callbacks=[hvd.elastic.UpdateBatchStateCallback(state)])
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__(state, "batch")
@@ -148,7 +164,13 @@ class UpdateBatchStateCallback(_StateCallback):
 
 
 class UpdateEpochStateCallback(_StateCallback):
-    """Counts the finished epochs in `state.epoch`, over all calls of `fit`."""
+    """Counts the finished epochs in `state.epoch`, over all calls of `fit`.
+
+    Example:
+        state = hvd.elastic.KerasState(model, epoch=0)
+        callbacks = [hvd.elastic.UpdateEpochStateCallback(state)]
+        model.fit(x, y, initial_epoch=state.epoch, epochs=10, callbacks=callbacks)
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__(state, "epoch")

@@ -51,7 +51,7 @@ class _State(ObjectState):
         self._copy_variables()
 
     def _variables(self) -> list[tf.Variable]:
-        """Those that all ranks share, unless they are local."""
+        """The variables that all ranks share, unless they are registered as local."""
         raise NotImplementedError
 
     def _optimizers(self) -> list[model_optimizers.Optimizer]:
@@ -83,8 +83,8 @@ class _State(ObjectState):
             tensor.spec.is_error_feedback for tensor in self._state_tensors()
         ):
             warnings.warn(
-                f"The error feedback of {len(self._last_members - current)} lost rank(s) is dropped, "
-                "so the steps that they held back will never be applied.",
+                f"The error feedback of {len(self._last_members - current)} lost rank(s) is "
+                "dropped, so the steps that they had not sent yet will never be applied.",
                 stacklevel=1,
             )
         self._last_members, self._commits = {process for process, _ in members}, members[_ROOT][1]
@@ -92,7 +92,7 @@ class _State(ObjectState):
         super().sync()
 
     def _equip_newcomers(self, is_new: bool) -> None:
-        """The root's momentum and accumulated gradients are the best guess at what theirs would be."""
+        """Gives new ranks the root's per-rank state as the best guess, but no error feedback."""
         local = local_variables.ids_with_state(self._optimizers())
         for tensor in self._state_tensors():
             variable = tensor.variable
@@ -105,19 +105,28 @@ class _State(ObjectState):
                     variable.assign(value, read_value=False)
 
     def _state_tensors(self) -> list[StateTensor]:
-        return [tensor for each in self._optimizers() for tensor in state_tensors_in(each)]
+        return [
+            tensor for optimizer in self._optimizers() for tensor in state_tensors_in(optimizer)
+        ]
 
     def _copy_variables(self) -> None:
-        """Low-precision state stays so, and a flat buffer is read as one."""
+        """Takes the commit's snapshot.
+
+        Low-precision state stays so, and a flat buffer is one read.
+        """
         state = [tensor.variable for tensor in self._state_tensors()]
         everything = *self._variables(), *self._own_variables(), *state
-        holders = {id(each): each for each in map(holder_of, everything)}.values()
+        holders = {id(holder): holder for holder in map(holder_of, everything)}.values()
         self._values: list[tuple[tf.Variable, Packed]] = []  # Frees the last commit first.
         # Not a copy yet: TensorFlow makes one when the variable is next written.
-        self._values += [(each, Packed(Format.FLOAT32, each.read_value())) for each in holders]
+        self._values += [
+            (holder, Packed(Format.FLOAT32, holder.read_value())) for holder in holders
+        ]
         # The first lazy step may move these to another holder.
         for slot in (
-            each for each in everything if isinstance(each, LowPrecisionSlot) and each.is_open
+            variable
+            for variable in everything
+            if isinstance(variable, LowPrecisionSlot) and variable.is_open
         ):
             format, stored = slot.as_stored()
             self._values.append((slot, Packed(format, tf.convert_to_tensor(stored))))
@@ -125,6 +134,9 @@ class _State(ObjectState):
 
 class KerasState(_State):
     """A model, its optimizers, and any other values, which become attributes.
+
+    Example:
+        state = hvd.elastic.KerasState(model, epoch=0, batch=0)
 
     Args:
         model: One that has its weights.
@@ -151,7 +163,7 @@ class KerasState(_State):
         if len(trainers) == 1 and not trainers[0].built:
             _require_elastic(trainers[0])
             trainers[0].build(model.trainable_weights)
-        if not all(each.built for each in trainers):
+        if not all(trainer.built for trainer in trainers):
             raise ValueError("With several optimizers, call each one's `build(variables)` first.")
         super().__init__(**kwargs)
         self._first_optimizers = self._optimizers()
@@ -173,11 +185,18 @@ class KerasState(_State):
 
     def _optimizers(self) -> list[model_optimizers.Optimizer]:
         found = *model_optimizers.stepped_by_fit(self.model).values(), self._optimizer
-        return list({id(each): each for each in found if each and each.built}.values())
+        return list(
+            {
+                id(optimizer): optimizer for optimizer in found if optimizer and optimizer.built
+            }.values()
+        )
 
 
 class TensorFlowState(_State):
     """Variables, and any other values, which become attributes.
+
+    Example:
+        state = hvd.elastic.TensorFlowState(model.variables + model.optimizer.variables, step=0)
 
     Args:
         variables: Keras's or TensorFlow's, such as a model's and a built optimizer's.

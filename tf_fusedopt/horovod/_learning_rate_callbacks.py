@@ -17,19 +17,24 @@ from tf_fusedopt.horovod._momentum import MomentumScaler
 
 
 class LearningRateScheduleCallback(HorovodCallback):
-    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` until `end_epoch`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)`, in a range of epochs.
 
-    With several optimizers, in a `MultiOptimizer` or in attributes, that is the largest rate, and
-    the others keep their ratio to it. One that has a `LearningRateSchedule` is left to that.
+    With several optimizers, in a `MultiOptimizer` or in attributes, that is the largest learning
+    rate, and the others keep their ratio to it. One that has a `LearningRateSchedule` is left to
+    that.
+
+    Example:
+        decay = hvd.callbacks.LearningRateScheduleCallback(0.1, multiplier=0.9, start_epoch=5)
+        model.fit(x, y, epochs=10, callbacks=[decay])
 
     Args:
-        initial_lr: The rate that is multiplied.
+        initial_lr: The learning rate that is multiplied.
         multiplier: A function of the epoch, or a number for `multiplier**(epoch - start_epoch)`.
         start_epoch: The first epoch in which it acts.
         end_epoch: The first epoch in which it no longer acts.
-        staircase: Whether to set the rate once an epoch, and not at every batch.
+        staircase: Whether to set the learning rate once an epoch, and not at every batch.
         momentum_correction: Whether to scale the momentum of SGD, RMSprop and LARS along with the
-            rate (Goyal et al., arXiv 1706.02677). The other optimizers' slots do not hold the rate.
+            learning rate (Goyal et al., arXiv 1706.02677). No other optimizer's slots hold it.
         steps_per_epoch: Needed without `staircase`, if Keras cannot tell.
     """
 
@@ -52,7 +57,7 @@ class LearningRateScheduleCallback(HorovodCallback):
             _arguments.at_least_zero("multiplier", multiplier)
         self.start_epoch, self.end_epoch, self.staircase = start_epoch, end_epoch, staircase
         self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
-        self._ratios: dict[Optimizer, float] = {}  # Of each optimizer's rate to the largest.
+        self._ratios: dict[Optimizer, float] = {}  # Of each learning rate to the largest.
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._steps = self.steps_per_epoch or self.params.get("steps")
@@ -60,9 +65,11 @@ class LearningRateScheduleCallback(HorovodCallback):
             raise ValueError(f"{type(self).__name__} needs `steps_per_epoch` with this data.")
         optimizers = self._find_optimizers()
         if not optimizers:
-            raise ValueError(f"{type(self).__name__} needs an optimizer whose rate is a number.")
-        self._ratios = {each: self._ratios.get(each, 1.0) for each in optimizers}
-        self._scalers = {each: MomentumScaler(each) for each in optimizers}
+            raise ValueError(
+                f"{type(self).__name__} needs an optimizer whose learning rate is a number."
+            )
+        self._ratios = {optimizer: self._ratios.get(optimizer, 1.0) for optimizer in optimizers}
+        self._scalers = {optimizer: MomentumScaler(optimizer) for optimizer in optimizers}
         self._note_ratios()
         self._refuse_a_smaller_rate()
 
@@ -80,25 +87,29 @@ class LearningRateScheduleCallback(HorovodCallback):
                     )
                 model_optimizers.build(optimizer, model.trainable_weights)
             found += parts_of(optimizer)
-        return [each for each in found if isinstance(each.learning_rate, keras.Variable)]
+        return [part for part in found if isinstance(part.learning_rate, keras.Variable)]
 
     def _largest_rate(self) -> float:
-        return max(float(each.learning_rate) for each in self._ratios)
+        return max(float(optimizer.learning_rate) for optimizer in self._ratios)
 
     def _note_ratios(self) -> None:
-        """Rates of 0 tell none, so the earlier ones stay."""
+        """Learning rates that are all 0 give no ratios, so the earlier ones stay."""
         if (largest := self._largest_rate()) > 0:
-            for each in self._ratios:
+            for optimizer in self._ratios:
                 # Without float32's last digit, which would differ in a run that resumes.
-                self._ratios[each] = float(f"{float(each.learning_rate) / largest:.6g}")
+                self._ratios[optimizer] = float(f"{float(optimizer.learning_rate) / largest:.6g}")
 
     def _refuse_a_smaller_rate(self) -> None:
-        rates = sorted(float(each.learning_rate) for each in self._ratios)
-        is_given = [math.isclose(rate, self.initial_lr, rel_tol=1e-6) for rate in rates]
-        if any(is_given) and not is_given[-1] and not any(int(o.iterations) for o in self._ratios):
+        learning_rates = sorted(float(optimizer.learning_rate) for optimizer in self._ratios)
+        is_initial = [math.isclose(lr, self.initial_lr, rel_tol=1e-6) for lr in learning_rates]
+        if (
+            any(is_initial)
+            and not is_initial[-1]
+            and not any(int(optimizer.iterations) for optimizer in self._ratios)
+        ):
             raise ValueError(
-                "With several optimizers, `initial_lr` stands for the largest rate, "
-                f"{rates[-1]:g}, and the others keep their ratio to it. "
+                "With several optimizers, `initial_lr` stands for the largest learning rate, "
+                f"{learning_rates[-1]:g}, and the others keep their ratio to it. "
                 f"Received: initial_lr={self.initial_lr:g}"
             )
 
@@ -112,13 +123,14 @@ class LearningRateScheduleCallback(HorovodCallback):
             return
         epoch: float = self._epoch
         if not self.staircase:
-            # The steps of one execution share a rate. It is the last one's, or the end is missed.
+            # The steps of one execution share a learning rate. It is the last step's, or the
+            # schedule's end would be missed.
             last = min(batch + self.model.steps_per_execution, self._steps) - 1
             epoch += max(batch, last) / self._steps
-        rate = float(self.initial_lr * self._multiplier_at(epoch))
+        learning_rate = float(self.initial_lr * self._multiplier_at(epoch))
         for optimizer, ratio in self._ratios.items():
             old = float(optimizer.learning_rate)
-            optimizer.learning_rate = rate * ratio
+            optimizer.learning_rate = learning_rate * ratio
             new = float(optimizer.learning_rate)
             if self.momentum_correction and optimizer.built and old not in (0, new):
                 self._scalers[optimizer].scale(new / old)
@@ -134,11 +146,15 @@ class LearningRateScheduleCallback(HorovodCallback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate from `initial_lr / hvd.size()` to `initial_lr`, batch by batch.
+    """Raises the learning rate from `initial_lr / hvd.size()` to `initial_lr`, batch by batch.
+
+    Example:
+        warm_up = hvd.callbacks.LearningRateWarmupCallback(0.01 * hvd.size(), warmup_epochs=3)
+        model.fit(x, y, epochs=10, callbacks=[warm_up])
 
     Args:
-        initial_lr: The rate at the end of the warm-up, scaled for all ranks already. With several
-            optimizers it is the largest rate, as in `LearningRateScheduleCallback`.
+        initial_lr: The learning rate at the end of the warm-up, scaled for all ranks already. With
+            several optimizers it is the largest, as in `LearningRateScheduleCallback`.
         warmup_epochs: Its length.
         momentum_correction: As in `LearningRateScheduleCallback`.
         steps_per_epoch: Needed if Keras cannot tell.
@@ -156,17 +172,23 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         length = _arguments.at_least_zero("warmup_epochs", warmup_epochs)
 
         def multiplier(epoch: float) -> float:
-            # One batch ahead, so that the last one has the full rate.
+            # One batch ahead, so that the last one has the full learning rate.
             progress = min((epoch + 1 / self._steps) / length, 1)
             return (1 + progress * (hvd.size() - 1)) / hvd.size()
 
         super().__init__(
-            initial_lr, multiplier, 0, length, False, momentum_correction, steps_per_epoch
+            initial_lr,
+            multiplier,
+            start_epoch=0,
+            end_epoch=length,
+            staircase=False,
+            momentum_correction=momentum_correction,
+            steps_per_epoch=steps_per_epoch,
         )
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.end_epoch and hvd.rank() == 0:
-            rate = self._largest_rate()
-            print(f"\nEpoch {epoch + 1}: the warm-up has ended, at a learning rate of {rate:g}.")
+            lr = self._largest_rate()
+            print(f"\nEpoch {epoch + 1}: the warm-up has ended, at a learning rate of {lr:g}.")

@@ -15,7 +15,10 @@ _ADVICE = "To resume exactly, save with `hvd.save_checkpoint`."
 
 
 def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
-    """Keras builds it for the model's own variables, without its layers', so it cannot train."""
+    """Rebuilds the model's optimizer with the file's state.
+
+    Keras builds it for the model's own variables, without its layers', so that one cannot train.
+    """
 
     def unbuilt() -> Any:
         return keras.optimizers.deserialize(keras.optimizers.serialize(model.optimizer), known)
@@ -24,7 +27,7 @@ def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
     with h5py.File(path, "r") as file:
         group = file.get("optimizer_weights")
         values = [] if group is None else [np.asarray(group[name]) for name in _names_in(group)]
-        # Keras 2 has no rate among them, and another order.
+        # Keras 2 has no learning rate among them, and another order.
         is_of_keras_3 = not _text(file.attrs.get("keras_version", "2")).startswith("2")
     if is_of_keras_3 and len(values) in (0, len(optimizer.variables)):
         return optimizer  # It was saved before its first step.

@@ -30,6 +30,10 @@ def load_model(
 ) -> keras.Model:
     """Loads a `.keras` or legacy `.h5` file, and distributes its optimizers, with their state.
 
+    Example:
+        model = hvd.load_model("model.keras")
+        model.fit(x, y)
+
     Args:
         filepath: The file.
         custom_optimizers: Optimizer classes that are not registered with Keras.
@@ -51,10 +55,10 @@ def load_model(
     attributes, has_shards = list(model_optimizers.attributes_in(model)), False
     saved = {} if is_legacy else _saved_arguments(Path(filepath))
     for name, optimizer in model_optimizers.optimizers_of(model).items():
-        own = saved.get(name, {}) | options
+        arguments = saved.get(name, {}) | options
         for part in parts_of(optimizer):
-            _take_back_accumulation(part, own.get("backward_passes_per_step"))
-        distributed = DistributedOptimizer(optimizer, compression=compression, **own)
+            _take_back_accumulation(part, arguments.get("backward_passes_per_step"))
+        distributed = DistributedOptimizer(optimizer, compression=compression, **arguments)
         has_shards |= any(map(sharding_of, parts_of(distributed)))
         for attribute in attributes:
             if attribute.optimizer is optimizer and distributed is not optimizer:
@@ -70,7 +74,10 @@ def load_model(
 
 
 def _saved_arguments(path: Path) -> dict[str, Any]:
-    """A model that is not on this machine, or that has a compile config of its own, has none."""
+    """The saved arguments of `DistributedOptimizer`, by optimizer.
+
+    A model that is not on this machine, or that has a compile config of its own, has none.
+    """
     if not path.exists():
         return {}
     config = json.loads(

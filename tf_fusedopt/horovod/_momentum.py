@@ -19,7 +19,7 @@ from tf_fusedopt._core.any_optimizer import Optimizer, slots_that_hold_the_learn
 class MomentumScaler:
     """Scales the slots. Horovod changes `momentum` for one step, which a traced step would miss.
 
-    Low-precision slots are rounded at random, as a ratio near 1 would otherwise leave them as they are.
+    Low-precision slots are rounded stochastically, or a ratio near 1 would not change them.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -33,7 +33,7 @@ class MomentumScaler:
     def scale(self, ratio: float) -> None:
         """The optimizer must be built."""
         # A trace would fix the format of a slot that the first lazy step has yet to choose.
-        if any(isinstance(each, LowPrecisionSlot) and each.is_open for each in self._slots):
+        if any(isinstance(slot, LowPrecisionSlot) and slot.is_open for slot in self._slots):
             self._scale(tf.constant(ratio, tf.float64))
         elif self._slots:
             self._traced(tf.constant(ratio, tf.float64))

@@ -18,36 +18,39 @@ Collective = Callable[..., Any]
 
 
 def _safe(collective: Collective) -> Collective:
-    """It takes bfloat16, and in a graph it always runs, under a name that all ranks give it."""
+    """Wraps a collective to take bfloat16.
+
+    In a graph it then always runs, under a name that all ranks give it.
+    """
     signature = inspect.signature(collective)
     first = next(iter(signature.parameters))
 
     @functools.wraps(collective)
     @tf.autograph.experimental.do_not_convert
     def safe(*arguments: Any, **options: Any) -> Any:
-        given = dict(signature.bind(*arguments, **options).arguments)
-        is_group, inputs = first == "tensors", given.pop(first)
-        tensors = [_as_tensor(each) for each in (inputs if is_group else [inputs])]
-        process_set = given.get("process_set", hvd.global_process_set)
+        by_name = dict(signature.bind(*arguments, **options).arguments)
+        is_group, inputs = first == "tensors", by_name.pop(first)
+        tensors = [_as_tensor(value) for value in (inputs if is_group else [inputs])]
+        process_set = by_name.get("process_set", hvd.global_process_set)
         # On NCCL, Horovod scales these in its fusion buffer, which they may not fit into.
         if (
             "reducescatter" in collective.__name__
-            and (factor := given.pop("prescale_factor", 1)) != 1
+            and (factor := by_name.pop("prescale_factor", 1)) != 1
         ):
-            tensors = [_scaled(each, factor) for each in tensors]
+            tensors = [_scaled(tensor, factor) for tensor in tensors]
         label = f"{collective.__name__}_{process_set.process_set_id}"
 
         def communicate(ready: list[Any]) -> Any:
-            sent = [_on_values(lambda own: _sendable(own, label), each) for each in ready]
-            return collective(sent if is_group else sent[0], **given)
+            sent = [_on_values(lambda values: _sendable(values, label), tensor) for tensor in ready]
+            return collective(sent if is_group else sent[0], **by_name)
 
         if tf.executing_eagerly():
             result = communicate(tensors)
         else:
             if "ignore_name_scope" in signature.parameters:
-                given["ignore_name_scope"] = True
-            if given.get("name"):
-                given["name"] = re.sub(r"\W", "_", given["name"], flags=re.ASCII)
+                by_name["ignore_name_scope"] = True
+            if by_name.get("name"):
+                by_name["name"] = re.sub(r"\W", "_", by_name["name"], flags=re.ASCII)
             with _collectives.own_scope():
                 result = _collectives.in_turn(communicate, tensors)
         if is_group:
@@ -81,12 +84,12 @@ def _sendable(tensor: tf.Tensor, label: str) -> tf.Tensor:
     return tensor if tf.executing_eagerly() else tf.identity(_collectives.opaque(tensor), label)
 
 
-def _in_type_of(given: Any, result: Any) -> Any:
-    return tf.cast(result, tf.bfloat16) if given.dtype == tf.bfloat16 else result
+def _in_type_of(original: Any, result: Any) -> Any:
+    return tf.cast(result, tf.bfloat16) if original.dtype == tf.bfloat16 else result
 
 
 def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collective:
-    """For one that Horovod's Keras module has too, with `value` for `tensor` and fewer arguments.
+    """A collective that takes the arguments of Horovod's TensorFlow module, or of its Keras one.
 
     `is_tensorflows` tells by the arguments that follow the tensor whose order they are in.
     """
@@ -108,8 +111,8 @@ def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collecti
     return either
 
 
-def _is_device(given: Any) -> bool:
-    return isinstance(given, str) and bool(re.fullmatch(r"|/.*|(?i:[cg]pu)(:\d+)?", given))
+def _is_device(argument: Any) -> bool:
+    return isinstance(argument, str) and bool(re.fullmatch(r"|/.*|(?i:[cg]pu)(:\d+)?", argument))
 
 
 allreduce = _in_either_order(
@@ -145,7 +148,13 @@ broadcast_object = _at_once(hvd.broadcast_object)
 
 @tf.autograph.experimental.do_not_convert
 def join() -> tf.Tensor:
-    """Adds zeros to the others' all-reduces until all have joined. Returns the last to do so."""
+    """Adds zeros to the others' all-reduces until all have joined. Returns the last to do so.
+
+    Example:
+        for batch in tf.data.Dataset.from_tensor_slices(x).batch(32):  # Uneven across ranks
+            total = hvd.allreduce(tf.reduce_sum(batch), op=hvd.Sum)
+        hvd.join()
+    """
     if tf.executing_eagerly():
         return _join_now()
     # Horovod's op has no input, so a graph would run it first, or fold it.
@@ -159,3 +168,21 @@ def join() -> tf.Tensor:
 def _join_now() -> tf.Tensor:
     """TensorFlow takes the op for a constant, and runs it only once for each function."""
     return tf.function(lambda: hvd.join(), autograph=False)()
+
+
+def _add_example(collective: Collective, example: str) -> None:
+    """Extends the docstring that a wrapper has taken from Horovod's function."""
+    if collective.__doc__:  # `python -OO` drops it.
+        collective.__doc__ = f"{inspect.cleandoc(collective.__doc__)}\n\nExample:\n    {example}"
+
+
+_add_example(allreduce, "mean = hvd.allreduce(x, op=hvd.Average)")
+_add_example(reducescatter, "shard = hvd.reducescatter(x, op=hvd.Sum)")
+_add_example(allgather, "of_all_ranks = hvd.allgather(x)")
+_add_example(broadcast, "x = hvd.broadcast(x, root_rank=0)")
+_add_example(alltoall, "received = hvd.alltoall(tf.range(hvd.size()))")
+_add_example(grouped_allgather, "all_x, all_y = hvd.grouped_allgather([x, y])")
+_add_example(grouped_allreduce, "mean_x, mean_y = hvd.grouped_allreduce([x, y], op=hvd.Average)")
+_add_example(grouped_reducescatter, "shards = hvd.grouped_reducescatter([x, y], op=hvd.Sum)")
+_add_example(allgather_object, "sizes = hvd.allgather_object(len(x))")
+_add_example(broadcast_object, "config = hvd.broadcast_object(model.get_config(), root_rank=0)")

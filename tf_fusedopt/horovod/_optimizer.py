@@ -49,9 +49,13 @@ def DistributedOptimizer(
     the `mixed_float16` policy the result is inside a `tf_fusedopt.LossScaleOptimizer`. If it
     raises, `optimizer` is as it was.
 
+    Example:
+        model.compile(hvd.DistributedOptimizer(fo.FusedAdamW()), "mse")
+        model.fit(x, y, callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+
     Args:
-        optimizer: A fused or a stock optimizer, or a `MultiOptimizer` of them, with or without a
-            loss-scale wrapper.
+        optimizer: A fused or a built-in optimizer, or a `MultiOptimizer` of them, with or without
+            a loss-scale wrapper.
         name: A new name for the optimizer.
         device_dense: The device of the all-reduces.
         device_sparse: The device of the all-gathers.
@@ -110,7 +114,7 @@ def DistributedOptimizer(
     is_scaled = outer is not distributed
     if is_scaled and not is_fused(inner) and compression is not hvd.Compression.none:
         warnings.warn(
-            "The gradients of a stock optimizer or a `MultiOptimizer` are unscaled before "
+            "The gradients of a built-in optimizer or a `MultiOptimizer` are unscaled before "
             "`compression` rounds them, so small ones may become zero. A fused optimizer sends "
             "them scaled.",
             stacklevel=2,
@@ -136,6 +140,10 @@ def PartialDistributedOptimizer(
     """`DistributedOptimizer`, except that each rank trains its own `local_layers`.
 
     Their weights are neither reduced nor broadcast. They need not be built yet.
+
+    Example:
+        optimizer = hvd.PartialDistributedOptimizer(fo.FusedAdamW(), local_layers=model.layers[-1])
+        model.compile(optimizer, "mse")
     """
     if layers := local_variables.checked_layers(local_layers):
         refuse_local_variables(_inner_of(optimizer))
@@ -175,9 +183,9 @@ def _inner_of(optimizer: Any) -> Optimizer:
     return innermost(optimizer)
 
 
-def _with_loss_scale(inner: Optimizer, given: Optimizer, is_automatic: bool) -> Optimizer:
+def _with_loss_scale(inner: Optimizer, original: Optimizer, is_automatic: bool) -> Optimizer:
     """`compile()` would otherwise add Keras's wrapper, which decides on one rank's gradients."""
-    if isinstance(given, keras.optimizers.LossScaleOptimizer):
-        return LossScaleOptimizer.in_place_of(given, inner)
+    if isinstance(original, keras.optimizers.LossScaleOptimizer):
+        return LossScaleOptimizer.in_place_of(original, inner)
     is_mixed = keras.config.dtype_policy().name == "mixed_float16"
     return LossScaleOptimizer.unasked(inner) if is_mixed and is_automatic else inner

@@ -26,7 +26,11 @@ def note(gradient: Any, variable: Any) -> None:
 
 
 def refuse(grads: Sequence[Any], variables: Sequence[Any], since: int) -> None:
-    """An optimizer that was distributed after the tape's last use may begin a new phase."""
+    """Raises if a tape has reduced these gradients.
+
+    A tape's use before `since`, when the optimizer was distributed, was another phase of training,
+    and does not count.
+    """
     for gradient, variable in zip(grads, variables, strict=False):
         key = id(backing(variable))
         if id(gradient) in _gradients or (key in _weights and _times[key] > since):

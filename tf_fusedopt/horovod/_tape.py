@@ -77,7 +77,14 @@ def PartialDistributedGradientTape(
     local_layers: keras.Layer | Iterable[keras.Layer] | None = None,
     scale_local_gradients: bool = True,
 ) -> Tape:
-    """`DistributedGradientTape`, except that each rank keeps its gradients of `local_layers`."""
+    """`DistributedGradientTape`, except that each rank keeps its gradients of `local_layers`.
+
+    Example:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x, training=True) - y))
+        tape = hvd.PartialDistributedGradientTape(tape, local_layers=model.layers[-1])
+        gradients = tape.gradient(loss, model.trainable_weights)
+    """
     layers = local_variables.checked_layers(local_layers)
     tape = DistributedGradientTape(
         gradtape,
@@ -95,7 +102,7 @@ def PartialDistributedGradientTape(
 
 
 class Tape:
-    """All but `gradient` is the wrapped tape's."""
+    """Wraps a `tf.GradientTape`, and reduces what `gradient` returns over the ranks."""
 
     def __init__(self, tape: tf.GradientTape, options: Options, op: int) -> None:
         self._wrapped, self._options, self._op = tape, options, op
@@ -125,8 +132,8 @@ class Tape:
         **options: Any,
     ) -> Any:
         """As `tf.GradientTape.gradient`. Names are always generic."""
-        own = self._wrapped.gradient(target, sources, output_gradients, **options)
-        flat, grads = tf.nest.flatten(sources), tf.nest.flatten(own)
+        unreduced = self._wrapped.gradient(target, sources, output_gradients, **options)
+        flat, grads = tf.nest.flatten(sources), tf.nest.flatten(unreduced)
         process_set = self._options.process_set
         if not hvd.is_initialized() or process_set.process_set_id is None:
             raise ValueError("Call `hvd.init()` first, and add the `process_set` if there is one.")
@@ -143,7 +150,7 @@ class Tape:
         for i in shared:
             if grads[i] is not None and _is_variable(flat[i]):
                 _reduced.note(grads[i], flat[i])
-        return tf.nest.pack_sequence_as(own, grads)
+        return tf.nest.pack_sequence_as(unreduced, grads)
 
     def get_local_and_global_gradients(
         self,
@@ -163,7 +170,7 @@ class Tape:
         if sources and self._op in (hvd.Average, hvd.Sum) and all(map(_fits_buckets, sources)):
             in_buckets = functools.partial(_reduce_in_buckets, self._options, sources, has_local)
             return _collectives.in_turn(in_buckets, list(grads))
-        return [None if each is None else self._reduce_alone(each) for each in grads]
+        return [None if gradient is None else self._reduce_alone(gradient) for gradient in grads]
 
     def _reduce_alone(self, gradient: Any) -> Any:
         options = self._options
@@ -200,15 +207,17 @@ def _reduce_in_buckets(
         for index, weight in enumerate(weights)
     ]
     checks: list[tf.Tensor] = []
-    given = [
+    gradients = [
         checked_gradient(gradient, parameters[position], checks)
         for position, gradient in enumerate(grads)
         if gradient is not None
     ]
     if options.sparse_as_dense:
-        given = [densified(each, parameters[each.index], checks) for each in given]
-    overwritten = {position for position, each in enumerate(variables) if is_overwritten(each)}
-    sender = Sender(weights[0].device, parameters, given, {}, {}, is_compared=True)
+        gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
+    overwritten = {
+        position for position, variable in enumerate(variables) if is_overwritten(variable)
+    }
+    sender = Sender(weights[0].device, parameters, gradients, {}, {}, is_compared=True)
     with tf.control_dependencies(checks):
         results = iter(reduced_tensors(communicator, sender, overwritten))
     return [None if gradient is None else next(results) for gradient in grads]

@@ -38,13 +38,16 @@ class _Processes:
         try:
             result, report = action(), None
         except Exception as error:
-            kind = next((name for name, each in _ERRORS.items() if isinstance(error, each)), "")
+            kind = next(
+                (name for name, error_class in _ERRORS.items() if isinstance(error, error_class)),
+                "",
+            )
             cause, report = error, (kind, str(error) if kind else repr(error))
-        for number, theirs in enumerate(self.share(report)):
-            if theirs is not None:
-                error_type = _ERRORS.get(theirs[0], RuntimeError)
+        for number, reported in enumerate(self.share(report)):
+            if reported is not None:
+                error_type = _ERRORS.get(reported[0], RuntimeError)
                 raise error_type(
-                    f"{self._failure}, on {self.communicator.noun} {number}: {theirs[1]}"
+                    f"{self._failure}, on {self.communicator.noun} {number}: {reported[1]}"
                 ) from (cause if report else None)
         return result
 
@@ -72,6 +75,9 @@ def save_checkpoint(
     The save is atomic. The earlier checkpoint in `directory` is removed once this one is complete.
     A failure raises on every rank, and leaves that one in place.
 
+    Example:
+        hvd.save_checkpoint(model, "checkpoints", extra={"epoch": 3})
+
     Args:
         model: Built and compiled. Optimizers that it or its layers hold as attributes count too.
         directory: One that all ranks see, or each one's own.
@@ -87,7 +93,8 @@ def save_checkpoint(
     is_apart = sum(processes.share(owns)) > 1
     try:
         sizes, digests = zip(*_write(processes, inventory, folder, is_apart), strict=True)
-        manifest = {"sizes": sizes, "digests": digests, "apart": is_apart * len(processes.ranks)}
+        apart = len(processes.ranks) if is_apart else 0
+        manifest = {"sizes": sizes, "digests": digests, "apart": apart}
         manifest |= record | {"extra": processes.share(extra)[0]}
         processes.run(lambda: files.commit(folder, manifest) if owns else None)
     except Exception:
@@ -102,7 +109,8 @@ def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: 
 
     def digests_of(position: int) -> dict[str, str]:
         return {
-            n: files.digest_of(inventory.stored(n, position)) for n in inventory.names(position)
+            name: files.digest_of(inventory.stored(name, position))
+            for name in inventory.names(position)
         }
 
     digests = processes.run(lambda: list(map(digests_of, range(len(processes.ranks)))))
@@ -112,13 +120,19 @@ def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: 
     )
 
     def write(position: int, rank: int) -> tuple[int, str]:
-        own = (
-            n for n, d in digests[position].items() if rank == first_rank or d != of_first.get(n)
+        names = (
+            name
+            for name, digest in digests[position].items()
+            if rank == first_rank or digest != of_first.get(name)
         )
-        return files.write_arrays(folder, rank, ((n, inventory.stored(n, position)) for n in own))
+        return files.write_arrays(
+            folder, rank, ((name, inventory.stored(name, position)) for name in names)
+        )
 
-    written = processes.gather(lambda: [write(*each) for each in enumerate(processes.ranks)])
-    return [each for own in written for each in own]
+    written = processes.gather(
+        lambda: [write(position, rank) for position, rank in enumerate(processes.ranks)]
+    )
+    return [file for of_process in written for file in of_process]
 
 
 def has_checkpoint(model: keras.Model, directory: Path) -> bool:
@@ -131,9 +145,13 @@ def has_checkpoint(model: keras.Model, directory: Path) -> bool:
 def restore_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) -> Any:
     """Restores the last complete checkpoint, and returns its `extra`. Call it on all ranks.
 
-    With the same number of ranks, training resumes bit for bit. With another, shards are cut anew,
-    and residuals and accumulators keep their mean. A model or an optimizer that is not built yet is
-    built first. A failure raises on every rank, and changes no variable.
+    With the same number of ranks, training resumes bit for bit. With another, the state is
+    resharded, and error feedback and accumulators keep their mean. A model or an optimizer that is
+    not built yet is built first. A failure raises on every rank, and changes no variable.
+
+    Example:
+        extra = hvd.restore_checkpoint(model, "checkpoints")
+        model.fit(x, y, initial_epoch=extra["epoch"], epochs=10)
 
     Raises:
         FileNotFoundError: There is no checkpoint, or one of its files is missing.

@@ -89,7 +89,7 @@ def _durable(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _digest_of_archive(archive: zipfile.ZipFile) -> str:
-    """Of its list of contents, whose checksums stand for the arrays."""
+    """Hashes the archive's list of contents, whose checksums stand for the arrays."""
     listed = [(member.filename, member.CRC) for member in archive.infolist()]
     return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
 
@@ -141,8 +141,8 @@ def _require_files(folder: Path, manifest: dict[str, Any], ranks: range) -> None
 
 
 class Reader(contextlib.ExitStack):
-    def __init__(self, folder: Path, own: range, replicas: int) -> None:
-        """`own` are this process's ranks, among so many `replicas`."""
+    def __init__(self, folder: Path, own_ranks: range, replicas: int) -> None:
+        """`own_ranks` are this process's ranks, and `replicas` is the number of all."""
         super().__init__()
         self._folder = folder
         self._archives: dict[int, zipfile.ZipFile] = {}
@@ -151,12 +151,12 @@ class Reader(contextlib.ExitStack):
         except RecordError as error:
             raise self.damaged(str(error)) from None
         saved, self.is_apart = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
-        if self.is_apart and (saved, self.is_apart) != (replicas, len(own)):
+        if self.is_apart and (saved, self.is_apart) != (replicas, len(own_ranks)):
             raise ValueError(
                 f"Its {saved} replicas were saved in separate directories, so only as many can "
                 "resume from it, each process with its own."
             )
-        self.ranks = own if self.is_apart else range(saved)  # Whose files are here.
+        self.ranks = own_ranks if self.is_apart else range(saved)  # Whose files are here.
         _require_files(folder, self.manifest, self.ranks)
 
     def damaged(self, how: str) -> OSError:

@@ -39,7 +39,7 @@ class _Part(NamedTuple):
     """The model's own variables, or those of one optimizer without what it wraps."""
 
     tensors: dict[str, StateTensor]  # By their names in the files.
-    named: re.Pattern[str]  # Finds the name in a state dict of any that it may have had.
+    named: re.Pattern[str]  # Finds, in a saved name, the state dict's key for it.
     trained: Sequence[Any] = ()
     sums: bool = False  # Whether the ranks' gradients are summed, and not averaged.
 
@@ -65,14 +65,14 @@ class Inventory:
         self.description = self._identity | _described(self._tensors)
 
     def formats(self) -> dict[str, str]:
-        """Of the arrays that have a low precision."""
+        """The format of each low-precision array, by name."""
         formats = {
             name: as_stored(tensor.variable).format for name, tensor in self._tensors.items()
         }
         return {name: format.name.lower() for name, format in formats.items() if format}
 
     def names(self, position: int) -> list[str]:
-        """Of what a local replica saves. The first saves all that they share."""
+        """The names of the arrays that a local replica saves. The first saves the shared ones."""
         tensors = self._tensors.items()
         return [name for name, tensor in tensors if position == 0 or tensor.spec.per_replica]
 
@@ -95,7 +95,7 @@ class Inventory:
                 raise _of_another(f"the {prefix} had {count} variables, and now has {now_count}")
 
     def plan_load(self, reader: Reader, own_ranks: range, replicas: int) -> LoadPlan:
-        """Reads all once, to find any fault. The plan reads it again, a variable at a time."""
+        """Reads every array once, to find any fault. The plan rereads them one at a time."""
         ranks = len(own_ranks) if reader.is_apart else replicas
         if reader.manifest.get("local") and ranks != len(reader.ranks):
             raise ValueError(
@@ -138,7 +138,10 @@ def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part
 
 
 def _parts_of_optimizer(outer: Optimizer, prefix: str) -> Iterator[_Part]:
-    """What Keras's built-in optimizers have too is numbered, through all that `outer` wraps."""
+    """One part for `outer`, and one for each optimizer that it wraps.
+
+    The tensors that Keras's built-in optimizers have too are numbered across all of them.
+    """
     numbered = [id(backing(variable)) for variable in keras_state_of(outer)]
     for depth, optimizer in enumerate(keras_internals.optimizers_in(outer)):
         live = live_state_of(optimizer)

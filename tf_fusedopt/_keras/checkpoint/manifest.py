@@ -33,10 +33,12 @@ def parse_manifest(data: bytes) -> dict[str, Any]:
         },
         optional={
             "apart": whole(0),
-            "digests": lambda each: list_of(text)(each) and len(each) == len(manifest["sizes"]),
+            "digests": lambda digests: (
+                list_of(text)(digests) and len(digests) == len(manifest["sizes"])
+            ),
             "optimizers": dict_of(dict_of(json_fields.anything)),
             "local": list_of(text),
-            "build": lambda each: isinstance(each, dict | list),
+            "build": lambda build: isinstance(build, dict | list),
             "formats": FORMATS,
         },
     )
@@ -44,7 +46,9 @@ def parse_manifest(data: bytes) -> dict[str, Any]:
         json_fields.require(record, _OF_OPTIMIZER, {"parts": list_of(list_of(whole(-1)))})
     description = manifest["description"]
     variables = [subject for subject in description if not subject.startswith("the ")]
-    checks = dict.fromkeys(variables, lambda each: bool(_VARIABLE.fullmatch(each)))
-    json_fields.require(description, {WEIGHTS: lambda each: bool(re.fullmatch("[0-9]{1,9}", each))})
+    checks = dict.fromkeys(variables, lambda value: bool(_VARIABLE.fullmatch(value)))
+    json_fields.require(
+        description, {WEIGHTS: lambda count: bool(re.fullmatch("[0-9]{1,9}", count))}
+    )
     json_fields.require(description, checks)
     return manifest

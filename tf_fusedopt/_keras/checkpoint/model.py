@@ -20,7 +20,7 @@ _LONGEST_FREE_AXIS = 1 << 24  # Of an input, which no weight need have.
 
 
 def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
-    """What is to be saved, and the manifest's entries for it."""
+    """What is to be saved, and the manifest's fields for it."""
     optimizers = _optimizers_of(model)
     if not model_optimizers.has_all_weights(model):
         raise ValueError(_INCOMPLETE)
@@ -82,7 +82,7 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
 
 def _build_model(model: keras.Model, manifest: dict[str, Any]) -> None:
     record = manifest.get("build", [])
-    lengths = [each for each in tf.nest.flatten(record) if isinstance(each, int)]
+    lengths = [item for item in tf.nest.flatten(record) if isinstance(item, int)]
     try:
         # The files could not hold a weight with such an axis, and the memory may not either.
         if max(lengths, default=0) > max(_LONGEST_FREE_AXIS, sum(manifest["sizes"])):
@@ -98,7 +98,7 @@ def _build_model(model: keras.Model, manifest: dict[str, Any]) -> None:
 def _build_like(
     record: dict[str, Any], name: str, optimizer: model_optimizers.Optimizer, model: keras.Model
 ) -> bool:
-    """Whether there is anything to restore."""
+    """Builds the optimizer as the saved one was. Returns whether there is anything to restore."""
     if record["trains_all"]:
         # Not the saved ones: if other layers are frozen now, that must show.
         model_optimizers.build(optimizer, model.trainable_weights)
