@@ -107,7 +107,12 @@ def main() -> None:
         stock = counts.get(f"{recipe.policy}-keras", counts["mixed_bfloat16-keras"])
         ratios = (one / other for one, other in zip(own, stock, strict=True))
         rows.append([recipe.title, recipe.policy, *map(three_digits, (*own, *ratios))])
-    header = ["Bytes moved a weight", "Peak bytes a weight", "Moved over Keras", "Peak over Keras"]
+    header = [
+        "Bytes moved per parameter",
+        "Peak bytes per parameter",
+        "Moved over Keras",
+        "Peak over Keras",
+    ]
     print_table(["Optimizer", "Policy", *header], rows, labels=2)
 
 

@@ -88,8 +88,9 @@ def main() -> None:
     if unknown := set(options.names) - set(_RACES):
         parser.error(f"unknown races: {', '.join(sorted(unknown))}")
     rows = [row for name in options.names for row in _rows(_RACES[name], options.rounds)]
-    header = ["Update, ms", "Speed over Keras", "Peak bytes a weight"]
-    print_table(["Optimizer", "Policy", "Window", "XLA", "oneDNN", *header], rows, labels=5)
+    header = ["Update, ms", "Speed over Keras", "Peak bytes per parameter"]
+    labels = ["Optimizer", "Policy", "Accumulation steps", "XLA", "oneDNN"]
+    print_table([*labels, *header], rows, labels=len(labels))
 
 
 if __name__ == "__main__":

@@ -98,7 +98,12 @@ def _of_the_decoder(folder: str, rounds: int) -> None:
             rows.append(
                 [route, name, *map(three_digits, (*own[route], time, time / times["Keras"]))]
             )
-    header = ["File, bytes a weight", "Peak over training's", "Save and load, ms", "Over Keras's"]
+    header = [
+        "File, bytes per parameter",
+        "Peak over training's",
+        "Save and load, ms",
+        "Over Keras's",
+    ]
     print_table(["Route", "Optimizer", *header], rows, labels=2)
 
     times = race({name: _elastic_state(model).save for name, model in models.items()}, 10 * rounds)
@@ -106,7 +111,7 @@ def _of_the_decoder(folder: str, rounds: int) -> None:
         [name, *map(three_digits, (own["commit"][0], time, time / times["Fused"]))]
         for (name, time), own in zip(times.items(), sizes, strict=True)
     ]
-    print_table(["Elastic commit", "Bytes a weight", "ms", "Over fused float32"], rows)
+    print_table(["Elastic commit", "Bytes per parameter", "ms", "Over fused float32"], rows)
 
 
 def _of_many_variables(folder: str, rounds: int) -> None:

@@ -1,5 +1,6 @@
-"""Trains a regularized CNN on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), fused and stock.
+"""Trains a regularized CNN on Fashion-MNIST, with FusedSGD and with Keras's SGD.
 
+The data set is by Xiao, Rasul and Vollgraf (2017).
 The folder holds the four original .gz files. `apt-get install dataset-fashion-mnist` brings them.
 """
 

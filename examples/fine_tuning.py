@@ -13,7 +13,7 @@ from sklearn.model_selection import train_test_split
 
 import tf_fusedopt as fo
 
-RATE_DECAY = 0.5  # Each layer learns at this share of the rate of the layer above it.
+RATE_DECAY = 0.5  # Each layer gets this share of the learning rate of the layer above it.
 
 
 class Thaw(keras.callbacks.Callback):

@@ -46,7 +46,7 @@ def build_optimizer(steps: int, **formats: Any) -> fo.DistributedFusedLAMB:
 
 
 def batches() -> Iterator[tuple[tuple[np.ndarray, np.ndarray], np.ndarray]]:
-    """Random windows, so that there is no position in the data to restore."""
+    """Random excerpts, so that there is no position in the data to restore."""
     random, offsets = np.random.default_rng(), np.arange(CONTEXT + 1, dtype=np.int32)
     while True:
         windows = TEXT[random.integers(len(TEXT) - CONTEXT, size=(BATCH_SIZE, 1)) + offsets]

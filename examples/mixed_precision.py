@@ -28,7 +28,7 @@ def main() -> None:
             keras.layers.Activation("softmax", dtype="float32"),
         ]
     )
-    # The scale starts too high on purpose: the first windows overflow, and are skipped.
+    # The scale starts too high on purpose: the first updates overflow, and are skipped.
     optimizer = fo.LossScaleOptimizer(
         fo.FusedLAMB(0.05, global_clipnorm=1.0, gradient_accumulation_steps=4), initial_scale=2**21
     )

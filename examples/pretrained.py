@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 with AdamW, a clip and a window, and compares the cost with Keras's AdamW.
+"""Fine-tunes distilgpt2 with AdamW, a clip and accumulation, and compares the cost with Keras's.
 
     pip install keras-hub safetensors "keras<3.16" "tokenizers<1"  # keras-hub fails with later ones
 
@@ -28,7 +28,7 @@ import tf_fusedopt as fo
 
 RECIPE: dict[str, Any] = {"global_clipnorm": 1.0, "gradient_accumulation_steps": 2}
 SMALL: dict[str, Any] = {"state_dtype": "int8", "accumulator_dtype": "bfloat16"}
-# The optimizer, its further arguments, and a policy in the place of the one that was asked for.
+# The optimizer, its further arguments, and a policy to use instead of the one that was asked for.
 CONTENDERS: dict[str, tuple[type, dict[str, Any], str | None]] = {
     "Keras's AdamW": (keras.optimizers.AdamW, {}, None),
     "FusedAdamW": (fo.FusedAdamW, {}, None),
@@ -91,7 +91,7 @@ def fine_tune(name: str, data: Any, options: argparse.Namespace) -> str:
     model = keras_hub.models.GPT2CausalLM.from_preset(options.preset, preprocessor=None)
     optimizer = cls(1e-4, weight_decay=0.01, **RECIPE, **arguments)
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    # The weights are 0 for padding, so this is the mean over real tokens, in a window too.
+    # The weights are 0 for padding, so this is the mean over real tokens, also with accumulation.
     loss = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
     model.compile(optimizer, loss, weighted_metrics=[], jit_compile=options.xla)
     batches = training.batch(options.batch_size, drop_remainder=True)
@@ -107,7 +107,7 @@ def fine_tune(name: str, data: Any, options: argparse.Namespace) -> str:
     peak = (meter.peak() - meter.held_before) / model.count_params()
     milliseconds = 1000 * statistics.median(meter.seconds) / options.steps
     final = model.evaluate(held_out.batch(options.batch_size), verbose=0)
-    return f"{name:22} {final:14.3f} {milliseconds:10,.0f} {peak:21.1f}"
+    return f"{name:22} {final:14.3f} {milliseconds:10,.0f} {peak:26.1f}"
 
 
 def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--xla", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     data = in_a_process(tokenized, options)
-    print(f"{'':22} {'Held-out loss':>14} {'Step, ms':>10} {'Peak bytes a weight':>21}")
+    print(f"{'':22} {'Held-out loss':>14} {'Step, ms':>10} {'Peak bytes per parameter':>26}")
     for name in CONTENDERS:
         print(in_a_process(fine_tune, name, data, options), flush=True)
 

@@ -165,5 +165,5 @@ CASES = (
     Case("The norm of float32 gradients", stage=abi.MEASURE, gradient="float32"),
     Case("The norm of float16 gradients", stage=abi.MEASURE, gradient="float16"),
     Case("The norm of bfloat16 gradients", stage=abi.MEASURE),
-    Case("DGC's entries", abi.NO_RULE, abi.SELECT),
+    Case("DGC's top-k", abi.NO_RULE, abi.SELECT),
 )

@@ -80,7 +80,7 @@ def print_summary(passes: Iterable[Pass], gpus: Sequence[Gpu]) -> None:
             least = sum(result.estimate.milliseconds * result.memory_share for result in own)
             row += [three_digits(time), f"{least / time:.0%}"]
         rows.append(row)
-    header = ["Case", "Bytes a weight"]
+    header = ["Case", "Bytes per parameter"]
     for gpu in gpus:
         header += [f"{gpu.name}: ms for 10⁹ weights", "Share of its memory's speed"]
     print_table(header, rows)
