@@ -199,8 +199,9 @@ def test_the_hooks_in_fit():
             with keras_internals.without_xla(model):
                 return proceed(recorded)
 
+    model.compile("sgd", "mse", jit_compile=True)
     ModelAdapter(model, [Recorder])
-    fit(model, "sgd", "xla", epochs=1)
+    model.fit(*regression_data(), verbose=0)
     assert seen[0] == 2
     assert set(seen[1:]) == {False}
     assert model.jit_compile

@@ -1,5 +1,7 @@
 """A model or an optimizer of tf_keras is refused by name."""
 
+import sys
+
 import pytest
 import tf_keras
 
@@ -16,10 +18,11 @@ def model():
 
 
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, fo.LossScaleOptimizer])
-def test_its_compile(model, wrap):
+def test_its_compile(model, wrap, monkeypatch):
     optimizer = wrap(fo.FusedAdam())
     with pytest.raises(ValueError, match="needs Keras 3"):
         model.compile(optimizer, "mse")
+    monkeypatch.delitem(sys.modules, "tf_keras")
     assert str(optimizer) == repr(optimizer)
 
 

@@ -122,7 +122,7 @@ def test_custom_classes_come_from_a_named_module(run, tmp_path):
         ("bare.keras --data data.npz", "has no loss"),
         ("model.keras --data damaged.keras", "must be written by `np.savez"),
         ("model.keras --data uneven.npz", "x has 32 samples, and y has 3"),
-        ("model.keras --data narrow.npz", "Stock Keras cannot train"),
+        ("model.keras --data narrow.npz", "Keras's built-in optimizer cannot train"),
         ("model.keras --width 8", "brings its own --width"),
         ("--data data.npz", "go with a .keras file"),
     ],

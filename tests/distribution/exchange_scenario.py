@@ -147,7 +147,9 @@ class _Run:
     def rows(self, role, position):
         buffers = self.ours._engine.state.replicas[position].parameters
         return {
-            i: b.of_exchange[role].numpy() for i, b in enumerate(buffers) if role in b.of_exchange
+            i: b.exchange_state[role].numpy()
+            for i, b in enumerate(buffers)
+            if role in b.exchange_state
         }
 
     def of_all_ranks(self, own):

@@ -73,10 +73,10 @@ def test_a_loop_matches_one_device_and_resumes():
     resumed.model.load_weights(folder / f"{rank}.weights.h5")
     assert_same_bits(resumed.train(range(SAVED_AT, STEPS)), final)
 
-    with pytest.warns(UserWarning, match="lacks the other workers' gradients"):
+    with pytest.warns(UserWarning, match="lacks those of the other workers"):
         resumed.checkpoint.read(str(folder / f"checkpoint{1 - rank}"))
     assert_same_bits(resumed.train(range(SAVED_AT - 1, STEPS)), final)
-    with pytest.warns(UserWarning, match="lacks the other workers' gradients"):
+    with pytest.warns(UserWarning, match="lacks those of the other workers"):
         resumed.model.load_weights(folder / f"{1 - rank}.weights.h5")
     assert_same_bits(resumed.train(range(SAVED_AT - 1, STEPS)), final)
     workers().assert_alike(resumed.model.weights)

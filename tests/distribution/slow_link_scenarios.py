@@ -89,7 +89,7 @@ def what_quantizing_holds_back_is_in_the_residuals(world):
     world.fit(model, data, 12)
     expected, _ = on_one_device(lambda: fo.FusedSGD(0.5), data, 12, build=wide_model)
     replicas = model.optimizer._engine.state.replicas
-    own = [each.parameters[0].of_exchange["gradient_residual"].numpy() for each in replicas]
+    own = [each.parameters[0].exchange_state["gradient_residual"].numpy() for each in replicas]
     held_back = np.concatenate(world.of_each_process(np.array(own))).mean(0)
     assert np.abs(held_back).max() > 1e-3
     assert_close([model.weights[0] - 0.5 * held_back], expected.weights[:1])

@@ -169,7 +169,7 @@ def test_a_rate_callback_needs_a_rate_that_can_be_set():
     optimizer = hvd.DistributedOptimizer(
         fo.FusedSGD(keras.optimizers.schedules.CosineDecay(0.1, 9))
     )
-    with pytest.raises(ValueError, match="whose rate is a number"):
+    with pytest.raises(ValueError, match="whose learning rate is a number"):
         fit_shard(
             small_model(), optimizer, callbacks=[hvd.callbacks.LearningRateWarmupCallback(0.1)]
         )
@@ -226,7 +226,7 @@ def test_several_rates_keep_their_ratio_also_through_zero(place):
 def test_initial_lr_is_not_taken_for_a_smaller_rate_and_a_schedule_is_left_alone():
     warm_up = hvd.callbacks.LearningRateWarmupCallback(0.01)
     optimizer = in_a_multi_optimizer(fo.FusedSGD(0.01), fo.FusedSGD(0.1))
-    with pytest.raises(ValueError, match=r"stands for the largest rate, 0\.1,"):
+    with pytest.raises(ValueError, match=r"stands for the largest learning rate, 0\.1,"):
         fit_shard(small_model(), optimizer, callbacks=[warm_up])
     parts = fo.FusedSGD(0.5), fo.FusedSGD(keras.optimizers.schedules.CosineDecay(0.7, 9, 1.0))
     halved = hvd.callbacks.LearningRateScheduleCallback(0.5, lambda _: 0.5)

@@ -106,7 +106,9 @@ def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):
     state.sync()
     residuals = [e.variable for e in state_tensors_in(model.optimizer) if e.spec.role == "residual"]
     assert any(map(np.any, residuals)) == (RANK != 1)
-    assert any("residuals of 1 lost rank" in str(each.message) for each in recwarn) == (RANK != 1)
+    assert any("error feedback of 1 lost rank" in str(each.message) for each in recwarn) == (
+        RANK != 1
+    )
 
 
 def test_a_state_of_plain_variables():

@@ -102,7 +102,7 @@ def test_an_overflow_in_one_ranks_local_gradient_skips_the_step_on_all():
     [
         (fo.DGCMomentum, "DGCMomentum cannot"),
         (lambda: fo.FusedAdam(shard_state=True), "Sharded state cannot"),
-        (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "Use its fused twin"),
+        (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "Use its fused replacement"),
     ],
 )
 def test_what_cannot_have_local_variables(optimizer, message):

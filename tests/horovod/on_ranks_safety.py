@@ -112,7 +112,7 @@ def test_dgc_loaded_on_rank_0_alone_says_what_it_lacks():
     model = compiled()
     if RANK == 0:
         saved.save(path)
-        with pytest.warns(UserWarning, match="lacks the others' residuals"):
+        with pytest.warns(UserWarning, match="lacks the others' error feedback"):
             model = hvd.load_model(path)
     fit_shard(model)
     assert int(model.optimizer.iterations) == 8

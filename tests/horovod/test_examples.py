@@ -31,7 +31,7 @@ def test_the_example_learns_with_dgc_and_its_model_opens_without_horovod(tmp_pat
         import sys
         sys.modules["horovod"] = None
         import keras, numpy as np, pytest, tf_fusedopt
-        with pytest.warns(UserWarning, match="lacks the others' residuals"):
+        with pytest.warns(UserWarning, match="lacks the others' error feedback"):
             model = keras.saving.load_model({str(path)!r})
         before = int(model.optimizer.iterations)
         model.train_on_batch(np.ones((2, 64)), np.ones(2))

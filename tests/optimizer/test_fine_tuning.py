@@ -114,7 +114,7 @@ def test_an_optimizer_that_a_model_holds_follows_the_same_rule(path):
     for each in (model, resumed):
         fitted(each, initial_epoch=1, epochs=2)
     assert_same_bits(resumed.own.variables, model.own.variables)
-    with pytest.warns(UserWarning, match="it has none for '.*a/kernel'"):
+    with pytest.warns(UserWarning, match="it has nothing for '.*a/kernel'"):
         assert int(fitted(other, initial_epoch=1, epochs=2).own.iterations) == 2
 
 
@@ -205,7 +205,11 @@ def test_a_later_stage_thaws_what_its_script_thaws(scale, path):
         return compiled(optimizer, path, three_layers(), built=True)
 
     step(stage(["a/", "b/"], 0.0)).save_weights(path)
-    with pytest.warns(match="No group has the members") if scale else contextlib.nullcontext():
+    with (
+        pytest.warns(match="No parameter group has the members")
+        if scale
+        else contextlib.nullcontext()
+    ):
         model = stage(["a/"], scale, path)
     before = model.get_weights()
     moved = [not np.array_equal(*pair) for pair in zip(before, step(model).weights, strict=True)]

@@ -154,7 +154,7 @@ def test_state_with_groups_says_so_to_an_optimizer_without(tmp_path):
     fit(source, optimizer, epochs=1)
     fit(target, fo.FusedAdam(), epochs=1)
     source.save_weights(tmp_path / "model.weights.h5")
-    with pytest.warns(UserWarning, match="saved with groups, which it lacks"):
+    with pytest.warns(UserWarning, match="saved with parameter groups, which the optimizer lacks"):
         target.load_weights(tmp_path / "model.weights.h5")
 
 

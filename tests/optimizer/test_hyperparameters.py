@@ -73,6 +73,8 @@ def test_every_kind_of_source_matches_the_oracle(kind, implementation, mode):
 def test_each_real_argument_reaches_a_traced_step(cls):
     """It equals an optimizer that was made with the new values."""
     reals = [name for name, check in checks_of(cls).items() if isinstance(check, _arguments.Real)]
+    # test_combinations.py changes these, which exclude `clipvalue` or need other arguments.
+    reals = [name for name in reals if name not in ("clipnorm", "global_clipnorm", "ema_momentum")]
     options = {"momentum": 0.9} if "momentum" in reals else {}
     options |= {"min_size": 0, "sparsity": 0.5} if cls is fo.DGCMomentum else {}
     changed = cls(0.01, clipvalue=9.0, **options)

@@ -177,15 +177,10 @@ def test_a_rule_without_slots_reaches_the_absent_rows():
     assert_close([table], [[[-0.5], [0.5]]])
 
 
-def test_a_subclass_with_another_formula_does_not_get_the_kernel():
-    class Backwards(fo.FusedLion):
-        @staticmethod
-        def formula(step, beta_1, beta_2):
-            return 2 * step.weight - fo.FusedLion.formula(step, beta_1, beta_2)
-
-    weight = tf.Variable([0.0])
-    Backwards(1.0).apply([tf.ones(1)], [weight])
-    assert_close([weight], [[1]])
+@pytest.mark.parametrize("name", ["formula", "slots", "defaults"])
+def test_a_built_in_rule_refuses_what_its_kernel_would_ignore(name):
+    with pytest.raises(TypeError, match=f"Other has a `{name}`, but is no `ElementwiseOptimizer`"):
+        type("Other", (fo.FusedLion,), {name: getattr(AdEMAMix, name)})()
 
 
 def test_a_mixin_changes_the_formula_and_a_subclass_some_defaults():
@@ -196,12 +191,12 @@ def test_a_mixin_changes_the_formula_and_a_subclass_some_defaults():
             return tf.nn.silu(step.weight)
 
     weight = tf.Variable([0.0])
-    type("Mixed", (Resting, fo.FusedLion), {})(1.0).apply([tf.ones(1)], [weight])
+    type("Mixed", (Resting, rule_with(momentum, {"momentum": fo.Slot()})), {})(1.0).apply(
+        [tf.ones(1)], [weight]
+    )
     assert_close([weight], [[0]])
     optimizer = type("Slower", (AdEMAMix,), {"defaults": {"alpha": 2.0}})(0.1, 0.8)
     assert (optimizer.alpha, optimizer.beta_1, optimizer.beta_2) == (2, 0.8, 0.999)
-    with pytest.raises(TypeError, match="Mixed has a `formula`, but is no `ElementwiseOptimizer`"):
-        type("Mixed", (Resting, fo.FusedLAMB), {})()
 
 
 def test_a_flag_that_changes_is_checked_again():

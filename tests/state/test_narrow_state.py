@@ -162,7 +162,7 @@ def test_the_summary_shows_each_format_and_its_bytes():
         ["bfloat16, float32 master", "32,768"],
         ["float64", "65,536"],
     ]
-    assert optimizer.summary(None).endswith("164,442 bytes, 8.03 a weight")
+    assert optimizer.summary(None).endswith("164,442 bytes, 8.03 per parameter")
 
 
 def test_a_step_takes_only_the_narrow_arrays():

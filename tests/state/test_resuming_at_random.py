@@ -142,11 +142,11 @@ def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_
                 with (
                     contextlib.nullcontext()
                     if fits
-                    else pytest.raises(ValueError, match="has none")
+                    else pytest.raises(ValueError, match="has nothing")
                 ):
                     checkpoint_of(changed).read(checkpoint).expect_partial()
         if not fits and (seed + number) % 2:
-            assert any("it has none for" in str(each.message) for each in said)
+            assert any("it has nothing for" in str(each.message) for each in said)
         for position, slots in slots_of(changed).items():
             for actual, own in zip(slots, (saved if fits else fresh)[position], strict=True):
                 # A layer that joins the group takes its format, and 8 bits keep a mantissa of 3.

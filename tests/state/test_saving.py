@@ -183,7 +183,7 @@ def test_a_checkpoint_of_other_trained_layers_changes_nothing(wrapper, tmp_path)
 
     saved, (model, checkpoint) = frozen(0)[1].write(str(tmp_path / "tf")), frozen(1)
     before = snapshot(model.weights)
-    with pytest.raises(ValueError, match=r"it has none for '.*kernel'"):
+    with pytest.raises(ValueError, match=r"it has nothing for '.*kernel'"):
         checkpoint.read(saved)
     assert_same_bits(model.weights, before)
 

@@ -26,6 +26,11 @@ VALUE = "VARIABLE_VALUE"
 # Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
 UnmirroredVariable = resource_variable_ops.ResourceVariable
 Step = Callable[..., Any]
+_NOT_EXPORTABLE = (
+    "This SavedModel holds a training step whose optimizer state has low precision or lies in flat "
+    "buffers, so a checkpoint of the loaded object would miss its progress. To export a training "
+    'step, use `implementation="portable"` with float32 state.'
+)
 _FIRST_GROUP_KEY = 1 << 20  # TensorFlow counts its own from 1.
 _group_keys = itertools.count(_FIRST_GROUP_KEY)
 
@@ -53,25 +58,27 @@ class VariableWithoutHandle(tf.Variable):
     def _export_to_saved_model_graph(
         self, object_map: Any, tensor_map: Any, *_: Any, **__: Any
     ) -> list[tf.Tensor]:
-        tensor_map[self._handle_in_steps()] = _NotExportable()
+        handle = self._handle_in_steps()
+        tensor_map[handle] = _NotExportable()
+        vars(self)["_exported"] = object_map  # It will hold all functions of the SavedModel too.
         object_map[self] = tf.Variable(lambda: tf.zeros(self.shape, self.dtype), trainable=False)
-        return []
+        return [handle]
 
     def _write_object_proto(self, proto: Any, options: Any) -> None:
+        handle = self._handle_in_steps()
+        for exported in vars(self).pop("_exported"):
+            if any(handle is captured for captured in getattr(exported, "captured_inputs", ())):
+                raise ValueError(_NOT_EXPORTABLE)
         proto.variable.name = self.name.partition(":")[0]
         proto.variable.dtype = self.dtype.as_datatype_enum
         proto.variable.shape.CopyFrom(self.shape.as_proto())
 
 
 class _NotExportable:
-    """Stands for a variable's handle in a SavedModel, and raises if a function uses it."""
+    """Stands for a variable's handle in a SavedModel, and raises if a signature uses it."""
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> NoReturn:
-        raise ValueError(
-            "This SavedModel holds a training step whose optimizer state has low precision or lies "
-            "in flat buffers, so a checkpoint of the loaded object would miss its progress. To "
-            'export a training step, use `implementation="portable"` with float32 state.'
-        )
+        raise ValueError(_NOT_EXPORTABLE)
 
 
 def copy_for_async_checkpoint(owner: Any, read: Callable[[], tf.Tensor], object_map: Any) -> None:

@@ -41,6 +41,7 @@ class WeightTracker:
         """In eval mode a rule has put other weights in the model than those that train."""
         self._is_in_eval_mode = is_in_eval_mode
         self._tensors: Mapping[int, Sequence[StateTensor]] = {}
+        self._indices: dict[int, int] = {}  # By the `id` of the weight.
         self._step: int | None = None  # The step at which the records were taken.
         self._records: dict[tuple[bool, int], _Record] = {}  # By `_is_in_eval_mode()` and index.
         self._shared_values: list[tuple[tf.Variable, np.ndarray]] = []
