@@ -21,7 +21,7 @@ demo: .venv-demo/.ready
 	TF_FUSEDOPT_CUDA=0 $(DEMO)/pip install --quiet .
 	$(DEMO)/python examples/digits.py
 
-test: CHOSEN := -m "not long"
+test: CHOSEN := -m "sampled or not long"
 test: export TF_FUSEDOPT_CUDA_ARCHS := 75 90
 test test-all: built
 	CUDA_VISIBLE_DEVICES= $(RUN_TESTS)

@@ -1,6 +1,8 @@
-"""Marks the tests by three lists of patterns, and by what this process can run."""
+"""Decides which tests `make test` leaves to `make test-all`, and which this process can run."""
 
+import itertools
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -18,18 +20,19 @@ def patterns_in(name):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.args_source == config.ArgsSource.TESTPATHS:
+    if is_whole_run := config.args_source == config.ArgsSource.TESTPATHS:
         _require_matches("gpu_sample.txt", items)
-    long, sample, cpu_only = (
+    sample, cpu_only = (
         re.compile("|".join(each.pattern for each in patterns_in(name))).search
-        for name in ("long_tests.txt", "gpu_sample.txt", "cpu_only_tests.txt")
+        for name in ("gpu_sample.txt", "cpu_only_tests.txt")
     )
+    swept = _beyond_their_sweep(items, is_whole_run)
     for item in items:
         counts = item.get_closest_marker("softgpu")
         needs_gpu = counts or item.get_closest_marker("gpu")
         if ON_GPUS and sample(item.nodeid):
             item.add_marker(pytest.mark.sampled)
-        elif long(item.nodeid) or (ON_GPUS and not needs_gpu):
+        elif item in swept or (ON_GPUS and not needs_gpu):
             item.add_marker(pytest.mark.long)
 
         if counts and not softgpu.is_in_use():
@@ -40,6 +43,40 @@ def pytest_collection_modifyitems(config, items):
             )
         elif ON_GPUS and cpu_only(item.nodeid):
             item.add_marker(pytest.mark.skip(reason="It is listed in cpu_only_tests.txt."))
+
+
+def _beyond_their_sweep(items, is_whole_run):
+    """The cases that `pytest.mark.sweep` leaves out."""
+    functions, left_out = defaultdict(list), set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            functions[item.function].append(item)
+    for cases in functions.values():
+        chosen = cases[0].get_closest_marker("sweep").args
+        if isinstance(chosen[0], int):
+            kept = _most_varied(cases, chosen[0])
+        else:
+            kept = [case for case in cases if any(part in case.callspec.id for part in chosen)]
+        if not kept and is_whole_run:
+            raise pytest.UsageError(f"The sweep of {cases[0].originalname} matches no case.")
+        left_out |= set(cases) - set(kept)
+    return left_out
+
+
+def _most_varied(cases, count):
+    """Each next one brings the most values, and then pairs of values, that the others lack."""
+    # Each other number of ranks would start processes of its own.
+    cases = [case for case in cases if case.callspec.params.get("ranks", 2) == 2] or cases
+
+    def features(case):
+        values = list(enumerate(case.callspec.id.split("-")))
+        return {values[0]}, set(values), set(itertools.combinations(values, 2))
+
+    left, seen, kept = {case: features(case) for case in cases}, set(), []
+    while left and len(kept) < count:
+        kept.append(max(left, key=lambda case: [len(kind - seen) for kind in left[case]]))
+        seen.update(*left.pop(kept[-1]))
+    return kept
 
 
 def _require_matches(name, items):

@@ -30,8 +30,8 @@ class Weight:
     decay_scale: float = 1.0
     orthogonalized: bool = False  # By Muon, which leaves the others to AdamW.
     slots: list = field(init=False)
-    # LAMB's and Adafactor's kernels take the norms from the exact slots, and then the direction
-    # from the slots as they have stored them. These are those, where that rounds them.
+    # The slots as a kernel has rounded them in this update. The last pass of LAMB and of Adafactor
+    # reads them back, and so does the norm of a factored Adafactor.
     stored_slots: dict = field(default_factory=dict)
     last_step: float = 0.0  # The largest change by the rule, in its last update.
 
@@ -374,10 +374,11 @@ class Oracle:
         else:
             r, c = advanced(1, squares.mean(-1)), advanced(2, squares.mean(-2))
             slots = [(r / r.mean(-1, keepdims=True))[..., None] * c[..., None, :], r, c]
-        u = g / np.sqrt(slots[0])
+        stored = weight.stored_slots.get(0, slots[0])
+        u = g / np.sqrt(slots[0] if w.ndim < 2 else stored)
         size = max(self.epsilon_2, rms(w)) * (min(rate, t**-0.5) if self.relative_step else rate)
         size /= max(1, rms(u) / self.clip_threshold)
-        return w - size * g / np.sqrt(weight.stored_slots.get(0, slots[0])), slots
+        return w - size * g / np.sqrt(stored), slots
 
     def _muon(self, weight, g, rate, decay):
         w, t = weight.value * (1 - rate * decay), self.iterations + 1

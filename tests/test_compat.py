@@ -91,6 +91,7 @@ def test_the_entries_of_a_weights_file(tmp_path):
     assert seen == [(True, 0.5), (False, 0.5)]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("error:Skipping")
 @pytest.mark.parametrize(
     "wrap", [lambda inner: inner, fo.LossScaleOptimizer], ids=["bare", "scaled"]

@@ -27,6 +27,7 @@ def accuracies(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.long
 def test_the_demo(accuracies):
     output, (fused, stock) = accuracies("digits", "--epochs", 3)
     assert fused > 93
@@ -34,6 +35,7 @@ def test_the_demo(accuracies):
     assert len(re.findall(r"native +float32 +[\d,]+ +layer \w+ +fused", output)) == 2
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", ["mixed_precision", "embedding", "mirrored"])
 def test_an_example_learns_on_the_native_path(name, accuracies):
     output, (accuracy,) = accuracies(name, "--epochs", 4)
@@ -58,6 +60,7 @@ def test_fine_tuning_thaws_one_layer_in_each_epoch(accuracies):
     assert "portable" not in output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("xla", [False, True])
 def test_the_cnn_on_digits_in_the_format_of_fashion_mnist(tmp_path, accuracies, monkeypatch, xla):
     compiled, original = [], keras.Model.compile

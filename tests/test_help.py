@@ -65,6 +65,7 @@ ALONE = [
 ]
 
 
+@pytest.mark.sweep(10)
 @pytest.mark.parametrize("cls", ALONE)
 def test_the_example_runs(cls):
     model, (x, y) = small_model(), regression_data(16)

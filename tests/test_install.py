@@ -13,6 +13,8 @@ import setuptools
 from tests.helpers import ROOT, finish, run_code, start_python
 from tf_fusedopt._backends import library
 
+pytestmark = pytest.mark.long
+
 BUILD_SYSTEM = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
 BACKEND = f"import {BUILD_SYSTEM['build-backend']} as backend"
 TRAIN = """

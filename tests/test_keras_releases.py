@@ -37,6 +37,7 @@ def test_the_advice_names_these_releases():
     assert f"keras>={first},<3.{int(last.partition('.')[2]) + 1}" == TESTED_KERAS
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_private_names_hold_and_a_model_resumes(release):
     path = f"{folder_with(release)}{os.pathsep}{os.environ['PYTHONPATH']}"

@@ -7,8 +7,12 @@ import re
 import subprocess
 import venv
 
+import pytest
+
 from tests.helpers import ROOT
 from tests.test_install import git_url_of_a_copy
+
+pytestmark = pytest.mark.long
 
 OLDEST = ROOT / ".venv-oldest"  # `make test` makes it.
 TINY_PRESET = """

@@ -57,6 +57,7 @@ def test_a_file_with_its_own_loss_and_data(run):
     assert abs(float(fused[6])) < 1e-6
 
 
+@pytest.mark.long
 def test_by_default_it_runs_with_and_without_xla(run):
     small_model().save("model.keras")
     status, output, rows = run("model.keras", xla=())

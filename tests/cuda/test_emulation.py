@@ -48,6 +48,7 @@ def passes(emulator, *scenario):
     assert done.stdout.endswith("scenario passed\n"), done.stdout
 
 
+@pytest.mark.long
 def test_sgd_gives_the_same_bits_in_any_order_of_threads(emulator):
     small = [name for name, case in CASES.items() if case not in GROUPS["many"]]
     passes(emulator, "cases", *(name for name in small if name.endswith("/sgd")))
@@ -55,16 +56,19 @@ def test_sgd_gives_the_same_bits_in_any_order_of_threads(emulator):
     passes(emulator, "stages", "codes")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_rule_gives_the_same_bits_in_any_order_of_threads(with_every_rule, group):
     passes(with_every_rule, "group", group)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["entries", "pieces"])
 def test_every_rules_exchange_takes_any_order_of_threads(with_every_rule, kind):
     passes(with_every_rule, "stages", kind)
 
 
+@pytest.mark.long
 def test_every_rules_narrow_state_takes_any_order_of_threads(with_every_rule):
     passes(with_every_rule, "rounds_narrow_state")
 
@@ -81,6 +85,7 @@ def test_copy_uses_the_context_of_its_stream(emulator):
     passes(emulator, "copy")
 
 
+@pytest.mark.sweep("a barrier is missing")
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(tmp_path, name):
     fault, case, symptom = FAULTS[name]

@@ -44,6 +44,7 @@ def python(*arguments):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("section", ["kernels", "benchmark", "large", "xla", "recipe"])
 def test_a_section_passes_on_the_cpu(section):
     done = python("-m", "tests.gpu_check", "--device", "cpu", section)
@@ -51,6 +52,7 @@ def test_a_section_passes_on_the_cpu(section):
     assert done.stdout.splitlines()[-1].split(",")[0].split() == [section, "passed"]
 
 
+@pytest.mark.long
 def test_an_exported_step_still_fits_the_handler(tmp_path):
     """If not, `make benchmark ARGS=h100` exports them again."""
     done = python("-c", _ONE_EXPORTED_STEP, str(build(tmp_path / "kernels.so", with_handlers=True)))

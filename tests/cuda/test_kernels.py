@@ -28,6 +28,21 @@ def cpu(gpu):
     return Cpu(gpu.library)
 
 
+@pytest.mark.sweep(
+    "rules",
+    "clips",
+    "skips",
+    "averages",
+    "types",
+    "alignment",
+    "sparse",
+    "padding",
+    "windows",
+    "whole",
+    "factors",
+    "powers",
+    "empty",
+)
 @pytest.mark.parametrize("group", GROUPS)
 def test_cases_match_the_oracle_and_without_a_norm_the_cpus_bits(group, gpu, cpu):
     for case in GROUPS[group]:

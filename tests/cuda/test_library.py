@@ -65,6 +65,7 @@ def test_no_kernel_spills_or_has_a_stack(kernels):
     assert [kernel for kernel in kernels if kernel[2]] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_the_usual_steps_take_kernels_of_at_most_80_registers(modelled, architecture):
     """So three blocks fit a multiprocessor. The general form takes twice as many."""
@@ -90,6 +91,7 @@ def test_the_modelled_time_of_a_billion_weights_is_bounded(modelled, name, gpu, 
     assert estimate(trace, GPUS[gpu]).milliseconds <= milliseconds
 
 
+@pytest.mark.long
 def test_the_library_neither_needs_nor_offers_a_cuda_symbol(library):
     for which in ("--undefined-only", "--defined-only"):
         listed = run(["nm", "-D", "--format=posix", which, str(library)])

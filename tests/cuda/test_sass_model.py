@@ -14,6 +14,7 @@ def cpu(tmp_path_factory):
     return abi.Library(build(tmp_path_factory.mktemp("cpu") / "kernels.so"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", [75, 90])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_traced_warp_writes_the_values_of_the_cpu(case, architecture, modelled, cpu):

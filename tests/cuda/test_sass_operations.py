@@ -100,6 +100,7 @@ def words_of(values):
     return np.ascontiguousarray(values).view(np.uint32).ravel()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_the_results_of_intrinsics(architecture, tmp_path):
     try:

@@ -337,7 +337,7 @@ def _compare_and_follow(run, alone, common, momenta, residuals):
             if own.master is not None:
                 other.master.assign(own.master)
             for name, slot in own.slots.items():
-                if run.ours._rule().follow or any(
+                if run.ours._rule().follow_weight or any(
                     s.holds_weight for s in run.ours._rule().slots.values()
                 ):  # test_slow_links.py tests how.
                     other.slots[name].assign(slot)

@@ -21,6 +21,7 @@ from tf_fusedopt._keras.checkpoint import files
 lamb = OPTIMIZERS["clip"]
 
 
+@pytest.mark.long
 def test_validation_datasets_and_predictions_match_one_device():
     """The last batches are shared out as 3 and 2, and as 1 and 0, so one worker alone retraces."""
     (x, y), results, alone = regression_data(30), [], small_model()
@@ -65,6 +66,7 @@ def test_what_cannot_work_is_refused():
         world.fit(model, data, 8)
 
 
+@pytest.mark.long
 def test_sharded_averages_match_one_device():
     def optimizer():
         return fo.FusedScheduleFreeAdamW(0.05, shard_state=True)
@@ -77,6 +79,7 @@ def test_sharded_averages_match_one_device():
     workers().assert_alike(model.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", released.SPREAD)
 def test_resumes_what_release_0_2_saved(name, tmp_path):
     world = workers()
@@ -93,6 +96,7 @@ def test_resumes_what_release_0_2_saved(name, tmp_path):
     released.assert_goes_on(model, run, own)
 
 
+@pytest.mark.long
 def test_the_example(monkeypatch, capsys):
     for name in ("sklearn", "scipy", "pandas"):
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -113,6 +117,7 @@ def own_backup():
     return fo.MultiWorkerBackup(workers().folder / f"killed{workers().process}")
 
 
+@pytest.mark.long
 def test_a_rank_dies_before_it_commits(monkeypatch):
     def die(folder, manifest):
         # Worker 0 may still be receiving the last collective, which would then fail.
@@ -127,6 +132,7 @@ def test_a_rank_dies_before_it_commits(monkeypatch):
     train(keras.callbacks.LambdaCallback(on_epoch_begin=in_the_second_epoch), own_backup())
 
 
+@pytest.mark.long
 @pytest.mark.after("on_workers_fit.py::test_a_rank_dies_before_it_commits[on2]")
 def test_the_run_that_was_killed_goes_on():
     world, directory = workers(), own_backup().directory

@@ -98,6 +98,7 @@ def test_sharded_state():
     sharding_scenario.check_sharded(options, strategy=strategy, specs=specs, rule="adam")
 
 
+@pytest.mark.long
 def test_votes_leave_nothing_behind():
     world = workers()
     communicator = communicator_under(world.strategy)

@@ -7,6 +7,7 @@ from tests.distribution.worlds import workers
 
 
 # TensorFlow cannot create a bfloat16 variable under this strategy.
+@pytest.mark.long
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("scenario", [each for each in ON_SLOW_LINKS if "bfloat16" not in each.id])
 def test_workers(scenario):

@@ -21,6 +21,7 @@ from tests.helpers import (
 from tests.resuming import scope_of
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
@@ -36,6 +37,7 @@ def test_a_world_of_one_matches_the_oracle(name, mode, implementation):
     assert optimizer.summary(None).count(implementation) == 6
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("name", "mode", "implementation"),
     [(name, "graph", "native") for name in OPTIONS]
@@ -106,6 +108,7 @@ def train(model):
     return model.get_weights()
 
 
+@pytest.mark.long
 def test_each_replicas_residuals_are_saved(mirrored, tmp_path):
     original, from_checkpoint = compiled(mirrored), compiled(mirrored)
     train(original)

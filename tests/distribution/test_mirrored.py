@@ -24,6 +24,7 @@ def lamb():
     return fo.FusedLAMB(0.01, weight_decay=0.1, global_clipnorm=0.5, use_ema=True)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", ["mirrored", "one_device"])
 def test_fit_matches_one_device(kind, mirrored):
     strategy = mirrored if kind == "mirrored" else tf.distribute.OneDeviceStrategy(SECOND)
@@ -192,6 +193,7 @@ def test_xla_around_several_replicas_is_refused(mirrored):
         tf.function(lambda: mirrored.run(step))()
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.DGCMomentum, fo.DistributedFusedLAMB])
 def test_one_device_is_a_world_of_one(cls):
     expected = small_model()
@@ -210,6 +212,7 @@ def test_another_strategy_is_refused():
         strategy.run(lambda: optimizer.apply([1.0], [weight]))
 
 
+@pytest.mark.long
 def test_later_strategies_of_a_process_train_as_the_first_does():
     """Their collectives differ in dtype and shape, which TensorFlow remembers by their numbers."""
 

@@ -32,6 +32,7 @@ def test_a_world_of_one_matches_fused_lamb(name, mode):
     check_sharded(OPTIONS[name], mode)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("name", "mode", "more"),
     [
@@ -52,6 +53,7 @@ def test_two_replicas_match_fused_lamb(name, mode, more, mirrored, monkeypatch):
 WHOLE_MATRICES = ("adafactor", "muon")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("rule", "implementation"),
     [(rule, "native") for rule in RULES if rule not in WHOLE_MATRICES]

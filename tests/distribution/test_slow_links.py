@@ -37,22 +37,26 @@ UNDER_XLA = cases(["adam"], **_PLAIN, implementation=["auto"])
 UNDER_XLA |= cases(["adam"], **_PLAIN, implementation=["portable"], exchange=["bits4"])
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("scenario", ON_SLOW_LINKS)
 def test_mirrored(scenario, mirrored, tmp_path):
     scenario(Mirrored(mirrored, tmp_path))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", EVERY_RULE)
 def test_every_rule_meets_every_feature(name, mirrored, monkeypatch):
     monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 30)
     check_exchange(Mirrored(mirrored, None), EVERY_RULE[name])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", UNDER_XLA)
 def test_a_world_of_one_under_xla(name):
     check_exchange(Alone(), UNDER_XLA[name])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", UNDER_XLA)
 def test_replicas_under_xla(name, mirrored, caplog):
     check_exchange(Mirrored(mirrored, None), UNDER_XLA[name])
@@ -72,6 +76,7 @@ def test_the_exchange_runs_its_kernels_also_for_a_rule_without_one(rule, name, s
     ).types()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_traced_step_keeps_what_is_not_finite_out_of_the_residual(bad, implementation):
     """Grappler rewrites comparisons, and a NaN may pass the new one."""
@@ -101,6 +106,7 @@ def test_quantized_gradients_train_after_the_first_loss_scales_overflow():
     assert 0 < updates[0] == updates[1] < 20
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("clip", ["global_clipnorm", "clipnorm", "clipvalue"])
 @pytest.mark.parametrize(("bits", "implementation"), [(8, "portable"), (8, "auto"), (2, "auto")])
 def test_a_clipped_spike_costs_one_update(clip, bits, implementation):
@@ -131,6 +137,7 @@ _SOME = np.float32(np.where(np.arange(32) % 4, 1, 1e3))
 _ONE = np.float32(np.where(np.arange(32), 1, 1e6))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("scales", "bits"),
     [(_SOME, 4), (_SOME[:, None], 4), (_SOME[:, None] * _SOME, 2), (_ONE, 4), (_ONE[:, None], 8)],
@@ -188,6 +195,7 @@ def test_a_rule_whose_slots_hold_the_weight_goes_on_from_the_common_one(rule, mi
     assert_close(copies(weight), [common, common])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_saved_model_keeps_its_exchange_and_each_replicas_state(name, mirrored, tmp_path):
     with mirrored.scope():

@@ -26,6 +26,7 @@ from tf_fusedopt._graph import randomness
 NOTICE = "Switching XLA off"
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("scenario", UNDER_A_STRATEGY)
 def test_mirrored(scenario, mirrored, tmp_path):
     scenario(Mirrored(mirrored, tmp_path))
@@ -58,6 +59,7 @@ def test_the_choice_is_that_of_one_such_device(mirrored, monkeypatch):
     assert not choice(keras.optimizers.SGD)
 
 
+@pytest.mark.long
 def test_a_loaded_model_goes_on_with_xla(mirrored, tmp_path):
     expected = small_model()
     fit(expected, fo.FusedSGD(0.1, 0.9), epochs=2)
@@ -70,6 +72,7 @@ def test_a_loaded_model_goes_on_with_xla(mirrored, tmp_path):
     assert_close(loaded.weights, expected.weights)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_several_steps_in_an_execution(mode, mirrored):
     """An epoch's second execution is cut short."""
@@ -109,6 +112,7 @@ class ReadsAPlainVariable(keras.Sequential):
         return super().train_step((data[0] * self.plain[0](), data[1]))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("cls", "reason"),
     [
@@ -147,6 +151,7 @@ class ChoosesByName(keras.Sequential):
         return super().train_step((*data[:2], tf.cast(data[2] == "kept", tf.float32)))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("reason", ["strings", "maximum_iterations", None])
 def test_xla_has_a_kernel_for_each_op_but_may_refuse_the_step(reason, mirrored, caplog):
     def trained(jit_compile):
@@ -195,6 +200,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("loop", "cls"),
     [*((each, fo.FusedSGD) for each in LOOPS), ("given_to_run", keras.optimizers.SGD)],

@@ -201,6 +201,7 @@ def exists(case):
     return (case.get("state"), case.get("constraint")) != ("local", "nonneg")
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("ignore:.*has skipped an update", "ignore:Skipping")
 @pytest.mark.parametrize(
     "case", pairwise_cases(FACTORS, exists), ids=lambda case: "-".join(case.values())

@@ -70,11 +70,13 @@ def by_hand(model, loss, y, counts):
     return model.weights
 
 
+@pytest.mark.sweep(1)
 def test_masks_count_by_their_elements(mode):
     ours = trained(tagger(), optimizer(), CROSSENTROPY(), 3, mode=mode)
     assert_close(ours, large_batch(tagger(), CROSSENTROPY()))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("model", "loss", "options"),
     [
@@ -98,6 +100,7 @@ def test_each_kind_of_mean_equals_the_large_batch(model, loss, options):
     assert_close(ours, large_batch(tagger(**model), loss, **options))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("sums", [(1, 2, -1), (-1, 2, 1), (1, -3, 1), (1, 1, -2)])
 def test_sample_weights_may_sum_below_zero(sums, implementation):
     def run(inner, batch_size):
@@ -169,6 +172,7 @@ def test_a_custom_train_step_counts_only_by_the_compiled_loss():
         assert_close(ours, by_hand(tagger(), CROSSENTROPY(), LABELS, counts))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("wrap", [lambda inner: inner, keras.optimizers.LossScaleOptimizer])
 def test_replicas_equal_one_device_on_the_large_batch(wrap, mirrored):
     with mirrored.scope():
@@ -183,6 +187,7 @@ def test_a_window_with_nothing_unmasked_still_decays(implementation):
     assert float(weight) == 0.75
 
 
+@pytest.mark.sweep(1)
 def test_equal_counts_keep_the_bits_of_no_counts(mode):
     def run(count):
         weight, inner = tf.Variable(tf.zeros(50)), optimizer()
@@ -216,6 +221,7 @@ def test_a_bad_count_is_named_and_changes_nothing(count):
     assert not inner.built
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "list"])
 def test_an_open_window_keeps_its_count(route, tmp_path):
     first, second = tagger(), tagger()

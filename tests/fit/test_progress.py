@@ -45,6 +45,7 @@ def multi():
     return keras.optimizers.MultiOptimizer(parts)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("implementation", "mode", "value"),
     [("native", "graph", np.nan), ("native", "xla", np.inf), ("portable", "graph", np.inf)],
@@ -58,6 +59,7 @@ def test_the_first_skip_under_a_global_clip_names_its_variable(implementation, m
     assert np.isfinite(model.second.numpy()).all()
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "new",
     [
@@ -77,6 +79,7 @@ def test_a_skip_on_the_second_replica_names_its_variable(new, mirrored):
         trained(new(), 6, [3])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("new", "policy"),
     [
@@ -126,6 +129,7 @@ def checked_numerics():
     tf.debugging.disable_check_numerics()
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("options", "replicas"),
     [

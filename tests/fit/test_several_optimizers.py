@@ -76,6 +76,7 @@ def test_damaged_state_is_refused_before_any_change(kind, tmp_path):
     assert_same_bits(model.weights, before)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", ["compiled", "attribute"])
 def test_a_backup_falls_back_to_its_second_copy(kind, tmp_path):
     (whole, _), (stopped, _), (resumed, _) = held(kind), held(kind), held(kind)
@@ -91,6 +92,7 @@ def test_a_backup_falls_back_to_its_second_copy(kind, tmp_path):
     assert_same_bits(resumed.weights, whole.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_an_attribute_resumes_at_a_later_epoch(replicas, mirrored, tmp_path):
     saved = WithAttribute()
@@ -131,6 +133,7 @@ def test_the_parts_resume_with_their_loss_scale(tmp_path):
     assert_same_bits(model.optimizer.variables, saved.optimizer.variables)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("by_function", [False, True])
 def test_the_scale_falls_when_one_replica_overflows(by_function, mirrored):
     keras.config.set_dtype_policy("mixed_float16")

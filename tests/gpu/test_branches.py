@@ -23,6 +23,7 @@ def counts_of_each(step, calls):
     return counted[calls:]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("options", "expected", "updates"),
     [
@@ -47,6 +48,7 @@ def test_mirrored_gpus_share_one_copy_of_a_condition(options, expected, updates,
     assert_close(copies(weight), [np.full((4, 3), -3.0 * updates)] * 2)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_muon_iterates_once_an_update(implementation, jit_compile):
     options = {"learning_rate": 0.1, "gradient_accumulation_steps": 3, "ns_steps": 2}

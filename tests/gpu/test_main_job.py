@@ -35,10 +35,12 @@ def state_of(model):
     return snapshot(model.weights, model.optimizer.variables)
 
 
+@pytest.mark.long
 def test_two_gpus_train_in_a_plain_graph(mirrored, tmp_path):
     train_beside_the_cpu(Mirrored(mirrored, tmp_path), jit_compile=False)
 
 
+@pytest.mark.sweep("graph")
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 def test_one_gpu(mode):
     model = train_beside_the_cpu(Alone(), jit_compile=mode == "xla")

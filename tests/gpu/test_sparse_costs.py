@@ -64,6 +64,7 @@ def test_under_xla_three_launches_sort_65536_rows_and_the_sums_repeat():
     assert counts.totals["graph_launches"] == counts.totals["submissions"] == 1
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("make", "updates"),
     [
@@ -101,6 +102,7 @@ def test_mirrored_gpus_exchange_rows_with_no_copy_to_the_host(exchange, mirrored
     assert_close([table], [-3 * sum(summed(600, *own) for own in given)], 1e-4)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("count", [2, 4])
 def test_more_or_fewer_indices_than_rows_are_refused(count, implementation):
     """The layout optimizer, which infers shapes, runs only with a GPU in sight."""

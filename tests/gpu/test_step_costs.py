@@ -28,6 +28,7 @@ def test_a_wait_is_counted():
 
 
 # The stages do not know the rule, so one rule takes them all on the slower path.
+@pytest.mark.sweep(26)
 @pytest.mark.parametrize(
     ("cls", "feature", "implementation"),
     [
@@ -48,6 +49,7 @@ def test_one_gpu_makes_the_host_wait_only_for_a_branch(cls, feature, implementat
     assert [each.our_launches > 0 for each in counted] == [implementation == "native"] * 2
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_under_xla_a_step_is_replayed_from_a_graph(feature):
     counted = counts_of(maker(fo.FusedAdam, feature), sparse=True, jit_compile=True)
@@ -55,6 +57,7 @@ def test_under_xla_a_step_is_replayed_from_a_graph(feature):
     assert all(0 < each.our_launches == each.our_launches_in_graphs for each in counted)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("master_weights", ["remainder", "none"])
 @pytest.mark.parametrize(
     ("cls", "implementation"),
@@ -113,6 +116,7 @@ BYTES_OF_A_WEIGHT = {
 }
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("name", BYTES_OF_A_WEIGHT)
 def test_a_step_moves_the_bytes_of_its_passes_and_no_more(name, mode):

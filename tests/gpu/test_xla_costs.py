@@ -32,6 +32,7 @@ def test_two_mirrored_gpus_queue_little_work(mirrored, monkeypatch):
     assert counts.totals["submissions"] <= 120
 
 
+@pytest.mark.long
 @pytest.mark.softgpu
 def test_the_recipes_peak_is_no_higher_than_that_of_keras():
     command = [sys.executable, "-m", "benchmarks.gpu_counts", "--tables", "one"]

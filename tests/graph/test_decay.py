@@ -63,6 +63,7 @@ def train_on_penalty(optimizer, weight, mode):
     in_mode(mode, step)()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", [*FUSED, *ON_THE_TAPE])
 @native_in_each_mode_and_portable
 def test_a_layer_regularizer_acts_as_in_stock_keras(kind, implementation, mode):
@@ -83,6 +84,7 @@ def test_a_layer_regularizer_acts_as_in_stock_keras(kind, implementation, mode):
     assert ours.layers[0].kernel.regularizer is regularizer
 
 
+@pytest.mark.sweep(1)
 def test_decay_regularized_stacks_them_as_stock_keras_does(implementation, mode):
     ours, stock = small_model(FUSED["l1l2"]), small_model(FUSED["l1l2"])
     fit(ours, fo.FusedAdamW(0.01, 0.5, decay_regularized=True, implementation=implementation), mode)
@@ -201,6 +203,7 @@ class Unusual(keras.Model):
         return self.adapted(self.frozen(self.shared(self.shared(x))))[:, :2]
 
 
+@pytest.mark.sweep(1)
 def test_shared_frozen_unused_and_lora_layers_match_stock_keras(mode):
     ours, stock = Unusual(), Unusual()
     unused_before = ours.unused.kernel.numpy()

@@ -75,6 +75,7 @@ def calls_in(function, stage="Update"):
 KINDS = ["plain", "unbiased", "shared", "tied", "recomputed", "constrained", "attention"]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("kind", [*KINDS, "recurrent"])
 def test_it_has_the_bits_of_one_call(kind, mode, monkeypatch):
@@ -90,6 +91,7 @@ def test_it_has_the_bits_of_one_call(kind, mode, monkeypatch):
     assert_same_bits(*results)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_xla_copies_no_weight(kind):
     step, _ = step_of(kind)

@@ -28,6 +28,7 @@ def passes(layer, x, mask, upstream):
     return y, *tape.gradient(y, [x, *layer.trainable_weights], upstream)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("mode", "axis", "is_masked"), [("eager", 1, False), ("graph", -1, True), ("graph", -1, False)]
 )
@@ -46,6 +47,7 @@ def test_both_passes_with_uneven_batches_of_which_one_is_empty(mode, axis, is_ma
     assert_alike_on_all_ranks(layer.weights)
 
 
+@pytest.mark.sweep(1)
 def test_a_large_mean_does_not_swallow_the_variance():
     layer = hvd.SyncBatchNormalization(momentum=0.0)
     layer(tf.constant([[9999.0], [10001.0]]), training=True)
@@ -58,6 +60,7 @@ def model_with(norm):
     return keras.Sequential([keras.Input((6,)), *layers, keras.layers.Dense(2)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "cls"), [("graph", keras.optimizers.SGD), ("xla", fo.FusedSGD)])
 def test_fit_and_then_inference_on_one_rank(mode, cls, caplog):
     expected, model = map(model_with, (keras.layers.BatchNormalization, hvd.SyncBatchNormalization))
@@ -74,6 +77,7 @@ def test_fit_and_then_inference_on_one_rank(mode, cls, caplog):
         assert_close([loaded(np.ones((1, 6)))], [expected(np.ones((1, 6)))])
 
 
+@pytest.mark.sweep(1)
 def test_keras_synchronized_layer_in_a_custom_loop():
     layer = keras.layers.BatchNormalization(momentum=0.0, synchronized=True)
     layer(tf.fill([2, 1], float(RANK)), training=True)

@@ -35,6 +35,7 @@ class Unbuilt(keras.Model):
         return self.head(x)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("built_on_root", [False, True])
 def test_an_unbuilt_model_is_broadcast_before_its_first_update(built_on_root):
     expected, model = Unbuilt(0), Unbuilt(RANK)
@@ -56,6 +57,7 @@ def test_a_broadcast_leaves_each_rank_its_residuals_and_accumulators():
     assert_same_bits(inner.variables, before)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_a_custom_loop_that_broadcasts_after_its_first_step(mode):
     model = randomize(small_model(dtype="bfloat16"))
@@ -120,6 +122,7 @@ def test_the_warm_up_and_a_schedule_after_it():
     assert_close([history["lr"]], [[0.08, 0.08, 0.04, 0.04]])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("callback", "rates"),
     [
@@ -141,6 +144,7 @@ def test_the_rate_arrives_with_several_steps_per_execution(callback, rates):
     assert_close([seen], [rates + rates[-1:] * 2])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "make",
     [
@@ -190,6 +194,7 @@ class WithTwoOptimizers(keras.Sequential):
         return {"loss": loss}
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 @pytest.mark.parametrize("place", ["multi", "attributes"])
 def test_several_rates_keep_their_ratio_also_through_zero(place):
@@ -234,6 +239,7 @@ def test_initial_lr_is_not_taken_for_a_smaller_rate_and_a_schedule_is_left_alone
     assert_close([each.learning_rate for each in parts], [0.25, 0.7])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("make", "dtype"),
     [

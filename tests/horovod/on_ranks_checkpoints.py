@@ -43,6 +43,7 @@ def train(model, steps):
     return snapshot(model.variables, model.optimizer.variables)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_bit_for_bit_inside_a_window(kind):
     original, resumed = compiled(kind, random=True), compiled(kind, random=True)
@@ -98,6 +99,7 @@ def test_saves_for_other_worlds():
     save_for_other_worlds(FOLDER)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "folder", [FOLDER, ROOT / "tests/data/format_1/ranks"], ids=["new", "format_1"]
 )
@@ -113,6 +115,7 @@ def test_resumes_from_two_ranks(folder):
     assert_close(dgc.optimizer.variables[-8:], expected[4:])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", [*released.SPREAD, "int8"])
 def test_resumes_what_release_0_2_saved(name, tmp_path):
@@ -212,6 +215,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_failed_restore_raises_everywhere_and_changes_nothing(saved, damage):
     (model, directory, folder), (name, harm, error, message) = saved, DAMAGE[damage]

@@ -47,6 +47,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep(20)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_collective(case, mode):
@@ -56,6 +57,7 @@ def test_a_collective(case, mode):
     assert (results[0].dtype == tf.bfloat16) == (case == "bfloat16")
 
 
+@pytest.mark.sweep(1)
 def test_ranks_may_trace_differently():
     """Horovod's own ops would be named apart, folded, merged or pruned on rank 0."""
 
@@ -70,6 +72,7 @@ def test_ranks_may_trace_differently():
     assert_close(step(OWN), [ALL[1:].sum(0), 2 * ALL[1:].sum(0), ALL.max(0)])
 
 
+@pytest.mark.sweep(1)
 def test_nested_functions_and_loops_do_not_mix_their_collectives_up():
     inner = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum))
 
@@ -85,6 +88,7 @@ def test_nested_functions_and_loops_do_not_mix_their_collectives_up():
         assert_close(step(OWN), [factor * ALL.sum(0) for factor in (1, 2, 3, 3, 5)])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_gradients_flow_through_collectives(mode):
     def gradient(x):
@@ -96,6 +100,7 @@ def test_gradients_flow_through_collectives(mode):
     assert_close([in_mode(mode, gradient)(OWN)], [SIZE * (SIZE + 1) * ALL[RANK]])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("reducer", ["tape", "optimizer"])
 def test_ranks_that_have_run_out_of_data_join(reducer, mode):
@@ -121,6 +126,7 @@ def test_ranks_that_have_run_out_of_data_join(reducer, mode):
         assert_close([weight], [[epoch * sum(range(2, 2 + SIZE))]])
 
 
+@pytest.mark.sweep(20)
 def test_a_collective_in_a_graph_of_its_own():
     tf.function(lambda: hvd.allreduce(tf.ones([])))()
     for _ in range(2):

@@ -88,6 +88,7 @@ def in_one_process(case):
     return [*trunk.weights, *heads[RANK].weights]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "case", pairwise_cases(FACTORS, exists), ids=lambda case: "-".join(case.values())
 )

@@ -32,6 +32,7 @@ def train(model, steps):
         model.train_on_batch(np.full((4, 6), RANK + 1.0), np.ones((4, 2)))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -57,6 +58,7 @@ def test_training_goes_on_from_a_commit_inside_a_window(optimizer):
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("seed", range(len(drawn_runs.NAMES) - 1))  # The last one is sharded.
@@ -74,6 +76,7 @@ def test_a_random_run_goes_on_from_a_commit(seed, monkeypatch):
     assert_same_bits(drawn_runs.train(model, seed, range(stop, drawn_runs.STEPS)), expected)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("route", ["sync", "eager", "traced"])
 def test_all_ranks_get_what_the_root_has_assigned(route):
@@ -95,6 +98,7 @@ def test_all_ranks_get_what_the_root_has_assigned(route):
     assert route == "traced" or (optimizer.weight_decay, optimizer.beta_1) == (0.5, 0.9)
 
 
+@pytest.mark.sweep(1)
 def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):
     model = compiled(fo.DGCMomentum(sparsity=0.8, min_size=20))
     state = hvd.elastic.KerasState(model)
@@ -111,6 +115,7 @@ def test_a_lost_ranks_residual_is_dropped_with_a_warning(recwarn):
     )
 
 
+@pytest.mark.sweep(1)
 def test_a_state_of_plain_variables():
     variable = tf.Variable(RANK + 1.0)
     state = hvd.elastic.TensorFlowState([variable], step=RANK)
@@ -119,6 +124,7 @@ def test_a_state_of_plain_variables():
     assert variable == 1
 
 
+@pytest.mark.sweep(1)
 def test_an_error_of_the_script_is_not_taken_for_a_lost_rank():
     def fail(state):
         raise tf.errors.UnknownError(None, None, "a broken dataset")
@@ -127,6 +133,7 @@ def test_an_error_of_the_script_is_not_taken_for_a_lost_rank():
         hvd.elastic.run(fail)(hvd.elastic.TensorFlowState([], step=0))
 
 
+@pytest.mark.sweep(1)
 def test_what_is_refused_at_the_start():
     with pytest.raises(ValueError, match="cannot use sharded state"):
         hvd.elastic.KerasState(compiled(fo.FusedAdam(shard_state=True)))
@@ -136,6 +143,7 @@ def test_what_is_refused_at_the_start():
         hvd.elastic.UpdateBatchStateCallback(hvd.elastic.KerasState(compiled(fo.FusedSGD())))
 
 
+@pytest.mark.sweep(1)
 def test_a_step_before_the_run_is_refused(monkeypatch):
     model = compiled(fo.FusedSGD())
     train(model, 1)
@@ -145,6 +153,7 @@ def test_a_step_before_the_run_is_refused(monkeypatch):
         hvd.elastic.run(lambda state: None)(hvd.elastic.KerasState(model))
 
 
+@pytest.mark.sweep(1)
 def test_nccls_reports_of_a_dead_peer_are_recognized():
     """They are those of Horovod's nccl_operations.cc."""
     texts = "NCCL async error: remote process exited", "ncclAllReduce failed: system error", "other"

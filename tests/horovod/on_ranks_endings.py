@@ -47,6 +47,7 @@ def test_the_run_that_was_killed_goes_on():
     assert len(fit_shard(resumed, data=regression_data(BATCH), epochs=3)["loss"]) == 3
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3)
 def test_a_rank_dies_between_steps():
     weight, optimizer = tf.Variable([1.0]), hvd.DistributedOptimizer(fo.FusedSGD())
@@ -73,6 +74,7 @@ def rank_1_fails_in_the_backward_pass():
     assert_same_bits(model.weights, before)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("small_buckets")
 @pytest.mark.filterwarnings("ignore:.*lacks the others'")
 def test_a_rank_raises_and_models_are_saved_after_the_shutdown():

@@ -30,6 +30,7 @@ def train(model, steps):
     return snapshot(model.weights, model.optimizer.variables)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("master_weights", ["remainder", "none"])
 @pytest.mark.parametrize("cls", [fo.FusedAdam, fo.DGCMomentum, fo.DistributedFusedLAMB])
 def test_narrow_state_resumes_exactly_and_loads_into_float32(cls, master_weights):

@@ -61,6 +61,7 @@ def heavy_ball(changes):
     return weights
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_groups_and_hyperparameters_change_alike_or_stop_the_ranks(exchange):
     make, name, alone = EXCHANGES[exchange]
@@ -97,6 +98,7 @@ def test_groups_and_hyperparameters_change_alike_or_stop_the_ranks(exchange):
     assert_alike_on_all_ranks(weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "name",
     ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Muon", "Nadam", "ScheduleFreeAdamW"],

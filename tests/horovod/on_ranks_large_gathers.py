@@ -20,6 +20,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_pieces_change_no_result(name, monkeypatch):
     def train():
@@ -39,6 +40,7 @@ def test_pieces_change_no_result(name, monkeypatch):
     assert_same_bits([in_pieces], [whole])
 
 
+@pytest.mark.long
 @pytest.mark.ranks(2)
 @pytest.mark.new_ranks
 @pytest.mark.skipif(softgpu.is_in_use(), reason="A rank would take 14 GB of the host's memory.")

@@ -27,6 +27,7 @@ def trained(cls, seed, epochs):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cls", [fo.FusedAdam, keras.optimizers.Adam])
 def test_a_checkpoint_and_a_later_broadcast_leave_each_rank_its_own(cls):
     model, folder = trained(cls, RANK, 1), FOLDER / f"local_{cls.__name__}_{SIZE}"
@@ -40,6 +41,7 @@ def test_a_checkpoint_and_a_later_broadcast_leave_each_rank_its_own(cls):
     assert_same_bits([*resumed.weights, *resumed.optimizer.variables], saved)
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3)
 @pytest.mark.after(
     "on_ranks_local.py::test_a_checkpoint_and_a_later_broadcast_leave_each_rank_its_own[on2-FusedAdam]"
@@ -49,6 +51,7 @@ def test_a_checkpoint_of_other_ranks_is_refused_by_three_ranks():
         hvd.restore_checkpoint(trained(fo.FusedAdam, 0, 0), FOLDER / "local_FusedAdam_2")
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 @pytest.mark.parametrize("scales", [False, True])
 def test_register_local_var(cls, scales):
@@ -62,6 +65,7 @@ def test_register_local_var(cls, scales):
         optimizer.register_local_var(shared)
 
 
+@pytest.mark.sweep(1)
 def test_the_callbacks_local_variables():
     model = small_model()
     bias = model.get_layer("head").bias
@@ -73,6 +77,7 @@ def test_the_callbacks_local_variables():
     assert_alike_on_all_ranks(model.weights[:-1])
 
 
+@pytest.mark.sweep(1)
 def test_a_global_clip_after_a_tape_cannot_drift_unnoticed():
     shared, local = keras.Variable([1.0, 1.0], name="shared"), keras.Variable(1.0, name="own")
     optimizer = keras.optimizers.SGD(1.0, global_clipnorm=1.0)
@@ -88,6 +93,7 @@ def test_a_global_clip_after_a_tape_cannot_drift_unnoticed():
         step()
 
 
+@pytest.mark.sweep(1)
 def test_an_overflow_in_one_ranks_local_gradient_skips_the_step_on_all():
     for inner in (fo.FusedSGD(1.0), keras.optimizers.SGD(1.0)):
         shared, local = keras.Variable([0.0], name="shared"), keras.Variable([0.0], name="own")
@@ -97,6 +103,7 @@ def test_an_overflow_in_one_ranks_local_gradient_skips_the_step_on_all():
         assert_close([shared, local, optimizer.dynamic_scale], [[0], [0], 4])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [

@@ -14,6 +14,7 @@ from tests.overlap import assert_overlaps, batch, deep_model, step_of, traced
 pytestmark = pytest.mark.usefixtures("small_buckets")
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("cls", "alone", "collective"),
     [
@@ -34,6 +35,7 @@ def test_buckets_leave_during_the_backward_pass(cls, alone, collective):
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 def test_gradients_that_come_and_go(cls):
     weights = [keras.Variable(np.zeros((40, 1), "float32")) for _ in range(3)]
@@ -49,6 +51,7 @@ def test_gradients_that_come_and_go(cls):
     assert_close(weights, [-one, -2 * one, -SIZE * one])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedLAMB, fo.DistributedFusedLAMB])
 def test_an_overflow_in_one_bucket_of_one_rank(cls):
     model, optimizer = deep_model(), hvd.DistributedOptimizer(cls())

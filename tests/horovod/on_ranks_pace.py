@@ -33,6 +33,7 @@ class StopsOnRank1(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("event", "updates"),
     [("on_train_batch_end", 6), ("on_train_batch_end", 8), ("on_epoch_end", 8)],
@@ -46,6 +47,7 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("logs_each_step", [False, True])
 def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monkeypatch):
     votes, cast, seen = [], uneven_inputs.UnevenInputs._cast, []
@@ -68,6 +70,7 @@ def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monke
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("stopped_in", "updates"), [(2, 3), (4, 4)])
 def test_a_rank_that_is_stopped_from_outside_takes_the_step_that_it_voted_for(stopped_in, updates):
     class Signalled(keras.Sequential):
@@ -83,6 +86,7 @@ def test_a_rank_that_is_stopped_from_outside_takes_the_step_that_it_voted_for(st
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Some ranks have fewer batches")
 def test_the_rank_with_more_steps_goes_on_through_its_data():
     class Watching(keras.Sequential):
@@ -97,6 +101,7 @@ def test_the_rank_with_more_steps_goes_on_through_its_data():
     assert seen == list(range(12))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize(("kind", "steps_per_execution"), [("arrays", 1), ("unknown length", 2)])
 def test_the_epoch_ends_when_the_first_rank_runs_out(kind, steps_per_execution):
@@ -115,6 +120,7 @@ def test_the_epoch_ends_when_the_first_rank_runs_out(kind, steps_per_execution):
     assert_close(model.weights, expected.weights)
 
 
+@pytest.mark.sweep(1)
 def test_the_best_model_is_kept():
     model, best, by_epoch = small_model(), hvd.callbacks.BestModelCheckpoint("score"), []
 

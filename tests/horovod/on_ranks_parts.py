@@ -80,6 +80,7 @@ def weights_after_a_loop(pairs_for, mode):
     return model.weights
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("kind", "by", "mode", "scaled", "passes"),
     [
@@ -118,6 +119,7 @@ def test_an_overflow_on_one_rank_skips_all_parts():
     assert_close(weights, np.full((2, 4), -1.5))
 
 
+@pytest.mark.long
 def test_the_broadcast_reaches_parts_that_the_first_step_creates():
     def by_rank(vectors, matrices):
         return keras.optimizers.MultiOptimizer(lambda v: matrices if v.ndim > 1 else vectors)
@@ -145,6 +147,7 @@ def test_a_part_whose_shards_only_one_rank_has_loaded_starts_afresh():
     assert int(sharded.iterations) == 0
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("kind", "by"), [("sharded", "callable"), ("own_state", "map")])
 def test_a_checkpoint_resumes_bit_for_bit(kind, by):
     model, resumed = (compiled(multi(*PARTS[kind](), by)) for _ in range(2))
@@ -154,6 +157,7 @@ def test_a_checkpoint_resumes_bit_for_bit(kind, by):
     assert_same_bits(train(resumed, range(3, 5)), train(model, range(3, 5)))
 
 
+@pytest.mark.long
 def test_a_checkpoint_cuts_each_parts_shards_anew_and_refuses_another_map():
     def adams(**options):
         return [fo.FusedAdam(0.01, **options) for _ in range(2)]

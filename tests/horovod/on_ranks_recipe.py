@@ -18,6 +18,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("kind", "mode"), [("dense", "xla"), ("sharded", "eager"), ("dgc", "eager")]
 )
@@ -48,6 +49,7 @@ def test_plain_compile_skips_one_ranks_overflow_on_all():
     assert float(model.optimizer.dynamic_scale) == 2**14
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "compression"), [("xla", "none"), ("graph", "fp16")])
 def test_16_bit_gradients_keep_their_bits_on_the_way_to_a_bucket(mode, compression, monkeypatch):
     def trained():

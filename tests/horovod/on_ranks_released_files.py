@@ -9,6 +9,7 @@ from tests.horovod.on_rank import FOLDER, RANK
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize(("release", "name"), released.cases("0.3", without=released.NOT_ON_RANKS))
 def test_it_resumes(release, name):
     files = FOLDER / f"released_{release}_{RANK}"

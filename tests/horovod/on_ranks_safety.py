@@ -71,6 +71,7 @@ def narrow_model():
     return small_model(dtype="bfloat16")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make",
     [
@@ -101,6 +102,7 @@ def test_a_model_loaded_on_rank_0_alone(make):
     assert_alike_on_all_ranks([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.long
 def test_dgc_loaded_on_rank_0_alone_says_what_it_lacks():
     def compiled():
         model = randomize(small_model())
@@ -119,6 +121,7 @@ def test_dgc_loaded_on_rank_0_alone_says_what_it_lacks():
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cls", [keras.optimizers.SGD, fo.FusedSGD])
 def test_a_loaded_model_sums_as_the_saved_run_did(cls):
     model, path = small_model(), FOLDER / f"window{RANK}.keras"
@@ -146,6 +149,7 @@ def test_a_forgotten_broadcast_of_a_new_head_is_noticed():
         optimizer.apply([tf.ones(weight.shape) for weight in weights], weights)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("every", [1, 4])
 @pytest.mark.parametrize("broadcasts", [False, True])
 def test_local_updates_need_a_broadcast_by_their_second_update(every, broadcasts):
@@ -167,6 +171,7 @@ def test_local_updates_need_a_broadcast_by_their_second_update(every, broadcasts
             train()
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3)
 def test_a_rank_at_the_mean_of_the_others_steps_is_stopped_too():
     weight, optimizer = keras.Variable([1.0]), hvd.DistributedOptimizer(fo.FusedSGD())
@@ -214,6 +219,7 @@ def test_ranks_that_differ_are_refused_at_the_first_step(difference, message):
     assert np.all(weight.numpy() == 1)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 @pytest.mark.parametrize("fault", ["weights", "learning rate", "which variables"])
 def test_ranks_that_come_apart_later_are_stopped(cls, fault):

@@ -22,6 +22,7 @@ from tests.horovod.on_rank import (
 from tf_fusedopt.horovod import _collectives
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedScheduleFreeAdamW, keras.optimizers.Adam])
 def test_a_sequential_without_input(cls):
     expected, model = without_input(0), without_input(RANK)
@@ -33,6 +34,7 @@ def test_a_sequential_without_input(cls):
     assert_alike_on_all_ranks([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 def test_a_sequential_without_input_in_a_custom_loop(cls):
     model, optimizer = without_input(RANK), hvd.DistributedOptimizer(cls(0.1, 0.9))
@@ -102,6 +104,7 @@ def built(model):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error:.*drift apart", "error:The checkpoint")
 def test_a_gan_trains_and_resumes_with_both_optimizers():
     data, folder = regression_data(2 * BATCH), FOLDER / "gan"
@@ -141,6 +144,7 @@ def test_a_gan_that_rank_0_alone_has_loaded():
     assert_close(model.state(), expected.state())
 
 
+@pytest.mark.long
 def test_layers_thaw_by_compiling_again():
     def phase(model, thawed, optimizer):
         model.layers[0].trainable = thawed
@@ -160,6 +164,7 @@ def test_layers_thaw_by_compiling_again():
         )
 
 
+@pytest.mark.long
 def test_layers_thaw_by_their_groups_scale():
     def compiled(model, wrap=hvd.DistributedOptimizer, eager=True):
         optimizer = wrap(fo.FusedAdamW(0.01, 0.1))
@@ -184,6 +189,7 @@ def test_layers_thaw_by_their_groups_scale():
     assert_close(resumed.weights, expected.weights)
 
 
+@pytest.mark.long
 def test_a_cell_is_interrupted_in_the_broadcast_and_in_an_epoch(monkeypatch):
     def interrupt(*_, **__):
         monkeypatch.undo()
@@ -207,6 +213,7 @@ def test_a_cell_is_interrupted_in_the_broadcast_and_in_an_epoch(monkeypatch):
     assert_alike_on_all_ranks([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("error:.*built for no variables")
 @pytest.mark.parametrize("cls", [fo.FusedAdam, keras.optimizers.Adam])
 def test_training_goes_on_from_a_legacy_h5_model(cls):

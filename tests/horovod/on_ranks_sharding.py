@@ -31,6 +31,7 @@ def check(options, mode="graph", **more):
     return optimizer
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.ranks(1, 2, 3)
 def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
     monkeypatch.setattr(shards, "_CPU_BUCKET_ELEMENTS", 500)
@@ -44,6 +45,7 @@ def test_mixed_dtypes_and_an_overflow_in_any_world(monkeypatch):
     assert SIZE == 1 or straddlers
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.ranks(1, 2, 3)
 def test_an_empty_shard_in_any_world(mode):
@@ -51,15 +53,18 @@ def test_an_empty_shard_in_any_world(mode):
     assert optimizer.variables[2].shape == (0 if RANK else 3,)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("rule", "mode"), [("adam", "graph"), ("lars", "eager")])
 def test_other_rules(rule, mode):
     check(OPTIONS["global"], mode, rule=rule)
 
 
+@pytest.mark.long
 def test_accumulation_and_the_portable_path():
     check(OPTIONS["window"] | {"implementation": "portable"}, "eager")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "hierarchical"), [(2, False), (2, True), (4, False), (1, True)])
 @pytest.mark.ranks(4)
 def test_groups(size, hierarchical):
@@ -72,6 +77,7 @@ def test_groups(size, hierarchical):
     assert sum(hvd.allgather_object(held)) == 781 * SIZE // size
 
 
+@pytest.mark.long
 @pytest.mark.ranks(4)
 def test_groups_that_do_not_divide_the_world():
     optimizer = hvd.DistributedOptimizer(fo.DistributedFusedLAMB(shard_group_size=3))
@@ -79,6 +85,7 @@ def test_groups_that_do_not_divide_the_world():
         optimizer.apply([tf.ones(1)], [tf.Variable([1.0])])
 
 
+@pytest.mark.long
 @pytest.mark.ranks(4)
 def test_groups_stay_alike_when_rank_0_alone_has_state():
     model = randomize(small_model())
@@ -91,6 +98,7 @@ def test_groups_stay_alike_when_rank_0_alone_has_state():
     assert_alike_on_all_ranks(model.weights)
 
 
+@pytest.mark.long
 def test_fit_goes_on_from_one_processs_file():
     expected, path = small_model("l2"), FOLDER / f"whole{RANK}.keras"
     fit_whole(expected, fo.FusedLAMB(0.01, weight_decay=0.1))
@@ -110,6 +118,7 @@ def test_fit_goes_on_from_one_processs_file():
     barrier()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:This file holds only", "ignore:Skipping the saved state")
 def test_rank_0s_file_of_shards_never_resumes_without_the_others():
     def compiled():
@@ -135,6 +144,7 @@ def test_rank_0s_file_of_shards_never_resumes_without_the_others():
         fresh.train_on_batch(*regression_data())
 
 
+@pytest.mark.long
 def test_sharded_averages_match_one_process():
     model, expected = small_model(), small_model()
     fit_whole(expected, fo.FusedScheduleFreeAdamW(0.05), epochs=2)
@@ -161,6 +171,7 @@ def test_without_the_wrapper_it_is_refused():
         fo.DistributedFusedLAMB().apply([tf.ones(1)], [tf.Variable([1.0])])
 
 
+@pytest.mark.long
 def test_all_shards_of_z_follow_weights_that_the_root_has_set():
     model, (x, y) = small_model(), regression_data()
     first = model.get_weights()

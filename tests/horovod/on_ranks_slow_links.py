@@ -26,11 +26,13 @@ from tests.horovod.on_ranks_xla import NOTICE
 pytestmark = pytest.mark.ranks(2, 3)
 
 
+@pytest.mark.sweep("on3-what_quantizing")
 @pytest.mark.parametrize("scenario", ON_SLOW_LINKS)
 def test_horovod(scenario):
     scenario(Ranks())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", KINDS)
 def test_fit_under_xla_and_mixed_precision(name, caplog):
     keras.config.set_dtype_policy("mixed_float16")
@@ -49,6 +51,7 @@ def _on_the_wire():
     return sum(int(w[11:]) for line in own for w in line.split() if w.startswith("bytes_sent:"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["dense", "dgc", *KINDS])
 def test_bytes_sent_is_what_the_loopback_carries(name):
     weight, gradient = tf.Variable(tf.zeros([2048, 2048])), tf.random.normal([2048, 2048])
@@ -69,6 +72,7 @@ def test_bytes_sent_is_what_the_loopback_carries(name):
     assert carried == pytest.approx(handed * factor, rel=0.03)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("other", [None, fo.Quantized(8), fo.LocalUpdates()], ids=str)
 def test_ranks_with_different_exchanges_are_told_so(other):
     optimizer = hvd.DistributedOptimizer(fo.FusedSGD(exchange=other if RANK else fo.Quantized()))
@@ -76,6 +80,7 @@ def test_ranks_with_different_exchanges_are_told_so(other):
         optimizer.apply([tf.ones(1)], [tf.Variable([1.0])])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", KINDS)
 def test_what_cannot_work_is_refused_by_name(name):
     exchange, title = KINDS[name], type(KINDS[name]).__name__
@@ -89,6 +94,7 @@ def test_what_cannot_work_is_refused_by_name(name):
         fo.FusedSGD(exchange=exchange).apply([tf.ones(1)], [tf.Variable([1.0])])
 
 
+@pytest.mark.sweep(1)
 def test_ranks_that_began_a_round_apart_are_told_so():
     weight = tf.Variable([float(RANK)])
     optimizer = hvd.DistributedOptimizer(fo.FusedSGD(exchange=fo.LocalUpdates(2)))
@@ -97,6 +103,7 @@ def test_ranks_that_began_a_round_apart_are_told_so():
             optimizer.apply([tf.ones(1)], [weight])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("with_state", [True, False])
 def test_a_broadcast_after_the_first_step_starts_the_round_from_the_roots_weights(with_state):
     weight, exchange = tf.Variable([1.0 + RANK]), fo.LocalUpdates(2, outer_momentum=0)
@@ -108,6 +115,7 @@ def test_a_broadcast_after_the_first_step_starts_the_round_from_the_roots_weight
     assert_close([weight], [[-3]])
 
 
+@pytest.mark.sweep(1)
 def test_a_broadcast_inside_a_round_leaves_each_rank_its_own_change():
     weight, optimizer = tf.Variable([0.0]), fo.FusedSGD(1.0, 0.5, exchange=fo.LocalUpdates())
     optimizer = hvd.DistributedOptimizer(fo.LossScaleOptimizer(optimizer, 1))
@@ -118,6 +126,7 @@ def test_a_broadcast_inside_a_round_leaves_each_rank_its_own_change():
     assert_same_bits(snapshot([weight], optimizer.variables), before)
 
 
+@pytest.mark.sweep(1)
 def test_ranks_that_have_not_loaded_take_the_roots_slots():
     weight, optimizer = tf.Variable([0.0]), fo.FusedAdam(exchange=fo.LocalUpdates())
     optimizer = hvd.DistributedOptimizer(optimizer)
@@ -128,6 +137,7 @@ def test_ranks_that_have_not_loaded_take_the_roots_slots():
     assert_close(optimizer.variables[:4], [5, 0.1, [2], [3]])
 
 
+@pytest.mark.sweep(1)
 def test_an_elastic_state_goes_back_into_a_round():
     model = compiled(Ranks(), lambda: fo.FusedAdam(exchange=KINDS["local"]), build=wide_model)
     x, y = (each[RANK::SIZE] for each in regression_data())

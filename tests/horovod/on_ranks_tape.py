@@ -24,6 +24,7 @@ def recorded(*sources, **options):
     return tape, loss
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize(
     ("options", "expected"),
@@ -48,6 +49,7 @@ def test_the_arguments_and_any_structure_of_sources(options, expected, mode):
     assert_close([result["used"]], [[expected] * 2])
 
 
+@pytest.mark.sweep(1)
 def test_a_persistent_tape_that_is_wrapped_first_and_watches_a_tensor():
     x, weight = tf.ones(2), tf.Variable(1.0)
     with hvd.DistributedGradientTape(tf.GradientTape(persistent=True)) as tape:
@@ -57,6 +59,7 @@ def test_a_persistent_tape_that_is_wrapped_first_and_watches_a_tensor():
     assert_close(gradients, [[FACTORS.mean()] * 2, 2 * FACTORS.mean()])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("as_dense", [False, True])
 def test_sparse_gradients(as_dense):
     table = tf.Variable(tf.ones([SIZE + 1, 2]))
@@ -72,6 +75,7 @@ def test_sparse_gradients(as_dense):
     assert_close([tf.convert_to_tensor(result)[:, 0]], [np.arange(SIZE, -1, -1) / SIZE])
 
 
+@pytest.mark.sweep(1)
 def test_two_tapes_over_sources_of_one_shape():
     first, second = tf.Variable([1.0]), tf.Variable([1.0])
 
@@ -89,6 +93,7 @@ def test_two_tapes_over_sources_of_one_shape():
         assert_close(gradients(), [[FACTORS.mean()], [2 * FACTORS.mean()]])
 
 
+@pytest.mark.sweep(1)
 def test_local_sources():
     shared, local = tf.Variable(1.0), tf.Variable(1.0)
     tape, loss = recorded(shared, local)
@@ -98,6 +103,7 @@ def test_local_sources():
     assert_close([own, reduced], [(RANK + 1) / SIZE, FACTORS.mean()])
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 @pytest.mark.parametrize("clips", [False, True])
 def test_gradients_are_never_reduced_twice(cls, clips):
@@ -109,6 +115,7 @@ def test_gradients_are_never_reduced_twice(cls, clips):
     assert_close([weight], [[1.0]])
 
 
+@pytest.mark.sweep(1)
 def test_ranks_that_differ_in_their_gradients_are_refused():
     sources = [tf.Variable(tf.ones([7])), tf.Variable(tf.ones([7]))]
     tape, loss = recorded(*sources[: 1 + bool(RANK)])
@@ -116,6 +123,7 @@ def test_ranks_that_differ_in_their_gradients_are_refused():
         hvd.DistributedGradientTape(tape).gradient(loss, sources)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*Unless its `train_step` reduces")
 def test_a_custom_train_step_in_fit_runs_compiled(caplog):
     class WithTape(keras.Sequential):
@@ -135,6 +143,7 @@ def test_a_custom_train_step_in_fit_runs_compiled(caplog):
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.sweep(1)
 def test_bad_arguments():
     with pytest.raises(ValueError, match="must be a plain"):
         hvd.DistributedGradientTape(hvd.DistributedGradientTape(tf.GradientTape()))

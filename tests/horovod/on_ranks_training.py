@@ -30,6 +30,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.ranks(2, 3)
@@ -43,6 +44,7 @@ def test_fit_matches_one_process_in_any_world(kind, passes):
     assert kind == "stock" or "fused  " in model.optimizer.summary(None)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["warmup", "window"])
 @pytest.mark.ranks(2, 3)
 def test_dgc_matches_a_simulation_in_any_world(name):
@@ -50,6 +52,7 @@ def test_dgc_matches_a_simulation_in_any_world(name):
     assert_alike_on_all_ranks(optimizer._engine.built.variables)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("name", "implementation"), [("unmasked", "native"), ("clipnorm", "portable")]
 )
@@ -74,6 +77,7 @@ def test_dgc_takes_three_collectives_for_any_number_of_variables():
     assert_close([weights[-1][:2]], [[[-0.005], [-0.01]]])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, keras.optimizers.SGD])
 @pytest.mark.parametrize(
     ("options", "step"),
@@ -105,6 +109,7 @@ def test_compression_halves_the_payload_and_micro_steps_send_nothing():
     assert sent == [4000 + 640, 2000 + 640, 0]  # 640 bytes show that the ranks are in step.
 
 
+@pytest.mark.sweep(2)
 def test_lazy_rows_in_a_window_and_16_bit_weights(mode):
     table = tf.Variable(tf.ones([4, 1], tf.bfloat16))
     inner = fo.FusedSGD(0.5, weight_decay=1.0, lazy=True, gradient_accumulation_steps=2)
@@ -135,6 +140,7 @@ def test_a_gradient_that_is_constant_on_one_rank_only():
     assert weight.numpy().tolist() == [0.5]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("cls", "passes"),
     [(fo.FusedSGD, 1), (fo.FusedSGD, 2), (fo.DGCMomentum, 1), (fo.DistributedFusedLAMB, 1)],
@@ -168,6 +174,7 @@ def test_rank_0_alone_logs_in_a_step_with_a_regularizer(cls, passes):
     assert_alike_on_all_ranks(weights)
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3)
 def test_several_steps_per_execution_with_three_ranks_that_lag_in_turn():
     """Each iteration of the loop repeats the collectives' names, so none may begin early."""
@@ -199,6 +206,7 @@ def test_two_optimizers_in_one_step():
     assert_close(weights, [[-1.5], [-5.5]])
 
 
+@pytest.mark.long
 def test_a_multi_optimizer():
     def make():
         by_layer = keras.optimizers.OptimizerMap(fo.FusedSGD(0.1), {".*head.*": fo.FusedLARS(1.0)})
@@ -220,6 +228,7 @@ def test_a_process_set_of_two_among_three_ranks():
     assert_close([weight], [[-1 - (np.mean(ranks) if RANK else 0)]])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("cls", [fo.FusedAdamW, keras.optimizers.AdamW])
 def test_a_trained_optimizer_keeps_its_state_and_exclusions(cls):
     def trained():

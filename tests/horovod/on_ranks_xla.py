@@ -42,6 +42,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_fit_runs_compiled_with_accumulation_and_an_overflow(kind, caplog):
     x, y = regression_data(6 * BATCH)
@@ -124,6 +125,7 @@ def applies_twice(apply, weight, optimizer):
     apply(times=2)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
@@ -161,6 +163,7 @@ def test_a_step_means_what_it_does_without_xla(script, reason, caplog):
     assert (reason or "") in caplog.text
 
 
+@pytest.mark.long
 def test_fit_gives_one_notice_for_a_step_that_cannot_be_split(caplog):
     class Logging(keras.Sequential):
         def train_step(self, data):

@@ -13,6 +13,8 @@ import pytest
 from tests.helpers import ROOT, assert_close, regression_data, small_model
 from tests.horovod import elastic_job as job
 
+pytestmark = pytest.mark.long
+
 SECONDS = 1200
 # Horovod's servers would listen on every address.
 ON_LOOPBACK = """

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.ranks import outputs_of, run_ranks
 from tests.helpers import run_code
 
+pytestmark = pytest.mark.long
+
 SECONDS = 1200
 
 

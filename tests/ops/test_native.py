@@ -41,6 +41,7 @@ print(library.load().instruction_set, digest.hexdigest())
 """
 
 
+@pytest.mark.long
 def test_any_thread_count_and_instruction_set_gives_the_same_bits():
     runs = [
         start_python("-c", DIGEST, threads, TF_FUSEDOPT_MAX_ISA=cap)
@@ -74,6 +75,7 @@ def test_a_step_is_one_op_for_all_variables(cls):
     assert ops_for(2).count("FusedOptUpdate") == 1
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("window", [None, 2])
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_xla_copies_no_large_variable(cls, window):
@@ -112,6 +114,7 @@ def test_variables_stay_where_they_are(cls, mode):
     assert [address_of(variable) for variable in watched] == before
 
 
+@pytest.mark.sweep("CNN")
 @pytest.mark.parametrize("task", ["CNN", "Transformer"])
 def test_no_read_of_a_weight_outlives_the_backward_pass(task):
     """The update would have to copy that weight, which moves it."""
@@ -126,6 +129,7 @@ def test_no_read_of_a_weight_outlives_the_backward_pass(task):
     assert len(addresses) == 1
 
 
+@pytest.mark.long
 def test_a_step_allocates_nothing_that_grows_with_the_weights():
     run_code("""
         import resource, tensorflow as tf, tf_fusedopt as fo
@@ -144,6 +148,7 @@ def test_a_step_allocates_nothing_that_grows_with_the_weights():
     """)
 
 
+@pytest.mark.long
 def test_more_than_two_to_the_31_elements():
     available = int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1])
     if available < 12 << 20:

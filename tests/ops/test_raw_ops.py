@@ -52,6 +52,7 @@ def test_the_call_that_the_other_tests_damage_is_valid(mode):
     assert call["variables"][2].numpy()[:, 0].tolist() == [0.5, 1, 1, 0.5]
 
 
+@pytest.mark.sweep(51)
 @pytest.mark.parametrize(
     ("key", "position", "value", "message"),
     [
@@ -251,6 +252,7 @@ def test_select_takes_either_variable_from_a_flat_buffer(offsets, mode):
     np.testing.assert_array_equal(momentum, stored([1, 0, 1, 1, 0, 1], offsets[1]))
 
 
+@pytest.mark.sweep(19)
 @pytest.mark.parametrize(
     ("bits", "variables", "offsets", "message"),
     [
@@ -346,6 +348,7 @@ def test_handles_that_are_not_variables():
             run(call)
 
 
+@pytest.mark.long
 def test_random_damage_never_crashes():
     chance = random.Random(0)
     shapes = [[], [0], [1], [2], [5], [2, 2], [2, 3], [4, 3], [0, 3], [4, 0]]

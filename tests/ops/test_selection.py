@@ -94,6 +94,7 @@ def test_a_failure_under_xla_switches_off_only_that_path(checked_on_cpu, monkeyp
     assert_close([table], [np.array([[0], [-1 - 1.5 - 1.75], [0]])])
 
 
+@pytest.mark.long
 def test_the_check_command():
     output = finish(start_python("-m", "tf_fusedopt", "check"))
     assert f"tf_fusedopt {fo.__version__}, TensorFlow {tf.__version__}" in output

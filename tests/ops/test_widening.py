@@ -28,6 +28,7 @@ def tagger():
 BATCH = tf.constant(np.arange(10).reshape(2, 5) % 7), tf.ones([2, 5, 3]) / 8
 
 
+@pytest.mark.sweep(1)
 @POLICIES
 @pytest.mark.parametrize("window", [None, 2])
 def test_xla_makes_no_float32_copy_and_the_bits_stay(policy, window, monkeypatch):
@@ -61,6 +62,7 @@ def widening_casts(function, *arguments):
     return [each.shape for each in casts if each.dtype == tf.float32 and each.shape.rank == 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"shard_state": True}], ids=["summed", "sharded"])
 def test_a_bucket_takes_it_as_it_is(options, mirrored, monkeypatch):
     keras.config.set_dtype_policy("mixed_float16")

@@ -56,6 +56,7 @@ def three_layers():
     return keras.Sequential([keras.Input((2,)), *layers])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("wrap", WRAPPERS)
 @pytest.mark.parametrize("train", [fitted, step])
 def test_loading_before_the_build_starts_afresh_as_in_stock_keras(train, wrap, path):
@@ -75,6 +76,7 @@ def test_loading_before_the_build_starts_afresh_as_in_stock_keras(train, wrap, p
     assert_close(model.optimizer.variables[2:], expected.optimizer.variables[2:])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("wrap", WRAPPERS)
 def test_a_later_epoch_resumes_and_callbacks_see_the_saved_rate(wrap, path):
     halving = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)]
@@ -138,7 +140,7 @@ def test_state_that_is_not_used_leaves_nothing_behind(path):
     saved = tf.train.Checkpoint(source).write(str(path.parent / "tf"))
     thawed, twice = (compiled(fo.FusedAdamW(0.125, 0.25), model=three_layers()) for _ in range(2))
     tf.train.Checkpoint(twice).read(saved)
-    for model, epoch, message in ((thawed, 1, "has none for"), (twice, 0, "starts afresh")):
+    for model, epoch, message in ((thawed, 1, "has nothing for"), (twice, 0, "starts afresh")):
         model.load_weights(path)
         with pytest.warns(UserWarning, match=message):
             model.fit(np.ones((1, 2)), np.ones((1, 2)), initial_epoch=epoch, epochs=0, verbose=0)
@@ -266,6 +268,7 @@ def test_a_model_with_its_own_compile_resumes_as_the_docs_say(tmp_path):
     assert_same_bits(step(loaded).weights, step(model).weights)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_zeros_in_all_variables_give_a_fresh_optimizer(cls):
     def started():

@@ -59,6 +59,7 @@ def test_the_decay_scale_spares_the_layers_regularizer(implementation):
     assert (float(own), float(other)) == (0.625, 0.875)
 
 
+@pytest.mark.sweep(10)
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_a_scale_of_zero_holds_the_weights_while_the_slots_advance(cls, implementation):
     more = {"momentum": 0.9} if "momentum" in checks_of(cls) else {}

@@ -36,6 +36,7 @@ class Steps(keras.optimizers.schedules.LearningRateSchedule):
         return {"values": self.values}
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("kind", ["number", "tf", "keras", "callable", "schedule"])
 @pytest.mark.parametrize(("implementation", "mode"), [("native", "xla"), ("portable", "graph")])
 def test_every_kind_of_source_matches_the_oracle(kind, implementation, mode):
@@ -69,6 +70,7 @@ def test_every_kind_of_source_matches_the_oracle(kind, implementation, mode):
     assert step.experimental_get_tracing_count() <= 2  # The first call builds, and traces twice.
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("cls", OPTIMIZERS)
 def test_each_real_argument_reaches_a_traced_step(cls):
     """It equals an optimizer that was made with the new values."""

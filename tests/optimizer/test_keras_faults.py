@@ -34,6 +34,7 @@ def replica_stepper(strategy, optimizer, weight):
     return lambda *values: step(on_replicas(strategy, [tf.constant(value) for value in values]))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("clip", ["clipvalue", "clipnorm", "global_clipnorm"])
 def test_the_sum_over_replicas_is_what_is_clipped(clip, implementation, mirrored):
     with mirrored.scope():
@@ -46,6 +47,7 @@ def test_the_sum_over_replicas_is_what_is_clipped(clip, implementation, mirrored
     assert_close(copies(weight), [-2, -2])
 
 
+@pytest.mark.sweep(1)
 def test_accumulation_on_replicas_gives_the_large_batch(implementation, mirrored):
     expected = small_model(keras.regularizers.L2(0.1))
     fit(expected, keras.optimizers.Adam(0.01), batch_size=16)
@@ -70,6 +72,7 @@ def test_an_overflow_on_the_second_replica_skips_all(wrapper, inner, mirrored):
     assert copies(optimizer.dynamic_scale) == [2, 2]
 
 
+@pytest.mark.sweep(3)
 def test_a_repeated_row_is_summed_first(implementation, mode):
     gradient = rows([1] * 100, np.ones((100, 1)))
     for optimizer, expected in (
@@ -138,6 +141,7 @@ def test_ema_and_constraints_run_once_per_update(implementation, mode):
     assert float(weight) == (14 + 5) / 2 / 2  # The average obeys the constraint too.
 
 
+@pytest.mark.sweep(5)
 def test_none_on_a_windows_last_micro_step_loses_nothing(implementation, mode):
     weights = [keras.Variable(1.0) for _ in range(3)]
     optimizer = fo.FusedSGD(
@@ -176,6 +180,7 @@ def test_two_hundred_overflows_in_a_row(wrapper):
     assert (float(optimizer.dynamic_scale), float(weight)) == expected
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("size", [1e20, 3e38])
 @pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm"])
 def test_a_huge_finite_gradient_is_clipped(clip, size, implementation, mode):
@@ -185,6 +190,7 @@ def test_a_huge_finite_gradient_is_clipped(clip, size, implementation, mode):
     assert_close([weight], [np.full(100, -0.1)])
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("window", [None, 2])
 def test_float8_scales_are_overwritten_as_in_keras(window, mode):
     results = []

@@ -56,6 +56,7 @@ def random_gradients(variables, seed):
     return [tf.constant(random.normal(size=v.shape), tf.float32) for v in variables]
 
 
+@pytest.mark.sweep(12)
 @pytest.mark.parametrize("rule", RULES)
 @native_in_each_mode_and_portable
 def test_awkward_shapes(rule, implementation, mode):
@@ -63,6 +64,7 @@ def test_awkward_shapes(rule, implementation, mode):
     Scenario(rule, [Spec(shape) for shape in AWKWARD], options, implementation, mode).check()
 
 
+@pytest.mark.sweep(13)
 @pytest.mark.parametrize("seed", range(20))
 def test_random_shapes(seed):
     random = np.random.default_rng(seed)
@@ -78,6 +80,7 @@ def test_random_shapes(seed):
     Scenario(random.choice(list(RULES)), specs, options, seed=seed).check()
 
 
+@pytest.mark.long
 def test_thousands_of_variables():
     specs = [Spec((index % 37,)) for index in range(2500)]
     Scenario("lamb", specs, {"global_clipnorm": 1.0}, steps=2).check()
@@ -101,6 +104,7 @@ def test_a_schedule_counts_micro_steps(implementation, mode):
     ).check()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("cls", "options"), TWINS)
 @native_in_each_mode_and_portable
 def test_fit_matches_stock_keras(cls, options, implementation, mode):
@@ -116,6 +120,7 @@ def test_fit_matches_stock_keras(cls, options, implementation, mode):
     assert_close(models[0].optimizer.variables, models[1].optimizer.variables, 1e-4)
 
 
+@pytest.mark.sweep(11)
 @pytest.mark.parametrize("kind", [keras.Variable, tf.Variable])
 @pytest.mark.parametrize(("cls", "options"), TWINS + SIMPLE_TWINS)
 def test_subsets_and_none_gradients_match_stock_keras(cls, options, kind, implementation):
@@ -139,6 +144,7 @@ def test_lion_does_not_turn_nan_into_a_quiet_step(implementation, mode):
     np.testing.assert_array_equal(weight, [np.nan, 1])
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("cls", [fo.FusedSGD, fo.FusedAdam, fo.FusedLAMB])
 def test_a_variable_listed_twice_is_updated_twice_as_in_keras(cls, implementation, mode):
     results = []
@@ -159,6 +165,7 @@ def test_a_variable_listed_twice_decays_once(implementation):
     assert float(weight) == 0.5
 
 
+@pytest.mark.sweep(1)
 def test_weights_shared_by_two_models(mode):
     results = []
     for adam, sgd in zip(
@@ -173,6 +180,7 @@ def test_weights_shared_by_two_models(mode):
     assert_close(*results)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="needs a newer Keras")
 def test_multi_optimizer_matches_stock_keras(mode):
     results = []
@@ -186,6 +194,7 @@ def test_multi_optimizer_matches_stock_keras(mode):
     assert_close(*results)
 
 
+@pytest.mark.sweep(1)
 def test_rate_callbacks_and_several_steps_per_execution_match_stock_keras(mode):
     results = []
     for optimizer in twins(fo.FusedSGD, {"momentum": 0.9}):

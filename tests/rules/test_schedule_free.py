@@ -65,6 +65,7 @@ def fit(model, first, last, *callbacks):
     return model.fit(X, Y, 8, last, callbacks=[rates, *callbacks], **options).history["val_loss"]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", ["native", "xla", "portable", "sharded"])
 def test_it_agrees_with_the_authors_package(kind, authors, mirrored):
     options = {
@@ -77,6 +78,7 @@ def test_it_agrees_with_the_authors_package(kind, authors, mirrored):
     assert_close([fit(model, 0, 2) + fit(model, 2, 3), *model.weights], authors)
 
 
+@pytest.mark.sweep(1)
 def test_decay_alone_gives_the_authors_numbers(implementation):
     weight = tf.Variable(1.0)
     optimizer = fo.FusedScheduleFreeAdamW(0.01, weight_decay=0.1, implementation=implementation)

@@ -205,6 +205,7 @@ def stock_run(tmp_path_factory):
     return run
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("implementation", "mode"), [("native", "graph"), ("native", "xla"), ("portable", "graph")]
 )
@@ -217,6 +218,7 @@ def test_fit_matches_stock_keras(cls, implementation, mode, stock_run):
     assert model.optimizer.summary(None).count(implementation) == len(model.weights)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize("cls", OPTIONS)
@@ -354,6 +356,7 @@ def test_muons_step_fades_with_the_momentum_as_in_keras(size, implementation):
     assert_close([ours], [stock], 1e-4)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 @pytest.mark.parametrize("cls", OPTIONS)
 def test_stock_keras_resumes_from_our_float32_state(cls, stock_run, tmp_path):

@@ -33,6 +33,7 @@ def build(output, sanitizers):
     return output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("runtime", SANITIZERS)
 def test_the_kernels_are_clean_and_a_fault_is_seen(runtime, tmp_path, monkeypatch):
     sanitizers, workload, symptom = SANITIZERS[runtime]

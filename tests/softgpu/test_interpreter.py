@@ -6,6 +6,8 @@ from custom_ops.builder.compiler import Unit, compile_units, host_compiler, link
 from custom_ops.builder.cuda import require_toolkit
 from tests.softgpu.build import ARITHMETIC, COMMAND, HERE, interpreter_units
 
+pytestmark = pytest.mark.long
+
 TESTS = HERE / "ptx/test"
 
 

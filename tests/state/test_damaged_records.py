@@ -12,6 +12,7 @@ from tests.state import fuzzing
 from tf_fusedopt._keras.checkpoint.collective import restore_checkpoint, save_checkpoint
 
 
+@pytest.mark.sweep("weights.h5-1", "checkpoint-3", "manifest-0")
 @pytest.mark.parametrize(("route", "kind"), zip(fuzzing.ROUTES, [1, 2, 3, 0], strict=True))
 def test_records_that_are_changed_at_random(route, kind, tmp_path):
     counts, faults = fuzzing.run(route, kind, range(25), tmp_path)

@@ -72,6 +72,7 @@ def test_a_lazy_slot_starts_at_the_weight_in_rows_that_come_later():
     assert table.numpy().tolist() == [[2], [4]]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", HOLDERS)
 def test_in_a_custom_loop_weights_that_are_set_stay_and_a_swap_changes_nothing(name):
     (model, optimizer, train), (other, _, train_other) = (
@@ -128,6 +129,7 @@ def test_predictions_are_those_of_the_weights_that_were_set():
     assert_close([model.predict_on_batch(x)], [expected])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("way", ["early_stopping", "checkpoint"])
 def test_the_next_fit_begins_from_weights_that_came_in_another_way(way, tmp_path):
     model, (x, y) = small_model(), regression_data()

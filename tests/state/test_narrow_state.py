@@ -72,6 +72,7 @@ def test_a_weight_with_no_master_takes_steps_below_its_precision(dtype, implemen
     assert states_in(optimizer) == [["-", "0"]]
 
 
+@pytest.mark.sweep(5)
 def test_a_weight_and_its_remainder_are_the_whole_master(implementation, mode):
     results = []
     for master_weights in ("float32", "remainder"):
@@ -126,6 +127,7 @@ def test_stored_values_are_stored_again_exactly(signed):
         assert_same_bits([twice], [once])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("state_dtype", "dtype"), [("bfloat16", "float16"), ("int8", "bfloat16")])
 def test_both_paths_draw_the_same_random_bits(state_dtype, dtype, mode):
     """The arithmetic here is exact, so that only the rounding could differ."""
@@ -233,6 +235,7 @@ def test_a_bfloat16_accumulator_keeps_what_is_below_its_precision(implementation
     assert states_in(inner) == [["bfloat16 accumulator", f"{2 * SIZE:,}"]]
 
 
+@pytest.mark.sweep(1)
 def test_a_bfloat16_accumulator_takes_a_fused_regularizer(implementation):
     model = small_model(keras.regularizers.L1L2(0.1, 0.3))
     options = {"accumulator_dtype": "bfloat16", "implementation": implementation}
@@ -243,6 +246,7 @@ def test_a_bfloat16_accumulator_takes_a_fused_regularizer(implementation):
     assert_close([model.optimizer.variables[2]], [0.1 * np.sign(kernel) + 0.6 * kernel], 2**-7)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_both_paths_round_an_accumulator_alike(dtype, mode):
     def accumulated(implementation):
@@ -320,6 +324,7 @@ def copied_by(route, source, target, folder):
     return target
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "tree", "list"])
 def test_a_table_resumes_exactly_though_it_is_loaded_before_it_is_known_as_one(route, tmp_path):
@@ -330,6 +335,7 @@ def test_a_table_resumes_exactly_though_it_is_loaded_before_it_is_known_as_one(r
     assert_same_bits(target.train(range(3, 6)), source.train(range(3, 6)))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "tree", "list"])
 def test_a_bfloat16_accumulator_resumes_exactly(route, tmp_path):
     options = {"accumulator_dtype": "bfloat16", "gradient_accumulation_steps": 3}
@@ -339,6 +345,7 @@ def test_a_bfloat16_accumulator_resumes_exactly(route, tmp_path):
     assert_same_bits(target.train(range(2, 4)), source.train(range(2, 4)))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("route", ["weights", "checkpoint"])
 @pytest.mark.parametrize(
     ("saved", "loaded", "precision"),

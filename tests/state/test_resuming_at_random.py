@@ -75,6 +75,7 @@ def by_objects(model, seed, folder):
         yield fresh
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_route_equals_the_run_that_was_never_stopped(seed, tmp_path):
     keras.utils.set_random_seed(seed)
@@ -121,6 +122,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_path):
     model = compiled(seed)

@@ -49,6 +49,7 @@ def compiled(optimizer, built=True):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_resumes_bit_for_bit_inside_a_window_in_a_new_process(replicas, mirrored, tmp_path):
     expected = resuming.save_midway(tmp_path, mirrored if replicas == 2 else None)
@@ -69,6 +70,7 @@ def test_files_of_format_version_1_still_resume(tmp_path):
         assert_close(list(np.load(folder / f"{kind}.npz").values()), expected)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("saved_on", "loaded_on"), [(2, 1), (1, 2)])
 def test_an_open_window_survives_another_number_of_replicas(saved_on, loaded_on, mirrored, path):
     def start(replicas):
@@ -87,6 +89,7 @@ def test_an_open_window_survives_another_number_of_replicas(saved_on, loaded_on,
     assert_close([*resumed.weights, *restored.weights], original.weights * 2)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize(
     ("cls", "options"),
@@ -112,6 +115,7 @@ def test_stock_state_loads_into_the_fused_twin(cls, options, built, path):
     assert_close(from_checkpoint.weights, stock.weights)
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("inner", [fo.FusedAdam, keras.optimizers.Adam])
 @pytest.mark.parametrize("loaded_in", WRAPPERS)
 @pytest.mark.parametrize("saved_in", WRAPPERS)
@@ -130,6 +134,7 @@ def test_state_moves_in_and_out_of_loss_scale_wrappers(saved_in, loaded_in, inne
         assert float(target.optimizer.dynamic_scale) == (2**15 if saved_in == "bare" else 8)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_another_rules_state_is_reported_and_not_used(wrapper, path):
     trained(WRAPPERS[wrapper](fo.FusedAdam())).save_weights(path)

@@ -31,6 +31,7 @@ def step(model):
 
 
 # Keras's Adafactor gives several slots one path, and so has no tree.
+@pytest.mark.sweep(9)
 @pytest.mark.parametrize("cls", [cls for cls in TWINS if cls is not fo.FusedAdafactor])
 def test_a_stock_tree_loads_into_the_twin(cls):
     options = {"use_ema": True} | ({"momentum": 0.9} if "momentum" in checks_of(cls) else {})

@@ -25,6 +25,7 @@ class Recomputed(keras.layers.Layer):
         return keras.remat(self.inner)(x)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("cls", [fo.FusedAdamW, fo.FusedLAMB, fo.FusedLARS])
 def test_a_window_gives_the_large_batch(cls, mode):
     small, large = (small_model(keras.regularizers.L1L2(0.01, 0.1)) for _ in range(2))
@@ -59,6 +60,7 @@ def test_a_saved_window_knows_which_variables_had_a_gradient(tmp_path):
     assert [float(weight) for weight in weights] == [0.5, 0.5, 1]
 
 
+@pytest.mark.sweep(1)
 def test_with_recomputation(mode):
     plain, inner = (small_model(keras.regularizers.L2(0.1)) for _ in range(2))
     recomputed = keras.Sequential([keras.Input((6,)), Recomputed(inner)])
@@ -102,6 +104,7 @@ def _after_the_large_batch():
     return weights
 
 
+@pytest.mark.sweep(4)
 @native_in_each_mode_and_portable
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)], ids=str)
 def test_a_mean_over_nothing_adds_nothing_to_its_window(order, implementation, mode):

@@ -128,6 +128,7 @@ def test_a_variable_without_a_fixed_shape_refuses_a_gradient_that_would_broadcas
     assert not weight.numpy().any()
 
 
+@pytest.mark.sweep(17)
 @pytest.mark.parametrize("index", [-1, 4, 2**31 - 1])
 def test_an_index_out_of_range(trained, implementation, mode, index):
     step = stepper(*trained, mode)

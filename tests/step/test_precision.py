@@ -51,6 +51,7 @@ def test_without_a_reason_to_skip_nan_is_not_hidden(clip, implementation):
     assert (optimizer.grad_norm is None) == ("global_clipnorm" not in clip)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("wrap", [keras.optimizers.LossScaleOptimizer, lambda inner: inner])
 def test_mixed_float16_matches_stock_keras(wrap, mode):
     keras.config.set_dtype_policy("mixed_float16")
@@ -97,6 +98,7 @@ def test_every_16_bit_value_is_read_and_rounded_as_tensorflow_does(dtype):
     assert_same_bits([optimizer.variables[2]], [values])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("policy", ["float32", "bfloat16"])
 @pytest.mark.parametrize("swap_on_epoch", [False, True])
 def test_our_swap_leaves_training_exactly_as_it_was(policy, swap_on_epoch):
@@ -111,6 +113,7 @@ def test_our_swap_leaves_training_exactly_as_it_was(policy, swap_on_epoch):
     assert histories[0]["val_loss"] != histories[1]["val_loss"]
 
 
+@pytest.mark.long
 def test_both_swaps_work_on_both_kinds_of_optimizer():
     losses = [
         fit(small_model(), cls(0.05, use_ema=True), validation_split=0.25, callbacks=[swap()])

@@ -11,6 +11,7 @@ from tests.scenario import Scenario, Spec
 TABLES = [(40,), (9, 3), (5, 16), (30, 2, 17), (3, 20001), (5000, 7), (4, 0)]
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("window", [None, 2])
 @pytest.mark.parametrize(("rule", "lazy"), [("lars", False), ("adam", False), ("adam", True)])
 def test_tables_of_every_width(rule, lazy, window, implementation):
@@ -21,6 +22,7 @@ def test_tables_of_every_width(rule, lazy, window, implementation):
     Scenario(rule, specs, {**options, **({"lazy": True} if lazy else {})}, implementation).check()
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("lazy", [False, True])
 def test_an_empty_gradient(lazy, implementation, mode):
     table = keras.Variable(np.ones((3, 2), "float32"))
@@ -41,6 +43,7 @@ def test_a_row_that_is_repeated_gets_its_whole_sum(repeats, implementation):
     assert table.numpy()[:, 0].tolist() == [0, -repeats]
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_count_of_rows_that_depends_on_the_data(lazy, implementation, mode):
     table = tf.Variable(tf.ones([4, 1]))
@@ -65,6 +68,7 @@ def test_the_portable_path_under_xla_ignores_a_row_out_of_range(lazy):
     assert table.numpy()[:, 0].tolist() == [0, -1, 0]
 
 
+@pytest.mark.sweep(4)
 def test_lazy_touches_the_rows_of_the_window_and_no_others(implementation, mode):
     table = keras.Variable(np.ones((4, 1), "float32"))
     optimizer = fo.FusedSGD(
@@ -105,6 +109,7 @@ def test_sparse_and_dense_variables_share_one_op_and_no_dense_gradient_is_built(
     assert "UnsortedSegmentSum" not in ops
 
 
+@pytest.mark.sweep(1)
 def test_lazy_does_not_apply_to_a_regularized_table(mode):
     ours, stock = embedding_model("l2"), embedding_model("l2")
     ours.compile(fo.FusedAdam(lazy=True), "mse", **compile_options(mode))
