@@ -60,13 +60,14 @@ class VariableWithoutHandle(tf.Variable):
     ) -> list[tf.Tensor]:
         handle = self._handle_in_steps()
         tensor_map[handle] = _NotExportable()
-        vars(self)["_exported"] = object_map  # It will hold all functions of the SavedModel too.
+        self._exported: Any = object_map  # It will hold all functions of the SavedModel too.
         object_map[self] = tf.Variable(lambda: tf.zeros(self.shape, self.dtype), trainable=False)
         return [handle]
 
     def _write_object_proto(self, proto: Any, options: Any) -> None:
         handle = self._handle_in_steps()
-        for exported in vars(self).pop("_exported"):
+        objects, self._exported = self._exported, None
+        for exported in objects:
             if any(handle is captured for captured in getattr(exported, "captured_inputs", ())):
                 raise ValueError(_NOT_EXPORTABLE)
         proto.variable.name = self.name.partition(":")[0]
