@@ -1,4 +1,7 @@
-"""The part of a variable that the portable path reads and writes: all, some rows, or a shard."""
+"""The part of a variable that an update reads and writes: all, some rows, or a shard.
+
+Only the portable path (plain TensorFlow ops, without the native kernels) uses these views.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +32,14 @@ def per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(flags, [-1] + [1] * (like.shape.rank - 1))
 
 
-def _numbered(shape: tf.TensorShape) -> tf.Tensor:
+def _flat_indices(shape: tf.TensorShape) -> tf.Tensor:
     """Each element's flat index. Built from two short ranges, as `tf.range` runs on the host."""
     size, width = shape.num_elements(), 1024
     rows, columns = (tf.cast(tf.range(n), tf.int64) for n in (-(-size // width), width))
     return tf.reshape(tf.reshape(rows[:, None] * width + columns, [-1])[:size], shape)
 
 
-def _run_numbers(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
+def _segment_ids(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
     """A segment ID, below `len(rows)`, for each of the sorted rows. Only equal rows share one."""
     if not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         return tf.searchsorted(rows, rows, out_type=tf.int64)  # XLA would compare all pairs.
@@ -48,7 +51,8 @@ def _run_numbers(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
 class View:
     """The whole variable.
 
-    A write takes effect only where `gate` holds. A `cond` would make the host wait for a GPU.
+    `gate` is a boolean tensor: a write takes effect only where it is true, and None means
+    everywhere. It is applied with `tf.where`, as a `tf.cond` would make the host wait for a GPU.
     """
 
     def __init__(self, parameter: Parameter, gate: tf.Tensor | None = None) -> None:
@@ -79,10 +83,12 @@ class View:
 
     def write_slots(self, values: Mapping[str, tf.Tensor], seed: Seed) -> None:
         """`values` are in the order of the rule's slots."""
-        for array, (name, value) in enumerate(values.items()):
+        for slot_index, (name, value) in enumerate(values.items()):
             slot = self.parameter.slots[name]
             if isinstance(slot, LowPrecisionSlot):
-                value = slot.rounded(value, formats.random_bits(self._elements(), seed(), array))
+                value = slot.rounded(
+                    value, formats.random_bits(self._element_indices(), seed(), slot_index)
+                )
             self.write(slot, value)
 
     def read_accumulator(self) -> tf.Tensor:
@@ -91,13 +97,13 @@ class View:
     def write_accumulator(self, value: tf.Tensor, seed: Seed) -> None:
         stored = stored_of(self.parameter.accumulator)
         if stored.dtype != self.dtype:
-            random = formats.random_bits(self._elements(), seed(), 0)
+            random = formats.random_bits(self._element_indices(), seed(), 0)
             value = tf.cast(formats.rounded_at_random(value, stored.dtype, random), stored.dtype)
         self.write(stored, value)
 
-    def _elements(self) -> tf.Tensor:
+    def _element_indices(self) -> tf.Tensor:
         """Where each value that it reads lies in the flattened variable."""
-        return _numbered(self.parameter.weight.shape)
+        return _flat_indices(self.parameter.weight.shape)
 
     def write_weight(
         self, value: tf.Tensor, gate: tf.Tensor | None = None, seed: Seed | None = None
@@ -105,7 +111,7 @@ class View:
         """Without a `seed` it rounds to nearest."""
         dtype = self.parameter.weight.dtype
         if seed is not None and self.parameter.rounds_weight:
-            random = formats.random_bits(self._elements(), seed(), formats.WEIGHT_ARRAY)
+            random = formats.random_bits(self._element_indices(), seed(), formats.WEIGHT_ARRAY)
             value = formats.rounded_at_random(value, dtype, random)
         self.write(self.parameter.weight, tf.cast(value, dtype), gate)
         if self.parameter.master is not None:
@@ -139,8 +145,8 @@ class MarkedRows(View):
 class GivenRows(View):
     """The rows of a sparse gradient.
 
-    XLA wants shapes that do not depend on data, so repeats stay: each holds the row's whole sum,
-    and each writes the same result.
+    XLA wants shapes that do not depend on data, so duplicate row indices are not removed: each
+    duplicate gets the sum of all gradients for its row, and so writes the same result.
     """
 
     def __init__(
@@ -157,9 +163,9 @@ class GivenRows(View):
     def _store(self, variable: tf.Variable, value: tf.Tensor) -> None:
         variable.scatter_update(tf.IndexedSlices(value, self._rows))
 
-    def _elements(self) -> tf.Tensor:
+    def _element_indices(self) -> tf.Tensor:
         row = self.parameter.weight.shape[1:]
-        return per_row(self._rows, self.parameter.weight) * row.num_elements() + _numbered(row)
+        return per_row(self._rows, self.parameter.weight) * row.num_elements() + _flat_indices(row)
 
     def counted_once(self, values: tf.Tensor) -> tf.Tensor:
         counted = per_row(self._is_first & self._in_range, self.parameter.weight)
@@ -168,7 +174,7 @@ class GivenRows(View):
     def read_gradient(self, parameter: Parameter) -> tf.Tensor:
         # The kernels' sort leaves the rows that are out of range unordered among themselves.
         rows = tf.clip_by_value(self._rows, -1, row_count(self.parameter))
-        segments = _run_numbers(rows, self._is_first)
+        segments = _segment_ids(rows, self._is_first)
         values = tf.cast(parameter.gradient.values, self.dtype)
         sums = tf.math.unsorted_segment_sum(values, segments, tf.size(segments))
         return tf.gather(sums, segments)
@@ -193,8 +199,8 @@ class ShardView(View):
             value = tf.concat([flat[: self._begin], value, flat[self._end :]], axis=0)
         super()._store(variable, tf.reshape(value, variable.shape))
 
-    def _elements(self) -> tf.Tensor:
-        return _numbered(tf.TensorShape([self._end - self._begin]))
+    def _element_indices(self) -> tf.Tensor:
+        return _flat_indices(tf.TensorShape([self._end - self._begin]))
 
 
 def view_of(parameter: Parameter, gate: tf.Tensor | None = None) -> View:

@@ -14,7 +14,9 @@ from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._distributed.mirrored import MirroredCommunicator
 from tf_fusedopt._distributed.workers import WorkersCommunicator
 
-# Importing `tf_fusedopt.horovod` adds one. It gives None while Horovod does not run.
+# A launcher, such as `horovodrun`, starts several processes without a `tf.distribute` strategy.
+# Each function here returns the communicator of one launcher's processes, or None if that launcher
+# is not running. Importing `tf_fusedopt.horovod` adds Horovod's.
 launchers: list[Callable[[], Communicator | None]] = []
 
 

@@ -14,11 +14,12 @@ class Fit:
     """Lets plugins add callbacks to a call of `fit`, and clean-ups that run however it ends.
 
     Attributes:
-        on_train_end: Closes before any of the user's callbacks sees `on_train_end`.
-        on_exit: Closes when `fit` returns or raises.
+        on_train_end: An `ExitStack`, whose clean-ups run before any of the user's callbacks sees
+            `on_train_end`.
+        on_exit: An `ExitStack`, whose clean-ups run when `fit` returns or raises.
     """
 
-    epochs: keras_internals.Epochs  # Once it has begun.
+    epochs: keras_internals.Epochs  # Keras's iterator over the training data. Set by `begin`.
 
     def __init__(self, model: keras.Model, arguments: dict[str, Any]) -> None:
         """`arguments` are those of Keras's `fit`, by name."""
@@ -34,7 +35,7 @@ class Fit:
 
     @property
     def first_epoch(self) -> int:
-        """A callback that restores a backup may change it."""
+        """`initial_epoch`, unless a callback has restored a backup and set another epoch."""
         return keras_internals.restored_epoch(self.model) or self._arguments["initial_epoch"]
 
     @property
@@ -46,7 +47,7 @@ class Fit:
         return arguments["validation_freq"], arguments["validation_steps"]
 
     def begin(self, epochs: keras_internals.Epochs) -> None:
-        """Once there are batches, and before any callback's `on_train_begin`."""
+        """Called once Keras has its data iterator, before any callback's `on_train_begin`."""
         self.has_begun, self.epochs = True, epochs
         arguments, callbacks = self._arguments, self.callbacks
         if callbacks is arguments["callbacks"]:  # The user's own list, which may be used again.

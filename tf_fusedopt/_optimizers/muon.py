@@ -158,7 +158,9 @@ def _patterns(name: str, value: Any) -> list[str]:
         try:
             re.compile(pattern)
         except re.error as error:
-            raise ValueError(f"`{name}` has {pattern!r}, which is no pattern: {error}") from None
+            raise ValueError(
+                f"`{name}` has {pattern!r}, which is not a valid regular expression: {error}"
+            ) from None
     return list(patterns)
 
 

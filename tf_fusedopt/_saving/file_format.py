@@ -129,7 +129,9 @@ def _require_dtype(key: str, array: SavedTensor, plain_dtypes: set[str]) -> None
     if array.dtype.name not in allowed or not array.dtype.isnative:
         raise damaged(f"its array '{key}' cannot be {array.dtype}")
     if array.format is Format.REMAINDER and not key.startswith("master_"):
-        raise damaged(f"its array '{key}' is no master weight")
+        raise damaged(
+            f"its array '{key}' has the 'remainder' format, which only master weights can have"
+        )
 
 
 def _require_keys(header: Header, arrays: Arrays) -> None:

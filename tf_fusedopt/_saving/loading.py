@@ -1,7 +1,8 @@
 """Decides which saved tensor goes where. Every way of loading state comes through here.
 
-The script decides the optimizer's structure, and each tensor follows its own variable. All is
-checked before anything changes.
+The optimizer keeps the structure that the user's code gave it: a load only fills in values. Each
+saved tensor goes to the state of the variable it was saved for. Everything is checked before
+anything changes.
 """
 
 from __future__ import annotations
@@ -107,14 +108,15 @@ def plan_load(
         world: The default is the replicas of this process.
     """
     matcher, plan, used = _Matcher(saved, match), LoadPlan(), set()
-    # A traced step may refuse a hyperparameter, so those come first.
+    # Tensors with a `spec.load` come first: it may refuse a hyperparameter that differs from the
+    # one in an already traced step, and nothing else should have changed by then.
     for target in sorted(targets, key=lambda tensor: tensor.spec.load is None):
         spec = target.spec
         used.add(matcher.saved_name_of(target))
         if spec.merge is Merge.LAYOUT:
             continue
         if copies := matcher.copies_for(target):
-            plan.actions += matcher.placing(
+            plan.actions += matcher.restore_actions(
                 target, copies, world or World(0, len(target.copies), True)
             )
         elif spec.saved is Saved.AS_IN_KERAS and spec.index is not None:
@@ -129,7 +131,7 @@ def plan_load(
 def reset(target: StateTensor, variables: Sequence[Any]) -> None:
     """Gives a tensor its initial value.
 
-    Settings of the script, such as groups, stay as they are.
+    A tensor that the user's code also sets (`spec.load`), such as the parameter groups, is kept.
     """
     spec = target.spec
     for position, copy in enumerate(() if spec.load else target.copies):
@@ -158,7 +160,7 @@ class _Matcher:
             copies.append(SavedCopy(self._saved.tensors[key], shard_range))
         return copies
 
-    def placing(
+    def restore_actions(
         self, target: StateTensor, copies: list[SavedCopy], world: World
     ) -> Iterator[Callable[[], None]]:
         spec = target.spec
@@ -207,7 +209,7 @@ class _Matcher:
             shape = [copy.shard_range[1] - copy.shard_range[0]]
         elif target.shard_ranges and spec.index is not None:
             shape = list(backing(self._match.variables[spec.index]).shape)
-        # `spec.load` finds its rows in a table of any size.
+        # `spec.load` picks the rows it needs, so the saved array may have any size.
         if spec.load and spec.saved is not Saved.IN_FILES:
             shape = [None] * len(shape)
         if spec.has_row_per_variable:
