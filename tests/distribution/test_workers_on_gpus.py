@@ -31,7 +31,7 @@ strategy.reduce("SUM", strategy.run(lambda: tf.ones(())), None).numpy()  # They 
 """
 
 
-@pytest.mark.sweep("shared")
+@pytest.mark.long
 @pytest.mark.softgpu
 @pytest.mark.parametrize(
     ("gpus", "parts", "takes_nccl"),

@@ -22,7 +22,7 @@ KINDS = {
 }
 
 
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("feature", ["global", "window", "value"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_waits_of_two_steps(kind, feature):

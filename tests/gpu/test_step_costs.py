@@ -28,7 +28,7 @@ def test_a_wait_is_counted():
 
 
 # The stages do not know the rule, so one rule takes them all on the slower path.
-@pytest.mark.sweep(26)
+@pytest.mark.sweep(17)
 @pytest.mark.parametrize(
     ("cls", "feature", "implementation"),
     [

@@ -6,7 +6,15 @@ import pytest
 import tensorflow as tf
 
 import tf_fusedopt as fo
-from tests.helpers import OPTIMIZERS, assert_close, assert_same_bits, rows, small_model, snapshot
+from tests.helpers import (
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    regression_data,
+    rows,
+    small_model,
+    snapshot,
+)
 from tf_fusedopt._core.any_optimizer import keras_state_of
 from tf_fusedopt._core.optimizer import checks_of
 
@@ -111,3 +119,32 @@ def test_a_list_of_other_shapes_changes_nothing():
     with pytest.raises(ValueError, match=r"has shape .* velocity of '.*head/bias'"):
         model.optimizer.set_weights([*map(np.zeros_like, before[:-1]), np.zeros(5)])
     assert_same_bits(model.optimizer.variables, before)
+
+
+def _trained_model():
+    model = small_model()
+    model.compile(fo.FusedAdam(name="adam"), "mse", run_eagerly=True)
+    model.fit(*regression_data(8), verbose=0)
+    return model
+
+
+def test_a_tree_is_refused_by_a_model_without_weights():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile(fo.FusedAdam(name="adam"), "mse")
+    with pytest.raises(ValueError, match="needs a built model"):
+        model.set_state_tree(_trained_model().get_state_tree())
+    assert not model.optimizer.built
+
+
+def test_a_tree_that_is_refused_leaves_restored_state(tmp_path):
+    saved, model = _trained_model(), small_model()
+    model.compile(fo.FusedAdam(name="adam"), "mse")
+    path = tf.train.Checkpoint(model=saved).write(str(tmp_path / "saved"))
+    tf.train.Checkpoint(model=model).read(path).expect_partial()
+    tree = saved.get_state_tree("numpy_array")
+    tree["optimizer_variables"] = tf.nest.map_structure(
+        lambda _: np.ones(9), tree["optimizer_variables"]
+    )
+    with pytest.raises(ValueError, match="has shape"):
+        model.set_state_tree(tree)
+    assert_same_bits(model.optimizer.variables, saved.optimizer.variables)

@@ -68,16 +68,18 @@ class Resuming(Plugin):
         if not (values and engines_in(optimizer)):
             proceed(tree)
             return
-        for engine in engines_in(optimizer):
-            engine.restore.forget()
         # Keras drops without a word what an unbuilt optimizer does not list yet.
         if not optimizer.built and len(values) > len(optimizer.variables):
+            if not model_optimizers.has_all_weights(self.model):
+                raise ValueError("`set_state_tree` needs a built model. Call it, or its `build`.")
             optimizer.build(self.model.trainable_weights)
         plans, for_keras = [], dict(values)
         for engine in engines_in(optimizer):
             plan, taken = keras_lists.plan_tree(engine.optimizer.name, engine.live_state(), values)
             plans.append(plan)
             for_keras = {path: value for path, value in for_keras.items() if path not in taken}
+        for engine in engines_in(optimizer):
+            engine.restore.forget()
         proceed({**tree, _OPTIMIZER: for_keras})
         for plan in plans:
             plan.run()
