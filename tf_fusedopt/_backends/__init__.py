@@ -1,1 +1,4 @@
-"""One interface to a step's arithmetic, and its two implementations: native and portable."""
+"""One interface to a step's arithmetic, and its two implementations.
+
+"Native" is this package's C++ and CUDA kernels. "Portable" is plain TensorFlow ops.
+"""

@@ -1,4 +1,7 @@
-"""Two basic rules, from which other optimizers and the exchanges build their steps."""
+"""Two basic update rules: SGD without momentum, and with it ("heavy ball").
+
+Other optimizers build on them, as do the exchanges (the ways in which replicas communicate).
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""The portable path under XLA, for a rule without a kernel, in a step that XLA does not compile.
+"""Compiles the update of portable.py (plain TensorFlow ops) with XLA.
 
-Sparse rows stay outside, as XLA would recompile whenever their count changes.
+This serves an update rule that has no native kernel, in a training step that XLA does not compile
+as a whole. Updates of single rows stay uncompiled, as XLA would recompile whenever the number of
+rows changes.
 """
 
 from __future__ import annotations
@@ -36,6 +38,7 @@ def _fused(stage: Stage) -> Stage:
 def _in_parts(
     stage: Stage, step: Step, parameters: Sequence[Parameter], *rest: Any
 ) -> list[tf.Tensor]:
+    """Runs `stage` compiled for whole variables, and uncompiled for sparse rows."""
     rows, whole = [], []
     for parameter in parameters:
         if parameter.gradient.source != Source.SPARSE:

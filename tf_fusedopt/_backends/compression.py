@@ -1,8 +1,9 @@
 """Top-k sparsification and quantization, with error feedback, of many tensors at once.
 
-These ops know no optimizer. They send vectors of 32-bit words, whose sizes wire_format.py gives.
-They read a step only for its factors, and for whether a variable takes part in it. Where it does
-not, or where `square_sum` is not finite, they send zeros and write nothing.
+These ops know no optimizer. What replicas send is a vector of 32-bit words, whose size
+wire_format.py gives. The ops read `step` only for its factors, and for whether a variable is
+updated in it. If it is not, or if `square_sum` (the gradients' squared norm) is not finite, they
+send zeros and write nothing.
 """
 
 from __future__ import annotations
@@ -85,10 +86,11 @@ def add_top_k(
 def quantize(
     step: Step, errors: Sequence[Parameter], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
-    """Each weight is an error feedback buffer, and its `shard_range` counts tiles.
+    """Adds the gradients to the error feedback buffers, and returns the sums quantized.
 
-    Those tiles gain the gradient, times the first of its `scales` over the divisor. They then lose
-    their rounded value, which is returned.
+    The `weight` of each of `errors` is such a buffer, and its `shard_range` selects tiles (2-D
+    blocks), not elements. Those tiles gain the gradient, times the first of the variable's
+    `step.scales` over `step.divisor`. They then keep only the rounding error.
     """
     words = []
     for compressor, part in _calls(errors):
@@ -100,7 +102,7 @@ def quantize(
 def dequantize(
     step: Step, errors: Sequence[Parameter], bits: int, gathered: tf.Tensor, senders: int
 ) -> list[tf.Tensor]:
-    """The sums over the senders, at the gradients' scale, with zeros outside `shard_range`."""
+    """Returns the sums over the senders, at the gradients' scale, and 0 outside `shard_range`."""
     lengths = [wire_format.words_of_codes(parameter, bits) for parameter in errors]
     left = tf.reshape(gathered, [senders, sum(lengths)])
     sums: list[tf.Tensor] = []
@@ -115,7 +117,7 @@ def dequantize(
 
 
 def runs_of(parameters: Sequence[Parameter]) -> Iterator[slice]:
-    """Runs of adjacent parameters that fit in one call. The order is the same on every device."""
+    """Yields runs of adjacent parameters that fit in one call, in the same order on any device."""
     start = 0
     for _, run in itertools.groupby(
         parameters, lambda parameter: (parameter.device, parameter.is_native)

@@ -1,8 +1,8 @@
 """Keeps the state of many small variables in one flat buffer.
 
 Entering a `tf.function` costs several microseconds for each variable that it uses, which is more
-than a small tensor's update. So a step takes one flat buffer in place of hundreds of slots. Other
-code sees a `Slice`, which reads, writes and saves as the variable that it stands for.
+than a small tensor's update. So a step takes one flat buffer in place of hundreds of state
+variables. Other code sees a `Slice`, which reads, writes and saves as the variable it stands for.
 """
 
 from __future__ import annotations

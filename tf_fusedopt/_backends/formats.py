@@ -1,4 +1,7 @@
-"""The low-precision formats in TensorFlow ops, bit for bit as in custom_ops/step/formats.h."""
+"""Encodes and decodes low-precision optimizer state in plain TensorFlow ops.
+
+The results match the native kernels' (custom_ops/step/formats.h) bit for bit.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 BLOCK = 16
-WEIGHT_ARRAY, _ARRAYS = 3, 4  # Each array has its own random bits. Arrays 0 to 2 are the slots.
+WEIGHT_ARRAY, _ARRAYS = 3, 4  # Streams of random bits: 0 to 2 for state, 3 for the weight.
 _SIGN, _NAN = 0x80000000, 0x7FC00000
 _NEAREST = 0x80000000  # In place of random bits, this rounds to nearest.
 _LARGEST_IN_BYTES = 2.0**126
@@ -26,7 +29,7 @@ class Format(enum.IntEnum):
     BFLOAT16 = 1
     SIGNED_BYTES = 2
     UNSIGNED_BYTES = 3
-    REMAINDER = 4
+    REMAINDER = 4  # The 16 bits that a bfloat16 weight lacks of its float32 master weight.
 
     @property
     def has_blocks(self) -> bool:
@@ -86,7 +89,7 @@ def with_remainder(weight: tf.Tensor, remainder: tf.Tensor) -> tf.Tensor:
 
 
 def to_bytes(values: tf.Tensor, signed: bool, random: tf.Tensor | None = None) -> tf.Tensor:
-    """Encodes as a byte per element, then a scale per block. No `random` rounds to nearest."""
+    """Encodes a byte per element, then a scale per block. Without `random`, rounds to nearest."""
     values, (not_finite, octaves) = _in_blocks(values), _range_of(signed)
     magnitudes = tf.abs(values)
     is_finite = magnitudes <= _LARGEST_IN_BYTES
@@ -131,10 +134,12 @@ def _in_blocks(values: tf.Tensor) -> tf.Tensor:
 
 
 def _lifted(magnitudes: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
+    """Returns the bits of `2 * x`, or of `x + least` below `least`, where steps must be even."""
     return _bits(magnitudes + tf.maximum(magnitudes, least))
 
 
 def _lowered(lifted: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
+    """Undoes `_lifted`."""
     return _bits(tf.minimum(_floats(lifted) * 0.5, _floats(lifted) - least))
 
 

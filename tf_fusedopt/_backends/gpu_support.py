@@ -21,7 +21,7 @@ _FIRST_DRIVERS = {(12, 0): 525, (12, 1): 530, (13, 0): 580}
 
 
 class Diagnosis(NamedTuple):
-    """Neither text names the device, so that GPUs of one kind share one warning."""
+    """Why a GPU cannot be used. No text names the device, so that like GPUs share one warning."""
 
     brief: str
     message: str

@@ -1,4 +1,12 @@
-"""What a step asks of an implementation. The enums mirror custom_ops/abi.h."""
+"""The records and protocols between an optimizer step and the code that does its arithmetic.
+
+That code is an "implementation": the native kernels, or plain TensorFlow ops. A "rule" is an
+optimizer's formula, and its "slots" are its state for each variable, such as momentum. An
+"exchange" is the way in which replicas share gradients or weights. A "micro-step" handles one
+micro-batch of a gradient accumulation. `square_sum` is the gradients' squared norm.
+
+The enums mirror custom_ops/abi.h.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +31,8 @@ class Clip(enum.IntEnum):
 
 
 class Source(enum.IntEnum):
+    """Where a variable's gradient comes from."""
+
     ABSENT = 0  # No update: only the moving average advances.
     ZERO = 1  # All zero, but for the regularizers.
     DENSE = 2
@@ -140,7 +150,7 @@ class Hyperparameters:
     """A step's real numbers by name, as one float64 vector on the device.
 
     Every step has `weight_decay`, `clip_limit`, `l1`, `l2` and `ema_momentum`. The rest are the
-    rule's. Flags are in the vector too, but a formula gets them from `flags`.
+    rule's. Flags are in the vector too, but a formula gets them as Python values, from `flags`.
     """
 
     def __init__(self, names: Sequence[str], vector: tf.Tensor, flags: Mapping[str, int]) -> None:
@@ -161,7 +171,7 @@ class Hyperparameters:
 
 @dataclass(frozen=True)
 class Settings:
-    """What is fixed once a step has been traced."""
+    """The options that are fixed once a step has been traced."""
 
     rule: Rule
     clip: Clip = Clip.NONE
@@ -176,6 +186,7 @@ class Settings:
 
     @property
     def measures(self) -> bool:
+        """Whether the step computes the gradients' norm."""
         return self.needs_global_norm or self.clip == Clip.NORM
 
 
@@ -195,7 +206,7 @@ class Step:
     is_last: bool = False  # True in a branch that only the last accumulation step takes.
 
     def is_last_micro_step(self) -> tf.Tensor | None:
-        """Here and in the conditions below, None means always true."""
+        """Whether this micro-step ends an accumulation. Here and below, None means always true."""
         steps = self.settings.accumulation_steps
         if steps == 1 or self.is_last:
             return None
@@ -216,6 +227,7 @@ class Step:
         return lambda: formats.seed_of(0xFFFFFFFF - self.micro_step, parameter.index)
 
     def applies(self, square_sum: tf.Tensor) -> tf.Tensor | None:
+        """Whether the update happens: the accumulation ends, and no inf or NaN skips it."""
         finite = tf.math.is_finite(square_sum) if self.settings.skip_nonfinite else None
         return both(self.is_last_micro_step(), finite)
 
@@ -230,7 +242,9 @@ class Step:
 
 
 class Implementation(Protocol):
-    """Each call takes parameters of one device, no variable twice, and returns a float64 scalar.
+    """Does the arithmetic of a step.
+
+    Each call takes parameters of one device, no variable twice, and returns a float64 scalar.
 
     `measure` and `update` do nothing until the last accumulation step. Then they return the
     gradients' square sum before clipping, or 0 if `update` has no need of it.
@@ -276,7 +290,9 @@ class Compressor(Protocol):
 
 
 class ShardUpdater(Protocol):
-    """A rule's passes over parameters with a `shard_range`. Only a trust ratio needs the probe.
+    """Updates shards (parameters with a `shard_range`) in up to three passes.
+
+    Only a rule with a trust ratio, such as LAMB, needs `probe_shards`.
 
     Sums are squared norms, float64 [parameters, 2]. Between the calls, they are added up over the
     replicas that hold the variables' other shards.
@@ -303,7 +319,7 @@ def both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
 
 
 def after(square_sum: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """`value`, made to depend on a non-negative sum, as XLA drops control dependencies."""
+    """Returns `value`, made to depend on a non-negative sum, as XLA drops control dependencies."""
     return value + tf.cast(square_sum < 0, value.dtype)
 
 
@@ -317,7 +333,10 @@ def is_host(device: str) -> bool:
 
 
 def host_of(device: str) -> str:
-    """The CPU for a branch's condition. Each device would copy a GPU's condition for itself."""
+    """Returns the CPU on which to keep a `tf.cond`'s condition.
+
+    If it were on a GPU, each device would copy it for itself.
+    """
     if is_host(device):
         return device
     return tf.DeviceSpec.from_string(device).replace(device_type="CPU", device_index=0).to_string()

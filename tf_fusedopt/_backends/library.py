@@ -1,4 +1,4 @@
-"""Finds and loads the native library, on first use."""
+"""Finds and loads the native library (the compiled C++ and CUDA ops), on first use."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def settings_of(rule: str) -> list[str]:
 
 @functools.cache
 def variables_of(stage: int, rule: str, layout: int) -> list[str]:
-    """The roles of one tensor's variables in an op, in their order."""
+    """Returns the roles, such as `master`, of the variables that an op takes for one weight.
+
+    `stage` numbers the op, and `layout` holds the weight's bit flags. native.py defines both.
+    """
     arguments = ctypes.c_int64(stage), rule.encode(), ctypes.c_int64(layout)
     return _names_from("fo_variables_of", rule, *arguments)
 
@@ -61,7 +64,7 @@ def load() -> Library:
 
 
 def locate(folder: Path, tensorflow_version: str) -> Path:
-    """TensorFlow's C++ ABI changes with every minor version, so the file's name holds that."""
+    """Returns the library's path. Its name holds TensorFlow's minor version, which sets the ABI."""
     wanted = ".".join(tensorflow_version.split(".")[:2])
     path = folder / f"{_PREFIX}{wanted}.so"
     if path.exists():

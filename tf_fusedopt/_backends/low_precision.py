@@ -1,7 +1,7 @@
 """State that is stored in fewer bits, and stands for a float32 variable.
 
-The kernels take `stored`, and files take a `Packed`. Other code reads and writes float32. That is
-exact, as a value that was read is stored again without rounding.
+The native kernels work on the encoded variable, `stored`, and checkpoints hold a `Packed`. Other
+code reads and writes float32. That is exact: a value that was read is stored again unrounded.
 """
 
 from __future__ import annotations
@@ -39,12 +39,16 @@ class LowPrecision(VirtualVariable):
         self.stored.assign(stored, read_value=False)
 
     def _converting(self) -> Any:
-        """The device for conversions. Eagerly it is the CPU, which has room for float32 values."""
+        """Returns the device scope for conversions. Eagerly it is the CPU, which has more room."""
         return tf.device("CPU:0" if tf.executing_eagerly() else self.device)
 
 
 class LowPrecisionSlot(LowPrecision):
-    """With `is_open`, the first step decides between blocks of 8 bits and bfloat16."""
+    """A slot (per-variable state, such as momentum) in bfloat16 or in blocks of 8-bit floats.
+
+    While `is_open`, the format is undecided: the first step picks one of the two, and calls
+    `settle`.
+    """
 
     def __init__(
         self, stored: tf.Variable, format: Format, shape: Sequence[int], is_open: bool = False
@@ -186,7 +190,7 @@ def as_stored(variable: tf.Variable) -> Packed:
 
 
 def unpacked(value: Packed, shape: Sequence[int], weight: Any = None) -> tf.Tensor:
-    """A remainder needs its `weight`. `Format.FLOAT32` stands for any plain dtype, which stays."""
+    """Decodes `value`. A remainder needs its `weight`, and `Format.FLOAT32` keeps any dtype."""
     with tf.device("CPU:0"):
         stored = tf.convert_to_tensor(value.stored)
         if value.format is Format.REMAINDER:

@@ -1,4 +1,8 @@
-"""The custom ops. custom_ops/binding/call.h describes their parameters."""
+"""Runs each stage of a step by calling one of this package's C++ and CUDA ops.
+
+interface.py describes the stages, and custom_ops/binding/call.h the ops' arguments. The ops call a
+shard a "piece".
+"""
 
 from __future__ import annotations
 
@@ -77,6 +81,7 @@ def dequantize(
 
 
 def _cuts_of(parameters: Sequence[Parameter], bits: int) -> list[int]:
+    """Returns (bits, rows, columns) for each parameter, in one flat list."""
     all_tiles = (wire_format.tiles_of(parameter, bits) for parameter in parameters)
     return [number for tiles in all_tiles for number in (bits, tiles.rows, tiles.columns)]
 
@@ -164,6 +169,7 @@ def _call(
 
 
 def _layout_of(stage: str, step: Step, parameter: Parameter) -> int:
+    """Returns the bit flags that tell the op which inputs and options this variable has."""
     gradient = parameter.gradient
     uses_accumulator = stage == "accumulate" or gradient.source == Source.ACCUMULATED
     return (

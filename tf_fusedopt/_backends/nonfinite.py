@@ -1,7 +1,8 @@
-"""Lets a non-finite squared norm identify its variable, at no cost to a healthy step.
+"""Records which variable's gradient had an inf or a NaN, at no cost to a healthy step.
 
-It is a NaN with the variable's index in its payload, which float64 sums pass on. A device that
-drops the payload loses only the name. custom_ops/step/passes.h builds the same NaN.
+That gradient's squared norm becomes a NaN with the variable's index in its payload bits, which
+float64 sums pass on. If a device drops the payload, only the index is lost.
+custom_ops/step/passes.h builds the same NaN.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The step of variables with `overwrite_with_gradient`: float8 training's scales and maxima.
+"""Updates variables with `overwrite_with_gradient`: float8 training's scales and maxima.
 
 Their "gradient" is their next value. It is not scaled or clipped. Accumulation keeps the maximum.
 """

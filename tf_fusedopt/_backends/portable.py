@@ -1,4 +1,9 @@
-"""A step in plain TensorFlow ops, variable by variable. It runs on any device, in any dtype."""
+"""The "portable" implementation: an optimizer step in plain TensorFlow ops.
+
+It goes variable by variable, and runs on any device and in any dtype, unlike the native kernels. A
+"micro-step" handles one micro-batch of a gradient accumulation, `square_sum` is the gradients'
+squared norm, and a `View` is the part of a variable that is read and written.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +80,10 @@ def update(
 def _on_last_micro_step(
     step: Step, parameters: Sequence[Parameter], action: Callable[[], tf.Tensor]
 ) -> tf.Tensor:
-    """Gives 0 on other micro-steps. `action` must gate its writes, as a GPU always runs it."""
+    """Returns `action()` on the last micro-step of an accumulation, and 0 on the others.
+
+    On a GPU `action` always runs, so it must make its own writes conditional.
+    """
     closes = step.is_last_micro_step()
     if closes is None:
         return action()
@@ -141,7 +149,10 @@ def unclipped_gradient(step: Step, parameter: Parameter, view: View) -> tf.Tenso
 
 
 def clip_factor(square_sum: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
-    """As in Keras, an infinite norm gives NaN and not a quiet step of zero. 0 is no limit."""
+    """Returns the factor that clips a norm to `limit`, where 0 means no limit.
+
+    As in Keras, an infinite norm gives NaN and not a quiet step of zero.
+    """
     norm = tf.sqrt(square_sum)
     is_within = (norm <= limit) | tf.equal(limit, 0)
     return tf.where(is_within, tf.ones([], norm.dtype), limit / norm + (norm - norm))
@@ -169,7 +180,10 @@ def read_update(
     square_sum: tf.Tensor,
     own_sum: tf.Tensor | None = None,
 ) -> Update:
-    """`own_sum` is the squared norm of the variable's whole gradient, if the view is a shard."""
+    """Gathers the inputs of the optimizer's formula for one variable.
+
+    If the view is a shard, `own_sum` is the squared norm of the variable's whole gradient.
+    """
     g, index = unclipped_gradient(step, parameter, view), parameter.index
     rule, weight = step.settings.rule, view.read_weight()
     slots = {name: view.read(parameter.slots[name]) for name in rule.slots}

@@ -1,4 +1,9 @@
-"""Gradient quantization in TensorFlow ops. custom_ops/step/quantization.h describes the format."""
+"""Quantizes gradients for sending, in plain TensorFlow ops in place of the native kernels.
+
+A gradient is cut into 2-D tiles. A tile is sent as a scale, a byte for each column and row that
+refines it, and a small integer ("code") for each element. custom_ops/step/quantization.h describes
+the format.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ from tf_fusedopt._backends.interface import Parameter, Step
 from tf_fusedopt._backends.views import View
 from tf_fusedopt._backends.wire_format import Tiles
 
-# In the bits of a float32.
+# These two lines are float32 bit patterns. An octave is a factor of two.
 _EIGHTH_OF_AN_OCTAVE = 2**20
 _INFINITY, _EIGHT, _SIXTY_FOUR = 0x7F800000, 0x41000000, 0x42800000
 
@@ -36,6 +41,7 @@ def dequantize(
 
 
 def _take_codes(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tensor) -> tf.Tensor:
+    """Adds the gradient to the error feedback, and returns it quantized. The error stays."""
     takes = step.takes_part(parameter, square_sum)
     tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
     view = View(parameter, takes)
@@ -68,6 +74,7 @@ def _take_codes(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tens
 
 
 def _sum_of(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf.Tensor:
+    """Decodes each replica's row of `words`, and returns their sum."""
     tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
     count, height, width = end - begin, tiles.height, tiles.width
 
@@ -99,7 +106,7 @@ def _column_sums(values: tf.Tensor) -> tf.Tensor:
 
 
 def _in_tiles(values: tf.Tensor, tiles: Tiles) -> tf.Tensor:
-    """[tiles, height, width]"""
+    """Cuts `values` into zero-padded tiles, of shape [tiles, height, width]."""
     below = tiles.down * tiles.height - tiles.rows
     beside = tiles.across * tiles.width - tiles.columns
     padded = tf.pad(tf.reshape(values, [tiles.rows, tiles.columns]), [[0, below], [0, beside]])
@@ -114,7 +121,7 @@ def _as_matrix(values: tf.Tensor, tiles: Tiles) -> tf.Tensor:
 
 
 def _in_rows_of(numbers: tf.Tensor, length: int) -> tf.Tensor:
-    """[tiles, any, length], filled up with zeros."""
+    """Reshapes [tiles, n] to [tiles, any, length], padding with zeros."""
     padded = tf.pad(numbers, [[0, 0], [0, -numbers.shape[1] % length]])
     return tf.reshape(padded, [numbers.shape[0], -1, length])
 

@@ -1,4 +1,8 @@
-"""A rule on shards of variables, in plain TensorFlow ops."""
+"""Updates a replica's shards of the variables, in plain TensorFlow ops.
+
+Norms are those of whole variables, so the work has three passes, between which the replicas add up
+their squared norms. `ShardUpdater` in interface.py describes the passes.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,10 @@ def probe_shards(
 def _probe(
     step: Step, parameter: Parameter, square_sum: tf.Tensor, variable_square_sum: tf.Tensor
 ) -> tf.Tensor:
-    """Runs the formula for its norms alone. `apply_shards` runs it again, and writes."""
+    """Runs the optimizer's formula only for the squared norms in its trust ratio.
+
+    `apply_shards` runs it again, and writes.
+    """
     probed = []
 
     def record(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:

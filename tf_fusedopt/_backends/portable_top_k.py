@@ -1,4 +1,8 @@
-"""Top-k sparsification in plain TensorFlow ops. With the quantization, it is a `Compressor`."""
+"""Top-k sparsification of gradients, in plain TensorFlow ops in place of the native kernels.
+
+The module also re-exports quantization, so that it implements `interface.Compressor`. Each value is
+sent as one 32-bit word: a 16-bit index within its `SEGMENT`, and a bfloat16.
+"""
 
 from __future__ import annotations
 

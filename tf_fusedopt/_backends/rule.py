@@ -1,4 +1,8 @@
-"""An update rule: its slots, its formula, and all that the rest of the package must know of it."""
+"""Describes an update rule, such as Adam's, to the rest of the package.
+
+A rule is a formula and its "slots": the state that it keeps for each variable, such as momentum. An
+"exchange" is the way in which replicas share gradients or weights.
+"""
 
 from __future__ import annotations
 
@@ -122,7 +126,7 @@ class Rule:
         keras_pads_slots: Whether Keras saves an unused scalar for each slot that a variable lacks.
         keras_names: What Keras calls a slot or a scalar, where that differs.
         accepts: Whether the rule can take a weight of that shape.
-        sample: For the self-check: the hyperparameters for which a number in (0, 1) will not do.
+        sample: Hyperparameter values for self_check.py, where any number in (0, 1) will not do.
     """
 
     name: str
@@ -193,7 +197,7 @@ def square_sums_of(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
 
 @dataclass(eq=False)
 class Update:
-    """One variable's part in an update, in the dtype of the arithmetic."""
+    """The inputs of a rule's formula for one variable, in the dtype of the arithmetic."""
 
     undecayed: tf.Tensor
     gradient: tf.Tensor
@@ -220,6 +224,7 @@ class Update:
         direction: tf.Tensor,
         ratio: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = tf.divide,
     ) -> tf.Tensor:
+        """Returns the trust ratio, as in LAMB: `ratio` of the two norms, or 1 if it is unused."""
         norms = tf.unstack(tf.sqrt(self.square_sums(weight, direction)))
         adapted = self.adapts & (norms[0] > 0) & (norms[1] > 0)
         return tf.cast(tf.where(adapted, ratio(*norms), 1), self.rate.dtype)

@@ -1,4 +1,4 @@
-"""The numbers that a formula gets."""
+"""`Scalar`, the type in which an optimizer's formula gets its hyperparameters."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _operator(operation: Callable[[Any, Any], Any], is_reflected: bool = False) 
 
 
 class Scalar:
-    """Acts as a tensor of `dtype`, but is rounded only when it meets a tensor or an op.
+    """Acts as a tensor of `dtype`, but stays float64 until it meets a tensor or an op.
 
     In float32, `1 - 0.9999` would be wrong in its fourth digit.
     """

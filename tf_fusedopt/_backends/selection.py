@@ -1,4 +1,4 @@
-"""Chooses between the native and the portable path, variable by variable."""
+"""Chooses what updates each variable: the native kernels, or plain ("portable") TensorFlow ops."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ def choose(
 
 
 def without_shape(requested: str, name: str) -> Choice:
+    """Chooses for a variable that has no fixed shape."""
     if requested == "native":
         raise RuntimeError(
             f"implementation='native' cannot update variable '{name}'. It has no fixed shape."
@@ -62,6 +63,7 @@ def without_shape(requested: str, name: str) -> Choice:
 
 
 def without_kernel(requested: str, rule: str, device: str) -> Choice:
+    """Chooses for an update rule that has no native kernel."""
     if requested == "native":
         raise RuntimeError(f"implementation='native' cannot run {rule}, which has no kernel.")
     has_xla = tf.DeviceSpec.from_string(device).device_type in (None, "CPU", "GPU")

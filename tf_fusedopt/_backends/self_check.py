@@ -1,4 +1,7 @@
-"""Compares the native kernels on a device with the CPU's, or with the portable path."""
+"""Checks that the native kernels compute correctly on a device, by updating sample variables.
+
+The reference is either the CPU's kernels or the portable path (plain TensorFlow ops).
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,8 @@ from tf_fusedopt._backends.interface import (
 from tf_fusedopt._backends.rule import RULES_WITH_KERNELS, Rule, Shape
 
 _TOLERANCE = 1e-5
-# Several chunks and tiles with a tail, 16 bits, rows that straddle packs, and a scalar.
+# The cases: a size that the kernels split into several blocks with a partial last one, a 16-bit
+# weight, rows that do not align with the kernels' vector loads, and a scalar.
 _VARIABLES: tuple[tuple[tuple[int, ...], tf.DType, Source], ...] = (
     ((131, 535), tf.float32, Source.DENSE),
     ((33, 5), tf.float16, Source.DENSE),
@@ -37,7 +41,7 @@ _VARIABLES: tuple[tuple[tuple[int, ...], tf.DType, Source], ...] = (
 
 
 def quick_check(device: str, jit_compile: bool) -> str | None:
-    """What is wrong on a GPU, or None. Two rules together cover every kind of pass.
+    """Returns what is wrong on a GPU, or None. Two update rules cover every kind of kernel pass.
 
     The reference is the CPU's kernels, as plain ops would take seconds to load on a GPU.
     """
@@ -189,7 +193,10 @@ def _move_averages_to_a_flat_buffer(parameters: list[Parameter]) -> None:
 
 
 def _exchange_top_k(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
-    """Runs before the update, while both paths hold the same bits and so select the same values."""
+    """Runs top-k compression and its inverse.
+
+    Call it before the update, while both paths hold the same bits and so select the same values.
+    """
     bare = [p.replace(gradient=Gradient(p.index, Source.ZERO)) for p in parameters]
     # An accumulator stands for the error feedback.
     errors = [
@@ -202,7 +209,7 @@ def _exchange_top_k(compressor: Compressor, step: Step, parameters: list[Paramet
 
 
 def _exchange_codes(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
-    """An average stands for the error feedback, and the accumulator takes the sum."""
+    """Quantizes and dequantizes. The average serves as error feedback, the accumulator as sum."""
     first = parameters[0]
     gradient = dataclasses.replace(first.gradient, penalty=None)
     error = Parameter(first.name, first.average, gradient=gradient)

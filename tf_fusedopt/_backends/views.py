@@ -82,7 +82,7 @@ class View:
         return tf.where(_rounds_to(master, stored), master, tf.cast(stored, tf.float32))
 
     def write_slots(self, values: Mapping[str, tf.Tensor], seed: Seed) -> None:
-        """`values` are in the order of the rule's slots."""
+        """Writes state such as momentum. `values` must be in the order of `Rule.slots`."""
         for slot_index, (name, value) in enumerate(values.items()):
             slot = self.parameter.slots[name]
             if isinstance(slot, LowPrecisionSlot):
@@ -102,13 +102,13 @@ class View:
         self.write(stored, value)
 
     def _element_indices(self) -> tf.Tensor:
-        """Where each value that it reads lies in the flattened variable."""
+        """Returns the flat index in the variable of each value that `read` gives."""
         return _flat_indices(self.parameter.weight.shape)
 
     def write_weight(
         self, value: tf.Tensor, gate: tf.Tensor | None = None, seed: Seed | None = None
     ) -> None:
-        """Without a `seed` it rounds to nearest."""
+        """Writes the weight and its master copy. Without a `seed` it rounds to nearest."""
         dtype = self.parameter.weight.dtype
         if seed is not None and self.parameter.rounds_weight:
             random = formats.random_bits(self._element_indices(), seed(), formats.WEIGHT_ARRAY)

@@ -14,7 +14,10 @@ from tf_fusedopt._compat import (
 
 
 class VirtualVariable(tf_internals.VariableWithoutHandle):
-    """Subclasses define reads and writes, which TensorFlow orders as accesses to `holder`."""
+    """Acts as a variable, but keeps its data in another one, `holder`.
+
+    Subclasses define reads and writes, which TensorFlow orders as accesses to `holder`.
+    """
 
     def __init__(self, holder: tf.Variable, shape: Sequence[int], dtype: tf.DType) -> None:
         self.holder, self._shape, self._dtype = holder, tf.TensorShape(shape), dtype
@@ -111,7 +114,7 @@ class VirtualVariable(tf_internals.VariableWithoutHandle):
 
 
 def holder_of(variable: tf.Variable) -> tf.Variable:
-    """The real variable in which its bytes lie."""
+    """Returns the real variable in which the bytes of `variable` lie."""
     return holder_of(variable.holder) if isinstance(variable, VirtualVariable) else variable
 
 

@@ -1,4 +1,4 @@
-"""Keeps 16-bit gradients from being widened in memory.
+"""Keeps 16-bit gradients from being copied to float32 ("widened") in memory.
 
 Under mixed precision a tape ends each gradient with a cast to float32. XLA cannot fuse that cast
 into a custom call, and TensorFlow fuses nothing. The kernels widen as they read, which is exact, so
@@ -36,7 +36,7 @@ def unwidened(values: tf.Tensor) -> tf.Tensor:
 
 
 def joined(parts: Sequence[tf.Tensor], natively: bool) -> tf.Tensor:
-    """One vector of `parts`, which have one dtype. `natively` is whether the kernels may run."""
+    """Concatenates `parts`, of one dtype, into a vector. `natively` allows the native kernel."""
     sources = list(map(unwidened, parts))
     is_widened = any(source is not other for source, other in zip(sources, parts, strict=True))
     # XLA fuses a cast into a concatenation by itself.

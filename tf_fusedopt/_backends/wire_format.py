@@ -1,5 +1,7 @@
-"""The sizes of what is sent compressed. custom_ops/step/ has the formats, in compression.h and
-quantization.h. Their words pass as float32, as a GPU keeps int32 on the host.
+"""The sizes and bit layouts of the compressed gradients that replicas send each other.
+
+compression.h and quantization.h in custom_ops/step/ define the formats. Data is sent as 32-bit
+words, typed as float32 because TensorFlow keeps a GPU's int32 tensors on the host.
 """
 
 from __future__ import annotations
@@ -76,7 +78,7 @@ def tiles_of(parameter: Parameter, bits: int) -> Tiles:
 
 
 def words_of_codes(parameter: Parameter, bits: int) -> int:
-    """The number of words for the tiles in the parameter's `shard_range`."""
+    """Returns the number of words for the quantized tiles in the parameter's `shard_range`."""
     return size_of(parameter) * tiles_of(parameter, bits).words
 
 

@@ -1,1 +1,1 @@
-"""What is read from a traced graph, or changed in it."""
+"""Inspects and rewrites the graph that `tf.function` traces for a training step."""

@@ -1,4 +1,8 @@
-"""Checks that a formula treats each element alone, and gives all that a step stores."""
+"""Checks the update formula of a user-defined optimizer, by tracing it.
+
+The formula must treat each element alone, assign each of its slots (its state tensors, such as
+momentum), and return the new weight.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ class _Slots(dict[str, Any]):
 
 
 def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[Any]) -> None:
-    """It must trace to the same arithmetic for a shard of unknown size, and for all `shapes`."""
+    """Raises unless the formula traces to the same arithmetic for `shapes` and an unknown size."""
     tried = dict.fromkeys([(None,), *filter(all, map(tuple, shapes))])
     try:
         if len({_traced(rule, flags, list(shape)) for shape in tried}) > 1:
@@ -58,7 +62,7 @@ def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[A
 
 
 def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
-    """The `_expression` of each result."""
+    """Traces and checks the formula for one shape, and returns each result's `_expression`."""
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
         tracked_slots = _Slots(zip(rule.slots, slots, strict=True))

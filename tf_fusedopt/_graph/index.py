@@ -1,4 +1,7 @@
-"""Indexes a traced graph, to tell which ops read or write a variable, and in what order."""
+"""Indexes a traced graph, to tell which ops read or write a variable, and in what order.
+
+A "handle" is the resource tensor through which an op reaches a variable.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
     | {"Identity"}
 )
-# What they return is the variable's own memory, or XLA computes it where it is used.
+# These ops return the variable's own memory, or XLA computes their result where it is used.
 _VIEWS = frozenset(
     {"ReadVariableOp", "Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims"}
     | {"Cast", "Transpose"}
@@ -49,7 +52,7 @@ class Index:
 
     @property
     def captured(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """Each tensor that it takes from outside, and its placeholder."""
+        """Each tensor that the graph takes from outside, with its placeholder."""
         return list(self.graph.captures)
 
     @functools.cached_property
@@ -102,6 +105,7 @@ class Index:
         return found
 
     def hides_uses(self) -> bool:
+        """Whether some ops may use a variable without showing in `uses`, or in no known order."""
         renames = any(use.renames for uses in self.uses.values() for use in uses)
         return renames or bool(self.opaque)
 
@@ -125,7 +129,7 @@ class Index:
 
     @functools.cached_property
     def bodies(self) -> Mapping[str, Sequence[tf.compat.v1.NodeDef]]:
-        """The ops of each function that it calls, by name. Its own have the empty name."""
+        """The ops of each function that the graph calls, by name. Its own ops are under `""`."""
         definition = self.graph.as_graph_def()
         called = {
             function.signature.name: function.node_def for function in definition.library.function
@@ -172,7 +176,7 @@ def folded(
     value_of: Callable[[tf.Operation, list[Value]], Value],
     control: bool = True,
 ) -> dict[tf.Operation, Value]:
-    """A value for each of the `ancestors`, from the values of its inputs."""
+    """Computes `value_of(op, its inputs' values)` for each of the `ancestors` of `last`."""
     values: dict[tf.Operation, Value] = {}
     for op in ancestors(last, control):
         values[op] = value_of(op, [values[source] for source in inputs_of(op, control)])

@@ -1,8 +1,8 @@
-"""Cuts a step into calls that run during the backward pass, to free gradients early.
+"""Cuts an update into kernel calls that run during the backward pass, to free gradients early.
 
 TensorFlow keeps reads and writes in program order by itself. But where a call overwrites a
-weight that the backward pass may still read, TensorFlow and XLA keep it by copying the weight. So
-each call also takes, and ignores, gradients that were computed from all of those reads.
+weight that the backward pass may still read, TensorFlow and XLA keep that order by copying the
+weight. So each call also takes, and ignores, gradients that were computed from all those reads.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _PRODUCTS = re.compile("MatMul|Einsum|Conv")
 
 
 class Bucket(NamedTuple):
+    """The gradients of one call, and the tensors that the call takes only to wait for them."""
+
     gradients: Sequence[Gradient]
     waits: Sequence[tf.Tensor] = ()
 

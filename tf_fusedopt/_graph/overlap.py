@@ -1,4 +1,4 @@
-"""Makes the backward pass hand over each bucket before it goes on.
+"""Overlaps communication with the backward pass, which must finish each gradient bucket early.
 
 TensorFlow is free to leave the weights' gradients until the end of the backward pass, as nothing
 there waits for them, and it often does. Control edges take that freedom away. They wait only for
@@ -19,7 +19,7 @@ from tf_fusedopt._graph.index import ancestors, folded, is_backward, made_here
 
 
 def send_early(buckets: Sequence[tf.Tensor]) -> None:
-    """`buckets` are one replica's inputs to its collectives. It changes no value."""
+    """Adds the control edges for `buckets`, one replica's inputs to its collectives."""
     if len(packs := made_here(buckets)) < 2:
         return
     ready = folded(packs, _time_ready)
@@ -41,7 +41,7 @@ def send_early(buckets: Sequence[tf.Tensor]) -> None:
 
 
 def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
-    """Whether the graph that is being traced computes some of them."""
+    """Whether a backward pass in the graph that is being traced computes any of `gradients`."""
     return any(map(is_backward, ancestors(made_here(gradients))))
 
 
@@ -56,7 +56,7 @@ def _time_ready(op: tf.Operation, of_inputs: list[int]) -> int:
 
 
 def _may_share_a_device(operation: tf.Operation, pack: tf.Operation) -> bool:
-    """An edge between two devices is a message, for which one of them would wait."""
+    """Whether both may run on one device. An edge between two would make one of them wait."""
     op_device, packs = map(tf.DeviceSpec.from_string, (operation.device, pack.device))
     return op_device.make_merged_spec(packs) == packs.make_merged_spec(op_device)
 

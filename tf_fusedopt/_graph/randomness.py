@@ -1,6 +1,6 @@
 """Makes XLA draw the numbers that TensorFlow's kernels draw, so that dropout drops the same units.
 
-Both get the same bits from a seed, but they make other floats of them.
+Both get the same bits from a seed, but they turn those bits into floats differently.
 """
 
 from __future__ import annotations

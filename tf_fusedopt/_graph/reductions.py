@@ -16,18 +16,18 @@ import tensorflow as tf
 from tf_fusedopt._graph.formulas import ELEMENTWISE
 from tf_fusedopt._graph.index import folded
 
-# They keep the samples apart whenever their result still begins with the batch's axis.
+# These ops keep the samples apart whenever their result still begins with the batch's axis.
 _BY_SHAPE = frozenset(
     {"Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "ArgMax", "ArgMin", "OneHot"}
     | {"Squeeze", "ExpandDims", "Transpose", "Pack", "Unpack"}
     | {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 )
-# They do so if their first input has a second axis, and the others are fixed.
+# These keep them apart if the first input has a second axis, and no other depends on the batch.
 _BY_FIRST_INPUT = frozenset(
     {"Softmax", "LogSoftmax", "MatMul", "BiasAdd", "Conv2D", "DepthwiseConv2dNative"}
     | {"MaxPool", "AvgPool"}
 )
-# They do so along any axis but the first. This is the input that gives the axes.
+# These keep them apart along any axis but the first. Each value is the position of the axis input.
 _AXIS_INPUT = {"ConcatV2": -1, "Split": 0, "SplitV": 2, "Cumsum": 1, "Cumprod": 1, "ReverseV2": 1}
 _LINEAR = ("Identity", "Cast", "Neg", "Reshape", "Squeeze", "Sum", "Mean")
 _ADDITIVE = ("Add", "AddV2", "AddN", "Sub", "Pack")
@@ -35,6 +35,8 @@ _QUOTIENTS = ("RealDiv", "DivNoNan")
 
 
 class Kind(enum.Enum):
+    """How a tensor in the loss depends on the batch."""
+
     FIXED = enum.auto()  # It does not depend on the batch.
     SIZE = enum.auto()  # A scalar: the batch's size, times a fixed number.
     SHAPE = enum.auto()  # A vector: such a size, and then fixed numbers.
@@ -91,7 +93,7 @@ def _only_first_is(kind: Kind, input_kinds: list[Kind]) -> bool:
 
 
 def _keeps_samples_apart(op: tf.Operation, input_kinds: list[Kind]) -> bool:
-    """For an op whose results begin with an axis of unknown length."""
+    """Whether `op`, whose results begin with an axis of unknown length, mixes no samples."""
     if op.type == "Fill":
         return input_kinds == [Kind.SHAPE, Kind.FIXED]
     if op.type == "Reshape" and input_kinds == [Kind.ROWS, Kind.SHAPE]:
@@ -133,6 +135,7 @@ def _takes_all_rows(op: tf.Operation) -> bool:
 
 
 def _of_sizes(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
+    """Returns the kind of an op that depends on the batch only through its size."""
     if op.type == "Identity" or (op.type == "Cast" and op.inputs[0].dtype.is_integer):
         return Kind.OTHER if op.outputs[0].dtype.is_bool else input_kinds[0]
     is_scalar = op.outputs[0].shape.rank == 0
@@ -161,6 +164,7 @@ def _part_of_a_shape(op: tf.Operation) -> Kind:
 
 
 def _of_totals(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
+    """Returns the kind of an op on sums or means over the batch."""
     if op.type in _QUOTIENTS and input_kinds == [Kind.SUM, Kind.SIZE]:
         return Kind.MEAN
     kinds = set(input_kinds) - {Kind.FIXED}

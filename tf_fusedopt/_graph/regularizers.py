@@ -1,4 +1,4 @@
-"""Moves a layer regularizer's gradient out of the graph and into the kernel.
+"""Moves a layer regularizer's gradient out of the graph and into the optimizer's kernel.
 
 Keras adds regularizers to the loss, so in a traced step a variable's gradient is
 
@@ -87,7 +87,10 @@ class Splitter:
         return scalar
 
     def _may_be_written_since(self, read: tf.Operation, weight: tf.Variable) -> bool:
-        """As in sharpness-aware training. The kernel would then see another value."""
+        """Whether the weight may change after `read`, as in sharpness-aware training.
+
+        The kernel would then see another value than the regularizer did.
+        """
         uses = self._index.uses_of(weight)
         writers = [*self._index.opaque, *(use.operation for use in uses if use.may_write)]
         last_write = max(map(tf_internals.creation_order, writers), default=-1)
@@ -103,7 +106,7 @@ def _penalty_values(read: tf.Operation) -> list[tf.Tensor]:
 
 
 def _sum_squares_in_one_pass(total: tf.Tensor) -> None:
-    """For the reported loss, `Sum(Square(w))` writes a copy of `w` and reads it again."""
+    """Replaces the reported loss's `Sum(Square(w))`, which writes a copy of `w` and rereads it."""
     square = total.op.inputs[0].op
     if square.type == "Square" and total.dtype == tf.float32:
         # The caller's control dependencies may be on the loss, of which this is a part.

@@ -1,4 +1,7 @@
-"""Tells whether a traced step can be cut into a compiled part and the updates that follow it."""
+"""Tells whether a traced training step can be cut into an XLA part and the updates after it.
+
+XLA cannot compile collectives, so the updates that need them must run outside it.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from tf_fusedopt._compat import (
 )
 from tf_fusedopt._graph.index import Index, ancestors, value_ancestors
 
-# Around all ops of one of Horovod's collectives. Where XLA was not noticed while tracing, its error
-# names the op that it cannot compile.
+# The name scope of each Horovod collective. If XLA goes unnoticed while tracing, its error names
+# the op that it cannot compile, and so shows this hint.
 COLLECTIVE_SCOPE = "horovod_needs_jit_compile_False"
 
 
@@ -27,12 +30,15 @@ def uncompilable_ops(index: Index) -> list[str]:
 
 
 def takes_or_gives_strings(graph: tf.Graph) -> bool:
-    """XLA has kernels for ops such as `Identity` and `Equal`, but not for their strings."""
+    """Whether an input or output is a string, which XLA refuses even in an op that it knows."""
     return any(tensor.dtype == tf.string for tensor in (*graph.inputs, *graph.outputs))
 
 
 def has_an_unbounded_list(index: Index) -> bool:
-    """A loop keeps its values for the backward pass in lists, whose size XLA must know."""
+    """Whether a loop keeps values for the backward pass in a list of unknown size.
+
+    XLA must know that size.
+    """
     for body in index.bodies.values():
         bounds = {node.input[1].partition(":")[0] for node in body if node.op == "EmptyTensorList"}
         constants = (node for node in body if node.name in bounds and node.op == "Const")
@@ -60,7 +66,10 @@ def variable_on_another_device(compiled: Any) -> str | None:
 def can_run_ahead(
     graph: tf.Graph, tensors: Sequence[tf.Tensor], unknown: Sequence[tf.Tensor]
 ) -> bool:
-    """Whether `tensors` follow from the graph's inputs but `unknown`, and from shapes."""
+    """Whether `tensors` can be computed before `graph` runs.
+
+    They may depend only on shapes, and on the graph's inputs other than `unknown`.
+    """
     if not tensors:
         return True
     index, last = Index(graph), [tensor.op for tensor in tensors]

@@ -1,4 +1,7 @@
-"""Creates the variables of the state: each by itself, or in a flat buffer."""
+"""Creates the variables that hold an optimizer's state, from their descriptions (`StateSpec`).
+
+Each is a variable of its own, or a slice of a flat buffer that many small ones share.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +39,8 @@ def allocate(
 ) -> list[StateTensor]:
     """Creates the state for `specs`. Call it in `tf.init_scope()` and the strategy's scope.
 
-    `native` are the variables that the kernels update: plain ops would queue up at a flat buffer.
+    `native` has the indices of the variables that the native kernels update. Only their state may
+    share a flat buffer, as plain ops on one buffer would run one after another.
     `shard_ranges` has each variable's shard on each local replica, if the state is sharded.
     """
     weights = {
@@ -81,9 +85,10 @@ def settle_formats(
     tables: Collection[int],
     seen: Collection[int],
 ) -> None:
-    """Fixes the formats before the first lazy step. `tables` get bfloat16, writable by row.
+    """Fixes the undecided formats before the first step that updates only some rows (`lazy`).
 
-    A variable that has not been `seen` with a gradient keeps the format of its current values.
+    `tables`, the variables with sparse gradients, get bfloat16, which can be written by row. A
+    variable that has not been `seen` with a gradient keeps the format of its current values.
     """
     for tensor in tensors:
         spec = tensor.spec
@@ -124,6 +129,7 @@ def _in_low_precision(
 
 
 def _with_listed(tensor: StateTensor, optimizer_name: str, owner: str) -> StateTensor:
+    """Adds the Keras variables through which Keras sees the tensor, if it should see it."""
     spec = tensor.spec
     if spec.saved not in (Saved.AS_IN_KERAS, Saved.IN_LISTS, Saved.IN_TREES):
         return tensor
@@ -153,7 +159,10 @@ def _stored_value(spec: StateSpec, weight: tf.Variable | None, shape: Any) -> tf
 
 
 def _create_copy(spec: StateSpec, weight: tf.Variable, shape: Any) -> tf.Variable:
-    """Bypasses the strategy, which broadcasts the first worker's value, and only some dtypes."""
+    """Creates one replica's copy, bypassing the strategy.
+
+    The strategy would broadcast the first worker's value, and can do so only for some dtypes.
+    """
     with tf.device(weight.device):
         value = _stored_value(spec, weight, shape)
         return tf_internals.UnmirroredVariable(value, trainable=False, name=spec.role)
@@ -176,6 +185,7 @@ def _shape_of(spec: StateSpec, weight: tf.Variable) -> Any:
 
 
 def _fits(spec: StateSpec, weight: tf.Variable) -> bool:
+    """Whether the state may lie in a flat buffer."""
     # A strategy's `update` and `reduce` need its own kind of variable.
     is_plain = not isinstance(weight, tf.distribute.DistributedValues)
     is_whole = spec.placement is not Placement.SHARDED

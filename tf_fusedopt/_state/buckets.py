@@ -9,7 +9,10 @@ Item = TypeVar("Item")
 
 
 def fill_buckets(items: Iterable[tuple[Item, Hashable, int, float]]) -> list[list[Item]]:
-    """Takes (item, kind, size, capacity) in order. A bucket holds one kind, and no empty item."""
+    """Packs (item, kind, size, capacity) tuples, in order, into buckets of one kind each.
+
+    Items of size 0 are left out.
+    """
     buckets: list[list[Item]] = []
     filling: dict[Hashable, tuple[list[Item], int]] = {}
     for item, kind, size, capacity in items:

@@ -1,4 +1,4 @@
-"""The variables that `optimizer.variables` shows of the state."""
+"""Exposes the optimizer's state as Keras variables, for `optimizer.variables`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ import tensorflow as tf
 class ListedVariable(keras.Variable):
     """Wraps a variable of the state, and makes no copy of it.
 
-    Programs copy or reset an optimizer by assigning these one by one. The hooks then keep in step
-    what follows from such a variable.
+    Programs copy or reset an optimizer by assigning these one by one. The hooks `before_assign`
+    and `after_assign` then update other state that depends on the assigned value.
     """
 
     def __init__(self, value: tf.Variable, optimizer_name: str, name: str) -> None:
@@ -23,7 +23,7 @@ class ListedVariable(keras.Variable):
         assert self.value is value, "Keras has made a copy, which would be saved in its place"
         scopes = super().path.removesuffix(self.name)
         self._path_in_tree = f"{scopes}{optimizer_name}/{self.name}"
-        self.load: Callable[[np.ndarray], None] | None = None  # As `StateSpec.load`.
+        self.load: Callable[[np.ndarray], None] | None = None  # If set, replaces assignment.
         self.before_assign: list[Callable[[tf.Tensor], None]] = []
         self.after_assign: list[Callable[[], None]] = []
 

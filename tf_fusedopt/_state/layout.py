@@ -1,4 +1,8 @@
-"""Which state an optimizer has, and in which formats. docs/saving.md lists it."""
+"""Decides which state an optimizer has, and in which formats. docs/saving.md lists it.
+
+A "rule" is the optimizer's formula, and its "slots" are its state for each variable, such as
+momentum. An "exchange" is the way in which replicas share gradients or weights.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ MASTER_WEIGHTS = ("float32", "remainder", "none")
 MIN_ELEMENTS_IN_BYTES = 4096  # Smaller variables keep float32 slots. See docs/memory.md.
 
 ACCUMULATOR = "gradient_accumulator"
-# See `_step/token_counts.py`.
+# Weighs accumulated micro-batches by their token counts. See `_step/token_counts.py`.
 TOKEN_COUNTS = StateSpec(
     "window_counts",
     shape=(2,),
@@ -36,7 +40,8 @@ SHARD_RANGES = StateSpec("spans", dtype=tf.int64, placement=Placement.REPLICA, m
 LOCAL_UPDATES = StateSpec(
     "updates_in_round", shape=(), dtype=tf.int64, saved=Saved.IN_LISTS, is_optional=True
 )
-# The sum of all squared norms so far. See `_backends/nonfinite.py`.
+# The sum of all squared gradient norms so far. A NaN in it tells which variable overflowed: see
+# `_backends/nonfinite.py`.
 SQUARE_SUMS = StateSpec(
     "square_sums", shape=(), dtype=tf.float64, placement=Placement.REPLICA, saved=Saved.NEVER
 )
@@ -99,10 +104,11 @@ def specs_of(
                 saved=Saved.IN_LISTS,
                 in_flat_buffer=True,
                 format=format,
-                # Unlike a whole master weight, a remainder cannot tell that it is stale.
+                # A remainder (only the master's lower 16 bits) cannot tell that it is stale.
                 on_new_weight=0 if format is Format.REMAINDER else None,
             )
-    # Read only during an accumulation. True is right for state that Keras saved during one.
+    # Whether each variable has had a gradient in this accumulation. It starts as True, which is
+    # right for a checkpoint that Keras's own optimizer saved in the middle of one.
     yield flags("active", variables, initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
 
 
@@ -190,7 +196,7 @@ def _slot(layout: Layout, name: str, index: int, variable: Any, state_dtype: str
         format=format,
     )
     if layout.lazy and format.has_blocks:
-        # The first gradient will tell whether it needs a format that has rows.
+        # The first gradient will tell whether it must be writable by row, unlike 8-bit blocks.
         guess = Format.BFLOAT16 if is_named_as_a_table(variable) else format
         return replace(spec, format=guess, dense_format=format)
     return spec
@@ -207,7 +213,7 @@ def _slot_format(state_dtype: str, slot: Slot, variable: Any) -> Format:
 
 
 def _master_format(master_weights: str, variable: Any) -> Format | None:
-    """None where there is no master weight."""
+    """Returns the format of the variable's master weight, or None if it has none."""
     dtype = backing(variable).dtype
     if dtype.size != 2 or master_weights == "none":
         return None

@@ -34,12 +34,16 @@ class Sharding:
 
 
 class Placed(NamedTuple):
+    """Where a whole variable lies in its bucket."""
+
     variable: int
     offset: int
     size: int
 
 
 class Part(NamedTuple):
+    """The range of a variable that falls in one shard."""
+
     variable: int
     begin: int  # In the flattened variable.
     end: int

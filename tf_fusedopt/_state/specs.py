@@ -1,4 +1,8 @@
-"""Describes each tensor of an optimizer's state. The build, files and broadcasts all read this."""
+"""Describes each tensor of an optimizer's state. The build, files and broadcasts all read this.
+
+A "rule" is the optimizer's formula. An "exchange" is the way in which replicas share gradients or
+weights. A "state tree" is the nested dict of Keras's `get_state_tree`.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ class Merge(enum.Enum):
 
 
 class Saved(enum.Enum):
-    """Where a tensor appears. All but the last two are in every file."""
+    """Where a tensor is exposed or saved. All but the last two kinds are in every saved file."""
 
     # Exactly the state of Keras's built-in optimizer. Files number it in Keras's order.
     AS_IN_KERAS = enum.auto()
@@ -59,16 +63,18 @@ class StateSpec:
         shape: None stands for the variable's.
         dtype: None stands for the dtype in which the variable's update is computed.
         initial: A number or an array.
-        slot: Its name in the rule's formula.
+        slot: Its name in the rule's formula, if it is the rule's own state, such as momentum.
         keras_name: Its role in Keras's built-in optimizer, if that differs.
         is_error_feedback: Whether it holds what its replica has yet to send.
         on_new_weight: The value it is reset to when the weight is replaced.
             See weight_tracking.py.
         has_row_per_variable: Whether its first axis begins with a row for each variable.
-        is_optional: Whether saved state may lack it, as it is newer or depends on the script.
-        load: For a tensor that the user's script also sets: takes a saved value, in place of an
-            assignment.
-        in_flat_buffer: Whether it may lie in one, if its variable is small and has a kernel.
+        is_optional: Whether saved state may lack it, as it was added in a later version, or
+            exists only with some training code.
+        load: A function that takes the saved value in place of an assignment, for a tensor that
+            the user's code also sets.
+        in_flat_buffer: Whether it may share one buffer with other tensors, if its variable is
+            small and a native kernel updates it.
         format: How it is stored. A low-precision format is still read and written as float32.
         dense_format: With `lazy`: the format that it takes unless the first gradient is sparse.
     """
@@ -127,12 +133,12 @@ class StateTensor:
     spec: StateSpec
     variable: tf.Variable  # Mirrored, unless it is per replica. Then it is the first replica's.
     copies: Sequence[tf.Variable]  # One for each local replica.
-    shard_ranges: Sequence[ShardRange] | None = None  # Likewise, if it is sharded.
+    shard_ranges: Sequence[ShardRange] | None = None  # One for each copy, if it is sharded.
     listed: Sequence[ListedVariable] = ()  # What Keras sees of `by_key()`, in the same order.
 
     @classmethod
     def around(cls, variable: Any, spec: StateSpec) -> StateTensor:
-        """For a variable that we have not created."""
+        """Wraps a variable that was created elsewhere."""
         return cls(spec, backing(variable), copies_of(variable))
 
     def by_key(self) -> dict[str, tf.Variable]:

@@ -1,4 +1,8 @@
-"""An optimizer's state as a whole, and each replica's view of it."""
+"""An optimizer's state as a whole, and each replica's view of it.
+
+Each tensor has a "role", such as `master`. "Slots" are the update rule's own state, such as
+momentum. An "exchange" is the way in which replicas share gradients or weights.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +53,7 @@ class ReplicaState:
 class State:
     tensors: Mapping[str, StateTensor]  # By name.
     replicas: Sequence[ReplicaState] = ()  # Empty before the build.
-    # By index: the exact weights that train, while a rule has put others there for a moment.
+    # The exact training weights by variable index, while the model holds others, as in eval mode.
     training_weights: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
@@ -94,7 +98,10 @@ def build_state(
     native: Collection[int],
     micro_step: keras.Variable,
 ) -> State:
-    """Changes nothing that exists. Call it in `tf.init_scope()`, and in the strategy's scope."""
+    """Returns a new state: the tensors of `existing`, which is unchanged, and those of `specs`.
+
+    Call it in `tf.init_scope()`, and in the strategy's scope.
+    """
     counters, tensors = copies_of(micro_step), list(existing.tensors.values())
     buckets: Sequence[Bucket] = ()
     ranges: list[list[ShardRange]] = []  # By local replica and variable.
@@ -152,7 +159,7 @@ def _fill_in(parameter: Parameter, spec: StateSpec, variable: tf.Variable) -> No
 
 
 def _hook_assignments(tensors: Mapping[str, StateTensor], micro_step: tf.Variable) -> None:
-    """For programs that assign `optimizer.variables`, which leave some of the state out."""
+    """Makes an assignment to `optimizer.variables` also update the state that the list omits."""
     for tensor in tensors.values():
         spec = tensor.spec
         if spec.saved is not Saved.AS_IN_KERAS:
@@ -169,13 +176,16 @@ def _hook_assignments(tensors: Mapping[str, StateTensor], micro_step: tf.Variabl
 
 
 def _spread_to_replicas(slot: StateTensor, value: tf.Tensor) -> None:
-    """A slot that was saved alone stands for every replica that has not diverged."""
+    """Gives `value`, the first replica's new value, to each replica that still equals the first."""
     for copy in slot.copies[1:]:
         copy.assign(tf.where(tf.reduce_all(copy == slot.variable), value, copy))
 
 
 def _restart_zeros(slot: StateTensor, micro_step: tf.Variable) -> None:
-    """Zeros in all variables reset an optimizer, also one whose slots do not start at 0."""
+    """Restores a slot's initial value if it is zeroed at step 0.
+
+    Programs reset an optimizer by zeroing all its variables, but this slot does not start at 0.
+    """
     for copy in slot.copies:
         value = copy.read_value()
         is_reset = tf.equal(micro_step, 0) & tf.reduce_all(tf.equal(value, 0))
@@ -185,7 +195,7 @@ def _restart_zeros(slot: StateTensor, micro_step: tf.Variable) -> None:
 def _note_gradients(
     accumulator: StateTensor, marks: StateTensor | None, active: StateTensor
 ) -> None:
-    """An accumulated sum shows that its variable, and which of its rows, had a gradient."""
+    """Infers from an assigned accumulator whether its variable, and which rows, had a gradient."""
     touched = [tf.not_equal(copy, 0) for copy in accumulator.copies]
     had_gradient = functools.reduce(tf.logical_or, map(tf.reduce_any, touched))
     for flags in active.copies:

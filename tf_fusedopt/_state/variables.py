@@ -25,12 +25,12 @@ def is_overwritten(variable: Any) -> bool:
 
 
 def is_named_as_a_table(variable: Any) -> bool:
-    """A guess by Keras's names, for before the first gradient."""
+    """Guesses from Keras's names whether it is an embedding table, before any gradient shows it."""
     return variable.name == "embeddings"
 
 
 def may_be_a_table(variable: Any) -> bool:
-    """Also a guess by name. It rules out only Keras's usual dense weights."""
+    """Guesses more loosely: it rules out only the names of Keras's usual dense weights."""
     return not variable.name.endswith(("kernel", "bias", "gamma", "beta"))
 
 
@@ -84,7 +84,7 @@ def require_sendable(variables: Sequence[Any]) -> None:
 
 
 def require_mirrored(variables: Sequence[Any], strategy: tf.distribute.Strategy) -> None:
-    """Each replica updates its own copy, so each needs one."""
+    """Raises unless each replica has its own copy of each variable to update."""
     replicas = strategy.num_replicas_in_sync
     for variable in variables:
         if (len(copies_of(variable)) > 1 and replicas == 1) or (
@@ -98,7 +98,7 @@ def require_mirrored(variables: Sequence[Any], strategy: tf.distribute.Strategy)
 
 @tf_internals.unchecked_numerics()
 def assign_copies(variable: Any, value: Any) -> None:
-    """Unlike `assign` on a distributed variable, this works in any context."""
+    """Assigns each replica's copy. Unlike a distributed `assign`, this works in any context."""
     for copy in copies_of(variable):
         with tf.device(copy.device):
             copy.assign(
@@ -108,7 +108,7 @@ def assign_copies(variable: Any, value: Any) -> None:
 
 
 def initialized_at_once() -> contextlib.AbstractContextManager[None]:
-    """Variables get their values even if the trace that creates them is not used."""
+    """Returns a scope in which new variables get their values even if their trace is never run."""
     return tf.variable_creator_scope(_outside_the_trace)
 
 

@@ -1,7 +1,8 @@
 """Resets state that holds a copy of a weight when something else has replaced that weight.
 
-The rule is one comparison of checksums: the weight has changed, and its state has not. A step or a
-load of saved state changes both, so neither needs to report here.
+Such state is, for example, a moving average. Checksums detect the replacement: the weight has
+changed, and its state has not. A step or a load of saved state changes both, so neither needs to
+report here.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class WeightTracker:
     """Tracks one optimizer's weights. It is idle unless the optimizer has state to reset."""
 
     def __init__(self, is_in_eval_mode: Callable[[], bool]) -> None:
-        """In eval mode a rule has put other weights in the model than those that train."""
+        """`is_in_eval_mode` tells whether the model holds evaluation weights for the moment."""
         self._is_in_eval_mode = is_in_eval_mode
         self._tensors: Mapping[int, Sequence[StateTensor]] = {}
         self._indices: dict[int, int] = {}  # By the `id` of the weight.
@@ -130,7 +131,7 @@ class WeightTracker:
             earlier, record.values = record, _values_of(self._tensors[index])
         if not self._shared_values:
             self._shared_values = _values_of(self._shared)
-        # A master's remainder is a part of the weight that the others take.
+        # The master weight goes first, as the other tensors copy the weight through it.
         for tensor in sorted(self._tensors[index], key=lambda t: t.spec.role != "master"):
             restart(tensor, self._state)
         for tensor in self._shared:

@@ -1,1 +1,1 @@
-"""One replica's step, from the gradients that `apply` receives to the counters."""
+"""One replica's optimizer step, from taking the gradients in `apply` to counting the step."""

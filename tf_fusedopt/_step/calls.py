@@ -1,4 +1,8 @@
-"""Sorts a replica's gradients into calls: one for each device, implementation and rule."""
+"""Groups a replica's gradients into calls, and runs them.
+
+There is a call for each device, implementation (native kernels or plain TensorFlow ops) and update
+rule. A `Parameter` is a variable with its optimizer state.
+"""
 
 from __future__ import annotations
 
@@ -101,7 +105,10 @@ def update(
 
 
 def _update(call: Call, square_sum: tf.Tensor | None) -> tf.Tensor:
-    """A branch makes the host wait for a GPU, but that costs less than unused matrix products."""
+    """Runs one call. A rule with matrix products gets a `tf.cond`, to skip them while accumulating.
+
+    The `tf.cond` makes the host wait for a GPU, but that costs less than the unused products.
+    """
     step, parameters = call
     with tf.device(call.device):
         is_last = step.is_last_micro_step() if step.settings.rule.multiplies_matrices else None
@@ -127,7 +134,9 @@ def sort(
     with_all_rows: Collection[int] = (),
     averages: bool = True,
 ) -> list[Call]:
-    """A variable that is listed twice is updated twice, as in Keras, but decays once.
+    """Groups the gradients into calls.
+
+    A variable that is listed twice is updated twice, as in Keras, but decays once.
 
     Args:
         step: Shared by all calls, except for the rule.
@@ -170,7 +179,10 @@ def with_rule(step: Step, rule: Rule | None) -> Step:
 
 
 def _rows_checked(calls: Sequence[Call]) -> contextlib.AbstractContextManager[None]:
-    """A lone native call checks its own rows. On a GPU nothing does, as the host would wait."""
+    """Returns a scope whose ops run after the sparse gradients' indices have been checked.
+
+    A lone native call checks its own. On a GPU nothing does, as the host would have to wait.
+    """
     if len(calls) == 1 and calls[0].parameters[0].is_native:
         return contextlib.nullcontext()
     checks = [

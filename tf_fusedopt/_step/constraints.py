@@ -1,4 +1,7 @@
-"""Applies a variable's constraint to its weight, and to what a rule takes the weight from."""
+"""Applies a variable's Keras constraint, such as `NonNeg`, after an update.
+
+Some optimizers compute the weight from their state, which must then obey the constraint too.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ def constrain(view: View, constraint: Constraint | None) -> None:
     weight, master = view.parameter.weight, view.parameter.master
     before = weight.read_value()
     value = tf.cast(constraint(before), weight.dtype)
-    if isinstance(master, Remainder):  # Unlike a whole master, it cannot tell that it is stale.
+    # A remainder holds only the master weight's lower 16 bits, so it cannot tell that it is stale.
+    if isinstance(master, Remainder):
         view.write(master.stored, tf.zeros([], tf.int16), tf.not_equal(value, before))
     view.write(weight, value)
 
@@ -40,7 +44,7 @@ def amend_update(step: Step, index: int, view: View, change: tf.Tensor) -> None:
 
 
 def constrained(value: tf.Tensor, dtype: tf.DType, constraint: Constraint | None) -> tf.Tensor:
-    """A constraint sees the weight's `dtype`. What it leaves alone keeps its precision."""
+    """Constrains `value` in the weight's `dtype`. Unchanged elements keep their full precision."""
     if constraint is None:
         return value
     rounded = tf.cast(value, dtype)

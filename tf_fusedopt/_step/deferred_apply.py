@@ -1,6 +1,7 @@
-"""Takes the collectives out of a step's compiled part, as they cannot run under XLA.
+"""Takes the collectives out of a training step's XLA-compiled part, as XLA cannot run them.
 
-`apply` waits until that part has ended. The sums that weigh the replicas' losses run before it.
+Calls of the optimizer's `apply` are recorded, and run after that part. The sums over the replicas
+that weigh their losses run before it.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Sum(NamedTuple):
 
     total: Callable[[tf.Tensor], tf.Tensor]
     operand: tf.Tensor  # In the compiled part.
-    stand_in: tf.Tensor  # For the result, in the graph around it.
+    stand_in: tf.Tensor  # Stands for the result, in the enclosing graph.
 
 
 class Deferral:
@@ -45,7 +46,7 @@ class Deferral:
         self.calls: list[Deferred] = []
         self.sums: list[Sum] = []
         self.is_nested = False
-        self.obstacle: Exception | None = None  # What has ended the trace, if anything else has.
+        self.obstacle: Exception | None = None  # The error that ended the trace on purpose.
 
     def begin(self) -> None:
         """Call it at the start of the compiled part."""
@@ -73,7 +74,7 @@ class Deferral:
         self.calls.append(Deferred(apply, gradients, weights, len(graph.get_operations())))
 
     def total(self, total: Callable[[tf.Tensor], tf.Tensor], operand: tf.Tensor) -> tf.Tensor:
-        """Stands for `total(operand)`, which gets no gradient."""
+        """Returns a stand-in for `total(operand)`, a sum over the replicas without a gradient."""
         # Moved ahead of an `apply`, the collective would be out of order with a non-XLA process.
         if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
             return total(operand)
@@ -84,7 +85,7 @@ class Deferral:
 
 
 def _with_wide_indices(gradient: Any) -> Any:
-    """Outside XLA, TensorFlow keeps int32 on the host, and would copy it there from a GPU."""
+    """Casts sparse indices to int64, as outside XLA a GPU's int32 would be copied to the host."""
     if isinstance(gradient, tf.IndexedSlices) and getattr(gradient.indices, "dtype", 0) is tf.int32:
         indices = tf.cast(gradient.indices, tf.int64)
         return tf.IndexedSlices(gradient.values, indices, gradient.dense_shape)

@@ -1,4 +1,4 @@
-"""Checks the gradients that `apply` receives, and brings them into the form of the kernels."""
+"""Checks the gradients that the optimizer's `apply` receives, and converts them for the kernels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tf_fusedopt._backends.widening import HALF_TYPES, unwidened
 
 
 def checked_gradient(gradient: Any, parameter: Parameter, checks: list[tf.Tensor]) -> Gradient:
-    """Appends to `checks` what can be checked only when the graph runs."""
+    """Checks and converts one gradient. Checks that must wait for run time go into `checks`."""
     index = parameter.index
     shape = parameter.weight.shape
     if isinstance(gradient, tf.SparseTensor):
@@ -52,10 +52,11 @@ def checked_gradient(gradient: Any, parameter: Parameter, checks: list[tf.Tensor
 def _if_equal(
     result: tf.Tensor, sizes: tf.Tensor, expected: tf.Tensor, name: str, message: str
 ) -> tf.Tensor:
-    """`result`, once two shapes are known to be equal.
+    """Returns `result`, made to depend on a run-time check that two shapes are equal.
 
-    XLA drops the assertion, but refuses the reshapes. They are of ranges: if the gradient itself
-    were reshaped, Grappler would infer its shape from that, and fold the assertion to true.
+    XLA drops the assertion, but fails on the reshapes. These reshape a `tf.range`: if they reshaped
+    the gradient, TensorFlow's graph optimizer would infer its shape from that, and fold the
+    assertion to true.
     """
     reshapes = []
     # Axis by axis, as a GPU would reduce the comparisons itself, and the host would wait.
@@ -81,9 +82,9 @@ def sparse_gradient(
 
 
 def addends_of(gradient: Gradient, parameter: Parameter) -> list[Gradient]:
-    """A tied table's gradient in its dense and its sparse parts, and any other as it is.
+    """Splits a tied embedding's gradient into its dense and sparse parts. Any other stays whole.
 
-    A tape makes the sparse part dense to add them, which takes two more copies of the table.
+    The tape would make the sparse part dense to add them, which takes two more copies of the table.
     """
     values = gradient.values
     if gradient.source != Source.DENSE or values is None or not tf.is_symbolic_tensor(values):
@@ -98,7 +99,7 @@ def addends_of(gradient: Gradient, parameter: Parameter) -> list[Gradient]:
     for operation in sparse:
         row_values, rows = unwidened(operation.inputs[0]), tf.cast(operation.inputs[1], tf.int64)
         row_values = tf.ensure_shape(row_values, [None, *parameter.weight.shape[1:]])
-        # That sum drops a row that is out of range.
+        # The tape's `UnsortedSegmentSum` would drop a row that is out of range.
         in_range = (rows >= 0) & (rows < row_count(parameter))
         row_values = tf.where(
             per_row(in_range, row_values), row_values, tf.zeros([], row_values.dtype)
@@ -115,7 +116,7 @@ def _is_made_dense(values: tf.Tensor) -> bool:
 
 
 def as_dense(gradient: Gradient, parameter: Parameter) -> tf.Tensor:
-    """Widens a 16-bit gradient too, so that a sum of several cannot overflow."""
+    """Returns a dense tensor, cast up from 16 bits so that a sum of several cannot overflow."""
     return View(parameter).read_gradient(parameter.replace(gradient=gradient))
 
 
@@ -193,5 +194,5 @@ def _with_shape(
 
 
 def _label(parameter: Parameter) -> str:
-    """For the name of an op, which is all that its error tells."""
+    """Returns the variable's name in a form fit for an op's name, which is all its error shows."""
     return re.sub(r"\W", "_", parameter.name, flags=re.ASCII)

@@ -1,4 +1,8 @@
-"""Turns the arguments of one call of `apply` into gradients for the step."""
+"""Turns the arguments of the optimizer's `apply` into checked `Gradient` records.
+
+The term of a "fusable" regularizer (Keras's L1, L2 or L1L2) is split off a gradient where possible.
+It becomes a `Penalty`: two scalars, from which the update computes the term itself.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ class Splittable(Gradient):
 
 
 def in_fixed_form(gradient: Gradient, parameter: Parameter) -> Gradient:
-    """A `Splittable` as values and a penalty, so that its form does not depend on the graph."""
+    """Gives a `Splittable` both values and a penalty, whether or not its split succeeded."""
     if not isinstance(gradient, Splittable):
         return gradient
     values = as_dense(gradient, parameter) if gradient.values is None else gradient.values
@@ -38,11 +42,11 @@ def take_gradients(
     checks: list[tf.Tensor],
     accumulates: bool,
 ) -> list[Gradient]:
-    """`indexed_gradients` pairs a variable's index with its gradient, or with None."""
+    """Checks and converts `indexed_gradients`: pairs of variable index and gradient, or None."""
     missing = [
         path_of(variables[index]) for index, gradient in indexed_gradients if gradient is None
     ]
-    # A micro-step may have no gradients: the other accumulation steps still count.
+    # With accumulation a call may have no gradients, as the other micro-batches still count.
     if len(missing) == len(indexed_gradients) and not accumulates:
         raise ValueError("No gradients provided for any variable.")
     if missing:
@@ -63,7 +67,9 @@ def take_gradients(
 def for_another_graph(
     grads: Sequence[Any], variables: Sequence[Any], written: Collection[int]
 ) -> list[Any]:
-    """Splits the regularizers off and leaves out the casts, which only this graph can see.
+    """Prepares gradients for an `apply` that will run in another graph.
+
+    It splits off the regularizers and drops the casts to float32, which only this graph can see.
 
     `written` has the `id` of each weight that an update will change before these are used.
     """

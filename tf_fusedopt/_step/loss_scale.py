@@ -1,4 +1,4 @@
-"""The rule by which a dynamic loss scale moves."""
+"""Dynamic loss scaling: halves the scale on an overflow, and doubles it after enough good steps."""
 
 from __future__ import annotations
 

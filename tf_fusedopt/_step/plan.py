@@ -1,4 +1,4 @@
-"""What a step does, as far as that is known before its gradients are."""
+"""The decisions about an optimizer step that are made before its gradients are known."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from tf_fusedopt._step.loss_scale import DynamicLossScale
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    treatments: Sequence[Treatment]  # One for each variable.
+    treatments: Sequence[Treatment]  # Each variable's options, such as whether it decays.
     static_divisor: float
     loss_scale: DynamicLossScale | None
     sparse: Collection[int]  # The variables that have had a sparse gradient, on any replica.
-    lazy: bool  # The optimizer's argument.
+    lazy: bool  # The optimizer's argument: whether to update only the rows with a gradient.
     may_overflow: bool  # Whether overflows are expected, as with a loss scale.
 
     def treated(self, parameters: Sequence[Parameter]) -> list[Parameter]:

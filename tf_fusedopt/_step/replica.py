@@ -1,4 +1,8 @@
-"""One replica's step, in phases: begin, accumulate, update, finish."""
+"""One replica's optimizer step, in phases: begin, accumulate, update, finish.
+
+A "rule" is the optimizer's formula, and a `Parameter` is a variable with its optimizer state.
+`square_sum` is the gradients' squared norm. If it is not finite, the update may be skipped.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class Request:
     """The inputs from one replica's call of `apply`."""
 
     state: ReplicaState
-    parameters: list[Parameter]  # With their treatments.
+    parameters: list[Parameter]  # With their options for this step (`treatment`) set.
     learning_rate: tf.Tensor
     hyperparameters: Hyperparameters
     gradients: list[Gradient] = dataclasses.field(default_factory=list)
@@ -79,7 +83,10 @@ class Replica:
         return {p.is_native for p in self.parameters if not p.is_overwritten} == {True}
 
     def accumulate(self, present: Collection[int], share: token_counts.Share | None) -> None:
-        """`present` are the variables that have a gradient on any replica of this process."""
+        """Adds this micro-batch's gradients to the accumulators.
+
+        `present` has the variables with a gradient on any replica of this process.
+        """
         state, step = self.state, self.step
         with tf.device(self.device):
             divisor, self._mean_weight = token_counts.advance(state[TOKEN_COUNTS.role], step, share)
@@ -99,19 +106,19 @@ class Replica:
         return [Gradient(parameter.index, Source.ACCUMULATED) for parameter in self.parameters]
 
     def on_accumulators(self, step: Step) -> Step:
-        """`step`, for kernels that read the accumulated gradients where they lie."""
+        """Adjusts `step`'s divisor for kernels that read the accumulators in place."""
         if self._mean_weight is None:
             return step
         with tf.device(self.device):
             return dataclasses.replace(step, divisor=step.divisor * self._mean_weight)
 
     def as_whole_batch(self, replicas: int) -> Step:
-        """The step at the scale at which the replicas' mean is the whole gradient."""
+        """Returns a step that scales gradients up, so that the replicas' mean equals their sum."""
         with tf.device(self.device):
             return dataclasses.replace(self.step, divisor=self.step.divisor / replicas)
 
     def drain(self, gradients: Iterable[Gradient]) -> list[Gradient]:
-        """The same gradients as tensors, which can be sent. Their accumulators are emptied."""
+        """Returns the gradients as tensors, which can be sent, and empties their accumulators."""
         with tf.device(self.device):
             return [
                 self._drain(self.parameters[gradient.index])
@@ -156,7 +163,7 @@ class Replica:
         square_sum: tf.Tensor,
         always_counts: bool = False,
     ) -> None:
-        """Applies the constraints, and counts the step: with `always_counts` also a skipped one."""
+        """Applies the constraints and counts the step. `always_counts` counts a skipped one too."""
         with tf.device(self.device):
             self._constrain_slots(step, updated, square_sum)
             self.constrain(step, updated, square_sum)

@@ -28,6 +28,7 @@ class ResidentGradients:
         self.variables: dict[str, tf.Variable] = {}
 
     def keep(self, parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> None:
+        """Assigns each large dense CPU gradient to a variable, which is created on first use."""
         for gradient in gradients if optimizer_in_backward.is_large(parameters, gradients) else ():
             parameter, values = parameters[gradient.index], gradient.values
             if gradient.source != Source.DENSE or not interface.is_host(parameter.device):

@@ -1,9 +1,10 @@
 """Weighs each accumulated micro-batch by its token count: what its loss was averaged over.
 
-A micro-batch's weight is its count over the unit, which is the first count of this accumulation
-that is not 0. So with equal counts an accumulator holds the plain sum, as Keras's does. The state
-is the unit, and the excess of the weights' sum over their number. Both are 0 after an update, and
-for micro-steps with no count.
+A micro-batch's weight is its count divided by the "unit", the first nonzero count of this
+accumulation. So with equal counts an accumulator holds the plain sum, as Keras's does.
+
+The state is two numbers: the unit, and the "excess", which is the sum of the weights minus their
+number. Both are 0 after an update, and while no counts are given.
 """
 
 from __future__ import annotations
@@ -30,8 +31,9 @@ class TokenCount(NamedTuple):
 class Share(NamedTuple):
     """One replica's part of a batch."""
 
-    own: tf.Tensor  # Times the number of replicas that share the batch, as each loss is over it.
-    whole: tf.Tensor
+    # Its token count, times the number of replicas, as each one's loss is divided by that number.
+    own: tf.Tensor
+    whole: tf.Tensor  # The whole batch's token count.
 
 
 class Weights(NamedTuple):
@@ -47,7 +49,7 @@ class CountSources:
     """Brings each replica's count to an optimizer's `apply`, past wrappers that pass none on."""
 
     def __init__(self) -> None:
-        # Not by thread: Keras's loss scaling calls `apply` on new ones.
+        # Keyed by replica, not by thread: Keras's loss scaling calls `apply` on new threads.
         self._by_replica: dict[int, CountSource] = {}
 
     @contextlib.contextmanager
@@ -63,8 +65,8 @@ class CountSources:
                 self._by_replica[replica] = outer
 
     def resolve(self, argument: Any) -> TokenCount | None:
-        """`argument` is the `count` of `apply`."""
-        if isinstance(argument, TokenCount):  # A deferred call brings it back.
+        """Returns this replica's count, given the `count` argument of `apply`."""
+        if isinstance(argument, TokenCount):  # Resolved before `apply` was deferred.
             return argument
         source = self._by_replica.get(_present_replica()) if self._by_replica else None
         count = None if argument is None else checked(argument)
@@ -93,6 +95,7 @@ def checked(argument: Any) -> tf.Tensor:
 
 
 def advance(state: tf.Variable, step: Step, share: Share | None) -> Weights:
+    """Adds this micro-batch to `state` (the unit and the excess), and returns its weights."""
     steps, is_last = step.settings.accumulation_steps, step.is_last_micro_step()
     zero = tf.zeros([], tf.float64)
     unit, excess = tf.unstack(tf.where(tf.equal(step.micro_step % steps, 0), zero, state))
