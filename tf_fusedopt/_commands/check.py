@@ -1,4 +1,8 @@
-"""`check`: describes the installation, and tests it on every device."""
+"""`check`: describes the installation, and tests it on every device.
+
+The test compares the native kernels (our fused ops) with the portable path, which computes the same
+update in plain TensorFlow ops. It also checks that training resumes after a save and a load.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +69,7 @@ def _check_device(device: str) -> bool:
 
 def _check_saving() -> bool:
     try:
-        with tf.device("CPU:0"):  # A GPU's own products need not repeat bit for bit.
+        with tf.device("CPU:0"):  # A GPU's matmuls may not be deterministic.
             failure = _resuming_failure()
     except Exception as error:  # A Keras that we have not seen may raise anything.
         failure = repr(error)

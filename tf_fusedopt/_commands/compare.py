@@ -1,4 +1,7 @@
-"""`compare`: trains one model with Keras's optimizer and with ours, and prints a table."""
+"""`compare`: trains one model with Keras's optimizer and with ours, and prints a table.
+
+Each row is a trial: one optimizer, with or without XLA. The workload is the model and its data.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compare(options: argparse.Namespace) -> bool:
-    """Whether every trial ran. If Keras's first does not, nothing can be compared."""
+    """Returns whether every trial ran. Raises if the first one, Keras's baseline, fails."""
     workload = _workload(options)
     batch_size = options.batch_size or (8 if _gpu_details() else 2)
     rounds = math.ceil(options.steps / trial.STEPS_IN_A_ROUND)

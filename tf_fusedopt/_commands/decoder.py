@@ -1,4 +1,7 @@
-"""A transformer as people train them: causal, with masked padding and tied embeddings."""
+"""The default model of the `compare` command, and its data.
+
+It is a typical causal transformer, with masked padding and tied embeddings.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ class _TiedHead(layers.Layer):
 
 
 def decoder(width: int, blocks: int) -> keras.Model:
-    """It takes the global dtype policy, and gives logits."""
+    """Builds a model that returns logits, under the global dtype policy."""
     tokens = keras.Input((TOKENS,), dtype="int32")
     embedding = layers.Embedding(WORDS, width, mask_zero=True)
     x = _Positions()(embedding(tokens))
@@ -49,7 +52,7 @@ def decoder(width: int, blocks: int) -> keras.Model:
 
 
 def sentences(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Made-up tokens and the next token of each. They follow Zipf's law, and are padded with 0."""
+    """Returns random tokens and their next-token targets: Zipf-distributed, and padded with 0."""
     random = np.random.default_rng(0)
     tokens = np.minimum(random.zipf(1.2, (count, TOKENS + 1)), WORDS - 1).astype("int32")
     tokens[np.arange(TOKENS + 1) > random.integers(TOKENS // 2, TOKENS + 1, (count, 1))] = 0

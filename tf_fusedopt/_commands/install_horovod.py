@@ -22,11 +22,11 @@ import tensorflow as tf
 
 _VERSION = "0.28.1"
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
-_CUDA_MAJOR = 12  # Of every TensorFlow that we support.
+_CUDA_MAJOR = 12  # Every TensorFlow that we support uses this CUDA version.
 _PATCH = Path(__file__).with_name("horovod.patch")
 _BUILD_REQUIREMENTS = ("setuptools>=77", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml")
 
-# Gloo is always built. MPI joins an NCCL build if it is found.
+# Gloo is always built. An NCCL build also includes MPI, if MPI is found.
 BACKENDS = {
     "gloo": {"HOROVOD_WITHOUT_MPI": "1"},
     "mpi": {"HOROVOD_WITH_MPI": "1"},
@@ -62,7 +62,7 @@ def install(backend: str | None) -> None:
 
 
 def _install(backend: str) -> None:
-    """Takes the wheel from the cache if these same settings have built one."""
+    """Builds and installs Horovod. It reuses a cached wheel that had the same settings."""
     from_environment = {
         name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")
     }
@@ -78,7 +78,7 @@ def _install(backend: str) -> None:
 
 
 def _require_tensorflows_toolkit() -> None:
-    """Horovod's host code calls the CUDA runtime that TensorFlow loads."""
+    """Raises unless nvcc has TensorFlow's major CUDA version, as Horovod shares its runtime."""
     nvcc = _find("nvcc", "HOROVOD_CUDA_HOME")
     if nvcc is None:
         raise InstallError("There is no nvcc on the PATH or under HOROVOD_CUDA_HOME.")
@@ -98,7 +98,7 @@ def _version_of(program: str) -> str:
 def _toolkit_environment() -> dict[str, str]:
     if (nvcc := _find("nvcc", "HOROVOD_CUDA_HOME")) is None:
         return {}
-    # conda-forge's toolkit has its headers there alone.
+    # conda-forge's toolkit has its headers only under `targets/`.
     targets = map(str, Path(nvcc).parents[1].glob("targets/*"))
     prefixes = filter(None, [os.environ.get("CMAKE_PREFIX_PATH"), *targets])
     environment = {"CMAKE_PREFIX_PATH": os.pathsep.join(prefixes)}
@@ -109,7 +109,7 @@ def _toolkit_environment() -> dict[str, str]:
 
 
 def _nccl_of_the_wheel() -> dict[str, str]:
-    """Without the wheel, CMake looks in the toolkit and among the system's libraries."""
+    """Points the build at the NCCL that pip installed. Without one, CMake searches by itself."""
     wheel = next(iter(metadata.distributions(name=f"nvidia-nccl-cu{_CUDA_MAJOR}")), None)
     return {"HOROVOD_NCCL_HOME": str(wheel.locate_file("nvidia/nccl"))} if wheel else {}
 
@@ -122,7 +122,7 @@ def _cache_folder() -> Path:
 def _fingerprint(settings: Mapping[str, str]) -> str:
     python = sysconfig.get_config_var("EXT_SUFFIX")
     target = tf.__version__, tf.test.is_built_with_cuda(), python, platform.libc_ver()
-    # Horovod compiles for the CPU that it is built on, as far as these three go.
+    # Horovod compiles for the CPU that it is built on, but only these three features matter.
     with open("/proc/cpuinfo") as description:
         features = sorted({"avx", "f16c", "fma"}.intersection(description.read().split()))
     described = (_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features)

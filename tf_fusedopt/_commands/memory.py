@@ -1,4 +1,4 @@
-"""This process's resident memory, in bytes."""
+"""Measures this process's peak resident memory, in bytes, through Linux's /proc."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def is_measurable() -> bool:
 
 
 def reset_peak() -> int:
-    """Returns the memory in use."""
+    """Resets the peak to the memory now in use, and returns that."""
     _RESET.write_text("5")
     return peak()
 

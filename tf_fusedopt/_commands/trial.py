@@ -1,4 +1,7 @@
-"""One row of `compare`: trains a workload with one optimizer, by plain `compile` and `fit`."""
+"""Measures one row of the `compare` command's table.
+
+A trial trains a workload (a model and its data) with one optimizer, by plain `compile` and `fit`.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,8 @@ RECIPE: dict[str, Any] = {
     "global_clipnorm": 1.0,
     "gradient_accumulation_steps": 2,
 }
-# A multiple of the accumulation steps, so that each round has as many updates. The first round
-# compiles, and is not timed.
+# Steps are timed in rounds. This is a multiple of the accumulation steps, so that all rounds have
+# equally many updates. The first round compiles, and is not timed.
 STEPS_IN_A_ROUND = 4
 
 
@@ -57,7 +60,7 @@ class _GpuMemory:
 
 
 class _HostMemory:
-    """What the process holds beyond that at the start. Some sandboxes do not tell."""
+    """Measures the growth of resident memory. The peak is None where a sandbox hides it."""
 
     def __init__(self) -> None:
         self._bytes_at_start = memory.reset_peak() if memory.is_measurable() else None
@@ -72,7 +75,7 @@ class _HostMemory:
 
 
 class _Meter(keras.callbacks.Callback):
-    """Keras waits for the device at the end of an epoch, so each round is one."""
+    """Times each round. A round is one epoch, as Keras waits for the device at an epoch's end."""
 
     def __init__(self, device_memory: _GpuMemory | _HostMemory) -> None:
         super().__init__()
@@ -91,10 +94,10 @@ class _Meter(keras.callbacks.Callback):
 
 
 def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Result:
-    """Takes a process of its own, so that no other trial's memory counts."""
+    """Runs one trial. Call it in a new process, so that no other trial's memory counts."""
     gpus = tf.config.list_physical_devices("GPU")
     tf.config.set_visible_devices(gpus[:1], "GPU")
-    tf.zeros([])  # TensorFlow's own start is no part of the model.
+    tf.zeros([])  # Start TensorFlow now, so that its own memory is not counted.
     meter = _Meter(_GpuMemory() if gpus else _HostMemory())
     keras.utils.set_random_seed(0)
     model, loss, data = workload.load(batch_size)
@@ -106,7 +109,7 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
     else:
         optimizer = fo.FusedAdamW(**RECIPE, state_dtype=trial.state_dtype, decay_regularized=True)
         wrapper = fo.LossScaleOptimizer
-    # `compile` would give none to a model that was loaded under another global policy.
+    # `compile` would add no loss scaling to a model that was loaded under another global policy.
     scaled = wrapper(optimizer) if "mixed_float16" in policies else optimizer
     model.compile(scaled, loss, jit_compile=trial.jit_compile)
     samples = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))

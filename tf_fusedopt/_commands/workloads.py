@@ -1,4 +1,4 @@
-"""What `compare` trains: our transformer, or a user's model."""
+"""What the `compare` command trains: our transformer or a user's model, with its data."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Transformer:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`modules` register its custom classes."""
+    """A user's `.keras` file. `modules` are imported first, to register its custom classes."""
 
     path: Path
     data: Path | None

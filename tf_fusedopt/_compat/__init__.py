@@ -1,1 +1,4 @@
-"""All that relies on private parts of Keras and TensorFlow. tests/test_compat.py tests it."""
+"""Holds all code that relies on private parts of Keras and TensorFlow.
+
+tests/test_compat.py tests it.
+"""

@@ -1,4 +1,4 @@
-"""The private names of TensorFlow's traced functions."""
+"""Lets identical traces share one XLA compilation, by way of TensorFlow's private API."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _functions: dict[str, Any] = {}
 
 
 def call_compiled(action: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """In a graph, as `tf.function(action, jit_compile=True)()`, but equal traces compile once.
+    """Calls `action` under XLA from inside a graph. Equal traces are compiled only once.
 
     XLA knows a function by its name, and keeps each program until the process ends.
     """
     traced = tf.function(action, jit_compile=True, autograph=False).get_concrete_function()
-    if traced.graph._functions:  # Each trace names its branches anew.
+    if traced.graph._functions:  # Nested functions get new names in each trace, so none match.
         return traced()
     definition = _without_names(traced.function_def)
     digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()

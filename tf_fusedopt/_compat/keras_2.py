@@ -17,5 +17,8 @@ def refuse(model_or_optimizer: object) -> None:
 
 
 def describe(optimizer: object) -> str:
-    """For `__str__`, which is all that tf_keras's `compile` shows of an optimizer it refuses."""
+    """Returns the text for an optimizer's `__str__`, with advice if tf_keras is imported.
+
+    That text is all that tf_keras's `compile` shows of an optimizer that it refuses.
+    """
     return f"{optimizer!r} ({_REMEDY})" if "tf_keras" in sys.modules else repr(optimizer)

@@ -1,4 +1,7 @@
-"""The private names of Keras that we use. Each function checks its own, with `require`."""
+"""Wraps the private attributes and methods of Keras that we use.
+
+Each function first calls `require`, which raises if the installed Keras lacks a name that it needs.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ Execution = tuple[int, int, Iterator[Any]]
 
 
 class KerasBase:
-    """What Keras's base class keeps for one optimizer."""
+    """Gives access to the private state that Keras's base class keeps for one optimizer."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         require("optimizers.base_optimizer", "_learning_rate", "_trainable_variables", "_variables")
@@ -30,6 +33,7 @@ class KerasBase:
 
     @property
     def micro_step(self) -> keras.Variable:
+        """The counter of all steps, including those that only accumulate gradients."""
         return self.optimizer._variables[0]
 
     @property
@@ -38,7 +42,7 @@ class KerasBase:
         return self.optimizer._learning_rate
 
     def key_of(self, variable: Any) -> Hashable:
-        """The same for a Keras variable, its `tf.Variable` and that one's copy on each replica."""
+        """Returns a key that a Keras variable shares with its `tf.Variable` and its replicas."""
         if not isinstance(variable, keras.Variable | tf.Variable):
             raise ValueError(f"Expected a variable, but got {type(variable).__name__}.")
         return self.optimizer._var_key(variable)
@@ -67,7 +71,7 @@ def set_averages(optimizer: Optimizer, averages: Sequence[keras.Variable | None]
 
 
 def averaged_variables(optimizer: Optimizer) -> list[tuple[Any, Any]]:
-    """(variable, average) for a built optimizer with `use_ema`."""
+    """Returns the (variable, moving average) pairs of a built optimizer with `use_ema`."""
     require("optimizers.base_optimizer", "_model_variables_moving_average")
     pairs = zip(
         trained_variables(optimizer), optimizer._model_variables_moving_average, strict=True
@@ -88,7 +92,7 @@ def in_strategy_of(optimizer: Optimizer) -> contextlib.AbstractContextManager[An
 
 
 def micro_step_of(optimizer: Optimizer) -> keras.Variable:
-    """Unlike `iterations`, it also counts the steps that only accumulate."""
+    """Returns the step counter. Unlike `iterations`, it counts steps that only accumulate too."""
     require("optimizers.base_optimizer", "_variables")
     return optimizer._variables[0]
 
@@ -119,13 +123,13 @@ def copy_exclusions(source: Optimizer, target: Any) -> None:
 
 
 def leave_gradients_unreduced(optimizer: Optimizer) -> None:
-    """Keras's built-in optimizers would sum the gradients over the replicas after clipping."""
+    """Stops a built-in optimizer from summing gradients over replicas, as it does after a clip."""
     require("backend.tensorflow.optimizer", "_all_reduce_sum_gradients")
     vars(optimizer)["_all_reduce_sum_gradients"] = list
 
 
 def register_name(cls: type) -> None:
-    """For `keras.optimizers.get`, which knows only this table."""
+    """Lets `keras.optimizers.get` find the class by name. It looks only in this private table."""
     require("optimizers", "ALL_OBJECTS_DICT")
     vars(sys.modules[keras.optimizers.get.__module__])["ALL_OBJECTS_DICT"].setdefault(
         cls.__name__, cls
@@ -173,7 +177,10 @@ def replace_parts(multi: Optimizer, replacement_of: Callable[[Optimizer], Optimi
 
 
 class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
-    """Keras decides when to swap. Subclasses say how."""
+    """A base for callbacks that swap weights with their moving averages.
+
+    Keras decides when to swap. Subclasses say how.
+    """
 
     def __init__(self, swap_on_epoch: bool) -> None:
         require(
@@ -233,7 +240,7 @@ class Epochs:
         return next(batches)
 
     def shuffle_alike(self, seed_of: Callable[[], int]) -> None:
-        """Shuffles arrays alike in all processes. Before Keras 3.16, each has its own order."""
+        """Gives all processes one shuffle order for arrays. Before Keras 3.16, each has its own."""
         require("trainers.data_adapters.array_data_adapter", "ArrayDataAdapter", "_shuffle")
         require("backend.tensorflow.trainer", "_distribute_strategy", "_get_iterator")
         from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
@@ -260,7 +267,11 @@ class Epochs:
         self._iterator._enumerate_iterator = lambda: change(original())
 
     def end_early(self, unused: Iterable[Any]) -> None:
-        """With `steps_per_epoch` the next epoch goes on with `unused`, or else begins anew."""
+        """Ends the current epoch.
+
+        With `steps_per_epoch`, the next epoch starts with the `unused` batches. Otherwise it starts
+        from the beginning of the data.
+        """
         require("trainers.epoch_iterator", "_current_iterator", "_steps_seen")
         iterator = self._iterator
         if iterator.steps_per_epoch:
@@ -272,7 +283,7 @@ class Epochs:
             raise StopIteration
 
     def after_each(self, action: Callable[[], None]) -> None:
-        """Runs after an epoch's last step, however that came, and before the validation."""
+        """Runs `action` after each epoch's last step, even an early one, and before validation."""
         original = self._iterator.catch_stop_iteration
 
         @contextlib.contextmanager
@@ -285,7 +296,7 @@ class Epochs:
 
 
 class _Resumed(Iterator[Any]):
-    """Unlike `itertools.chain`, it does not nest deeper with each epoch."""
+    """Yields `unused`, then `rest`. Unlike `itertools.chain`, it nests no deeper each epoch."""
 
     def __init__(self, unused: Iterable[Any], rest: Iterator[Any]) -> None:
         self.unused: list[Any] = [*unused, *getattr(rest, "unused", ())]
@@ -298,7 +309,7 @@ class _Resumed(Iterator[Any]):
 def hook_first_batch(
     model: keras.Model, hook: Callable[[Epochs, Callable[..., None]], None]
 ) -> None:
-    """The model's `fit` and `evaluate` call `hook(epochs, build)` once they have batches.
+    """Makes `fit` and `evaluate` call `hook(epochs, build)` once they have their data iterator.
 
     `build()` is what Keras does at that point: under a strategy, it builds the model on a batch.
     `build(batch)` does so on the given one.
@@ -333,7 +344,7 @@ def restored_epoch(model: keras.Model) -> int | None:
 
 
 def set_choice_of_xla(model: keras.Model, choice: Any) -> None:
-    """After `compile`, as if that had been given `jit_compile=choice` outside any strategy."""
+    """Sets a compiled model's `jit_compile` as `compile` would outside any strategy."""
     require("trainers.trainer", "_resolve_auto_jit_compile")
     require("backend.tensorflow.trainer", "_distribute_strategy")
     with overridden(model, _distribute_strategy=None), as_on_one_device():
@@ -382,7 +393,10 @@ def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
 
 
 def keeping_added_losses(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """Keeps a replica's `add_loss` losses across collectives, where others use the same lists."""
+    """Keeps a replica's `add_loss` losses while it waits in a collective.
+
+    The other replicas run meanwhile, and use the same lists of the same layers.
+    """
     require("layers.layer", "_losses")
     context = tf.distribute.get_replica_context()
     original = context.merge_call
@@ -425,7 +439,7 @@ def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -
 
 
 def hook_batch_statistics(hook: Callable[..., tuple[tf.Tensor, tf.Tensor]]) -> None:
-    """Keras's layer gets its mean and variance from `hook(layer, original, inputs, mask)`."""
+    """Makes `BatchNormalization` take its moments from `hook(layer, original, inputs, mask)`."""
     require("layers.normalization.batch_normalization", "_moments")
     original = keras.layers.BatchNormalization._moments
 

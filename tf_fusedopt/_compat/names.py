@@ -1,4 +1,4 @@
-"""Checks a private name of Keras when it is first used.
+"""Checks that a private name of Keras still exists, when we first use it.
 
 We override many of them, or read them with a default. Without this check, a renamed one would not
 raise, but would give a wrong update.

@@ -1,4 +1,8 @@
-"""The private names of Keras's files and TensorFlow's checkpoints."""
+"""Hooks into the private code that saves and loads Keras's files and TensorFlow's checkpoints.
+
+Both match an optimizer's state by position. The hooks let an optimizer store more beside it, and
+read its state itself. A "store" is Keras's dict-like view of a weights file.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +32,8 @@ _spare_ids = itertools.count(-1, -1)
 
 # Keras's walk over a model and all that it holds, which saves or loads each of them.
 Walk = Callable[[], None]
-# Walks without loading. Takes what to call with the store of each optimizer, and which layers
-# hold any of those.
+# A walk that loads nothing. Its arguments are a function to call with each object and its store,
+# and a test of whether a layer holds an optimizer. Other layers are skipped.
 DryRun = Callable[[Callable[[Any, Any], None], Callable[[keras.Layer], bool]], None]
 
 _root: ContextVar[Any] = ContextVar("root", default=None)  # The current walk's root.
@@ -46,7 +50,7 @@ def model_in_file() -> keras.Layer | None:
 def hook_files(
     on_load: Callable[[Any, Walk, DryRun], None], methods_for: Callable[[Any], Mapping[str, Any]]
 ) -> None:
-    """Keras then loads any weights file by `on_load(root, walk, dry_run)`.
+    """Makes Keras load every weights file by calling `on_load(root, walk, dry_run)`.
 
     While Keras saves or loads an object, the methods from `methods_for(object)` override its own.
     """
@@ -118,7 +122,10 @@ def _walking(saveable: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def entry_to_write(store: Any) -> Any:
-    """Opens a second HDF5 group, as Keras counts the first one's keys. A dict has only one."""
+    """Returns where to write our extra state: a second HDF5 group, or `store` if it is a dict.
+
+    The optimizer's own group will not do, as Keras checks its number of keys.
+    """
     require("saving.saving_lib", "_h5_entry_path")
     path = getattr(store, "_h5_entry_path", None)
     return store if path is None else store.make(join(path, _BESIDE))
@@ -132,7 +139,7 @@ def opened(store: Any, path: str) -> list[str]:
 
 
 class Entries:
-    """An optimizer's two HDF5 groups in a weights file that is open for reading."""
+    """An optimizer's two HDF5 groups in an open weights file: Keras's, and ours beside it."""
 
     def __init__(self, store: Any, path: str | None = None) -> None:
         require("saving.saving_lib", "_h5_entry_path")
@@ -210,7 +217,7 @@ class Restoration:
                 self._position.create_child_position(number).restore(variables[index])
 
     def count_as_restored(self, objects: Iterable[Any]) -> None:
-        """For `assert_consumed`: marks the saved state as used, and `objects` as restored."""
+        """Marks the saved state as used and `objects` as restored, so `assert_consumed` passes."""
         checkpoint, optimizer = self._checkpoint, self._position.trackable
         for number in (*self._children(POSITIONAL).values(), *self._children(NAMED).values()):
             checkpoint.object_by_proto_id.setdefault(number, optimizer)
@@ -221,7 +228,11 @@ class Restoration:
         checkpoint.object_by_proto_id.update(zip(_spare_ids, objects, strict=False))
 
     def around_the_rest(self, before: Callable[[], Any], after: Callable[[Any], None]) -> None:
-        """`before` runs when all objects are matched and no variable has changed yet."""
+        """Runs `before` and `after` around TensorFlow's restore of the other variables.
+
+        `before` runs when all objects are matched and no variable has changed yet. `after` gets its
+        result.
+        """
         original, pending = self._checkpoint.restore_saveables, [True]
 
         def restore_saveables(*arguments: Any, **options: Any) -> Any:
@@ -268,7 +279,9 @@ def hook_checkpoints(
     children: Callable[[bool], Mapping[str, Any]],
     restore: Callable[[Restoration], None],
 ) -> None:
-    """TensorFlow would match an optimizer's state by position, and only in equal shapes and dtypes.
+    """Lets an optimizer choose what a `tf.train.Checkpoint` saves of it, and restore that itself.
+
+    TensorFlow would match an optimizer's state by position, and only in equal shapes and dtypes.
 
     Args:
         optimizer: An optimizer that reads its part of a checkpoint itself.
@@ -280,9 +293,10 @@ def hook_checkpoints(
 
 
 def hook_checkpoints_of_wrapper(wrapper: keras.optimizers.Optimizer) -> None:
-    """TensorFlow would reach the model's weights through the wrapper too, and there by position.
+    """Mends what a checkpoint sees of an optimizer that wraps others.
 
-    It would also miss the optimizers of a `MultiOptimizer`, which lie in a list.
+    TensorFlow would restore the model's weights through the wrapper too, and there by position. It
+    would also miss the optimizers of a `MultiOptimizer`, which lie in a list.
     """
 
     def children(is_exported: bool) -> dict[str, Any]:
@@ -297,7 +311,7 @@ def _replace_children(
     more_children: Callable[[bool], Mapping[str, Any]],
     hidden: Collection[str],
 ) -> None:
-    """A restore does not find the `hidden` children."""
+    """Adds `more_children` to what a checkpoint saves, and keeps `hidden` ones from a restore."""
     require("optimizers.base_optimizer", "_trainable_variables", "_variables")
     cls = type(optimizer)
 

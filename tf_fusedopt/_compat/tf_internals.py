@@ -1,4 +1,8 @@
-"""The private names of TensorFlow that we use: of variables, strategies, functions and graphs."""
+"""Wraps the private API of TensorFlow that we use: variables, strategies, functions and graphs.
+
+A "merge call" is how a `tf.distribute` replica pauses until all replicas of its process have
+arrived, so that one function can run for all of them.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from tensorflow.python.ops import resource_variable_ops
 from tf_fusedopt._contexts import overridden
 
 VALUE = "VARIABLE_VALUE"
-# Unlike `tf.Variable`, it is a plain one in a strategy's scope too.
+# Unlike `tf.Variable`, this class is not mirrored to the replicas inside a strategy's scope.
 UnmirroredVariable = resource_variable_ops.ResourceVariable
 Step = Callable[..., Any]
 _NOT_EXPORTABLE = (
@@ -36,7 +40,7 @@ _group_keys = itertools.count(_FIRST_GROUP_KEY)
 
 
 class VariableWithoutHandle(tf.Variable):
-    """Is saved as a plain variable is, by way of `read_value` and `assign`."""
+    """A variable with no resource of its own. Checkpoints use its `read_value` and `assign`."""
 
     # For `tf.is_tensor`. A `keras.Variable` around it would otherwise hold a copy.
     is_tensor_like = True
@@ -97,7 +101,7 @@ def as_on_one_device() -> contextlib.AbstractContextManager[None]:
 
 
 def across_replicas(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
-    """The context of a merge call, without waiting for the other replicas."""
+    """Enters the cross-replica context of a merge call, without waiting for the other replicas."""
     return _in_mode(distribute_lib._CrossReplicaThreadMode(strategy))
 
 
@@ -129,7 +133,7 @@ def on_merge_call(action: Callable[[], None]) -> Iterator[None]:
 
 
 def hook_strategy_run(hook: Callable[[Step], Step]) -> None:
-    """Any strategy then runs `hook(function)` on its replicas."""
+    """Makes every `strategy.run(function)` run `hook(function)` in its place."""
     original = distribute_lib.StrategyBase.run
 
     @autograph.autograph_artifact  # `do_not_convert` would hold for `fn` too.
@@ -166,14 +170,14 @@ class _FunctionForReplicas(polymorphic_function.Function):
 
 
 def function_for_replicas(step: Step, **options: Any) -> Any:
-    """A `tf.function` that joins a replica's graph, as a nested one can make no merge call."""
+    """Returns a `tf.function` that is inlined on a replica, as a nested one cannot merge-call."""
     function = tf.function(step, **options)
     function.__class__ = _FunctionForReplicas
     return function
 
 
 def with_autograph(function: Step) -> Step:
-    """Converted as a `tf.function` converts its own."""
+    """Converts `function` with AutoGraph, as `tf.function` would."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
 
@@ -215,13 +219,13 @@ def enclosing_graphs(graph: tf.Graph | None) -> Iterator[tf.Graph]:
 
 
 def is_traced_for_xla(graph: tf.Graph | None) -> bool:
-    """Misses a function that was traced outside XLA, and is then called inside it."""
+    """Whether XLA will compile `graph`. It misses a function traced outside and called inside."""
     contexts = (enclosing._get_control_flow_context() for enclosing in enclosing_graphs(graph))
     return any(context is not None and context.IsXLAContext() for context in contexts)
 
 
 def at_greatest_length(vector: tf.Tensor) -> tf.Tensor:
-    """Under XLA: a vector whose length depends on data, padded with anything up to its bound."""
+    """Under XLA, pads a vector of data-dependent length to its bound, with arbitrary values."""
     return xla.remove_dynamic_dimension_size(vector, 0)
 
 
@@ -235,7 +239,7 @@ def xla_compiles(op_type: str) -> bool:
 
 @functools.cache
 def _register_xla_kernels() -> None:
-    """TensorFlow registers them when it first compiles."""
+    """Compiles a trivial function, as TensorFlow registers XLA's kernels only on first use."""
     with tf.init_scope():
         tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
 

@@ -1,1 +1,1 @@
-"""All that replicas do together, over a `Communicator`."""
+"""Data-parallel training: all that replicas do together, through a `Communicator`'s collectives."""

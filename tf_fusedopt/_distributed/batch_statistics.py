@@ -1,4 +1,4 @@
-"""Batch normalization by the statistics of all replicas' batches."""
+"""Synchronized batch normalization, which uses the mean and variance of all replicas' batches."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tf_fusedopt._distributed.communicator import Communicator
 
 Moments = tuple[tf.Tensor, tf.Tensor]
 
-# In a step of `fit`: the replicas that take it together.
+# During a step of `fit`, this holds the communicator (the process group) of its replicas.
 training: ContextVar[Communicator | None] = ContextVar("training", default=None)
 
 
@@ -56,7 +56,7 @@ def is_synchronized(layer: keras.Layer) -> bool:
 
 @functools.cache
 def synchronize_keras_layers() -> None:
-    """Hooks Keras's layer once. It knows nothing of Horovod, and does not sync masked batches."""
+    """Hooks Keras's `BatchNormalization` once, as it syncs neither Horovod nor masked batches."""
     keras_internals.hook_batch_statistics(_moments)
 
 

@@ -1,4 +1,8 @@
-"""What each kind of distribution provides. The rest of this package is written against it."""
+"""The interface to collectives, like a process group in PyTorch.
+
+Each `tf.distribute` strategy and Horovod have a subclass, and the rest of the package uses only
+this interface. A replica is one copy of the model. One process may run several.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ class Communicator:
     sparse_as_dense = False
     has_all_to_all = False
     local_replicas = 1  # In each process.
-    grace = Grace.NONE
+    grace = Grace.NONE  # How long the replicas may differ while a broadcast may still follow.
     noun, remedy = "process", ""  # For errors: the word for a process, and how to resync them.
     # What a saved model keeps of how its optimizer was distributed.
     saved_arguments: dict[str, Any] | None = None
@@ -58,10 +62,10 @@ class Communicator:
     def process(self) -> int:
         return self.rank // self.local_replicas
 
-    # Between processes. These run at once, also during a trace.
+    # The next methods work between processes. They run eagerly, even during a trace.
 
     def share(self, value: Any) -> list[Any]:
-        """Every process's `value`, through JSON."""
+        """All-gathers `value` from every process, as JSON."""
         return [value]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
@@ -76,7 +80,7 @@ class Communicator:
         """Called once the processes have found that they can train together."""
         self.consistency = consistency
 
-    # In `fit` and `evaluate`.
+    # The next method is for `fit` and `evaluate`.
 
     def step_function(
         self, model: keras.Model, step: Step, make: MakeFunction
@@ -84,7 +88,7 @@ class Communicator:
         """The model's `train_function` or `test_function`."""
         return make(step)
 
-    # On each replica, in a step.
+    # Each replica calls the next methods, during a step.
 
     def position(self) -> int:
         """The calling replica's index among those of this process."""
@@ -107,7 +111,7 @@ class Communicator:
         """Called before the first collective of each `apply`."""
 
     def is_local(self, weight: tf.Variable) -> bool:
-        """Whether each replica trains it alone, so that its gradient is not sent."""
+        """Whether `weight` is local: each replica trains it alone, and sends no gradient."""
         return False
 
     @property
@@ -127,15 +131,15 @@ class Communicator:
         """Runs `action` once in each process, on all its replicas' parts."""
         action([part])
 
-    # Inside that action, and there also inside a `tf.cond`. They take and return one item for each
-    # replica of this process.
+    # The rest are called inside the `action` of `merge_call`, perhaps within a `tf.cond`. Their
+    # lists have one item for each replica of this process.
 
     def encode(self, gradient: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        """A dense gradient as it is to be summed, and how to get a gradient back from the sum."""
+        """Returns a dense gradient in the form that is sent, and a function to decode the sum."""
         return gradient, lambda total: total
 
     def staged(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The same value, after all local work that a collective would first do on it."""
+        """Returns the same value, after any local ops that a collective would first run on it."""
         return tensor
 
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:

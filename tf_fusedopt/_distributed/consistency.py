@@ -1,9 +1,9 @@
 """Notices at each update whether replicas in different processes have diverged.
 
 Values that must be equal everywhere are summed with the gradients, bit by bit. Each sum must be
-this replica's bit times the number of replicas, which holds on all of them or on none. With wider
-digits, a replica that has the others' mean would pass. One bit is a 1 that counts the replicas, as
-a rank that has called Horovod's `join` sends only zeros.
+this replica's bit times the number of replicas, which holds on all of them or on none. If whole
+numbers were summed, a replica whose value is the others' mean would pass. The first bit is always
+1, so its sum counts the replicas: a rank that has called Horovod's `join` sends only zeros.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tf_fusedopt._compat import (
     tf_internals,
 )
 
-# Reading a table that sparse ops have touched copies it.
+# Larger weights are not sampled, as reading an embedding table after sparse ops copies it.
 _LARGEST_SAMPLED = 1 << 20
 _BYTES = 4
 _BITS = np.uint8(1) << np.arange(8, dtype=np.uint8)
@@ -38,7 +38,7 @@ class Grace(enum.Enum):
 
     NONE = enum.auto()
     FIRST_UPDATE = enum.auto()
-    UNTIL_ALIKE = enum.auto()  # A tape cannot tell where an update ends.
+    UNTIL_ALIKE = enum.auto()  # For a gradient tape, which cannot tell where an update ends.
 
 
 class Check(NamedTuple):
@@ -47,6 +47,8 @@ class Check(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
+    """The bits that a replica sends, and the names of the values that they encode."""
+
     digits: tf.Tensor
     subjects: Sequence[str]
 
@@ -60,7 +62,8 @@ class ConsistencyCheck:
         if grace is not Grace.NONE:
             with tf.init_scope():  # A function that traces again refuses a new `tf.Variable`.
                 self._is_due = tf_internals.UnmirroredVariable(False, trainable=False)
-        # What the first step summed. The replicas have compared that step, and no later one.
+        # The tensors that the first step summed. Only for that step have the processes made sure,
+        # before sending, that they send the same ones.
         self.agreed: dict[Hashable, tf.TensorSpec] | None = None
 
     def fingerprint(

@@ -1,4 +1,7 @@
-"""What processes compare before they train together, as a mismatch would drift or hang."""
+"""Compares the processes' setups before their first step, as a mismatch would drift or hang.
+
+"Facts" map a description, which an error quotes, to a value that must be equal in all processes.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from tf_fusedopt._state.variables import backing, copies_of, path_of, require_se
 from tf_fusedopt._version import __version__
 
 STEPS = "the number of steps"
-# A broadcast makes these alike, or they do not decide the result.
+# These arguments may differ: a broadcast makes them alike, or they do not decide the result.
 _FREE_ARGUMENTS = ("name", "exclusions", "implementation")
 _ADVICE = {
     "the arithmetic": (
@@ -41,7 +44,7 @@ class Details(NamedTuple):
     """What to compare of a fused optimizer, beyond its config."""
 
     arguments: Collection[tuple[str, Any]] = ()
-    choices: Sequence[Sequence[Choice]] = ()  # For each variable.
+    choices: Sequence[Sequence[Choice]] = ()  # Each variable's implementations, such as native.
     with_8_bit_slots: Collection[int] = ()
     exchange: object = None
     step_count_matters: bool = False
@@ -92,20 +95,24 @@ def begin_step(
         return
     weights = list(map(backing, keras_internals.trained_variables(optimizer)))
     facts = _describe(communicator, optimizer, weights, details())
-    # An accumulated sum is dense, so its micro-steps may differ.
+    # An accumulated sum is dense, so the gradients that go into it may differ in kind.
     if not optimizer.gradient_accumulation_steps:
         facts |= kinds_of_gradients(communicator, grads, variables)
     agree(communicator, facts, [weight for weight in weights if not communicator.is_local(weight)])
 
 
 def is_first_step(communicator: Communicator) -> bool:
-    """True only once, and not for each trace, as one process may retrace on its own."""
+    """Whether the processes have yet to compare their setups.
+
+    They do so once, and not for each trace, as one process may retrace on its own.
+    """
     return communicator.consistency is None and communicator.processes > 1
 
 
 def agree(
     communicator: Communicator, facts: dict[str, Any], weights: Sequence[tf.Variable]
 ) -> None:
+    """Raises unless the processes' facts match, and starts the check that each update repeats."""
     versions = __version__, tf.__version__, keras.__version__
     common = {"the versions of tf_fusedopt, TensorFlow and Keras": versions}
     common |= {"`run_eagerly`": tf.executing_eagerly(), **communicator.facts()}
@@ -188,7 +195,10 @@ def _config_of(optimizer: keras.optimizers.Optimizer, details: Details) -> dict[
 
 
 def _arithmetic(weight: tf.Variable, choice: Choice | None) -> str:
-    """The instruction set is left out: the native kernels give the same bits on all of them."""
+    """Describes what computes a weight's update, as far as that affects its rounding.
+
+    For the native kernels it omits the instruction set, as they give the same bits on all of them.
+    """
     device = tf.DeviceSpec.from_string(weight.device).device_type
     if choice and choice.is_native:
         return f"the native implementation on a {device}"
@@ -205,7 +215,7 @@ def _arithmetic(weight: tf.Variable, choice: Choice | None) -> str:
 
 @functools.cache
 def _vector_instructions() -> list[str]:
-    """XLA compiles for the CPU that it finds."""
+    """Lists the CPU features that XLA's results depend on, as it compiles for the host."""
     return sorted(
         {"avx2", "fma", "avx512f"}.intersection(Path("/proc/cpuinfo").read_text().split())
     )

@@ -22,10 +22,13 @@ from tf_fusedopt._step import deferred_apply
 
 
 class Weighting:
-    """Weights one replica's losses. `whole` scales the total by samples. The others correct that.
+    """Weights one replica's losses by its share of the batch.
 
-    Without `samples` it is for a function or a loop inside a step, which can have no collective.
-    The replicas then count alike.
+    `whole` scales the total loss by the share of the samples. The other methods correct that for a
+    term that is not a mean over samples.
+
+    `samples` is None in a function or a loop inside a step, which can have no collective. All
+    replicas then have the same weight.
     """
 
     def __init__(self, communicator: Communicator, samples: tf.Tensor | None) -> None:
@@ -46,13 +49,13 @@ class Weighting:
         return tf.math.divide_no_nan(loss, tf.cast(self._share, loss.dtype))
 
     def mean_over(self, loss: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
-        """For a mean over the unmasked elements, or by the samples' weights."""
+        """Reweights a mean over `elements`: the unmasked count, or the sum of sample weights."""
         if self._samples is None:
             return loss
         return self.summed(loss) * tf.cast(self._share_of(elements), loss.dtype)
 
     def scalar(self, loss: Callable[..., tf.Tensor], kind: Kind, arguments: Any) -> tf.Tensor:
-        """A scalar loss whose sample-weighted mean over the replicas is the whole batch's."""
+        """Calls `loss` so that its sample-weighted mean over replicas is the whole batch's loss."""
         if kind not in (Kind.SUM, Kind.MEAN) and self._samples is not None:
             join = functools.partial(keras_internals.with_attached, self._communicator.joined)
             arguments = tf.nest.map_structure(join, arguments)
@@ -81,7 +84,7 @@ def samples_in(data: Any) -> tf.Tensor:
 
 
 def _rank_of(value: Any) -> int | None:
-    """An eager `train_on_batch` hands its step the user's arrays."""
+    """Also takes NumPy arrays, which an eager `train_on_batch` passes on to its step."""
     return tf.TensorShape(getattr(value, "shape", None)).rank
 
 
@@ -93,6 +96,11 @@ def with_one_sample_at_least(part: Any) -> Any:
 
 
 def without_a_static_zero(part: Any) -> Any:
+    """Hides from the static shape that a batch is empty.
+
+    Keras does not reduce a loss that it knows to be empty, and then cannot add others to it.
+    """
+
     def hidden(value: Any) -> Any:
         if tf.is_symbolic_tensor(value) and _is_empty(value):
             return tf.raw_ops.PlaceholderWithDefault(input=value, shape=[None, *value.shape[1:]])
@@ -102,5 +110,5 @@ def without_a_static_zero(part: Any) -> Any:
 
 
 def _is_empty(value: Any) -> bool:
-    """Keras does not reduce a loss that it knows to be empty, and then cannot add others to it."""
+    """Whether `value` is a tensor whose static batch size is 0."""
     return isinstance(value, tf.Tensor) and bool(value.shape.rank) and value.shape[0] == 0

@@ -1,4 +1,4 @@
-"""The adapter for a strategy whose replicas lie in one process."""
+"""Collectives for a `tf.distribute` strategy whose replicas all lie in one process."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class MirroredCommunicator(Communicator):
         function = make(step)
 
         def one_by_one(batches: Any) -> Any:
-            """Keras's traced loop fails on replicas. For a plain iterator it loops in Python."""
+            """Makes Keras loop in Python, over a plain iterator: its traced loop fails here."""
             batches = iter(batches)
             return function(itertools.chain([next(batches)], batches))
 
@@ -63,7 +63,7 @@ class MirroredCommunicator(Communicator):
         return tf.distribute.get_replica_context().all_reduce("SUM", tensor)
 
     def joined(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Not `all_gather`, which goes by the devices' names, and not by the replicas' order."""
+        """Avoids `all_gather`, which orders the parts by device name, and not by replica."""
         context, position = tf.distribute.get_replica_context(), self.position()
 
         @tf.custom_gradient

@@ -1,4 +1,4 @@
-"""The adapter for a strategy whose replicas lie in several processes."""
+"""The strategy and the collectives for replicas in several processes, which are called workers."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ import tensorflow as tf
 from tf_fusedopt._distributed.communicator import MakeFunction, Step
 from tf_fusedopt._distributed.mirrored import MirroredCommunicator
 
-_GROUP_KEY = 0x66757365  # Of the workers' hosts. TensorFlow counts its own groups from 1.
-# TensorFlow keeps a record for each instance key for good, which holds it to one op and one shape.
-# So keys are reused. The stop flag's all-reduce runs on its own thread, and so has its own key.
+_GROUP_KEY = 0x66757365  # Names the group of the workers' CPUs. TensorFlow's own count from 1.
+# An instance key identifies a collective. TensorFlow never frees one, and ties it to one op and one
+# shape, so we reuse ours. The all-reduce that decides whether to stop training runs on its own
+# thread, and so has its own key.
 _STOP_FLAG_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
 _BACKENDS = tf.distribute.experimental.CommunicationImplementation
 _UUID_BYTES = 16
@@ -56,7 +57,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 
 
 def replicas_share_a_gpu(strategy: tf.distribute.Strategy, own_gpus: list[str]) -> bool:
-    """All workers must call it, and get the same answer."""
+    """Whether any two replicas use the same GPU. All workers must call it, and get one answer."""
     communicator = WorkersCommunicator(strategy)
     by_worker = communicator.share(own_gpus) if communicator.processes > 1 else [own_gpus]
     gpus = [gpu for worker_gpus in by_worker for gpu in worker_gpus]
@@ -132,7 +133,7 @@ class WorkersCommunicator(MirroredCommunicator):
             )
 
         def with_an_axis(data: Any) -> Any:
-            """Between workers, Keras averages each log along its first axis too."""
+            """Adds an axis to each log, as between workers Keras averages along the first too."""
             return tf.nest.map_structure(lambda log: tf.expand_dims(log, 0), step(data))
 
         return make(with_an_axis)
@@ -163,7 +164,7 @@ class WorkersCommunicator(MirroredCommunicator):
     def _parts_of(
         self, vectors: Iterable[tf.Tensor], count: int, part_of: Callable[[int], int]
     ) -> list[tf.Tensor]:
-        """Of each local replica's vector, the one of `count` equal parts that falls to it."""
+        """Cuts each local replica's vector into `count` equal parts, and picks its `part_of`."""
         parts = []
         for replica, device, vector in zip(self._replicas, self._devices, vectors, strict=True):
             with tf.device(device):

@@ -1,4 +1,4 @@
-"""Finds the communicator for a strategy, or for the processes that a launcher has started."""
+"""Finds the communicator (the process group) for a strategy, or for Horovod's processes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def communicator_under(strategy: tf.distribute.Strategy) -> Communicator:
 
 
 def around(strategy: tf.distribute.Strategy) -> Communicator:
-    """The strategy's communicator, or else a launcher's. For work outside any optimizer."""
+    """Returns the strategy's communicator, or else a launcher's, for work outside an optimizer."""
     communicator = communicator_under(strategy)
     return (
         next(filter(None, (launcher() for launcher in launchers)), communicator)

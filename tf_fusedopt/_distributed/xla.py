@@ -1,4 +1,8 @@
-"""Compiles each replica's step with XLA, up to its exchange."""
+"""Compiles each replica's training step with XLA, except for the optimizer's collectives.
+
+While the step is traced, calls of `apply` are only recorded, in a `Deferral`. They run after the
+compiled part. An "obstacle" is an exception that says why a step cannot be split in this way.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,12 @@ from tf_fusedopt._step.deferred_apply import Deferral, Deferred
 
 _logger = logging.getLogger("tf_fusedopt")
 
-# While a step that calls `strategy.run` is traced: what compiles each replica's function.
+# While a step that calls `strategy.run` is traced, this holds the compiler for the replicas.
 _around_replicas: ContextVar[_Compiler | None] = ContextVar("around_replicas", default=None)
 
 
 def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """In place of `tf.function(step, jit_compile=True)`, for a step that several replicas take.
+    """Replaces `tf.function(step, jit_compile=True)` for a step that several replicas take.
 
     XLA compiles all of the step but the calls of `apply`, which run after it. A step that this
     would change, such as one that reads the weights after `apply`, runs without XLA, with a notice.
@@ -65,7 +69,7 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 def compiled_step_of(model: keras.Model, step: tf_internals.Step) -> tf_internals.Step:
-    """For `fit`, `evaluate` or `predict`."""
+    """Compiles a step of `fit`, `evaluate` or `predict`, or else turns the model's XLA off."""
 
     def switch_off() -> None:
         model.jit_compile = False
@@ -74,7 +78,7 @@ def compiled_step_of(model: keras.Model, step: tf_internals.Step) -> tf_internal
 
 
 class _CannotSplit(Exception):
-    """Its message completes "as its step ..."."""
+    """The step must run without XLA. The message completes the warning "... as its step ..."."""
 
 
 class _Communicates(Exception):
@@ -92,19 +96,19 @@ class _Trace:
     deferral: Deferral
     compiled: Any = None  # The concrete function, unless there is an obstacle.
     obstacle: Exception | None = None
-    gradients: Sequence[tf.Tensor] = ()  # Once `compiled` has been called.
+    gradients: Sequence[tf.Tensor] = ()  # Set once `compiled` has been called.
 
 
 @dataclass
 class _Decision:
-    """For all replicas of this process, which must make the same merge calls."""
+    """How to run a step. A process's replicas share it, as they must make the same merge calls."""
 
     updates: Any = None  # One concrete function for all of them, if there is any to make.
     obstacle: Exception | None = None
 
 
 class _Compiler:
-    """For steps inside a `tf.function` that XLA does not compile."""
+    """Compiles what it can of a step, inside a `tf.function` that XLA does not compile."""
 
     def __init__(self, name: str, autograph: bool, on_giving_up: Callable[[], None]) -> None:
         self._name, self._autograph, self._on_giving_up = name, autograph, on_giving_up
@@ -221,7 +225,7 @@ def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
 
 
 def _decide(traces: Sequence[_Trace]) -> _Decision:
-    """Adds nothing to the caller's graph."""
+    """Decides whether the step can be split, without adding ops to the caller's graph."""
     if obstacles := [t.obstacle for t in traces if t.obstacle]:
         return _Decision(
             obstacle=max(obstacles, key=lambda obstacle: isinstance(obstacle, _CannotSplit))

@@ -1,3 +1,5 @@
+"""Horovod's `BestModelCheckpoint` callback, for Keras 3."""
+
 from __future__ import annotations
 
 import os

@@ -1,4 +1,8 @@
-"""Gives every rank the root's variables."""
+"""Broadcasts weights and optimizer state from the root rank to all others.
+
+An `Engine` holds a fused optimizer's state. Its "exchange" is how ranks communicate in an update.
+Some exchanges, such as local updates, let the ranks' values differ, and a broadcast may keep those.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +71,7 @@ def broadcast_(
     name: str | None = None,
     process_set: hvd.ProcessSet = hvd.global_process_set,
 ) -> list[tf.Tensor]:
-    """`broadcast_variables`, which also returns their new values. `name` has no effect.
+    """Calls `broadcast_variables`, and returns their new values. `name` has no effect.
 
     Example:
         values = hvd.broadcast_(model.weights, root_rank=0)
@@ -171,13 +175,19 @@ def broadcast_state(
 
 
 def _derived_state(engine: Engine) -> list[tf.Variable]:
-    """What a step reads of the assignments and the groups. Outside a trace it is computed anew."""
+    """Returns the state that is never saved, as it is derived from settings such as the groups.
+
+    An eager broadcast computes it anew, so only a traced one sends it.
+    """
     tensors = engine.state.tensors.values()
     return [tensor.variable for tensor in tensors if tensor.spec.saved is Saved.NEVER]
 
 
 def _restart_unless_all_have_shards(engine: Engine, ranks: hvd.ProcessSet) -> None:
-    """The root's step count with moments of 0 would give steps several times too long."""
+    """Resets a sharded optimizer on all ranks if only some have loaded their state.
+
+    The root's step count with moments of 0 would give steps several times too long.
+    """
     if not engine.layout().sharding:
         return
     if len(set(_collectives.share(int(engine.optimizer.iterations), ranks))) > 1:
@@ -192,7 +202,7 @@ def _restart_unless_all_have_shards(engine: Engine, ranks: hvd.ProcessSet) -> No
 def _kept_by(
     engine: Engine, equals_roots: Callable[[tf.Variable], tf.Tensor]
 ) -> dict[int, tf.Tensor]:
-    """By its `id`: whether a variable that the exchange lets diverge stays this rank's own."""
+    """Maps the `id` of each variable that may diverge to whether this rank keeps its own value."""
     if not engine.is_built:
         return {}
     exchange, replica = engine.algorithm.exchange(), engine.state.replicas[0]
@@ -208,7 +218,7 @@ def _kept_by(
 
 
 def _copy_shards_between_groups(engine: Engine, root_rank: int) -> None:
-    """Each group updates its own weights from its own copy of the state."""
+    """Sends the root's group's shards to the other groups, which each hold a copy of the state."""
     sharding, communicator = engine.built and engine.built.layout.sharding, engine.communicator
     if not sharding or not isinstance(communicator, HorovodCommunicator):
         return

@@ -1,4 +1,4 @@
-"""The callbacks that communicate."""
+"""The callbacks that broadcast the initial state and average metrics, and their base class."""
 
 from __future__ import annotations
 

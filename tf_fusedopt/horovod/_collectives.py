@@ -1,4 +1,4 @@
-"""Horovod's start and its ops, made safe to use in a graph."""
+"""Initializes Horovod, and makes its collectives safe to use in a traced graph."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ def is_elastic() -> bool:
 def call(
     collective: Callable[..., tf.Tensor], tensor: tf.Tensor, name: str, **options: Any
 ) -> tf.Tensor:
-    """Ranks find each other's op by its name, which must not depend on the scopes around it."""
+    """Runs a Horovod collective under `name`, whatever the name scopes around it.
+
+    Ranks match each other's ops by name, and their scopes may differ.
+    """
     if tf.executing_eagerly():
         return collective(tensor, **options)
     tensor = opaque(tensor)
@@ -58,15 +61,15 @@ def call(
 
 
 def own_scope() -> contextlib.AbstractContextManager[Any]:
-    """In it, a graph numbers the ops of one name in the order of their creation."""
+    """Returns a fixed name scope, in which ops of one name are numbered in order of creation."""
     return tf.compat.v1.get_default_graph().name_scope(f"{COLLECTIVE_SCOPE}/")
 
 
 def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
-    """`communicate(inputs)`, whose collectives run even on a rank that does not use the result.
+    """Calls `communicate(inputs)`, so that its collectives run even if the result is not used.
 
-    Names repeat in nested functions, branches and loops. So it waits for those that came before it,
-    and the later ones wait for it. Collectives of one graph still run side by side.
+    Op names repeat in nested functions, branches and loops. So the call waits for such earlier
+    ones, and later ones wait for it. Collectives of one graph still run side by side.
     """
     if tf.executing_eagerly():
         return communicate(inputs)
@@ -102,7 +105,7 @@ def turn() -> tf.Variable:
 
 
 def opaque(tensor: tf.Tensor) -> tf.Tensor:
-    """The same value, of which TensorFlow's graph optimizer knows nothing.
+    """Returns the same value, in a tensor that TensorFlow's graph optimizer cannot see through.
 
     Horovod's ops are not marked stateful. On a rank where the input is a constant, or equal to
     another op's, TensorFlow would fold or merge them, and the other ranks would wait forever.
@@ -134,7 +137,7 @@ def on_device(device: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def share(value: Any, process_set: hvd.ProcessSet = hvd.global_process_set) -> list[Any]:
-    """Every rank's `value`, through JSON. It runs at once, even during a trace."""
+    """All-gathers `value` from every rank, as JSON. It runs eagerly, even during a trace."""
     with tf.init_scope(), tf.device("CPU:0"):
         line = (json.dumps(value, default=repr) + "\n").encode()
         lines = hvd.allgather(tf.io.decode_raw(line, tf.uint8), process_set=process_set)

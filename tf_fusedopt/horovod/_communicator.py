@@ -1,4 +1,4 @@
-"""The adapter for Horovod's ranks."""
+"""Implements `Communicator`, our interface to collectives, on Horovod's ranks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from tf_fusedopt._distributed.consistency import ConsistencyCheck, Grace
 from tf_fusedopt._step import deferred_apply
 from tf_fusedopt.horovod import _collectives, _operations, _reduced
 
-# For each process set. Its ranks count together, so a count can name an optimizer's ops.
+# How many optimizers have begun to train, by process set. All ranks of a set have the same count,
+# so it can name an optimizer's ops.
 _optimizers_begun: Counter[int] = Counter()
 _communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
@@ -80,7 +81,7 @@ def checked_options(
 class HorovodCommunicator(Communicator):
     is_alone, grace, noun = False, Grace.FIRST_UPDATE, "rank"
     has_all_to_all = True
-    _name = "tf_fusedopt"  # Of its ops, until the first step.
+    _name = "tf_fusedopt"  # The prefix of its ops' names. `begin` adds a number.
     remedy = (
         "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or `hvd.broadcast_variables` on "
         "the model's and the optimizer's variables. Whatever changes these must run on every rank, "
@@ -99,7 +100,7 @@ class HorovodCommunicator(Communicator):
         synchronize_keras_layers()
 
     def _look_at_the_world(self) -> bool:
-        """Whether Horovod runs. The size and the rank outlast it, as saving a model needs them."""
+        """Returns whether Horovod runs. It caches size and rank, for a save after shutdown."""
         process_set = self.options.process_set
         runs = hvd.is_initialized() and process_set.process_set_id is not None
         if runs:
@@ -291,7 +292,7 @@ class HorovodCommunicator(Communicator):
 
 @functools.cache
 def _traced_maximum(ranks: hvd.ProcessSet, present_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """An all-reduce with a name of its own. Eager collectives share one, and may run beside it."""
+    """Traces an all-reduce with its own op name, so that it can run beside eager collectives."""
 
     def maximum(local: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU:0"):
@@ -320,7 +321,10 @@ def forget_the_ranks() -> None:
 
 
 def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
-    """A concrete function holds the number of ranks, and cannot be made to trace again."""
+    """Makes an elastic step fail if the number of ranks has changed since it was traced.
+
+    A concrete function holds that number as a constant, and cannot be made to trace again.
+    """
     if (
         _collectives.is_elastic()
         and not tf.executing_eagerly()
@@ -336,7 +340,7 @@ def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
 
 
 def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
-    """Horovod refuses to add a second set of the same ranks."""
+    """Finds or adds the process set of `ranks`. Horovod refuses to add the same one twice."""
     process_set = hvd.ProcessSet(ranks)
     for number, known in hvd.mpi_ops._basics._get_process_set_ids_and_ranks().items():
         if known == list(ranks):
@@ -349,6 +353,6 @@ world.launchers.append(_all_ranks)
 
 
 def ranks_of(optimizer: Any) -> HorovodCommunicator | None:
-    """Its communicator, if it is from `DistributedOptimizer`."""
+    """Returns the optimizer's communicator, or None unless it is from `DistributedOptimizer`."""
     communicator = communicator_of(optimizer)
     return communicator if isinstance(communicator, HorovodCommunicator) else None

@@ -1,4 +1,8 @@
-"""Connects an optimizer to Horovod's ranks, and each part of a `MultiOptimizer` as if alone."""
+"""Does the work of `DistributedOptimizer`: connects an optimizer to Horovod's ranks.
+
+A `MultiOptimizer` holds several optimizers, its "parts", and each is connected on its own. A
+"local" variable is one that each rank trains alone.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +34,16 @@ from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, rank
 
 
 class Distributor:
-    """One call of `DistributedOptimizer`. It lasts, as a callable map brings its parts later."""
+    """Applies the arguments of one `DistributedOptimizer` call.
+
+    It outlives the call: a `MultiOptimizer` that maps variables to its parts by a function gets
+    those parts only when it is built.
+    """
 
     def __init__(self, options: Options, passes: int, sums: bool) -> None:
         self._options, self._passes, self._sums = options, passes, sums
         self._local = LocalVariables()
-        self._results: dict[Optimizer, Optimizer] = {}  # By the part that was given.
+        self._results: dict[Optimizer, Optimizer] = {}  # Maps a part to its distributed form.
 
     def check(self, optimizer: Optimizer) -> None:
         """Raises whatever `distribute` would, and changes nothing."""
@@ -86,7 +94,7 @@ class Distributor:
         return part
 
     def _new_communicator(self) -> HorovodCommunicator:
-        """Each optimizer needs its own, which names its ops and keeps it in step."""
+        """Makes one optimizer's communicator, which names its ops and checks that ranks agree."""
         communicator = HorovodCommunicator(self._options)
         communicator.local = self._local
         communicator.saved_arguments = {

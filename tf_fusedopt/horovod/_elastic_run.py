@@ -1,4 +1,8 @@
-"""The loop of elastic training, and the callbacks that keep its state in `fit`."""
+"""The loop of elastic training, and the callbacks that keep its state in `fit`.
+
+In elastic training, ranks may fail or join. A "commit" is an in-memory snapshot of the state, to
+which all ranks go back after a failure.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
     return elastic
 
 
-@functools.cache  # Only the first run that begins has no other before it.
+@functools.cache  # Check only the first `run`: a later one follows that one's steps.
 def _refuse_earlier_steps() -> None:
     if _collectives.is_elastic() and has_stepped():
         raise ValueError(
@@ -131,7 +135,7 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Counts the epoch's batches in `state.batch`. A resumed epoch reads past that many.
+    """Counts the epoch's batches in `state.batch`. A resumed epoch skips that many.
 
     Example:
         state = hvd.elastic.KerasState(model, batch=0)

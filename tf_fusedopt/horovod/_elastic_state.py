@@ -1,4 +1,8 @@
-"""What elastic training goes back to when a rank is lost, and hands to a rank that joins."""
+"""The state of elastic training, in which ranks may fail or join.
+
+A "commit" takes an in-memory snapshot. Ranks go back to it when one is lost, and a rank that joins
+gets rank 0's state.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ _OWN_STATE = (Placement.REPLICA, Placement.PROCESS, Placement.DIVERGING)
 
 
 class _State(ObjectState):
-    """Subclasses name the variables and the optimizers."""
+    """The base of the elastic states. Subclasses list the variables and the optimizers."""
 
     def __init__(self, **kwargs: Any) -> None:
         for optimizer in self._optimizers():
@@ -92,7 +96,10 @@ class _State(ObjectState):
         super().sync()
 
     def _equip_newcomers(self, is_new: bool) -> None:
-        """Gives new ranks the root's per-rank state as the best guess, but no error feedback."""
+        """Gives new ranks the root's per-rank state as the best guess, but no error feedback.
+
+        Error feedback is what a rank's compression has left unsent, so a copy would count twice.
+        """
         local = local_variables.ids_with_state(self._optimizers())
         for tensor in self._state_tensors():
             variable = tensor.variable
@@ -112,7 +119,8 @@ class _State(ObjectState):
     def _copy_variables(self) -> None:
         """Takes the commit's snapshot.
 
-        Low-precision state stays so, and a flat buffer is one read.
+        It reads the "holders", the variables that really store the values. So low-precision state
+        is not widened, and a flat buffer of many tensors takes one read.
         """
         state = [tensor.variable for tensor in self._state_tensors()]
         everything = *self._variables(), *self._own_variables(), *state
@@ -122,7 +130,8 @@ class _State(ObjectState):
         self._values += [
             (holder, Packed(Format.FLOAT32, holder.read_value())) for holder in holders
         ]
-        # The first lazy step may move these to another holder.
+        # An "open" slot has no final format yet: the first lazy (row-wise) step may move it to
+        # another holder.
         for slot in (
             variable
             for variable in everything

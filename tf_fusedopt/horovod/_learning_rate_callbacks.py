@@ -57,7 +57,7 @@ class LearningRateScheduleCallback(HorovodCallback):
             _arguments.at_least_zero("multiplier", multiplier)
         self.start_epoch, self.end_epoch, self.staircase = start_epoch, end_epoch, staircase
         self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
-        self._ratios: dict[Optimizer, float] = {}  # Of each learning rate to the largest.
+        self._ratios: dict[Optimizer, float] = {}  # Each learning rate over the largest.
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._steps = self.steps_per_epoch or self.params.get("steps")
@@ -76,7 +76,7 @@ class LearningRateScheduleCallback(HorovodCallback):
     def _find_optimizers(self) -> list[Optimizer]:
         model, found = self.model, []
         for optimizer in model_optimizers.stepped_by_fit(model).values():
-            # A callable map brings its optimizers only in the build.
+            # A `MultiOptimizer` that maps variables by a function has no parts until it is built.
             if is_multi(innermost(optimizer)) and not parts_of(optimizer):
                 if not (
                     model_optimizers.trains_alone(model) and model_optimizers.has_all_weights(model)
@@ -96,7 +96,7 @@ class LearningRateScheduleCallback(HorovodCallback):
         """Learning rates that are all 0 give no ratios, so the earlier ones stay."""
         if (largest := self._largest_rate()) > 0:
             for optimizer in self._ratios:
-                # Without float32's last digit, which would differ in a run that resumes.
+                # Drop float32's last digit, which would differ in a run that resumes.
                 self._ratios[optimizer] = float(f"{float(optimizer.learning_rate) / largest:.6g}")
 
     def _refuse_a_smaller_rate(self) -> None:
@@ -123,8 +123,8 @@ class LearningRateScheduleCallback(HorovodCallback):
             return
         epoch: float = self._epoch
         if not self.staircase:
-            # The steps of one execution share a learning rate. It is the last step's, or the
-            # schedule's end would be missed.
+            # With `steps_per_execution`, several steps share a learning rate. It is the last
+            # step's, or the schedule's end would be missed.
             last = min(batch + self.model.steps_per_execution, self._steps) - 1
             epoch += max(batch, last) / self._steps
         learning_rate = float(self.initial_lr * self._multiplier_at(epoch))

@@ -1,4 +1,4 @@
-"""The optimizer of a model in Keras's legacy `.h5` format."""
+"""Restores the optimizer of a model that was saved in Keras's legacy `.h5` format."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ADVICE = "To resume exactly, save with `hvd.save_checkpoint`."
 def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
     """Rebuilds the model's optimizer with the file's state.
 
-    Keras builds it for the model's own variables, without its layers', so that one cannot train.
+    The one that Keras loads cannot train: it is built without the variables of the model's layers.
     """
 
     def unbuilt() -> Any:
@@ -55,7 +55,7 @@ def _takes(optimizer: Any, model: keras.Model, values: list[np.ndarray]) -> bool
 
 
 def _names_in(group: h5py.Group) -> list[str]:
-    """A long list is cut into numbered attributes."""
+    """Returns the saved weights' names. Keras cuts a long list into numbered attributes."""
     keys = sorted((key for key in group.attrs if key.startswith("weight_names")), key=_numbered)
     return [_text(name) for key in keys for name in group.attrs[key]]
 

@@ -1,4 +1,4 @@
-"""Loads a model, and distributes its optimizers as they were."""
+"""Loads a model, and wraps its optimizers in `DistributedOptimizer` with their saved arguments."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _compile_with(model: keras.Model, optimizer: Optimizer, known: dict[str, Any
 def _take_back_accumulation(loaded: Optimizer, passes: int | None) -> None:
     steps = loaded.gradient_accumulation_steps
     if steps and passes == steps:
-        loaded.gradient_accumulation_steps = None  # The saved accumulation is that argument's.
+        loaded.gradient_accumulation_steps = None  # `backward_passes_per_step` sets it again.
     elif steps and passes is None and not isinstance(loaded, FusedOptimizer):
         warnings.warn(
             f"The loaded optimizer averages {steps} micro-steps. If it was made with "

@@ -1,4 +1,4 @@
-"""Horovod's `momentum_correction`."""
+"""Horovod's `momentum_correction`: rescales momentum buffers when the learning rate changes."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from tf_fusedopt._core.any_optimizer import Optimizer, slots_that_hold_the_learn
 
 
 class MomentumScaler:
-    """Scales the slots. Horovod changes `momentum` for one step, which a traced step would miss.
+    """Scales the slots (the optimizer's state tensors) that have the learning rate folded in.
 
-    Low-precision slots are rounded stochastically, or a ratio near 1 would not change them.
+    Horovod instead changes `momentum` for one step, which a traced step would miss. Low-precision
+    slots are rounded stochastically, or a ratio near 1 would not change them.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -31,15 +32,17 @@ class MomentumScaler:
         return slots_that_hold_the_learning_rate(self._optimizer)
 
     def scale(self, ratio: float) -> None:
-        """The optimizer must be built."""
-        # A trace would fix the format of a slot that the first lazy step has yet to choose.
+        """Multiplies the slots by `ratio`. The optimizer must be built."""
+        # The first lazy (row-wise) step has yet to choose an open slot's format. A trace would
+        # freeze the present one.
         if any(isinstance(slot, LowPrecisionSlot) and slot.is_open for slot in self._slots):
             self._scale(tf.constant(ratio, tf.float64))
         elif self._slots:
             self._traced(tf.constant(ratio, tf.float64))
 
     def _scale(self, ratio: tf.Tensor) -> None:
-        # Alike on all ranks and in a run that resumes, and far from the numbers of the updates.
+        # `number` seeds the rounding. It is alike on all ranks and in a run that resumes, and far
+        # from the step numbers that seed the updates.
         step = tf.cast(keras_internals.micro_step_of(self._optimizer), tf.int64)
         number = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
         for key, slot in enumerate(self._slots):

@@ -10,7 +10,10 @@ from tf_fusedopt._state.variables import initialized_at_once
 
 
 def initialize_new_variables_at_once(model: keras.Model) -> None:
-    """In the next training step. TensorFlow would wait for the end of the trace."""
+    """Makes the next training step initialize each new variable as it is created.
+
+    TensorFlow would wait for the end of the trace, which is after the broadcast.
+    """
     train_function = model.train_function
 
     def first_step(iterator: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Horovod's collectives for scripts. Its own are safe in a graph only if all ranks trace alike."""
+"""Wraps Horovod's collectives, such as `hvd.allreduce`, for users to call.
+
+In a graph, Horovod's own are safe only if all ranks trace exactly the same ops.
+"""
 
 from __future__ import annotations
 
@@ -91,7 +94,7 @@ def _in_type_of(original: Any, result: Any) -> Any:
 def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collective:
     """A collective that takes the arguments of Horovod's TensorFlow module, or of its Keras one.
 
-    `is_tensorflows` tells by the arguments that follow the tensor whose order they are in.
+    `is_tensorflows` says whether the arguments after the tensor are in the TensorFlow order.
     """
     safe = _safe(getattr(hvd, name))
     keras_order = list(inspect.signature(getattr(hvd_keras, name)).parameters)
@@ -131,7 +134,7 @@ grouped_reducescatter = _safe(hvd.grouped_reducescatter)
 
 
 def _at_once(collective: Collective) -> Collective:
-    """Python's objects exist only while a function is traced, so that is when they are sent."""
+    """Makes a collective of Python objects run eagerly, as they exist only during a trace."""
 
     @functools.wraps(collective)
     @tf.autograph.experimental.do_not_convert
@@ -166,7 +169,7 @@ def join() -> tf.Tensor:
 
 
 def _join_now() -> tf.Tensor:
-    """TensorFlow takes the op for a constant, and runs it only once for each function."""
+    """Joins in a new `tf.function`, as TensorFlow runs the op only once in each function."""
     return tf.function(lambda: hvd.join(), autograph=False)()
 
 

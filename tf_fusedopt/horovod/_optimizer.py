@@ -184,7 +184,10 @@ def _inner_of(optimizer: Any) -> Optimizer:
 
 
 def _with_loss_scale(inner: Optimizer, original: Optimizer, is_automatic: bool) -> Optimizer:
-    """`compile()` would otherwise add Keras's wrapper, which decides on one rank's gradients."""
+    """Wraps `inner` in our loss scaler, if it needs one.
+
+    `compile()` would otherwise add Keras's, which looks for overflows in only one rank's gradients.
+    """
     if isinstance(original, keras.optimizers.LossScaleOptimizer):
         return LossScaleOptimizer.in_place_of(original, inner)
     is_mixed = keras.config.dtype_policy().name == "mixed_float16"

@@ -10,7 +10,8 @@ from typing import Any
 from tf_fusedopt._state.variables import backing, path_of
 
 _clock = itertools.count()
-# By their `id`. A clip hides a tape's gradients, so their variables are noted too, with the time.
+# The gradients that a tape has reduced, by `id`. Clipping makes new tensors, which would not be
+# recognized, so their variables are noted too, with the time.
 _gradients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _times: dict[int, int] = {}

@@ -119,7 +119,7 @@ class Tape:
         self._wrapped.__exit__(*exception)
 
     def register_local_source(self, source: Any) -> None:
-        """Its gradient is not reduced, and no broadcast sends it."""
+        """Makes `source` local to each rank: its gradient is not reduced, nor is it broadcast."""
         self.local.add_variable(source)
 
     @tf.autograph.experimental.do_not_convert
@@ -131,7 +131,7 @@ class Tape:
         use_generic_names: bool = False,
         **options: Any,
     ) -> Any:
-        """As `tf.GradientTape.gradient`. Names are always generic."""
+        """Returns the wrapped tape's gradients, reduced. `use_generic_names` has no effect."""
         unreduced = self._wrapped.gradient(target, sources, output_gradients, **options)
         flat, grads = tf.nest.flatten(sources), tf.nest.flatten(unreduced)
         process_set = self._options.process_set
@@ -225,7 +225,7 @@ def _reduce_in_buckets(
 
 @functools.cache
 def _communicator_for(options: Options, forms: Hashable, has_local: bool) -> HorovodCommunicator:
-    """A loop makes a tape for each step, but the ranks need compare their sources only once."""
+    """Caches communicators, so ranks compare their sources once and not for each step's tape."""
     communicator = HorovodCommunicator(options)
     communicator.grace = Grace.UNTIL_ALIKE
     return communicator

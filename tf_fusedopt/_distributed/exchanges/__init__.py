@@ -1,1 +1,1 @@
-"""How the replicas' gradients become their updates. base.py tells how to add an exchange."""
+"""Exchanges: the ways in which replicas communicate in an update. base.py tells how to add one."""

@@ -1,4 +1,6 @@
-"""What an exchange is, and the ordinary one: a sum of the gradients.
+"""The base class of exchanges, and the default one, which all-reduces the gradients.
+
+An exchange decides what replicas send each other in an update, much like a DDP communication hook.
 
 A new exchange is one file with a subclass of `Exchange`, or of `CompressedAllReduce` if it only
 compresses the gradients, and its export in `tf_fusedopt/__init__.py`.
@@ -29,10 +31,10 @@ _MIN_MATRIX_ELEMENTS = 1024
 
 @dataclass(frozen=True)
 class Exchange:
-    """Takes the replicas' gradients to their updates. Its fields are its arguments."""
+    """Turns the replicas' gradients into their updates. Its dataclass fields are its config."""
 
     has_replica_state: ClassVar[bool] = False  # Whether it lets state differ between replicas.
-    # Whether it lets the weights differ too. It then counts in `layout.LOCAL_UPDATES`.
+    # Whether it lets the weights differ too. If so, it counts updates in `layout.LOCAL_UPDATES`.
     has_replica_weights: ClassVar[bool] = False
     reads_step_count: ClassVar[bool] = (
         False  # Whether the step count decides which collectives run.
@@ -56,15 +58,18 @@ class Exchange:
     def state_specs(
         self, specs: Iterable[StateSpec], variables: Sequence[Any]
     ) -> Iterable[StateSpec]:
-        """The optimizer's state as this exchange needs it, and its own."""
+        """Returns the optimizer's state specs, adapted to this exchange, plus those it adds."""
         return specs
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
-        """One replica's part of an update. It ends with `replica.update` and `replica.finish`."""
+        """Runs one replica's part of an update, as a generator that yields at each collective.
+
+        It ends with `replica.update` and `replica.finish`.
+        """
         raise NotImplementedError
 
     def stages(self, local: LocalReplicas) -> Stages:
-        """The function that runs an update, keyed by the first update for which it applies."""
+        """Maps the number of an update to the function that runs the updates from then on."""
         return {0: lambda: local.run(self.update)}
 
     def synchronize(self, local: LocalReplicas) -> None:
@@ -73,7 +78,7 @@ class Exchange:
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
-        """By variable index: whether this replica keeps its diverged values in a broadcast.
+        """Returns, by variable index, whether this replica's own values survive a broadcast.
 
         Those are the state with `Placement.DIVERGING`, and with `has_replica_weights` the weight.
         """
@@ -100,7 +105,7 @@ class AllReduce(Exchange):
 
 
 def is_matrix(weight: tf.Variable) -> bool:
-    """Whether to compress it. Vectors and small variables save little, and suffer most."""
+    """Whether a weight is worth compressing. Vectors and small ones save little and suffer most."""
     return weight.shape.rank > 1 and (weight.shape.num_elements() or 0) >= _MIN_MATRIX_ELEMENTS
 
 

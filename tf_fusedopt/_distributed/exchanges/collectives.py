@@ -1,8 +1,8 @@
 """Runs one program for each replica of this process, and carries out its collectives.
 
-A program is a generator. It is written for one replica, and calls `yield from peers.all_reduce(…)`
-or another method of `Peers` where it needs the others. It must not do so inside a `with` block of
-TensorFlow's, as the other replicas' programs run meanwhile.
+A program is one replica's part of an optimizer update, written as a generator. It calls
+`yield from peers.all_reduce(…)` or another method of `Peers` where it needs the others. It must not
+do so inside a `with` block of TensorFlow's, as the other replicas' programs run meanwhile.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Summed(NamedTuple):
 class Overflow(NamedTuple):
     """Lets all replicas skip an update if the gradients of one are not finite."""
 
-    square_sum: tf.Tensor  # Of this replica's gradients.
+    square_sum: tf.Tensor  # The squared norm of this replica's gradients.
     limit: float = math.inf
 
     def flag(self) -> tf.Tensor:
@@ -86,7 +86,7 @@ class Peers:
         self._samples: list[tf.Tensor] = []
 
     def share_locally(self, value: Result) -> Program[list[Result]]:
-        """A Python value of each replica in this process. They may differ in their gradients."""
+        """Gathers a Python value from each replica of this process, with no communication."""
         return (yield _Collective(lambda values: [values] * len(values), value))
 
     def all_reduce(
@@ -104,7 +104,7 @@ class Peers:
         """Sums gradients, and checks that the replicas are still alike. Call it before any write.
 
         Args:
-            gradients: With their values as tensors, and not in accumulators.
+            gradients: Their values must be tensors, and not still in accumulators.
             extras: Small float32 tensors, which are summed too.
             at_once: False overlaps buckets with the backward pass. True takes one collective.
             pattern: Whatever decides the program's later collectives. All replicas must agree.
@@ -158,7 +158,7 @@ class Peers:
         return (yield _Collective(run, words))
 
     def all_to_all(self, words: tf.Tensor, lengths: Sequence[int]) -> Program[tf.Tensor]:
-        """Hands each replica a part of that length. Only if the communicator `has_all_to_all`."""
+        """Sends replica i `lengths[i]` elements. The communicator must have `has_all_to_all`."""
         self._count(words)
 
         def run(vectors: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -169,7 +169,7 @@ class Peers:
     def reduce_scatter(
         self, transfers: Sequence[Transfer], group_size: int, hierarchical: bool, overlaps: bool
     ) -> Program[list[tf.Tensor]]:
-        """Unpacks this replica's part of each bucket's sum. Returns what arrives last.
+        """Reduce-scatters each bucket and unpacks this replica's part. Returns tensors to wait for.
 
         With `overlaps`, buckets leave as the backward pass finishes them. Otherwise, one by one.
         """
@@ -197,7 +197,7 @@ class Peers:
         return (yield _Collective(run, list(map(encoded, transfers))))
 
     def gather_shards(self, transfers: Sequence[Transfer], group_size: int) -> Program[None]:
-        """Unpacks each bucket, joined from the shards of this replica's group."""
+        """All-gathers each bucket from the shards of this replica's group, and unpacks it."""
 
         def counted(transfer: Transfer) -> Transfer:
             return self._on_device(lambda: self._count(transfer.pack()), transfer.unpack)
@@ -248,7 +248,10 @@ class LocalReplicas:
     def run(
         self, program: Callable[[Replica, Peers], Program[None]], continues: bool = False
     ) -> None:
-        """Also sets `bytes_sent`. With `continues`, it adds the previous program's bytes."""
+        """Runs `program` on all replicas in lockstep, and sets their `bytes_sent`.
+
+        With `continues`, that count includes the previous program's bytes.
+        """
         peers = [Peers(self.communicator, replica) for replica in self.replicas]
         programs = list(map(program, self.replicas, peers))
         results: Sequence[Any] = [None] * len(programs)
@@ -282,7 +285,7 @@ _Send = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 def _in_turn(send: _Send, by_replica: list[Sequence[Transfer]]) -> list[list[tf.Tensor]]:
-    """One bucket travels while the next is packed. Left alone, TensorFlow would start them all."""
+    """Sends one bucket while the next is packed. Left alone, TensorFlow would start them all."""
     earlier: list[tf.Tensor] = []
     last: list[tf.Tensor] = []
     for transfers in zip(*by_replica, strict=True):

@@ -1,7 +1,10 @@
-"""The base of exchanges that compress the gradients, with error feedback.
+"""The base class for all-reduces that compress the gradients, with error feedback.
 
-It decides which gradients are compressed, skips an overflow on all replicas together, sums the
-other gradients and runs the update. A subclass has one method, and knows nothing of the optimizer.
+Error feedback is what compression has lost so far. It is added to the next gradient.
+
+The class decides which gradients are compressed, skips an overflow on all replicas together, sums
+the other gradients and runs the update. A subclass implements `sum`, and knows nothing of the
+optimizer.
 """
 
 from __future__ import annotations
@@ -38,8 +41,8 @@ class Bucket:
     Attributes:
         errors: In each, `weight` is a variable's error feedback, and `gradient.values` is its dense
             gradient, or None for zeros.
-        step: For the ops of `_backends/compression.py`.
-        square_sum: For the same ops. It is NaN if the update is skipped.
+        step: The step's settings, to pass to the ops of `_backends/compression.py`.
+        square_sum: Is passed to the same ops. It is 0, or NaN if the update is skipped.
     """
 
     errors: Sequence[Parameter]
@@ -72,7 +75,8 @@ class CompressedAllReduce(Exchange):
         yield from specs
         for index, variable in enumerate(variables):
             weight = backing(variable)
-            # Also a lazy table: only its gradients will tell whether it is tied, and so dense.
+            # An embedding table with lazy (row-wise) updates gets error feedback too: only its
+            # gradients will tell whether it is tied to another layer, and so dense.
             is_float32 = compute_dtype(weight) == tf.float32
             if is_matrix(weight) and is_float32 and not is_overwritten(variable):
                 yield StateSpec(
@@ -145,7 +149,10 @@ def _compressed_among(replica: Replica, by_replica: Sequence[Sequence[Gradient]]
 def _prepared(
     replica: Replica, gradients: Sequence[Gradient], indices: dict[int, int]
 ) -> tuple[list[Gradient], list[Parameter], list[tf.Tensor]]:
-    """All gradients with the compressed ones dense, the bucket's errors, and the rows' checks."""
+    """Makes the gradients that will be compressed dense.
+
+    Returns all gradients, the value for `Bucket.errors`, and the checks of sparse row indices.
+    """
     parameters = replica.parameters
     require_listed_once([g for g in gradients if g.index in indices], parameters)
     checks: list[tf.Tensor] = []
@@ -211,7 +218,7 @@ def _square_sum_of_each(step: Step, errors: Sequence[Parameter]) -> tf.Tensor:
 
 
 def _error_scales(replica: Replica, indices: dict[int, int], excess: tf.Tensor | None) -> tf.Tensor:
-    """Error feedback is kept at the scale of a clipped gradient.
+    """Returns the factors that keep error feedback at the scale of a clipped gradient.
 
     Otherwise the error of a spike would outlast the clip, and outweigh the next gradients.
     """
@@ -219,7 +226,7 @@ def _error_scales(replica: Replica, indices: dict[int, int], excess: tf.Tensor |
     if excess is None:
         return ones
     factors = tf.math.rsqrt(tf.maximum(tf.cast(excess, tf.float64) / _SQUARES_SHRINK, 1))
-    # In few bits, so that devices agree on them whatever their roots' last place.
+    # Round to bfloat16, so that devices agree even if their `rsqrt` differs in the last bit.
     factors = tf.cast(wire_format.bfloat16_values(wire_format.bfloat16_bits(factors)), tf.float64)
     if factors.shape.rank == 0:
         return ones * factors

@@ -1,4 +1,8 @@
-"""Takes one step on all replicas of this process: accumulates, and then runs the exchange."""
+"""Takes one step on all replicas of this process: accumulates, and then runs the exchange.
+
+The exchange is the way in which replicas communicate in an update, by default an all-reduce. A
+`Request` holds one replica's arguments of `apply`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from tf_fusedopt._step.token_counts import Share
 
 
 def is_idle(exchange: Exchange, communicator: Communicator) -> bool:
-    """Whether there is nothing to exchange, nor to compute as if there were."""
+    """Whether the exchange can be skipped: it is a plain all-reduce, with only one replica."""
     return isinstance(exchange, AllReduce) and communicator.size == 1
 
 
@@ -30,7 +34,7 @@ def run_step(
     accumulates = plan.settings.accumulation_steps > 1
     checks = [check for request in requests for check in request.checks]
     with tf.control_dependencies(checks), _outside_clusters():
-        if communicator.processes > 1 and not accumulates:  # An accumulated sum has one form.
+        if communicator.processes > 1 and not accumulates:  # Accumulators are alike everywhere.
             requests = list(map(_as_any_process_sends_it, requests))
         replicas = [Replica(plan, request) for request in requests]
         if accumulates:
@@ -48,7 +52,10 @@ def run_step(
 
 
 def _update_alone(replica: Replica) -> None:
-    """Has no branch, into which XLA might copy the variables. The kernels gate the update."""
+    """Updates the only replica. It uses no `tf.cond`, into which XLA might copy the variables.
+
+    The kernels themselves skip the update on a step that only accumulates.
+    """
     step, gradients = replica.on_accumulators(replica.step), replica.gradients()
     replica.finish(step, gradients, replica.update(step, gradients))
 
@@ -70,7 +77,10 @@ def _shares_of(communicator: Communicator, requests: Sequence[Request]) -> Seque
 
 
 def _as_any_process_sends_it(request: Request) -> Request:
-    """Each process traces its own graph, and one may find a regularizer where another cannot."""
+    """Puts the gradients into a form that does not depend on how this process traced them.
+
+    Each process traces its own graph, and one may find a regularizer where another cannot.
+    """
     with tf.device(request.state.device):
         gradients = [
             in_fixed_form(gradient, request.parameters[gradient.index])
@@ -80,14 +90,17 @@ def _as_any_process_sends_it(request: Request) -> Request:
 
 
 def _outside_clusters() -> contextlib.AbstractContextManager[None]:
-    """A cluster that XLA forms by itself does not alias its variables, and would copy all state."""
+    """Keeps ops from XLA's auto-clustering, which would copy all state and not update in place."""
     if tf.executing_eagerly() or tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         return contextlib.nullcontext()
     return tf.xla.experimental.jit_scope(compile_ops=False)
 
 
 def _run_present_stage(stages: Stages, replicas: Sequence[Replica]) -> None:
-    """One branch for all choices, as each branch makes the host wait for a GPU."""
+    """Runs the stage (the update function) that is due, or only counts an accumulating step.
+
+    One `switch_case` makes both choices, as each conditional makes the host wait for a GPU.
+    """
 
     def only_count() -> None:
         for replica in replicas:

@@ -1,4 +1,4 @@
-"""Local variables, which each replica trains alone.
+"""Handles the gradients of local variables, which each replica trains alone.
 
 Their gradients are not sent. They do count in the global norm, on which the replicas must agree.
 """
@@ -21,7 +21,7 @@ _SQUARES = "local squares"
 def split(
     communicator: Communicator, gradients: Sequence[Gradient], parameters: Sequence[Parameter]
 ) -> tuple[list[Gradient], list[Gradient]]:
-    """The gradients to send, and the local ones at the scale of a sum."""
+    """Returns the gradients to send, and the local ones, scaled to match a sum over replicas."""
     shared, kept = [], []
     for gradient in gradients:
         if communicator.is_local(weight := parameters[gradient.index].weight):
@@ -42,7 +42,7 @@ def _scaled(gradient: Gradient, factor: float, dtype: tf.DType) -> Gradient:
 def share_of_norm(
     communicator: Communicator, replica: Replica, gradients: Sequence[Gradient]
 ) -> dict[str, tf.Tensor]:
-    """What the replica must add to the exchange, for `square_sum`."""
+    """Returns the local gradients' squared norm, to be all-reduced and passed to `square_sum`."""
     parameters = replica.parameters
     has_local = any(communicator.is_local(parameter.weight) for parameter in parameters)
     if not (has_local and replica.step.settings.needs_global_norm):

@@ -1,6 +1,8 @@
 """An outer optimizer: replicas train alone for a round, and then take one step together.
 
-docs/slow-links.md has the mathematics.
+A round is a fixed number of inner steps, which the user's optimizer takes on each replica's own
+gradients. The outer step then applies the replicas' mean change. The part of a change that is not
+sent waits for a later round, as error feedback. docs/slow-links.md has the mathematics.
 """
 
 from __future__ import annotations
@@ -131,7 +133,7 @@ class LocalUpdates(Exchange):
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
-        """True on a replica at the root's step that began the round with the root's weight."""
+        """A replica keeps its own values if its step and starting weight equal the root's."""
         is_in_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
         kept = {}
         for parameter in state.parameters:
@@ -163,11 +165,12 @@ class LocalUpdates(Exchange):
         may_be_skipped = _skips_together(local.replicas[0].plan)
         _when(is_last, outer_step_unless_skipped if may_be_skipped else outer_step)
         if consistency := local.communicator.consistency:
-            # The first comparison may come many updates after the first, and be the only one.
+            # Replicas are compared only in outer steps. The first of those may be the only one, so
+            # it must not excuse a difference as it would in the first update.
             consistency.end_grace()
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
-        """The inner step."""
+        """Takes an inner step, on this replica's own gradients."""
         state, gradients = replica.state, replica.gradients()
         step = replica.on_accumulators(replica.as_whole_batch(peers.size))
         skips_together, square_sum = _skips_together(replica.plan), None
@@ -235,7 +238,10 @@ class LocalUpdates(Exchange):
         return self.sparsity > 0 and bool(parameter.exchange_state) and is_matrix(parameter.weight)
 
     def _uncompressed(self, parameters: Sequence[Parameter]) -> list[Gradient]:
-        """The whole change of the small variables, and the value of the overwritten ones."""
+        """Returns what is sent whole: each uncompressed variable's change.
+
+        A variable that its gradient overwrites (`overwrite_with_gradient`) sends its value.
+        """
         sent = {
             parameter.index: parameter.exchange_state.get(_ERROR_FEEDBACK, parameter.weight)
             for parameter in parameters
@@ -252,7 +258,10 @@ class LocalUpdates(Exchange):
         counts: Sequence[int],
         active: tf.Tensor,
     ) -> Program[list[Gradient]]:
-        """The sums take the anchors' memory, which is free until the next round begins."""
+        """Sums the largest entries of the replicas' changes.
+
+        The sums are written into the anchors, which are free until the next round begins.
+        """
         if not parameters:
             return []
 
@@ -300,7 +309,7 @@ class LocalUpdates(Exchange):
                     anchor.assign(common, read_value=False)
 
     def _clear_anchors(self, replica: Replica) -> None:
-        """The anchors' flat buffers hold nothing else, so one plain op clears each."""
+        """Zeroes the anchors. Their flat buffers hold nothing else, so one op clears each."""
         flat_buffers, others = {}, []
         for parameter in replica.parameters:
             anchor = parameter.exchange_state.get(_ANCHOR)
@@ -345,7 +354,10 @@ class LocalUpdates(Exchange):
 
 
 def _skips_together(plan: Plan) -> bool:
-    """Skipping together costs a collective per update, so it is only for expected overflows."""
+    """Whether all replicas skip an update if one overflows.
+
+    That costs a collective per update, so it is done only where overflows are expected.
+    """
     return plan.may_overflow and plan.settings.skip_nonfinite
 
 
@@ -363,7 +375,7 @@ def _when(condition: tf.Tensor, action: Callable[[], None]) -> None:
 
 
 def _with_slots(parameters: Sequence[Parameter], **roles: str) -> list[Parameter]:
-    """Copies that have some of the exchange's state in place of the rule's slots."""
+    """Copies the parameters, with the state named in `roles` as their slots (optimizer state)."""
     return [
         parameter.for_exchange(
             slots={name: parameter.exchange_state.get(role) for name, role in roles.items()}
@@ -385,7 +397,7 @@ def _anchors_of(replica: Replica) -> list[tf.Variable]:
 
 
 def _follow_weight(replica: Replica, outer: Step, parameter: Parameter, before: tf.Tensor) -> None:
-    """Keeps the inner rule's slots from pulling back the weight that the outer step has moved."""
+    """Adjusts the inner optimizer's state, so that it does not pull back the outer step."""
     inner, view = replica.step, View(parameter)
     rule, after = inner.settings.rule, view.read_weight()
     slots = {name: view.read(slot) for name, slot in parameter.slots.items()}

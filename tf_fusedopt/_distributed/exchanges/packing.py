@@ -14,10 +14,11 @@ from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._graph import overlap
 from tf_fusedopt._state.buckets import fill_buckets
 
-# A bucket is a copy. A tensor of a quarter of this size gains nothing from it, and goes alone.
+# Packing tensors into a bucket copies them. A tensor of a quarter of this size or more gains
+# nothing from that, and is sent alone.
 _BUCKET_BYTES = 4 << 20
 _GPU_BUCKET_BYTES = 32 << 20
-# As Horovod's fusion threshold, this keeps it from fusing two buckets of one dtype.
+# We set Horovod's fusion threshold to this, so that it does not fuse two buckets of one dtype.
 UNFUSED_BYTES = _BUCKET_BYTES // 4
 _BYTE_MULTIPLIERS = [1 << 8 * byte for byte in range(4)]
 
@@ -40,7 +41,7 @@ def packed_sum(
     at_once: bool = False,
     natively: bool = False,
 ) -> list[Sums]:
-    """As `Communicator.sum`. Shapes are static, and alike on all replicas."""
+    """Sums like `Communicator.sum`, in buckets. Shapes must be static and alike on all replicas."""
     capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
     buckets = _fill_buckets(tensors[0], math.inf if at_once else capacity)
     packed = []
@@ -77,13 +78,16 @@ def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[in
 
 
 def gather_each(communicator: Communicator, tensors: ByReplica) -> list[list[tf.Tensor]]:
-    """`Communicator.gather` on each position of the lists."""
+    """Calls `Communicator.gather` on each position of the lists."""
     by_position = [communicator.gather(column) for column in zip(*tensors, strict=True)]
     return [[gathered[replica] for gathered in by_position] for replica in range(len(tensors))]
 
 
 def own_lengths(tensors: Sequence[tf.Tensor], rank: int, ranks: int) -> tf.Tensor:
-    """A replica's part of a table of all lengths. In bytes, so that the parts' sum is exact."""
+    """Returns a table of all replicas' tensor lengths, with only this replica's row filled in.
+
+    Each length is split into base-256 digits, so that a float32 all-reduce of the tables is exact.
+    """
     words = tf.stack([tf.size(tensor, tf.int64) * (tensor.dtype.size // 4) for tensor in tensors])
     digits = words[:, None] // tf.constant(_BYTE_MULTIPLIERS, tf.int64) % 256
     return tf.pad(tf.cast(digits, tf.float32)[None], [[rank, ranks - rank - 1], [0, 0], [0, 0]])
@@ -97,7 +101,10 @@ def all_lengths(total: tf.Tensor) -> tf.Tensor:
 def gather_at_once(
     communicator: Communicator, devices: Sequence[str], tensors: ByReplica, lengths: ByReplica
 ) -> list[list[tf.Tensor]]:
-    """As `gather_each`, in one collective. Words are float32, as a GPU keeps int32 on the host."""
+    """Gathers like `gather_each`, but in one collective.
+
+    The tensors are bitcast to 32-bit words. Those are float32, as a GPU keeps int32 on the host.
+    """
     messages, results, count = [], [], len(tensors[0])
     for device, replica_tensors in zip(devices, tensors, strict=True):
         with tf.device(device):

@@ -1,4 +1,8 @@
-"""Sends gradients in a few bits. docs/slow-links.md has the mathematics."""
+"""Sends gradients in a few bits. docs/slow-links.md has the mathematics.
+
+A gradient is cut into tiles, which are encoded separately into 32-bit words. An "error" is a
+variable's error feedback (what rounding has lost so far), paired with its gradient.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +78,7 @@ class _Codec:
         return self._words_before[end] - self._words_before[begin]
 
     def even_edges(self, parts: int) -> list[int]:
-        """Each part has about as many words, and at least one tile."""
+        """Returns the bounds of `parts` ranges of about equal size, each with at least one tile."""
         edges = [0]
         for part in range(1, parts + 1):
             edge = bisect.bisect_left(self._words_before, self._words_before[-1] * part // parts)
@@ -82,7 +86,7 @@ class _Codec:
         return edges
 
     def encode(self, begin: int, end: int, addends: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-        """`addends` are as `decode` gives them for the same tiles."""
+        """Quantizes tiles `begin` to `end`, after adding `addends`: their result from `decode`."""
         errors = self._errors_between(begin, end)
         for error, addend in zip(errors, addends, strict=False):
             if (values := error.gradient.values) is not None:
@@ -91,7 +95,7 @@ class _Codec:
         return compression.quantize(self._bucket.step, errors, self._bits, self._bucket.square_sum)
 
     def decode(self, begin: int, end: int, words: tf.Tensor, senders: int) -> list[tf.Tensor]:
-        """The senders' sum, for each variable that has some of these tiles."""
+        """Returns the senders' summed gradient, for each variable that has some of these tiles."""
         errors = self._errors_between(begin, end)
         return compression.dequantize(self._bucket.step, errors, self._bits, words, senders)
 

@@ -1,4 +1,9 @@
-"""Sums the replicas' gradients."""
+"""Sums the replicas' gradients, and checks in the same collectives that they have not diverged.
+
+Dense gradients are all-reduced, and sparse ones all-gathered. A "penalty" is a regularizer's
+gradient, held as its L1 and L2 factors. An "overwritten" variable takes its gradient as its new
+value (Keras's `overwrite_with_gradient`).
+"""
 
 from __future__ import annotations
 
@@ -34,11 +39,11 @@ class Sender(NamedTuple):
     gradients: Sequence[Gradient]
     extras: dict[str, tf.Tensor]  # float32. They are summed too.
     facts: dict[str, tf.Tensor]  # Scalars that must be alike on all replicas.
-    pattern: object = None  # The same, but known when the step is traced.
+    pattern: object = None  # A Python value that must be alike on all replicas too.
     checks: Sequence[Check] = ()
     # Whether the replicas compare the kinds of their gradients before their first step.
     is_compared: bool = False
-    is_native: bool = False  # Whether the kernels may fill its buckets.
+    is_native: bool = False  # Whether our native ops may pack its buckets.
 
 
 class Reduced(NamedTuple):
@@ -53,9 +58,9 @@ class _Item:
     """One gradient on every local replica, and how all of them send it."""
 
     index: int
-    turn: int  # A variable may be listed twice.
+    turn: int  # Which occurrence of the variable this is, as it may be listed twice.
     copies: list[Gradient]
-    route: Source | None  # None: a maximum, of variables that are overwritten.
+    route: Source | None  # None for an overwritten variable, which takes the replicas' maximum.
     penalized: bool
 
 
@@ -65,7 +70,7 @@ def reduce_gradients(
     overwritten: Collection[int],
     at_once: bool = False,
 ) -> list[Reduced]:
-    """One result for each local replica. With `at_once` it takes one sum and at most one gather."""
+    """Returns a result for each local replica. `at_once` takes one sum and at most one gather."""
     if communicator.size == 1:
         return [
             Reduced(sender.gradients, sender.extras, tf.constant(0, tf.int64)) for sender in senders
@@ -102,7 +107,7 @@ def reduce_gradients(
 
 
 def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
-    """Where one replica has a gradient and another has None, the other sends zeros."""
+    """Matches the replicas' gradients by variable. A replica that lacks one sends zeros."""
     rows: dict[tuple[int, int], list[Gradient]] = {}
     for position, replica_gradients in enumerate(gradients):
         seen: Counter[int] = Counter()
@@ -123,7 +128,7 @@ def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[in
 
 
 class _Message:
-    """One replica's tensors.
+    """The tensors that one replica sends.
 
     Processes that send different collectives wait for each other forever. So a tensor goes `early`,
     during the backward pass, only if all processes send it whatever they have traced. The rest are

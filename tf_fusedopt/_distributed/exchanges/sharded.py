@@ -1,6 +1,8 @@
 """ZeRO-1: reduce-scatter the gradients, update a shard, all-gather the weights.
 
-See docs/sharded.md.
+A group is a set of replicas that together hold one copy of the optimizer state. A "pass" is one
+sweep over a replica's shards: to measure gradient norms, to probe the norms of a trust ratio (as in
+LAMB), or to apply the update. See docs/sharded.md.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ _Pass: TypeAlias = Callable[[ShardUpdater, Sequence[Parameter], tf.Tensor], tf.T
 
 @dataclass(frozen=True)
 class Sharded(Exchange):
-    """The exchange of `shard_state=True`.
+    """How replicas communicate in an update with `shard_state=True`.
 
     Attributes:
         group_size: How many replicas share one copy of the state. None means all.
@@ -87,7 +89,8 @@ class Sharded(Exchange):
         packer = _Packer(replica, group_size, peers.rank % group_size)
         # The last layers' gradients are ready first.
         transfers = [packer.gradients_of(bucket, gradients, factor) for bucket in buckets[::-1]]
-        # Groups take all-reduces, which round differently where Horovod fuses two small ones.
+        # Several groups need all-reduces. Those must not overlap, as they would round differently
+        # whenever Horovod fuses two small ones.
         overlaps = group_size == peers.size and overlap.follows_a_backward_pass(
             gradient.values for gradient in drained
         )
@@ -124,7 +127,11 @@ class Sharded(Exchange):
 def _clipped_alone(
     replica: Replica, step: Step, gradients: Mapping[int, Gradient], replicas: int
 ) -> tuple[Step, dict[int, Gradient], tf.Tensor]:
-    """A step with no clip, the gradients with clipped regularizers, and their values' factor."""
+    """Prepares to clip this replica's gradient by its own global norm, before the sum.
+
+    Returns the step without its clip, the gradients with their regularizers clipped, and the factor
+    by which their values must still be multiplied.
+    """
     values, alone = step.hyperparameters, replica.as_whole_batch(replicas)
     square_sum = replica.measure(alone, list(gradients.values()))
     # An infinite norm gives NaN, which all replicas then see.
@@ -210,7 +217,7 @@ class _Packer:
 
 
 class _Passes:
-    """The rule's passes over one replica's shards. Between them, the replicas sum their norms."""
+    """Runs the passes over one replica's shards. Between passes, the replicas sum their norms."""
 
     def __init__(
         self, replica: Replica, step: Step, gradients: Sequence[Gradient], reports: bool
@@ -248,7 +255,7 @@ class _Passes:
         return tf.zeros([len(self._replica.parameters), 2], tf.float64)
 
     def _table(self, one_pass: _Pass) -> tf.Tensor:
-        """This replica's part of two sums for each variable."""
+        """Runs a pass, and returns this replica's part of its two sums for each variable."""
         results, table = self._run(one_pass), self._zeros()
         with tf.control_dependencies([sums for _, sums in results]):
             for rows, sums in results if self._reports else ():
