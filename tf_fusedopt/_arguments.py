@@ -22,7 +22,7 @@ def refusal(name: str, wanted: str, value: Any) -> ValueError:
 
 @dataclass(frozen=True)
 class Real:
-    """The check of a real number. An optimizer also takes a variable or a schedule there."""
+    """Checks a real number. An optimizer lets a variable or a schedule bypass this check."""
 
     wanted: str
     holds: Callable[[float], bool]
@@ -100,7 +100,7 @@ def like(default: Any) -> Check:
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
-    # Not the value itself: a dtype equals its name, but a config cannot hold it.
+    # A dtype equals its name, but a config cannot hold a dtype, so the name is returned.
     named = value.__name__ if isinstance(value, type) else getattr(value, "name", value)
     if not isinstance(named, str) or named not in choices:
         raise refusal(name, f"one of {', '.join(map(repr, choices))}", value)

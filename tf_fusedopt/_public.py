@@ -12,7 +12,7 @@ Class = TypeVar("Class", bound=type)
 
 
 def serializable(cls: Class) -> Class:
-    """Lets Keras save and load it, and find an optimizer by its name."""
+    """Lets Keras save and load the class and, if it is an optimizer, find it by its name."""
     # Saved models and pickles name the module, and must not depend on the inner ones.
     cls.__module__ = "tf_fusedopt"
     is_wrapper = issubclass(cls, keras.optimizers.LossScaleOptimizer)

@@ -1,1 +1,1 @@
-"""What every fused optimizer is made of, whatever its rule. engine.py holds the parts together."""
+"""The code that all fused optimizers share, whatever their formula. Start at engine.py."""

@@ -1,4 +1,8 @@
-"""Treats fused optimizers, Keras's built-in ones and their wrappers alike."""
+"""Treats fused optimizers, Keras's built-in ones and their wrappers alike.
+
+An `Engine` is the object inside a fused optimizer that holds its state. A communicator runs the
+collectives between replicas, like a process group. An exchange decides what they send.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,10 @@ def engines_in(*optimizers: Optimizer | None) -> list[Engine]:
 
 
 def may_hold_fused(optimizer: Any) -> bool:
-    """A `MultiOptimizer` whose map is a function shows its parts only when it is built."""
+    """Whether it is or wraps a fused optimizer, or may do so once it is built.
+
+    A `MultiOptimizer` whose map is a function shows its inner optimizers only then.
+    """
     nested = keras_internals.optimizers_in(optimizer)
     return any(is_fused(inner) or getattr(inner, "optimizers", None) == [] for inner in nested)
 

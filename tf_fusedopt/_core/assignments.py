@@ -1,4 +1,8 @@
-"""Tracks the hyperparameters assigned during a run. A load restores only these."""
+"""Tracks the hyperparameters assigned during a run. A load restores only these.
+
+The others keep "the script's values": those that the user's code had set before the run began,
+which is at the build, a load or `fit`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ class Assignments:
     """Keeps a row per hyperparameter: its key and its value, or zeros if unassigned."""
 
     def __init__(self, config: Config, assign: Callable[[str, Any], None]) -> None:
-        """The run begins here. `assign` changes an argument as the user's assignment does."""
+        """Takes the present values as the script's. `assign` sets an argument as a user would."""
         self._config, self._assign = config, assign
         self._numbers = list(filter(config.is_real, config.checks))
         self._of_script = {name: config[name] for name in (*self._numbers, _REGULARIZER)}
@@ -85,7 +89,7 @@ class Assignments:
         self._write()
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        # One clip must be off before another comes on.
+        # Only one kind of clipping may be set at a time, so unset values go first.
         for name, value in sorted(values.items(), key=lambda item: is_set(item[1])):
             present = self._config[name]
             if name != _REGULARIZER and (is_source(present) or is_source(value)):

@@ -1,4 +1,8 @@
-"""Reduces the gradients of one of Keras's built-in optimizers, which then updates as ever."""
+"""Makes Keras's built-in optimizers data-parallel: reduces the gradients before `apply`.
+
+The collectives go through a `Communicator`, which is like a process group. The update itself stays
+Keras's.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,10 @@ from tf_fusedopt._step.gradients import as_dense, checked_gradient, densified
 
 
 def connect(optimizer: keras.optimizers.Optimizer, communicator: Communicator, sums: bool) -> None:
-    """`sums` is whether accumulated gradients are summed, and not averaged."""
+    """Makes the optimizer's `apply` reduce its gradients across the replicas first.
+
+    `sums` is whether accumulated gradients are summed, and not averaged.
+    """
     set_communicator(optimizer, communicator)
     optimizer.apply = _ReducingApply(optimizer, communicator, sums)
     keras_internals.leave_gradients_unreduced(optimizer)
@@ -38,7 +45,10 @@ def begin_step(
     grads: Sequence[Any],
     variables: Sequence[Any],
 ) -> None:
-    """As `first_step.begin_step`, and also for a `MultiOptimizer`."""
+    """Does what `first_step.begin_step` does, and also takes a `MultiOptimizer`.
+
+    At the first step, that checks that all processes have the same setup.
+    """
     if not is_multi(optimizer):
         first_step.begin_step(communicator, optimizer, grads, variables)
         return
@@ -173,7 +183,7 @@ class _Call:
 def reduced_tensors(
     communicator: Communicator, sender: Sender, overwritten: set[int], factor: float = 1
 ) -> list[Any]:
-    """The sums or means, as tensors and `IndexedSlices`, in the order of their variables."""
+    """Reduces the gradients across replicas. Returns sums or means, in the variables' order."""
     call = _Call(sender)
 
     def reduce(calls: Sequence[_Call]) -> None:

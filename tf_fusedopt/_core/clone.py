@@ -1,6 +1,6 @@
 """Gives an optimizer replicas or accumulation after its construction.
 
-A built one cannot always take that, and a clone with its state then takes its place.
+A built optimizer cannot always be changed so. A clone with its state then takes its place.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def with_communicator(optimizer: Optimizer, communicator: Communicator) -> Optim
     if not (optimizer.built and sharding_of(optimizer)):
         set_communicator(optimizer, communicator)
         return optimizer
-    # It was built as a world of one. The clone keeps only this rank's shard of that.
+    # It was built for a single process. The clone keeps only this rank's shard of that state.
     clone = _clone_of(optimizer)
     set_communicator(clone, communicator)
     clone.build(keras_internals.trained_variables(optimizer))

@@ -113,5 +113,8 @@ class Config:
         return self.checks[name](name, value)
 
     def uses(self, name: str) -> bool:
-        """Whether the argument is set, or was: a traced step keeps its work, so it can return."""
+        """Whether the argument is set, or has been since the build.
+
+        A traced step keeps the ops for an argument that became 0, so that it can be set again.
+        """
         return is_set(self[name]) or name in self.once_set

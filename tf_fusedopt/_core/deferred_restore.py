@@ -2,6 +2,9 @@
 
 A built optimizer loads it at once. Otherwise it is pending: it is applied at the build if it came
 from a `tf.train.Checkpoint`, or if `fit` has an `initial_epoch` above 0, and is else dropped.
+
+The "head" is the step count and the learning rate, which exist before the build. A "wrapper" is an
+optimizer around this one, such as a `LossScaleOptimizer`.
 """
 
 from __future__ import annotations
@@ -95,7 +98,7 @@ class DeferredRestore:
         return dataclasses.replace(saved, tensors={**saved.tensors, **later})
 
     def load_state_dict(self, saved: StateDict) -> None:
-        """Warns, and loads nothing, if it does not fit."""
+        """Loads `saved`, or keeps it pending. Warns, and loads nothing, if it does not fit."""
         self._drop_pending()
         try:
             self._require_same_kind(saved)
@@ -136,7 +139,7 @@ class DeferredRestore:
         return self._present_tree().children
 
     def restore(self, restoration: Restoration) -> None:
-        """A checkpoint always resumes, and raises where it cannot."""
+        """Restores from a `tf.train.Checkpoint`, which always resumes. Raises on a mismatch."""
         earlier_head: dict[str, np.ndarray] = {}
 
         def check() -> tuple[StateDict, tuple[LoadPlan, VariableMatch] | None]:
@@ -216,7 +219,7 @@ class DeferredRestore:
     def forget(self) -> None:
         """Discards pending state, as other state has replaced it."""
         if self._tree and self._tree[0] is self._pending:
-            self._tree = None  # It holds all arrays.
+            self._tree = None  # Frees the pending arrays, which the tree holds.
         self._pending = None
         self.of_wrappers.clear()
 
@@ -306,7 +309,7 @@ class DeferredRestore:
             assign_own_variables(wrapper, values)
 
     def _present_tree(self) -> tf_checkpoint.Tree:
-        """TensorFlow asks several times, and must get the same objects."""
+        """The objects to checkpoint. They are cached, as TensorFlow must get the same each time."""
         run, pending = self._optimizer.run(), self._pending
         if self._tree is None or self._tree[0] is not (pending or run.state):
 

@@ -1,4 +1,8 @@
-"""The public way to write a rule: the class's attributes make its `Rule` and its constructor."""
+"""`ElementwiseOptimizer`, the base class for a user's own update rule.
+
+A subclass's attributes are turned into its constructor and its `Rule`, which is the formula
+together with its slots (the state of each variable).
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from tf_fusedopt._core.config import FusedOptions
 from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, declare
 from tf_fusedopt._graph.formulas import require_elementwise
 
-# The step's own hyperparameters, and the optimizer's attributes that its class lacks.
+# Names that a user's hyperparameter cannot have, as the step or the optimizer uses them.
 _TAKEN = ("clip_limit", "l1", "l2", "built", "legacy", "formula", "min_scale", "inner_optimizer")
 _COMMON = inspect.signature(FusedOptimizer).parameters
 

@@ -2,6 +2,9 @@
 
 The Keras class in optimizer.py owns one engine, and the rest of the package works with that.
 stepping.py takes its steps, and deferred_restore.py decides when saved state is loaded into it.
+
+A rule is an update formula with its slots, the state of each variable. An exchange decides what
+replicas send each other, and a communicator runs the collectives, like a process group.
 """
 
 from __future__ import annotations
@@ -44,7 +47,7 @@ from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.resident import ResidentGradients
 from tf_fusedopt._step.token_counts import CountSources
 
-# A layer's `set_weights` must find the optimizers of its weights, and knows none.
+# All live engines. A layer's `set_weights` searches them for the optimizers of its weights.
 ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -55,14 +58,14 @@ class Algorithm(Protocol):
         """The rule for `variable`. Without one, the main rule, which names the saved state."""
 
     def exchange(self) -> Exchange:
-        """Raises `ValueError` if the arguments ask for two."""
+        """What the replicas send each other. Raises `ValueError` if the arguments conflict."""
 
     def check(self, variables: Sequence[Any]) -> None:
-        """Raises if it cannot train them. Called before the build, and before each step's plan."""
+        """Raises if the variables cannot be trained. Called before the build and each `plan`."""
 
 
 class EvalWeights(Protocol):
-    """For a rule whose weights for evaluation are not those that train."""
+    """Switches a model between its training weights and those for evaluation (schedule-free)."""
 
     def is_active(self) -> bool:
         """Whether the model holds the weights for evaluation."""
@@ -92,12 +95,12 @@ class Built:
     index_of: dict[Hashable, int]
     layout: Layout
     hyperparameter_names: list[str]  # In their order in the state.
-    choices: list[tuple[Choice, Choice]]
+    choices: list[tuple[Choice, Choice]]  # Per variable: see `planning.choices_for`.
     formats_are_open: bool  # Until the first step: see `Engine.settle_formats`.
     under_xla: bool = False  # Whether `choices` are those for XLA.
     traced: bool = False
     measures: bool = False  # Whether steps compute the gradients' norm.
-    skips_alone: bool = False  # Whether a replica leaves out a local update by itself.
+    skips_alone: bool = False  # Whether a replica skips a local update without the others.
     sparse: set[int] = dataclasses.field(default_factory=set)
     regularizer_paths: dict[int, str] = dataclasses.field(default_factory=dict)
     synchronize: Callable[[], None] | None = None  # Traced at its first use.
@@ -105,7 +108,10 @@ class Built:
 
 
 class Engine:
-    """It is a plain object, so Keras and TensorFlow do not try to save what it holds."""
+    """Holds the parts of one fused optimizer.
+
+    It is a plain object, so Keras and TensorFlow do not try to save what it holds.
+    """
 
     def __init__(
         self,
@@ -127,7 +133,8 @@ class Engine:
         self.token_counts = CountSources()
         self.model: Callable[[], keras.Model | None] = lambda: None  # The model compiled with it.
         self.fit: RunningFit | None = None  # The call that is training it.
-        # Keras's loss-scale wrapper hands it 0/0 once the scale is zero, and sees only one replica.
+        # Whether Keras's loss-scale wrapper is around it. That wrapper passes on 0/0 once the scale
+        # is zero, and checks only one replica.
         self.is_scaled_by_keras = False
         self.skips_in_a_row = 0.0  # Seen by `fit`, and not explained by a loss scale.
         self._assignments: Assignments | None = None
@@ -167,7 +174,7 @@ class Engine:
     # The arguments.
 
     def assign(self, name: str, value: Any) -> None:
-        """Makes the new value reach the steps that were traced, or refuses it."""
+        """Sets an argument. Raises `ValueError` if a traced step could not see the change."""
         config, value = self.config, self.config.checked(name, value)
         if self.built is None:
             config.values[name] = value
@@ -223,6 +230,7 @@ class Engine:
         return self._assignments
 
     def keeping_assignments(self, load: Callable[[], None]) -> None:
+        """Calls `load`, and then assigns again what the user has assigned during the run."""
         values, scales = self.begin_run().values(), dict(self.groups.assigned or {})
         load()
         self.begin_run().assign(values)

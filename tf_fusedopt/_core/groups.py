@@ -1,4 +1,8 @@
-"""Parameter groups: which variables have options of their own. An exclusion is a group too."""
+"""Parameter groups: which variables have options of their own.
+
+An exclusion, from weight decay or from the trust ratio, is kept like a group. "The script" is the
+user's code, as opposed to saved state.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +78,7 @@ class ParameterGroups:
     def __init__(
         self, groups: Sequence[Mapping[str, Any]] | None, exclusions: Mapping[str, Any] | None
     ) -> None:
-        """Both are as `get_config` gives them."""
+        """`groups` and `exclusions` have the form that `get_config` returns."""
         if not isinstance(groups, Sequence | None):
             raise ValueError(f"`groups` needs a list, not {groups!r}. Call `add_group` instead.")
         keys = (*KEYS, *SCALES, "state_dtype")
@@ -91,7 +95,7 @@ class ParameterGroups:
         # [groups, scales], with NaN for a scale that a group does not give.
         rows = [[config.get(name, math.nan) for name in SCALES] for config in configs]
         self._of_script = np.array(rows).reshape(-1, len(SCALES))
-        # Since the run began, by group and scale. None until then.
+        # The scales assigned since the build, a load or `fit`, by group and column. None before.
         self.assigned: dict[tuple[int, int], float] | None = None
         self._state: State | None = None
 

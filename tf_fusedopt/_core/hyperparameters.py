@@ -1,7 +1,7 @@
-"""How a step reads its hyperparameters.
+"""Stores an optimizer's hyperparameters so that a traced step sees later changes.
 
-Plain numbers lie in one variable, which each assignment rewrites. A variable, a callable or a
-schedule is a source, which the step asks itself.
+Plain numbers lie in one variable, which each assignment rewrites. A hyperparameter that is a
+variable, a callable or a schedule is called a "source": each step reads or calls it.
 """
 
 from __future__ import annotations

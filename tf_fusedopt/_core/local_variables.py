@@ -75,7 +75,10 @@ def _weights_of(holders: Iterable[Any]) -> Iterator[tf.Variable]:
 
 
 def _builtin_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> Iterator[Any]:
-    """Only a slot's name tells whose it is: it begins with that variable's path."""
+    """Yields a built-in optimizer's slots for the variables at `indices`.
+
+    Only a slot's name tells whose it is: it begins with that variable's path.
+    """
     owners: dict[str, set[bool]] = {}
     for index, variable in enumerate(keras_internals.trained_variables(optimizer)):
         prefix = path_of(variable).replace("/", "_").replace(":", "_") + "_"

@@ -1,4 +1,7 @@
-"""Our dynamic loss scale, and what Keras's needs around a fused or a distributed optimizer."""
+"""Our `LossScaleOptimizer`, which is like PyTorch's `GradScaler`, and a patch for Keras's.
+
+The patch lets Keras's class wrap a fused optimizer, and refuses it across several processes.
+"""
 
 from __future__ import annotations
 
@@ -90,7 +93,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         self.dynamic_scale = self.add_variable(
             (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
         )
-        # Zeros in all variables reset an optimizer.
+        # Users reset an optimizer by zeroing its variables, so a scale of 0 means the initial one.
         assign = self.dynamic_scale.assign
         self.dynamic_scale.assign = lambda value: assign(
             tf.where(tf.equal(value, 0), initial_scale, tf.cast(value, tf.float32))
@@ -99,7 +102,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @classmethod
     def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
-        """A wrapper that is added automatically, so a custom step may not call `scale_loss`."""
+        """Makes the wrapper that is added automatically under `mixed_float16`.
+
+        A custom step may not know of it, so `apply` raises until `scale_loss` has been called.
+        """
         with keras_internals.in_strategy_of(inner):
             wrapper = cls(inner, name="loss_scale_optimizer")
         wrapper._is_unasked = wrapper._awaits_scaled_loss = True
@@ -217,7 +223,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return wrappers.check_finite(self, grads)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        # Keras's leaves out the inner optimizer's, which `variables` lists.
+        # Keras's method leaves out the inner optimizer's variables, though `variables` lists them.
         own_count = len(self.variables) - len(self.inner_optimizer.variables)
         if self.built and len(weights) > own_count:
             self.inner_optimizer.set_weights(weights[own_count:])

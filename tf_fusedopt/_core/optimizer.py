@@ -1,4 +1,8 @@
-"""Keras's interface to a fused optimizer. It is thin: an `Engine` does the work."""
+"""`FusedOptimizer`, the Keras base class of all fused optimizers.
+
+It is thin: an `Engine` does the work. A subclass gives its `Rule`, which is the update formula with
+its slots (the state of each variable). An `Exchange` decides what replicas send each other.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ from tf_fusedopt._saving import keras_lists, tf_checkpoint
 from tf_fusedopt._state.layout import ACCUMULATOR_DTYPES, MASTER_WEIGHTS
 from tf_fusedopt._step.constraints import constrain
 
-# A real argument may also change by itself. docs/groups.md tells how.
+# A real-valued argument may also be a variable, a callable or a schedule: see docs/groups.md.
 Real: TypeAlias = (
     float
     | keras.Variable
@@ -224,7 +228,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             # Untracked: Keras would take a hyperparameter's variable for a part of the state.
             argument.__set__(self, value)
         elif name in ("_config", "_engine"):
-            object.__setattr__(self, name, value)  # Keras takes none before its constructor.
+            object.__setattr__(self, name, value)  # Keras refuses these before its constructor.
         else:
             super().__setattr__(name, value)
 
@@ -446,7 +450,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
 
 def declare(cls: type, name: str, check: _arguments.Check) -> None:
-    """As `name = Argument(check)` in the body of the class."""
+    """Has the effect of `name = Argument(check)` in the body of the class."""
     argument = Argument(check)
     argument.__set_name__(cls, name)
     setattr(cls, name, argument)
@@ -474,7 +478,7 @@ def public_optimizer(cls: Class) -> Class:
 
 
 def refuse_horovods_wrapper(cls: type) -> None:
-    """Horovod's `DistributedOptimizer` makes a subclass on the spot, which has `_allreduce`."""
+    """Raises if Horovod's own `DistributedOptimizer` made this subclass: it adds `_allreduce`."""
     if "_allreduce" in vars(cls):
         raise TypeError(
             "Horovod's own DistributedOptimizer does not reduce gradients under Keras 3, so the "

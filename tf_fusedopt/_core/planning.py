@@ -1,4 +1,9 @@
-"""Turns the arguments of an optimizer and of its variables into what a step is to do."""
+"""Turns the arguments of an optimizer and of its variables into what a step is to do.
+
+A `Choice` says whether a variable takes the native kernels or the portable path, which is plain
+TensorFlow ops. Its `Treatment` adds its decay, its constraint and whether it is updated by rows. An
+exchange is the scheme by which replicas send gradients or weights.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ _CLIPS = {Clip.NORM: "clipnorm", Clip.GLOBAL_NORM: "global_clipnorm", Clip.VALUE
 
 
 def clip_of(config: Config) -> Clip:
-    """A clip that was switched off keeps its pass, so that it can come back."""
+    """The kind of clipping. One that was switched off stays in the step, so that it can return."""
     present = [kind for kind, name in _CLIPS.items() if is_set(config[name])]
     if len(present) > 1:
         raise ValueError("Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set.")
@@ -46,7 +51,7 @@ def hyperparameters_of(config: Config, rules: Iterable[Rule]) -> dict[str, Any]:
 
 
 def choose(requested: str, variable: Any, without_kernel: str | None, under_xla: bool) -> Choice:
-    """`without_kernel` is the rule's name, if it has no kernel."""
+    """Picks the variable's implementation. `without_kernel` names the rule if it has no kernel."""
     if is_overwritten(variable):
         return selection.OVERWRITE
     name = path_of(variable)
@@ -117,7 +122,7 @@ def treatments_of(
 def explain_regularizers(
     optimizer_name: str, config: Config, variables: Sequence[Any], excluded: Iterable[bool]
 ) -> None:
-    """At the build: tells where a layer's regularizer keeps an argument from taking effect."""
+    """Warns, at the build, where a layer's regularizer keeps an argument from taking effect."""
     decays = is_set(config["weight_decay"]) or config["regularizer"]
     undecayed = [
         path_of(variable)
@@ -132,7 +137,7 @@ def explain_regularizers(
             len(undecayed),
             undecayed[0],
         )
-    # Which variables are tables would show only in their gradients, which are dense by then.
+    # Embedding tables have to be guessed: the regularizer has made their gradients dense.
     tables = [
         path_of(variable)
         for variable in variables

@@ -1,4 +1,8 @@
-"""Which variables a user means: for an exclusion, or for a group."""
+"""Finds the variables that `add_group` or an `exclude_from_*` method selects.
+
+A saved config names them by `variable.path`, which may change when a model is rebuilt, and if it
+can by parameter path ("places"), which is a position in the model and does not change.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ def checked_config(argument: str, method: str, config: Any, keys: Sequence[str])
 
 
 class Selector:
-    """Adds up the calls of one method, until there are variables to match."""
+    """Collects the variables and patterns given to one method, and matches them at the build."""
 
     def __init__(self, method: str, config: dict[str, Any] | None = None) -> None:
         config = config or {}
@@ -120,7 +124,10 @@ class Selector:
         return mask
 
     def warn_of_lost(self) -> None:
-        """Call it at the first step. Until then, saved state may still bring the members."""
+        """Warns of saved paths that match no variable.
+
+        Call it at the first step. Until then, saved state may still name the members.
+        """
         if self._lost:
             warnings.warn(
                 f"`{self._method}`: {self._lost} in the optimizer's config match no variable of "
@@ -162,7 +169,7 @@ def _search(pattern: str, texts: Sequence[str]) -> list[int]:
 
 
 def _find_path(saved: str, paths: Sequence[str]) -> list[int]:
-    """Loading a model may add the model's name to its paths, or drop it."""
+    """Finds a saved path among `paths`. A load may add the model's name to them, or drop it."""
     if saved in paths:
         return [paths.index(saved)]
     near = [

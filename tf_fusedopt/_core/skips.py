@@ -1,4 +1,4 @@
-"""What an optimizer's state tells of its skipped updates."""
+"""Reads how many updates an optimizer has skipped for inf or NaN, and which variable had them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from tf_fusedopt._state.variables import assign_copies, path_of, value_of
 
 
 def applied_and_skipped(engine: Engine) -> tuple[float, float]:
-    """The numbers of updates so far. One that only some replicas skip counts in part."""
+    """Counts the updates so far. One that only some replicas skip counts as a fraction."""
     applied = int(value_of(engine.base.micro_step)) // engine.config.accumulation_steps
     skipped = float(value_of(engine.state["skipped_steps"]))
     if engine.built and engine.built.skips_alone:
-        # Such a step counts all the same, and the skips are known when the round ends.
+        # With `LocalUpdates` a skipped step advances the step count too, and the skips are known
+        # only once the replicas have synchronized.
         skipped /= engine.communicator.size
         return applied - int(value_of(engine.state[LOCAL_UPDATES.name])) - skipped, skipped
     return applied, skipped

@@ -1,4 +1,9 @@
-"""Turns a call of `apply` into a plan and a request, and hands those to the exchange."""
+"""Runs a fused optimizer's `apply` and `synchronize`.
+
+A call of `apply` becomes a `Plan`, with the settings that all replicas share, and a `Request`, with
+one replica's gradients and hyperparameters. Both go to the exchange, which communicates between the
+replicas and runs the update.
+"""
 
 from __future__ import annotations
 

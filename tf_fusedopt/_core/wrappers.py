@@ -1,7 +1,8 @@
-"""What an optimizer that wraps fused ones needs, whether it is ours or Keras's.
+"""Saving, loading and the overflow check for an optimizer that wraps fused ones.
 
-It saves its own variables, and not theirs a second time. Keras's wrappers would write all state
-again in float32, and load it by position, unchecked. A loss scale decides once for all replicas.
+Such a wrapper is a `LossScaleOptimizer`, ours or Keras's, or a `MultiOptimizer`. Here it saves only
+its own variables. Keras's code would write the inner optimizers' state again in float32, and load
+it by position, unchecked.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tf_fusedopt._state.layout import SQUARE_SUMS
 from tf_fusedopt._state.variables import value_of
 
 _VERSION = "format_version"
-_SCALE = 3  # Its position, after the step count, the learning rate and the growth counter.
+_SCALE = 3  # The loss scale's index, after step count, learning rate and growth counter.
 
 
 def file_methods_for(saveable: Any) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What a model gets from `compile`, and our callbacks."""
+"""Our callbacks, and the hooks in a Keras model's `compile`, `fit` and other methods."""

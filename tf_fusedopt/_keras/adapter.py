@@ -1,4 +1,7 @@
-"""The one place that wraps a model's methods. It turns their calls into events for plugins."""
+"""The one place that wraps a model's methods. It turns their calls into events for plugins.
+
+A plugin is one feature's set of hooks. plugins.py lists them.
+"""
 
 from __future__ import annotations
 
@@ -30,29 +33,29 @@ _READ_THE_WEIGHTS = (
 
 
 class Plugin:
-    """One feature's part in one model. By default it ignores each event.
+    """The hooks of one feature in one model. By default each does nothing.
 
-    An event whose first argument is `proceed` stands around Keras's own work, and must call that.
+    An event whose first argument is `proceed` wraps Keras's own work, and must call `proceed`.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
 
     def on_compile(self) -> None:
-        """After each `compile` of a model that has this plugin."""
+        """Called after each `compile` of a model that has this plugin."""
 
     def on_fit_begin(self, fit: Fit) -> None:
-        """The model is built, and no callback has seen `on_train_begin` yet."""
+        """Called once `fit` has built the model, before any callback's `on_train_begin`."""
 
     def before_training(self, fit: Fit | None) -> None:
-        """At the start of `fit`, and before each `train_on_batch`."""
+        """Called at the start of `fit`, and before each `train_on_batch`."""
 
     def reading_weights(self, is_validation: bool) -> contextlib.AbstractContextManager[None]:
-        """Around a call that evaluates, predicts or saves."""
+        """Returns a context that is entered around a call that evaluates, predicts or saves."""
         return contextlib.nullcontext()
 
     def batch_to_build_on(self, epochs: keras_internals.Epochs) -> Any:
-        """At the start of `fit` and `evaluate`. None leaves the choice to Keras."""
+        """Returns the batch that `fit` or `evaluate` builds the model on. None lets Keras pick."""
         return None
 
     def make_train_function(self, proceed: MakeFunction, step: Step) -> Method:
@@ -87,7 +90,7 @@ class ModelAdapter:
     """It wraps the methods of one model, and never those of its class."""
 
     def __init__(self, model: keras.Model, plugins: Iterable[type[Plugin]]) -> None:
-        """Each event reaches the plugins in this order, so the first stands around the others."""
+        """Each event reaches the plugins in this order, so the first wraps the others."""
         self._model, self._plugins = model, [plugin(model) for plugin in plugins]
         self._fit: Fit | None = None
         vars(model)[_ATTRIBUTE] = self

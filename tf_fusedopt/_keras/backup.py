@@ -32,7 +32,7 @@ class Checkpoint(DistributedCallback):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
         self.directory = Path(directory)
-        self._swap: keras.callbacks.SwapEMAWeights | None = None  # One that runs before it.
+        self._swap: keras.callbacks.SwapEMAWeights | None = None  # One listed before this callback.
 
     def prepare(
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
@@ -42,7 +42,7 @@ class Checkpoint(DistributedCallback):
             callback for callback in earlier if isinstance(callback, keras.callbacks.SwapEMAWeights)
         )
         self._swap = next((swap for swap in swaps if swap.swap_on_epoch), None)
-        if self._swap:  # After the epoch that it takes for the last, it drops the training weights.
+        if self._swap:  # It would drop the training weights after what it takes for the last epoch.
             self._swap.set_params({**self._swap.params, "epochs": 0})
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -55,7 +55,7 @@ class Checkpoint(DistributedCallback):
         return extra.get("epochs") if isinstance(extra, dict) else None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # It has been read by now, and would stay for the next `fit`.
+        # `fit` has read the restored epoch by now. Left set, it would apply to the next `fit` too.
         keras_internals.set_first_epoch(self.model, None)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -86,7 +86,7 @@ class MultiWorkerBackup(Checkpoint):
         return super()._restore() or self._restore_weights_files()
 
     def _restore_weights_files(self) -> int | None:
-        """Release 0.2 wrote one for each worker and epoch."""
+        """Restores a backup of release 0.2, which wrote a weights file per worker and epoch."""
         workers = model_optimizers.world_of(self.model)
         prefix = f"worker-{workers.process}-of-{workers.processes}-epoch-"
         found = {

@@ -1,4 +1,8 @@
-"""Gives a model its optimizer's weights for evaluation, if any, whenever it is not training."""
+"""Puts the weights for evaluation in a model whenever it is not training.
+
+A schedule-free optimizer trains one set of weights, and evaluates with their average. Its `Engine`,
+the object that holds its state, then has an `eval_weights` that switches between the two.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,11 @@ class EvalWeights(Plugin):
 
     @contextlib.contextmanager
     def reading_weights(self, is_validation: bool) -> Iterator[None]:
-        """Leaves the weights' bits as they were, as only one of several ranks may call it."""
+        """Switches to the weights for evaluation during a call that evaluates, predicts or saves.
+
+        Outside validation, the training weights come back bit for bit, as only one of several ranks
+        may be making the call.
+        """
         with contextlib.ExitStack() as stack:
             if is_validation:
                 self._enter()

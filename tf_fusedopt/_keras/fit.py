@@ -40,7 +40,7 @@ class Fit:
 
     @property
     def validation(self) -> tuple[Any, Any] | None:
-        """How often it validates, and for how many steps."""
+        """`validation_freq` and `validation_steps`, or None if this `fit` does not validate."""
         arguments = self._arguments
         if arguments["validation_data"] is None and not arguments["validation_split"]:
             return None

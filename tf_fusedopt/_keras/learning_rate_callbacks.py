@@ -1,4 +1,7 @@
-"""Brings Keras's callbacks that set the learning rate to the optimizers in a model's attributes."""
+"""Applies Keras's learning rate callbacks to the fused optimizers in a model's attributes.
+
+Keras's callbacks see only `model.optimizer`, but a model such as a GAN holds others.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from tf_fusedopt._keras.adapter import Plugin
 from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt._state.variables import value_of
 
-# Not their subclasses, which may do anything else too.
+# Only these exact classes are copied: a subclass may have side effects that must not repeat.
 _CALLBACKS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
 
 

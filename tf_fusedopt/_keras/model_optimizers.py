@@ -1,4 +1,8 @@
-"""Finds the optimizers that a model holds, and builds what a model has not built yet."""
+"""Finds the optimizers that a model holds, and builds them or the model where needed.
+
+An `Engine` is the object inside a fused optimizer that holds its state. A communicator runs the
+collectives between replicas, like a process group.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._state.variables import backing
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
-COMPILED = "optimizer"  # The name of the one that `compile` was given.
+COMPILED = "optimizer"  # The attribute that holds the optimizer given to `compile`.
 
 
 class Attribute(NamedTuple):
@@ -82,7 +86,7 @@ def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
     present = optimizers_of(model)
     if type(model).train_step is keras.Model.train_step:
         return {name: optimizer for name, optimizer in present.items() if name == COMPILED}
-    # Not the default of a bare `super().compile()`, nor one that came with a pretrained layer.
+    # Leaves out the default of a bare `super().compile()`, and a pretrained layer's optimizer.
     meant = {
         name: optimizer
         for name, optimizer in present.items()
@@ -169,7 +173,7 @@ def _is_complete(model: keras.Layer) -> bool:
 
 
 def build_record(model: keras.Layer) -> dict[str, Any] | list[Any]:
-    """The shapes that it was built for. A model that is never called has its layers'."""
+    """The shapes that the model was built for, or its layers' if it is never called itself."""
     return model.get_build_config() or list(map(build_record, getattr(model, "layers", ())))
 
 

@@ -1,4 +1,4 @@
-"""All that importing the package changes in Keras's classes.
+"""The patches that importing the package applies to Keras's classes.
 
 A model that holds nothing of ours runs through these methods unchanged.
 """
@@ -62,7 +62,8 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     strategy = model.distribute_strategy
     is_replicated = strategy.num_replicas_in_sync > 1
     on_our_workers = is_replicated and isinstance(strategy, MultiWorkerMirroredStrategy)
-    synchronizing.end_rounds_of_this_process(model)  # A new optimizer could not end them.
+    # `LocalUpdates` lets the replicas' weights differ, and a new optimizer could not reunite them.
+    synchronizing.end_rounds_of_this_process(model)
     optimizer = keras.optimizers.get(options["optimizer"])
     if optimizer is not None:
         optimizer = _with_loss_scale(model, optimizer, options["auto_scale_loss"], on_our_workers)
@@ -95,10 +96,11 @@ def _with_loss_scale(
         return LossScaleOptimizer.in_place_of(optimizer) if on_our_workers else optimizer
     takes_ours = on_our_workers
     if may_hold_fused(optimizer):
-        # Ours works by skipping. Keras's wrapper does that itself.
+        # Our wrapper needs the optimizer to skip overflows. Keras's skips them itself.
         engines = engines_in(optimizer)
         takes_ours = all(engine.config["skip_nonfinite"] is not False for engine in engines)
-    # Exactly where Keras adds its own: a `tf.train.Checkpoint` cannot cross into a wrapper.
+    # Wraps exactly when Keras would, as a `tf.train.Checkpoint` that was saved without a wrapper
+    # does not load into one.
     is_needed = is_automatic and model.dtype_policy.name == "mixed_float16"
     return LossScaleOptimizer.unasked(optimizer) if takes_ours and is_needed else optimizer
 

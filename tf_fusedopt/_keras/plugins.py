@@ -1,4 +1,4 @@
-"""The features that take part in a model's methods."""
+"""Lists the plugins, each of which hooks one feature into a model's methods."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tf_fusedopt._keras.swap_ema import SwapBack
 from tf_fusedopt._keras.synchronizing import Synchronizing
 from tf_fusedopt._keras.token_counting import TokenCounting
 
-# In the order of their events. So a later one's callback is further out in `fit`'s list, and it
-# gets the step function that the earlier ones have made.
+# Each event reaches them in this order. So a later plugin's callback is nearer to the start or the
+# end of `fit`'s list, and it gets the step function that the earlier ones have made.
 _PLUGINS = (
     Resuming,
     SwapBack,

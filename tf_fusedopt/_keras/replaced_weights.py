@@ -1,4 +1,8 @@
-"""Tells optimizers whose state depends on a weight, as a master weight does, of its replacement."""
+"""Updates optimizer state, such as a master weight, when the weight it follows is replaced.
+
+`set_weights` and `load_weights` run inside `weights_of`. Each fused optimizer's `Engine` has a
+`weight_tracker`, which notes the weights before the call and follows their change after it.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ def weights_of(layer: Any, is_load: bool) -> Iterator[None]:
 
 
 def _is_pending(engine: Engine) -> bool:
-    """Whether state that holds a weight waits for the build."""
+    """Whether loaded state that holds a copy of a weight waits for the optimizer's build."""
     return engine.restore.resumes and engine.layout().holds_weights
 
 

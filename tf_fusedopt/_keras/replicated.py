@@ -1,4 +1,8 @@
-"""Connects a model's `fit` and `evaluate` to the replicas that train it."""
+"""Connects a model's `fit` and `evaluate` to the replicas that train it.
+
+The replicas come from a `tf.distribute` strategy, or from a launcher such as `horovodrun`. A
+`Communicator` runs their collectives, like a process group.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ SAVED_ARGUMENTS = "distribution"
 class DistributedCallback(keras.callbacks.Callback):
     """The base of our callbacks for a model that several processes may train."""
 
-    communicates = True  # Then every process must have it.
+    communicates = True  # Whether it runs collectives. If so, every process must have it.
 
     def set_model(self, model: keras.Model) -> None:
         keras_2.refuse(model)
@@ -43,7 +47,7 @@ class DistributedCallback(keras.callbacks.Callback):
     def prepare(
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
     ) -> None:
-        """At the start of `fit`, before any `on_train_begin`. It may reorder `callbacks`."""
+        """Called at the start of `fit`, before any `on_train_begin`. May reorder `callbacks`."""
 
 
 class Replication(Plugin):
@@ -75,7 +79,7 @@ class Replication(Plugin):
             fit.add_last(UnevenInputs(fit, communicator, communicating))
 
     def batch_to_build_on(self, epochs: keras_internals.Epochs) -> Any:
-        """Keras would try to average the first batch over the replicas."""
+        """Picks one replica's first batch, as Keras would try to average it over the replicas."""
         if not self._has_strategy_replicas:
             return None
         communicator = model_optimizers.world_of(self.model)
@@ -149,7 +153,10 @@ class Replication(Plugin):
                     builtin_optimizers.connect(part, world.communicator_under(strategy), sums=False)
 
     def _training_communicator(self, may_communicate: bool) -> Communicator | None:
-        """If it `may_communicate`, a custom `train_step` is taken to do so with all replicas."""
+        """The communicator that training uses, if any.
+
+        With `may_communicate`, a custom `train_step` is assumed to communicate with all replicas.
+        """
         model = self.model
         is_custom = type(model).train_step is not keras.Model.train_step
         everyone = (
@@ -159,5 +166,5 @@ class Replication(Plugin):
 
 
 def is_mirrored(strategy: tf.distribute.Strategy) -> bool:
-    """Whether it is one under which each replica's step can be compiled by itself."""
+    """Whether the strategy lets XLA compile each replica's step by itself."""
     return isinstance(strategy, tf.distribute.MirroredStrategy | MultiWorkerMirroredStrategy)

@@ -1,4 +1,8 @@
-"""What a model tells its fused optimizers about saving, loading and the start of training."""
+"""Tells a model's fused optimizers when it saves or loads its state, and when it trains.
+
+It talks to their `Engine`s, the objects that hold their state. A state tree is the nested dict of
+`model.get_state_tree`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt._saving import keras_lists
 from tf_fusedopt._state.specs import Saved
 
-_OPTIMIZER = "optimizer_variables"  # Its branch of a state tree.
+_OPTIMIZER = "optimizer_variables"  # The optimizer's key in a state tree.
 
 
 class Resuming(Plugin):
@@ -96,7 +100,7 @@ def _end_fit(engine: Engine, outer: RunningFit | None) -> None:
     """Runs before `EarlyStopping` restores the best weights."""
     engine.fit = outer
     if outer is None:
-        # So the next `fit` also sees what came by `assign` or a `tf.train.Checkpoint`.
+        # Remembers the weights, so that the next `fit` sees changes by `assign` or a checkpoint.
         engine.weight_tracker.note()
 
 

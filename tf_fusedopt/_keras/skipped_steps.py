@@ -1,4 +1,4 @@
-"""Tells the user when `fit` skips updates, or makes none."""
+"""Warns when `fit` skips updates for inf or NaN, or makes none. Raises if the skips go on."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class SkippedSteps(Plugin):
 
 
 class _Progress(keras.callbacks.Callback):
-    """All processes take the same steps and have the same counters, so they raise together."""
+    """Checks for skips every few steps. All processes count alike, so they raise together."""
 
     def __init__(self, watches: list[_Watch]) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class _Progress(keras.callbacks.Callback):
         self._steps = 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._steps == 0:  # By now the other callbacks have loaded what they would.
+        if self._steps == 0:  # By now the other callbacks have restored any state.
             for watch in self._watches:
                 watch.start()
         elif self._steps >= _STEPS_BETWEEN_READS:

@@ -101,7 +101,7 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
 
 
 class SwapBack(Plugin):
-    """For our callback and Keras's: `fit` must not end with the averages still swapped in."""
+    """Keeps `fit` from ending with the averages swapped in, by our callback or by Keras's."""
 
     def on_fit_begin(self, fit: Fit) -> None:
         for callback in list(fit.callbacks.callbacks):

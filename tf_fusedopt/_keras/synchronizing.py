@@ -1,4 +1,8 @@
-"""Ends a round of local updates before `fit` validates, ends an epoch, or is left by an error."""
+"""Synchronizes the replicas' weights before `fit` validates, ends an epoch, or raises.
+
+With `LocalUpdates`, each replica trains by itself for a few steps, called a round, and their
+weights differ until it ends.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ class Synchronizing(Plugin):
 
 
 def end_rounds_of_this_process(model: keras.Model) -> None:
-    """Ends the rounds of local updates that involve no other process, which may not be here."""
+    """Ends the rounds whose replicas are all in this process. Others may not make this call."""
     for engine in _engines_of(model):
         if engine.communicator.local_replicas > 1 and engine.communicator.processes == 1:
             stepping.synchronize(engine)

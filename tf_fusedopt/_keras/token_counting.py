@@ -1,4 +1,7 @@
-"""Finds each loss's token count, by which gradient accumulation and replicas weigh it."""
+"""Finds each loss's token count: the number of elements that it was averaged over.
+
+Accumulated batches and replicas are weighted by it, so that their mean is that of one large batch.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class _Term(NamedTuple):
     """One of the losses that `compile` was given, on one batch."""
 
     elements: tf.Tensor | None = None  # What Keras averaged it over, unless that is the samples.
-    is_masked: bool = False  # Or divided by the samples' weights.
+    is_masked: bool = False  # Whether a mask or the samples' weights set `elements`.
     is_scalar: bool = False  # Whether its function did the reducing.
 
 
@@ -49,7 +52,7 @@ class _Batch:
     terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
     graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
     weighting: Weighting | None = None  # Once `compute_loss` has weighed the replicas.
-    in_use: Weighting | None = None  # While it runs.
+    in_use: Weighting | None = None  # The same, but only while `compute_loss` runs.
 
     def count(self, argument: tf.Tensor | None) -> TokenCount | None:
         count = self._own_count() if argument is None else argument
@@ -127,7 +130,7 @@ def _counting(model: keras.Model, plain_step: Step) -> Step:
 
 
 def _is_in_reach(tensor: tf.Tensor | None) -> bool:
-    """Whether the present graph can use it: not if it is of an inner function, branch or loop."""
+    """Whether the present graph can use the tensor, unlike one of an inner function or loop."""
     if tensor is None or not tf.is_symbolic_tensor(tensor):
         return tensor is not None
     return tensor.graph in tf_internals.enclosing_graphs(tf.compat.v1.get_default_graph())
@@ -170,14 +173,14 @@ def _call_loss(
 
 
 def _with_call(loss: keras.Loss, call: Callable[..., tf.Tensor]) -> keras.Loss:
-    """A copy, as the user's own is shared with other replicas, and perhaps with other models."""
+    """Copies the loss with another `call`, as other replicas or models share the original."""
     copy = object.__new__(type(loss))
     vars(copy).update(vars(loss), call=call)
     return copy
 
 
 def _term_of(reduction: str, losses: Any, y_pred: Any, sample_weight: Any) -> _Term:
-    """Keras divides by the weights' sum, the unmasked elements or all elements."""
+    """Finds what Keras divides by: the weights' sum, the unmasked elements or all elements."""
     values = tf.convert_to_tensor(losses) if not isinstance(losses, tf.RaggedTensor) else losses
     is_scalar = values.shape.rank == 0
     masks = [found for found in map(keras_internals.mask_of, (y_pred, losses)) if found is not None]

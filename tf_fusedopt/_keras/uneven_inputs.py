@@ -26,14 +26,14 @@ _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tr
 
 
 class _GlobalStatus(NamedTuple):
-    batches: int  # The fewest that a process has ready.
+    batches: int  # The fewest batches that any process has ready.
     is_uneven: bool
-    stops: bool  # Whether any process does.
+    stops: bool  # Whether any process stops training.
     may_stop: bool  # Whether a callback on any process may do so after a step.
 
 
 class _Proposal(NamedTuple):
-    # With this process's batches. None once it has no more.
+    # The next call of the train function, with this process's batches. None if it has no more.
     execution: keras_internals.Execution | None
     result: Future[_GlobalStatus]
 
@@ -67,12 +67,15 @@ class UnevenInputs(keras.callbacks.Callback):
         fit.epochs.after_each(self._leave_epoch)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """By now the other callbacks have said where to resume."""
+        """Checks that all processes have epochs left, or none, now that backups are restored."""
         is_done = self._fit.first_epoch >= (self.params or {}).get("epochs", np.inf)
         first_step.require_alike(self._communicator, {"`fit` having no epoch left": is_done})
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """The step count decides when accumulated gradients are sent, and a load may change it."""
+        """Checks that all processes are at the same step.
+
+        The step count decides when accumulated gradients are sent, and a load may change it.
+        """
         facts: dict[str, Any] = (
             {"`fit`'s epoch": epoch} if self._communicator.shares_batches else {}
         )

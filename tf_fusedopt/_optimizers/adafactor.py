@@ -39,7 +39,7 @@ def _adafactor(
         for name, axis in _AXES.items():
             slots[name] = blend(slots[name], tf.reduce_mean(squares, axis), kept)
         rows, columns = slots["row_velocity"], slots["column_velocity"]
-        # The rows have the same mean. The kernels take this one.
+        # The row factors have the same mean as the column factors. The kernels use the latter too.
         rows = tf.math.divide_no_nan(rows, tf.reduce_mean(columns, -1, keepdims=True))
         slots["velocity"] = tf.expand_dims(rows, -1) * tf.expand_dims(columns, -2)
     else:
@@ -67,7 +67,7 @@ class _Factor(Slot):
 
 class _FactoredVelocity(Slot):
     def form_for(self, weight_shape: Shape) -> SlotForm:
-        # The kernels keep float32 sums in it, which one row in bfloat16 is too small for.
+        # The kernels use this slot as scratch for float32 sums. One bfloat16 row is too small.
         return SlotForm(may_have_low_precision=min(weight_shape[-2:]) > 1)
 
 
@@ -76,7 +76,7 @@ _FOR_VECTORS = Rule(
     _adafactor,
     {"velocity": Slot(signed=False)},
     kernel="adafactor",
-    state_dtypes=("float32", "bfloat16"),  # Its passes go by rows, which straddle 8-bit blocks.
+    state_dtypes=("float32", "bfloat16"),  # Its kernels go by rows, across 8-bit blocks.
     cannot_shard="its factors are sums over whole matrices",
     keras_slot_order=[[*_AXES, "velocity"]],
     keras_pads_slots=True,

@@ -1,4 +1,9 @@
-"""Deep Gradient Compression: a rule and its exchange. docs/dgc.md has the mathematics."""
+"""Deep Gradient Compression. docs/dgc.md has the mathematics.
+
+It has two parts: a `Rule`, the formula that each replica applies to its own gradient, and an
+`Exchange`, which decides what the replicas send each other. An exchange's methods are generators
+that yield at each collective.
+"""
 
 from __future__ import annotations
 
@@ -157,7 +162,10 @@ class DGCMomentum(FusedOptimizer):
 
 @dataclass(frozen=True)
 class _TopK(Exchange):
-    """Each stage of the warm-up is a branch, in which all sizes are static."""
+    """Sends each replica's largest values.
+
+    Each stage of the warm-up is a branch of the graph, in which all sizes are static.
+    """
 
     sparsity: Sequence[float]
     rampup_begin_step: int
@@ -207,7 +215,7 @@ class _TopK(Exchange):
         return stages
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
-        """Before the warm-up it is plain momentum."""
+        """Updates with plain momentum and dense gradients, as is done before the warm-up."""
         gradients = replica.drain(replica.gradients())
         checks = [_never_compressed(replica, gradients)]
         sums, _, step = yield from peers.all_reduce(gradients, checks=checks)
@@ -313,7 +321,7 @@ def _clipped(
 
 
 def _never_compressed(replica: Replica, averaged: Sequence[Gradient]) -> Check:
-    """A compressed variable's momentum differs between replicas, so it cannot go back."""
+    """Checks that none of `averaged` was ever compressed: the replicas' momenta would differ."""
     indices = {gradient.index for gradient in averaged}
     is_averaged = [parameter.index in indices for parameter in replica.parameters]
     message = (

@@ -20,7 +20,11 @@ from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, Real, public_o
 def _solve_for_z(
     values: Values, learning_rate: tf.Tensor, slots: Slots, before: tf.Tensor, after: tf.Tensor
 ) -> Slots:
-    """Each update computes the weight anew from z, so z must give the weight of an exchange."""
+    """Solves for the slot z ("linear") that gives the weight `after`.
+
+    Each update computes the weight anew from z, which would undo a change that came from
+    synchronizing the replicas.
+    """
     names = (
         "learning_rate_power",
         "l1_regularization_strength",
@@ -64,7 +68,7 @@ _FTRL = Rule(
     {"square_sum": Slot(signed=False, initial="initial_accumulator_value"), "linear": Slot()},
     kernel="ftrl",
     keras_names={"square_sum": "accumulator"},
-    state_dtypes=("float32", "bfloat16"),  # The weight is a quotient of the slots, and as coarse.
+    state_dtypes=("float32", "bfloat16"),  # The weight is as coarse as the slots it is made of.
     follow_weight=_solve_for_z,
     sample={"learning_rate_power": -0.3},
 )

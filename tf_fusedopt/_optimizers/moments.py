@@ -17,4 +17,5 @@ def advance_moments(step: Update, beta_1: Scalar, beta_2: Scalar) -> None:
 
 
 def blend(old: tf.Tensor, new: tf.Tensor, kept: Scalar) -> tf.Tensor:
+    """The running mean that keeps the share `kept` of `old`."""
     return old * kept + new * (1 - kept)

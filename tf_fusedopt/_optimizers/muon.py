@@ -85,14 +85,14 @@ def _advance(
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """Returns the square sum, and each matrix's direction.
 
-    The kernel keeps its clipped gradient to itself. A float32 momentum gives it away by its change.
-    One of low precision is rounded, so there plain ops compute the gradient once more.
+    The kernel does not output the clipped gradient. It is recovered from the change of a float32
+    momentum. A momentum of low precision is rounded, so there plain ops compute it once more.
     """
     momentum, nesterov = (step.hyperparameters[name] for name in ("momentum", "nesterov"))
     momentum = tf.cast(momentum, tf.float32)
     slots = [matrix.slots["momentum"] for matrix in parameters]
     earlier = [momentum_slot.read_value() for momentum_slot in slots]
-    # Before the kernel empties their accumulators.
+    # Computed first, as the kernel empties the gradient accumulators.
     unclipped = [
         _unclipped(step, parameter) if isinstance(slot, LowPrecisionSlot) else None
         for parameter, slot in zip(parameters, slots, strict=True)
@@ -307,7 +307,7 @@ class FusedMuon(FusedOptimizer):
         """Each variable's second moment, or None where it does not take AdamW's step."""
         return self._engine.state.of_each_variable("velocity") if self.built else []
 
-    # As in Keras, but a step does not call these three.
+    # Keras's Muon has these three methods too. A fused step does not call them.
 
     def transpose_last_axis(self, X: Any) -> tf.Tensor:
         """Swaps the last two axes."""

@@ -22,5 +22,5 @@ def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps:
 
 
 def resized(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
-    """An `rms_rate` of 0 stands for None."""
+    """Scales an orthogonal matrix to a root mean square near `rms_rate`. A rate of 0 leaves it."""
     return x * tf.cast(tf.where(rms_rate > 0, rms_rate * math.sqrt(max(x.shape[:2])), 1), x.dtype)

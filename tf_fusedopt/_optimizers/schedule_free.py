@@ -26,7 +26,7 @@ from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.variables import assign_copies, path_of, value_of
 from tf_fusedopt._step.constraints import constrained
 
-_EMPTY_MEAN = 1e-30  # A count of 0 stands for Keras's state, which has none.
+_EMPTY_MEAN = 1e-30  # A count of nearly 0. Exactly 0 marks state from Keras, which has no count.
 
 
 def _schedule_free_adamw(
@@ -50,7 +50,7 @@ def _schedule_free_adamw(
 
 
 def _z_of(slots: Slots, weight: tf.Tensor) -> tf.Tensor:
-    """Until its first gradient both slots are 0, and z is the weight."""
+    """Returns z. Before a variable's first gradient both slots are 0, and z is the weight."""
     z = slots["momentum"]
     return tf.where(tf.equal(z * z + slots["velocity"], 0), weight, z)
 
@@ -70,7 +70,8 @@ def _next_peak(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> t
 def _share(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
     """The new z's share in the mean x.
 
-    `mean_count` is the sum of the mean's weights over the last one. Keras's state has none.
+    `mean_count` is the sum of the mean's weights, divided by the latest. It is 0 in state from
+    Keras.
     """
     fading = tf.square(tf.math.divide_no_nan(values["peak_rate"], values["next_peak"]))
     return 1 / tf.where(values["mean_count"] > 0, values["mean_count"] * fading + 1, number)

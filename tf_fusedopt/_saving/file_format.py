@@ -1,4 +1,4 @@
-"""Between a state dict and the arrays of a file. docs/saving.md has the format.
+"""Converts between a state dict and the arrays of a file. docs/saving.md has the format.
 
 A file numbers the tensors that Keras's built-in optimizer has too, in Keras's order. Its header
 says which tensor each number is.
@@ -83,6 +83,7 @@ def numbers_in(header: Header | None) -> dict[str, str]:
 
 
 def owners_in(model: keras.Layer | None, header: Header | None) -> list[Any]:
+    """For each saved variable: the weight at its path, `GONE`, or None if it has no path."""
     if model is None or header is None or not header.places:
         return []
     weights = ParameterPaths(model).weights
@@ -103,7 +104,7 @@ def named_in_order(state: StateDict, keras_order: Sequence[str]) -> StateDict:
 
 
 def head_keys(state: StateDict) -> dict[str, str]:
-    """The keys of the step count and of the learning rate, as far as it has them."""
+    """The keys of the step count and the learning rate (the "head"), of those that `state` has."""
     keys = (STEP_COUNT, LEARNING_RATE) if is_named(state) else ("0", "1")
     return {
         name: key

@@ -1,4 +1,7 @@
-"""What saved state says about itself, in weights files and in `tf.train.Checkpoint`."""
+"""The header of saved state, which records the setup of the optimizer that saved it.
+
+Weights files and `tf.train.Checkpoint`s both hold one. A load checks it against the present setup.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,7 @@ class Header:
     """The optimizer's setup when it was saved. The fields have the names that files use."""
 
     format_version: int
-    rule: str
+    rule: str  # The name of the update rule, such as "adam".
     use_ema: bool
     window: int  # The accumulation steps.
     built: bool
@@ -54,10 +57,10 @@ class Header:
     # With sharded slots: the group's size, this process's first rank, and the alignment.
     sharding: list[int] | None
     # Version 1 has none of the rest.
-    positional: list[Any] | None = None  # Keras's order: each tensor's role and variable.
+    positional: list[Any] | None = None  # Role and variable index, in Keras's order.
     formats: dict[str, str] | None = None  # Of the file's arrays that have low precision.
-    shapes: list[list[int]] | None = None  # Of the variables.
-    places: list[str | None] | None = None  # Their parameter paths.
+    shapes: list[list[int]] | None = None  # The shapes of the trained variables.
+    places: list[str | None] | None = None  # Their paths in the model: see parameter_paths.py.
 
     @classmethod
     def describe(

@@ -1,4 +1,8 @@
-"""The state as `optimizer.variables` and Keras's state trees have it."""
+"""Lists and loads state in Keras's two in-memory forms.
+
+One is the flat list of `optimizer.variables` and `set_weights`. The other is the state tree, the
+nested dict of `model.get_state_tree`.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,13 @@ from tf_fusedopt._state.specs import Saved, StateTensor
 
 
 class Listed(NamedTuple):
-    key: str  # In a state dict.
+    key: str  # The variable's key in a state dict.
     variable: keras.Variable
     tensor: StateTensor
 
 
 def listed_in(live: LiveState, for_tree: bool = False) -> list[Listed]:
-    """The state of Keras's built-in optimizer, in its order, and then ours."""
+    """Lists the state that Keras's built-in optimizer has too, in its order, and then ours."""
     listed = [
         Listed(name, variable, live.tensors[name]) for name, variable in live.keras_order.items()
     ]
@@ -96,7 +100,9 @@ def plan_tree(
 
 
 def _is_in_scope(scopes: list[str], variable: keras.Variable) -> bool:
-    """Keras puts a slot under the scopes that were open at the build.
+    """Whether a tree's entry under `scopes` can be this variable.
+
+    Keras puts a slot under the name scopes that were open at the build.
 
     Trees of format version 1 lack the optimizer's name.
     """

@@ -1,4 +1,8 @@
-"""Gives a replica its value of a saved tensor, across numbers of replicas and formats."""
+"""Computes each replica's value of a saved tensor, at a load.
+
+The run that saved it may have had another number of replicas, other shards or another storage
+format.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,10 @@ class SavedCopy(NamedTuple):
 
 
 class Recipient(NamedTuple):
-    position: int  # Among this process's replicas.
-    rank: int  # Among those that take over from the saved ones.
+    """The replica that is being loaded."""
+
+    position: int  # Its index among this process's replicas.
+    rank: int  # Its index among all replicas that load the state.
     ranks: int
     sums: bool  # Whether their gradients are summed, and not averaged.
 

@@ -1,4 +1,9 @@
-"""A fused optimizer's state dict, with all else that a run needs to go on from it."""
+"""Saves and restores all that a fused optimizer needs to resume training exactly.
+
+Besides the slots, that is the accumulated gradients and the weights that the model's file lacks:
+each replica's own under `LocalUpdates`, and the training weights of a schedule-free optimizer whose
+model holds their average.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ _TRAINING_WEIGHT = "training_weight"
 
 
 class Run(NamedTuple):
-    """A fused optimizer, as saving and loading see it now."""
+    """The parts of a fused optimizer that saving and loading work on."""
 
     name: str
     header: Header
@@ -94,6 +99,7 @@ def start_afresh(run: Run) -> None:
 
 
 def load_head(live: LiveState, saved: StateDict) -> None:
+    """Loads the step count and the learning rate, which exist before the optimizer is built."""
     for name, key in file_format.head_keys(saved).items():
         if name in live.head:
             assign_copies(live.head[name], saved.tensors[key].read())
@@ -141,7 +147,10 @@ def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
 
 
 def _error_feedback_in(keys: Iterable[str]) -> set[str]:
-    """The roles of the error feedback among `keys`. An exchange's end in `_residual`."""
+    """The names, without variable index, of the error feedback tensors among `keys`.
+
+    Those of an `exchange`, such as `Quantized`, end in `_residual`.
+    """
     return {found[1] for key in keys if (found := re.match(r"(?!slot_)(\w+_residual)_\d", key))}
 
 
@@ -170,7 +179,8 @@ def _settle_accumulation(run: Run, saved: StateDict, plan: LoadPlan) -> None:
             for parameter in replica.parameters:
                 parameter.clear_accumulator()
     elif int(replicas[0]["micro_step"]) % steps:
-        # State that was saved without `lazy` stands for every row.
+        # "marks" flags the rows that have a gradient. State saved without `lazy` has none, so all
+        # rows count.
         for marks in (tensor for tensor in plan.missing if tensor.spec.role == "marks"):
             for copy in marks.copies:
                 assign_copies(copy, np.ones(copy.shape))

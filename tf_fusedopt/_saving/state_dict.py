@@ -1,8 +1,8 @@
 """The state dict: tensors by name. It is the only way in which state is saved, loaded or copied.
 
-A tensor's name is its role, and its variable's index if it has one: `momentum_3`. Where replicas
-have copies of their own, the key of each ends with its number: `momentum_3_replica_1`. The first
-replica's key may leave that out.
+A tensor's name is its role (what it holds), and its variable's index if it has one: `momentum_3`.
+Where replicas have copies of their own, the key of each ends with its number:
+`momentum_3_replica_1`. The first replica's key may leave that out.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class SavedTensor:
         format: Format = Format.FLOAT32,
         form: tuple[tuple[int, ...], np.dtype] | None = None,
     ) -> None:
-        """Unless `form` gives its shape and dtype, it is read once more to find them."""
+        """Unless `form` gives the array's shape and dtype, `read` is called to find them."""
         self.read, self.format, self._form = read, format, form
 
     @classmethod
@@ -47,7 +47,7 @@ class SavedTensor:
 
     @classmethod
     def checked(cls, value: np.ndarray, read: Callable[[], np.ndarray]) -> SavedTensor:
-        """For an array that was just read to check it for damage. Only a small one is kept."""
+        """Wraps an array that was just read to check it for damage. Only a small one is kept."""
         if value.nbytes <= _SMALL_BYTES:
             return cls.holding(value)
         return cls(read, form=(value.shape, value.dtype))
@@ -131,7 +131,11 @@ class LiveState:
         known: Sequence[StateTensor],
         trained: Sequence[Any],
     ) -> LiveState:
-        """`known` are the tensors that have a spec. Keras, or a subclass, has created the rest."""
+        """Collects an optimizer's variables.
+
+        `known` are the tensors that this package has created. Keras, or a subclass, has created the
+        rest.
+        """
         by_variable = {id(tensor.variable): tensor for tensor in known}
         tensors, keras_order = {}, {}
         for position, variable in enumerate(keras_variables):
@@ -170,7 +174,7 @@ class LiveState:
         return {key: variable for tensor in chosen for key, variable in tensor.by_key().items()}
 
     def state_dict(self) -> StateDict:
-        """Each tensor is read when it is asked for."""
+        """Returns a state dict that reads each variable only when its value is asked for."""
         tensors = {
             key: SavedTensor.of_variable(variable) for key, variable in self.by_key().items()
         }

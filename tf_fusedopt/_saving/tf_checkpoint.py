@@ -1,4 +1,7 @@
-"""An optimizer's part of a `tf.train.Checkpoint` or a SavedModel. docs/saving.md has the format."""
+"""Writes and reads an optimizer's part of a `tf.train.Checkpoint` or a SavedModel.
+
+docs/saving.md has the format.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ class Tree:
     """The objects that TensorFlow saves in the place of the optimizer's own lists."""
 
     def __init__(self, leaves: Mapping[str, Any], describe: Describe) -> None:
-        """`leaves` are by their keys in the file."""
+        """`leaves` maps each key in the file to the object that is saved under it."""
         self.leaves = {**leaves, _HEADER: _HeaderState(describe)}
         self.children = {
             POSITIONAL: _node({key: leaf for key, leaf in self.leaves.items() if key.isdigit()}),
@@ -71,7 +74,7 @@ class Tree:
 
 
 def exported(run: Run, used: Mapping[str, tf.Variable]) -> dict[str, Any]:
-    """A SavedModel holds all state as float32, and also all else that a step has `used`."""
+    """The objects for a SavedModel: all state as float32, and the other variables in `used`."""
     header = dataclasses.replace(resuming.state_dict_of(run).header or run.header, formats={})
     leaves = {**_variables_of(run, Saved.IN_TF_CHECKPOINTS, Saved.NEVER), **used}
     return {NAMED: Tree(leaves, lambda: header).children[NAMED]}
@@ -107,7 +110,8 @@ def _variables_of(run: Run, *more: Saved) -> dict[str, Any]:
 
 
 def _leaf_for(variable: Any) -> Any:
-    # Our own scalars and tables may mark with NaN, which a `Leaf` reads unchecked.
+    # Our scalars and tables may hold NaN on purpose. A `Leaf` reads them without TensorFlow's check
+    # of numerics.
     if isinstance(variable, keras.Variable) and not as_stored(backing(variable)).format:
         return variable
     return Leaf(functools.partial(_stored_value, variable))

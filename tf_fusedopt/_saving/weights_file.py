@@ -1,4 +1,8 @@
-"""An optimizer's part of a `.keras` or `.weights.h5` file. docs/saving.md has the format."""
+"""Writes and reads an optimizer's part of a `.keras` or `.weights.h5` file.
+
+Arrays go into the entry that Keras's built-in optimizer would read, or into a second entry beside
+it. docs/saving.md has the format.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ _HEADER, _CHECKSUMS = "header", "checksums"
 
 
 def write(store: Any, state: StateDict, has_weight_slots: bool) -> None:
-    """`has_weight_slots` is whether a slot of the rule holds a weight."""
+    """`has_weight_slots` is whether a slot holds a copy of the weight, like schedule-free's z."""
     header, arrays = file_format.to_file(state, saving_internals.model_in_file())
     checksums = {}
 
@@ -41,7 +45,7 @@ def write(store: Any, state: StateDict, has_weight_slots: bool) -> None:
 
 
 def read(entries: saving_internals.Entries, model: keras.Layer | None) -> StateDict:
-    """Raises `ValueError` if it is damaged, or of a later version."""
+    """Raises `ValueError` if the saved state is damaged, or of a later format version."""
     entries = entries.innermost()
     of_keras, beside = entries.readers(beside=False), entries.readers(beside=True)
     readers = beside | of_keras
