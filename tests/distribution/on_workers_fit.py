@@ -142,5 +142,5 @@ def test_the_run_that_was_killed_goes_on():
     assert_same_bits(model.weights, train()[0].weights)
     if world.process == 1:
         shutil.rmtree(directory)
-    with pytest.raises(FileNotFoundError, match=r"workers have none in common.*\[\[4\], \[\]\]"):
+    with pytest.raises(FileNotFoundError, match=r"complete on every worker.*\[\[4\], \[\]\]"):
         world.fit(model, regression_data(), 8, callbacks=[own_backup()])

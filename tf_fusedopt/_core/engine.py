@@ -193,7 +193,10 @@ class Engine:
         config.values[name] = value
         try:
             if before is not None and self._constants_of_traces() != before:
-                raise ValueError("The step was traced without it. Create a new optimizer.")
+                raise ValueError(
+                    "The step was traced without it, and would ignore the new value. Create a new "
+                    "optimizer."
+                )
         except ValueError as error:
             config.values[name] = old
             raise ValueError(f"`{name}` cannot change from {old!r} to {value!r}. {error}") from None
@@ -281,8 +284,8 @@ class Engine:
                 name for name, value in vars(layout).items() if value != vars(built.layout)[name]
             )
             raise ValueError(
-                "An argument that decides the optimizer's state was changed after it was built, "
-                f"and with it the state's {changed.replace('_', ' ')}. Create a new optimizer."
+                "An argument that decides the optimizer's state was changed after it was built. "
+                f"It would change the state's {changed.replace('_', ' ')}. Create a new optimizer."
             )
         clip, skip_nonfinite = planning.clip_of(config), config["skip_nonfinite"]
         is_scaled = bool(loss_scale or config["loss_scale_factor"] or self.is_scaled_by_keras)

@@ -91,6 +91,6 @@ def _builtin_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> 
             yield slot
         elif owners.get(prefix) != {False} and (prefix or len(slot.shape)):
             raise ValueError(
-                f"Nothing tells whether the built-in optimizer's slot '{slot.name}' belongs to a "
+                f"Cannot tell whether the built-in optimizer's slot '{slot.name}' belongs to a "
                 "local variable. Give the variables distinct names, or use its fused replacement."
             )

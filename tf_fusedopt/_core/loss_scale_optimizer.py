@@ -273,7 +273,10 @@ def _check_inner(inner: Any) -> None:
 
 def _refuse_beside_a_scale(name: str, value: Any) -> None:
     if name == "loss_scale_factor" and value is not None:
-        raise ValueError("A dynamic loss scale takes the place of `loss_scale_factor`.")
+        raise ValueError(
+            "A dynamic loss scale cannot be combined with `loss_scale_factor`. Remove that from "
+            "the inner optimizer."
+        )
     if name == "skip_nonfinite" and value is not None and not value:
         raise ValueError(
             "A dynamic loss scale works by skipping overflows, so `inner_optimizer` cannot have "
@@ -293,9 +296,10 @@ def refuse_keras_scale(communicator: Communicator | None, optimizer: Any) -> Non
         noun = communicator.noun
         raise ValueError(
             f"Keras's LossScaleOptimizer decides on one {noun}'s gradients alone, so the {noun}s "
-            "would fall out of step. Use `tf_fusedopt.LossScaleOptimizer`. `compile` takes Keras's "
-            "for an optimizer with `skip_nonfinite=False`, and for a built-in one that Horovod's "
-            "wrapper got before the `mixed_float16` policy was set."
+            "would fall out of step. Use `tf_fusedopt.LossScaleOptimizer`. `compile` adds Keras's "
+            "by itself if the optimizer has `skip_nonfinite=False`, or if it is a built-in one "
+            "that was passed to `hvd.DistributedOptimizer` before the `mixed_float16` policy was "
+            "set."
         )
 
 

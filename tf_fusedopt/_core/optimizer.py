@@ -256,7 +256,8 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         if is_traced and value is not old and (callable(value) or callable(old)):
             raise ValueError(
                 f"`learning_rate` cannot change from {old!r} to {value!r}. Once a step has been "
-                "traced, only a number can take a number's place. Create a new optimizer."
+                "traced, it cannot switch to or from a schedule or a callable. Create a new "
+                "optimizer."
             )
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
         engine.restore.note_new_learning_rate()

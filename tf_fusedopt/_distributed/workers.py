@@ -129,7 +129,8 @@ class WorkersCommunicator(MirroredCommunicator):
     ) -> Callable[[Any], Any]:
         if model.steps_per_execution > 1:
             raise ValueError(
-                "Keras's loop of steps fails on several workers. Leave `steps_per_execution` at 1."
+                "Keras cannot run several steps in one call on several workers. Leave "
+                "`steps_per_execution` at 1."
             )
 
         def with_an_axis(data: Any) -> Any:

@@ -57,7 +57,10 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
         **options: Other arguments of `tf.function`.
     """
     if "jit_compile" in options:
-        raise ValueError("`jit_compile` takes no `jit_compile`. Use `tf.function` for that.")
+        raise ValueError(
+            "`tf_fusedopt.jit_compile` takes no `jit_compile` argument, as it always compiles. "
+            "Use `tf.function` to choose."
+        )
     if step is None:
         return functools.partial(jit_compile, **options)
     if isinstance(step, tf.types.experimental.PolymorphicFunction) or not callable(step):

@@ -58,8 +58,9 @@ class EvalWeights(Plugin):
                         stack.callback(engine.eval_weights.leave)
                 elif engine.is_built and not engine.eval_weights.is_active():
                     warnings.warn(
-                        "The weights are those that train, and not their average, which takes "
-                        "every rank's shard. Call `optimizer.eval()` on all ranks first.",
+                        "The model holds the training weights, and not the averaged ones for "
+                        "evaluation, which need every rank's shard of the state. Call "
+                        "`optimizer.eval()` on all ranks first.",
                         stacklevel=2,
                     )
             yield

@@ -75,7 +75,10 @@ class Resuming(Plugin):
         # Keras drops without a word what an unbuilt optimizer does not list yet.
         if not optimizer.built and len(values) > len(optimizer.variables):
             if not model_optimizers.has_all_weights(self.model):
-                raise ValueError("`set_state_tree` needs a built model. Call it, or its `build`.")
+                raise ValueError(
+                    "`set_state_tree` needs a built model. Call the model on a batch, or call its "
+                    "`build`, first."
+                )
             optimizer.build(self.model.trainable_weights)
         plans, for_keras = [], dict(values)
         for engine in engines_in(optimizer):

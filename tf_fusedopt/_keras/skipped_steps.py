@@ -116,8 +116,9 @@ class _Watch:
         steps = optimizer.gradient_accumulation_steps
         if steps and value_of(self._engine.base.micro_step) % steps:
             warnings.warn(
-                f"This `fit` has made no update: optimizer '{optimizer.name}' accumulates {steps} "
-                "steps for one, and it was shorter. The gradients so far count in the next `fit`.",
+                f"This `fit` has made no update: it ended before optimizer '{optimizer.name}' had "
+                f"accumulated the {steps} steps that an update needs. The accumulated gradients "
+                "carry over to the next `fit`.",
                 stacklevel=1,
             )
 

@@ -153,8 +153,8 @@ class UnevenInputs(keras.callbacks.Callback):
         if result.is_uneven and not result.stops and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"Some {self._communicator.noun}s have fewer batches than others. An epoch ends "
-                "for all when the first runs out, before the others' last batches.",
+                f"Some {self._communicator.noun}s have fewer batches than others. The epoch ends "
+                "for all as soon as one runs out, so the others' last batches are not used.",
                 stacklevel=1,
             )
         return result

@@ -213,7 +213,10 @@ class _Averages:
         engine = self._engine
         engine.restore.build_to_resume()
         if engine.restore.resumes:
-            raise ValueError("The average needs the restored state. Call `optimizer.build` first.")
+            raise ValueError(
+                "The averaged weights need the restored state, which is loaded when the optimizer "
+                "is built. Call `optimizer.build` first."
+            )
         if engine.built is None or self.is_active():
             return False
         has_updated = value_of(engine.base.micro_step) >= engine.config.accumulation_steps

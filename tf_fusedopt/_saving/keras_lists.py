@@ -59,8 +59,8 @@ def plan_list(optimizer_name: str, live: LiveState, values: Sequence[Any]) -> Lo
         if len(values) > of_keras:
             warnings.warn(
                 f"Optimizer '{optimizer_name}' has {len(listed)} variables, but got {len(values)}. "
-                f"It takes the first {of_keras}. The rest are of other dtypes, groups or replicas, "
-                "which only a `.weights.h5` file can be fitted to.",
+                f"It takes the first {of_keras}, and ignores the rest, which were saved with other "
+                "dtypes, parameter groups or replicas. A `.weights.h5` file can convert those.",
                 stacklevel=3,
             )
         keys = keys[:of_keras]

@@ -84,8 +84,8 @@ def match_variables(saved: StateDict, variables: Sequence[Any]) -> VariableMatch
     for variable, index in zip(variables, indices, strict=True):
         if index is None or (shapes and shapes[index] != list(backing(variable).shape)):
             raise MismatchError(
-                f"has nothing for '{path_of(variable)}', as if that layer was added or unfrozen "
-                "since"
+                f"has nothing for '{path_of(variable)}', probably because that layer was added or "
+                "unfrozen after the save"
             )
         matched.append(index)
     return VariableMatch(variables, matched, len(owners))

@@ -85,7 +85,7 @@ def settle_formats(
     tables: Collection[int],
     seen: Collection[int],
 ) -> None:
-    """Fixes the undecided formats before the first step that updates only some rows (`lazy`).
+    """With `lazy=True`, chooses between bfloat16 and 8 bits for each slot, before the first step.
 
     `tables`, the variables with sparse gradients, get bfloat16, which can be written by row. A
     variable that has not been `seen` with a gradient keeps the format of its current values.
@@ -129,7 +129,7 @@ def _in_low_precision(
 
 
 def _with_listed(tensor: StateTensor, optimizer_name: str, owner: str) -> StateTensor:
-    """Adds the Keras variables through which Keras sees the tensor, if it should see it."""
+    """Wraps the tensor in Keras variables, if `spec.saved` says that Keras lists it."""
     spec = tensor.spec
     if spec.saved not in (Saved.AS_IN_KERAS, Saved.IN_LISTS, Saved.IN_TREES):
         return tensor

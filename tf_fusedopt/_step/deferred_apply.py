@@ -69,7 +69,10 @@ class Deferral:
         if graph is not self.graph:
             # Not a quiet return: a nested function would keep its trace, and never update.
             self.is_nested = True
-            raise ValueError("`apply` cannot leave a branch, a loop or a nested function.")
+            raise ValueError(
+                "`apply` is called inside a branch, a loop or a nested function, so it cannot be "
+                "moved out of XLA."
+            )
         gradients, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
         self.calls.append(Deferred(apply, gradients, weights, len(graph.get_operations())))
 

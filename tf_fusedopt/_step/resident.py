@@ -19,7 +19,7 @@ from tf_fusedopt._compat import (
 from tf_fusedopt._graph import optimizer_in_backward
 from tf_fusedopt._graph.index import made_here
 
-# A variable costs about as much to pass as a few pages do to fault.
+# Small gradients are left out: one more argument of the step costs as much as a few page faults.
 _MIN_ELEMENTS = 1 << 16
 
 
@@ -33,8 +33,8 @@ class ResidentGradients:
             parameter, values = parameters[gradient.index], gradient.values
             if gradient.source != Source.DENSE or not interface.is_host(parameter.device):
                 continue
-            is_made_here = any(op.inputs for op in made_here([values]))
-            if is_made_here and (parameter.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
+            is_computed = any(op.inputs for op in made_here([values]))
+            if is_computed and (parameter.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
                 self._variable_for(gradient, parameter).assign(values, read_value=False)
 
     def _variable_for(self, gradient: Gradient, parameter: Parameter) -> tf.Variable:

@@ -69,7 +69,8 @@ def _refuse_earlier_steps() -> None:
     if _collectives.is_elastic() and has_stepped():
         raise ValueError(
             "A distributed optimizer or tape has taken a step before `hvd.elastic.run`, where a "
-            "rank that joins later would wait forever. Leave it out: the state builds optimizers."
+            "rank that joins later would wait forever. Remove that step: the elastic state builds "
+            "the optimizers itself."
         )
 
 

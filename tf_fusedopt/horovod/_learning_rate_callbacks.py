@@ -83,7 +83,8 @@ class LearningRateScheduleCallback(HorovodCallback):
                 ):
                     raise ValueError(
                         f"{type(self).__name__} cannot find the optimizers of a `MultiOptimizer` "
-                        "with a callable map until that is built. Build the model and it first."
+                        "with a callable map until that is built. Build the model and then the "
+                        "`MultiOptimizer` first."
                     )
                 model_optimizers.build(optimizer, model.trainable_weights)
             found += parts_of(optimizer)

@@ -38,8 +38,8 @@ def optimizer_in(path: Any, model: keras.Model, known: dict[str, Any]) -> Any:
             )
         return optimizer
     warnings.warn(
-        f"The optimizer starts afresh: its state in {path} is that of Keras 2, one rank's shard, "
-        f"or of other variables. {_ADVICE}",
+        f"The optimizer starts afresh: its state in {path} was saved by Keras 2, is only one "
+        f"rank's shard, or belongs to other variables. {_ADVICE}",
         stacklevel=3,
     )
     return unbuilt()

@@ -97,8 +97,9 @@ def DistributedOptimizer(
     distributor.check(optimizer)
     if inner.built and not keras_internals.trained_variables(inner):
         warnings.warn(
-            f"Optimizer '{inner.name}' was built for no variables, and so cannot train. Keras "
-            "builds that of a legacy `.h5` model so. Load such a model with `hvd.load_model`.",
+            f"Optimizer '{inner.name}' was built for no variables, and so cannot train. This "
+            "happens when Keras loads a legacy `.h5` model. Load such a model with "
+            "`hvd.load_model`.",
             stacklevel=2,
         )
 

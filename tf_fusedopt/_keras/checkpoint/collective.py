@@ -61,8 +61,9 @@ class _Processes:
         common = set(complete[0]).intersection(*complete)
         if any(complete) and not common:
             raise FileNotFoundError(
-                f"{self._failure}: the {self.communicator.noun}s have none in common, but "
-                f"the numbers {complete}. Give each its files, or empty all to start afresh."
+                f"{self._failure}: no checkpoint is complete on every {self.communicator.noun}. "
+                f"The numbers of each one's checkpoints are {complete}. Put the missing files "
+                "back, or empty every directory to start afresh."
             )
         return max(common, default=None)
 

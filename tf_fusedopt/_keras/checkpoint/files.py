@@ -153,8 +153,8 @@ class Reader(contextlib.ExitStack):
         saved, self.is_apart = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
         if self.is_apart and (saved, self.is_apart) != (replicas, len(own_ranks)):
             raise ValueError(
-                f"Its {saved} replicas were saved in separate directories, so only as many can "
-                "resume from it, each process with its own."
+                f"Its {saved} replicas were saved in separate directories, so it needs the same "
+                "number of replicas, and each process needs its own directory."
             )
         self.ranks = own_ranks if self.is_apart else range(saved)  # Whose files are here.
         _require_files(folder, self.manifest, self.ranks)

@@ -99,8 +99,8 @@ class Inventory:
         ranks = len(own_ranks) if reader.is_apart else replicas
         if reader.manifest.get("local") and ranks != len(reader.ranks):
             raise ValueError(
-                f"It holds the local variables of {len(reader.ranks)} ranks, which {ranks} ranks "
-                "cannot share out. Resume with as many as have saved it."
+                f"It holds the local variables of {len(reader.ranks)} ranks, which cannot be "
+                f"divided among {ranks} ranks. Resume with the same number of ranks."
             )
         whole = LoadPlan()
         for part in self._parts:
