@@ -98,7 +98,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sweep(30)
+@pytest.mark.sweep(22)
 @pytest.mark.filterwarnings("ignore:`lazy=True` does not apply")
 @pytest.mark.parametrize(("case", "implementation"), CASES)
 def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):

@@ -44,12 +44,14 @@ def test_an_example_learns_on_the_native_path(name, accuracies):
     assert "portable" not in output
 
 
+@pytest.mark.long
 def test_a_rule_of_your_own(accuracies):
     output, (accuracy,) = accuracies("ademamix", "--epochs", 4)
     assert accuracy > 85
     assert re.search(r"XLA \(no kernel for this rule\) +int8", output)
 
 
+@pytest.mark.long
 def test_fine_tuning_thaws_one_layer_in_each_epoch(accuracies):
     output, (accuracy,) = accuracies("fine_tuning", "--epochs", 5)
     moved = re.findall(r"moved: bottom (\S+), middle (\S+), top (\S+)", output)

@@ -66,6 +66,7 @@ def test_by_default_it_runs_with_and_without_xla(run):
     assert "portable (" not in output
 
 
+@pytest.mark.long
 def test_data_is_made_up_for_ids_unknown_lengths_and_several_outputs(run):
     ids, features = keras.Input((None,), dtype="int64", name="ids"), keras.Input((3,), name="more")
     pooled = keras.layers.GlobalAveragePooling1D()(keras.layers.Embedding(11, 3)(ids))
@@ -91,6 +92,7 @@ def test_a_float16_file_gets_each_optimizer_its_loss_scale(run, monkeypatch):
     assert abs(float(rows[1][6])) < 1e-3
 
 
+@pytest.mark.long
 def test_a_sandbox_that_hides_the_peak_still_gets_its_times(run, monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "_RESET", tmp_path / "absent/clear_refs")
     small_model().save("model.keras")

@@ -73,6 +73,7 @@ def test_every_rules_narrow_state_takes_any_order_of_threads(with_every_rule):
     passes(with_every_rule, "rounds_narrow_state")
 
 
+@pytest.mark.long
 def test_offsets_and_rows_pass_two_to_the_31(emulator):
     passes(emulator, "past_two_to_the_31")
 
@@ -85,7 +86,7 @@ def test_copy_uses_the_context_of_its_stream(emulator):
     passes(emulator, "copy")
 
 
-@pytest.mark.sweep("a barrier is missing")
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(tmp_path, name):
     fault, case, symptom = FAULTS[name]

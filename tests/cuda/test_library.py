@@ -101,6 +101,7 @@ def test_the_library_neither_needs_nor_offers_a_cuda_symbol(library):
     assert "libcud" not in run(["readelf", "--dynamic", str(library)])
 
 
+@pytest.mark.long
 def test_with_no_gpu_the_library_updates_on_the_cpu_and_reports_a_launch(toolkit, library):
     done = subprocess.run(
         [sys.executable, "-c", _WITH_NO_GPU, str(library)],

@@ -79,7 +79,7 @@ def test_sharded_averages_match_one_device():
     workers().assert_alike(model.weights)
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("name", released.SPREAD)
 def test_resumes_what_release_0_2_saved(name, tmp_path):
     world = workers()

@@ -21,7 +21,7 @@ from tests.helpers import (
 from tests.resuming import scope_of
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("name", "mode"),
     [

@@ -88,7 +88,7 @@ def test_a_new_optimizer_finds_equal_replicas(mirrored):
     assert_same_bits(all_copies(model)[::2], all_copies(model)[1::2])
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["weights", "checkpoint"])
 def test_a_file_holds_all_replicas_of_its_process(kind, mirrored, tmp_path):
     saved, resumed, path = compiled(mirrored), compiled(mirrored), tmp_path / "a.weights.h5"

@@ -37,7 +37,7 @@ UNDER_XLA = cases(["adam"], **_PLAIN, implementation=["auto"])
 UNDER_XLA |= cases(["adam"], **_PLAIN, implementation=["portable"], exchange=["bits4"])
 
 
-@pytest.mark.sweep(12)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("scenario", ON_SLOW_LINKS)
 def test_mirrored(scenario, mirrored, tmp_path):
     scenario(Mirrored(mirrored, tmp_path))

@@ -26,7 +26,7 @@ from tf_fusedopt._graph import randomness
 NOTICE = "Switching XLA off"
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("scenario", UNDER_A_STRATEGY)
 def test_mirrored(scenario, mirrored, tmp_path):
     scenario(Mirrored(mirrored, tmp_path))

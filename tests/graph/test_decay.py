@@ -63,7 +63,7 @@ def train_on_penalty(optimizer, weight, mode):
     in_mode(mode, step)()
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("kind", [*FUSED, *ON_THE_TAPE])
 @native_in_each_mode_and_portable
 def test_a_layer_regularizer_acts_as_in_stock_keras(kind, implementation, mode):

@@ -104,7 +104,7 @@ def test_a_schedule_counts_micro_steps(implementation, mode):
     ).check()
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("cls", "options"), TWINS)
 @native_in_each_mode_and_portable
 def test_fit_matches_stock_keras(cls, options, implementation, mode):

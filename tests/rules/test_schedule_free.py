@@ -65,7 +65,7 @@ def fit(model, first, last, *callbacks):
     return model.fit(X, Y, 8, last, callbacks=[rates, *callbacks], **options).history["val_loss"]
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["native", "xla", "portable", "sharded"])
 def test_it_agrees_with_the_authors_package(kind, authors, mirrored):
     options = {

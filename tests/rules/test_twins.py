@@ -205,7 +205,7 @@ def stock_run(tmp_path_factory):
     return run
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("implementation", "mode"), [("native", "graph"), ("native", "xla"), ("portable", "graph")]
 )

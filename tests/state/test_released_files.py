@@ -15,7 +15,7 @@ def files(tmp_path_factory):
     }
 
 
-@pytest.mark.sweep(24)
+@pytest.mark.sweep(14)
 @pytest.mark.parametrize(("release", "name"), released.cases(*released.RELEASES))
 def test_it_resumes(release, name, files, mirrored):
     run, folder = released.RELEASES[release][name], files[release] / name
