@@ -114,7 +114,7 @@ def test_a_fit_that_is_shorter_than_one_accumulation():
     model, (x, y) = small_model(), regression_data()
     model.compile(fo.FusedSGD(gradient_accumulation_steps=6), "mse")
     before = snapshot(model.weights)
-    with pytest.warns(UserWarning, match="made no update.*accumulates 6 steps"):
+    with pytest.warns(UserWarning, match="made no update.*accumulated the 6 steps"):
         model.fit(x, y, 8, verbose=0)
     assert_same_bits(model.weights, before)
     with warnings.catch_warnings(action="error", category=UserWarning):
