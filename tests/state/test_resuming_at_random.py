@@ -149,6 +149,13 @@ def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_
                     checkpoint_of(changed).read(checkpoint).expect_partial()
         if not fits and (seed + number) % 2:
             assert any("it has nothing for" in str(each.message) for each in said)
+            # A slot that holds a weight starts again at the one that was loaded, if any was.
+            of_rule = innermost(changed.optimizer)._rule().slots.values()
+            for index in (i for i, slot in enumerate(of_rule) if slot.holds_weight):
+                for position, slots in slots_of(changed).items():
+                    if slots[index].any():
+                        weight = np.float32(changed.weights[position].numpy())
+                        fresh[position][index] = weight.reshape(slots[index].shape)
         for position, slots in slots_of(changed).items():
             for actual, own in zip(slots, (saved if fits else fresh)[position], strict=True):
                 # A layer that joins the group takes its format, and 8 bits keep a mantissa of 3.
