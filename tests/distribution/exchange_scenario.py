@@ -337,9 +337,8 @@ def _compare_and_follow(run, alone, common, momenta, residuals):
             if own.master is not None:
                 other.master.assign(own.master)
             for name, slot in own.slots.items():
-                if run.ours._rule().follow_weight or any(
-                    s.holds_weight for s in run.ours._rule().slots.values()
-                ):  # test_slow_links.py tests how.
+                rule = run.ours._rule()
+                if rule.follow_weight or rule.weight_slots:  # test_slow_links.py tests how.
                     other.slots[name].assign(slot)
                 assert_same_bits([slot], [other.slots[name]])
     common[:] = _weights(run.ours)

@@ -5,6 +5,7 @@ horovod/on_ranks_elastic.py has the same for an elastic commit.
 """
 
 import contextlib
+import itertools
 import warnings
 
 import keras
@@ -136,6 +137,7 @@ def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_
             name not in ("another frozen layer", "a new head"),
         )
         fresh, structure = slots_of(changed), structure_of(changed)
+        before = snapshot(changed.weights)
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             if (seed + number) % 2:
@@ -149,13 +151,14 @@ def test_a_changed_script_decides_and_no_variable_gets_anothers_state(seed, tmp_
                     checkpoint_of(changed).read(checkpoint).expect_partial()
         if not fits and (seed + number) % 2:
             assert any("it has nothing for" in str(each.message) for each in said)
-            # A slot that holds a weight starts again at the one that was loaded, if any was.
+            # A slot that holds a weight starts again at the weight, where the load replaced that.
             of_rule = innermost(changed.optimizer)._rule().slots.values()
-            for index in (i for i, slot in enumerate(of_rule) if slot.holds_weight):
-                for position, slots in slots_of(changed).items():
-                    if slots[index].any():
-                        weight = np.float32(changed.weights[position].numpy())
-                        fresh[position][index] = weight.reshape(slots[index].shape)
+            holding = [index for index, slot in enumerate(of_rule) if slot.holds_weight]
+            after = snapshot(changed.weights)
+            for position, index in itertools.product(fresh, holding):
+                if not np.array_equal(after[position], before[position]):
+                    shape = fresh[position][index].shape
+                    fresh[position][index] = np.float32(after[position]).reshape(shape)
         for position, slots in slots_of(changed).items():
             for actual, own in zip(slots, (saved if fits else fresh)[position], strict=True):
                 # A layer that joins the group takes its format, and 8 bits keep a mantissa of 3.

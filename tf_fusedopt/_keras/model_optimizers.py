@@ -9,20 +9,20 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 
 from tf_fusedopt._compat import (
     keras_internals,
 )
+from tf_fusedopt._compat.keras_internals import Optimizer
 from tf_fusedopt._core.any_optimizer import communicator_of, engines_in
 from tf_fusedopt._core.engine import Engine
 from tf_fusedopt._distributed import world
 from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._state.variables import backing
 
-Optimizer: TypeAlias = keras.optimizers.Optimizer
 COMPILED = "optimizer"  # The attribute that holds the optimizer given to `compile`.
 
 

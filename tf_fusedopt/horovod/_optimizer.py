@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import horovod.tensorflow as hvd
 import keras
@@ -15,13 +15,12 @@ from tf_fusedopt._compat import (
     keras_2,
     keras_internals,
 )
+from tf_fusedopt._compat.keras_internals import Optimizer
 from tf_fusedopt._core import local_variables
 from tf_fusedopt._core.any_optimizer import innermost, is_fused
 from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
 from tf_fusedopt.horovod._communicator import checked_options, ranks_of
 from tf_fusedopt.horovod._distributor import Distributor, refuse_local_variables, register
-
-Optimizer: TypeAlias = keras.optimizers.Optimizer
 
 
 def DistributedOptimizer(
