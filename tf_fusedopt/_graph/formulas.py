@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_fusedopt._backends.rule import Rule, Update
 from tf_fusedopt._backends.scalar import Scalar
-from tf_fusedopt._graph.index import Index, ancestors, folded
+from tf_fusedopt._graph.index import Index, ancestors, propagate
 
 _ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Angle Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor
@@ -26,11 +26,17 @@ _ELEMENTWISE = """
     Relu Relu6 Rint Round Rsqrt Select SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
     Square SquaredDifference StopGradient Sub Tan Tanh Xdivy Xlog1py Xlogy ZerosLike"""
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
-_SPREADING = ("Fill", "BroadcastTo")  # As in `ones_like`. Only these may take a shape.
-_WHY = "which would be wrong on a shard, and on the rows of a sparse gradient"
+# Only these ops may use the variable's shape, as they do in `ones_like`.
+_BROADCASTS = ("Fill", "BroadcastTo")
+_WHY_ELEMENTWISE = (
+    "but it must treat each element alone, as it may be given only part of a variable: a shard, "
+    "or the rows of a sparse gradient"
+)
 
 
 class _Slots(dict[str, Any]):
+    """The slots that the formula gets, which record the ones that it has not yet assigned."""
+
     def __init__(self, values: Iterable[tuple[str, Any]]) -> None:
         super().__init__(values)
         self.unassigned = dict.fromkeys(self)
@@ -49,10 +55,13 @@ class _Slots(dict[str, Any]):
 
 def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[Any]) -> None:
     """Raises unless the formula traces to the same arithmetic for `shapes` and an unknown size."""
-    tried = dict.fromkeys([(None,), *filter(all, map(tuple, shapes))])
+    distinct_shapes = dict.fromkeys([(None,), *filter(all, map(tuple, shapes))])
     try:
-        if len({_traced(rule, flags, list(shape)) for shape in tried}) > 1:
-            raise ValueError(f"it depends on the variable's shape or on Python's state, {_WHY}")
+        if len({_traced(rule, flags, list(shape)) for shape in distinct_shapes}) > 1:
+            raise ValueError(
+                "it depends on the variable's shape or on a Python value that changes between "
+                f"calls, {_WHY_ELEMENTWISE}"
+            )
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise ValueError(
             f"The formula of {rule.name} branches on a tensor in Python. Use `tf.where`."
@@ -66,19 +75,22 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
         tracked_slots = _Slots(zip(rule.slots, slots, strict=True))
-        learning_rate, counted = tf.cast(number, tf.float32), Scalar(number, tf.float32)
-        step = Update(weight, gradient, tracked_slots, learning_rate, learning_rate, None, counted)
-        step.weight  # noqa: B018  It is computed at its first use, which may be in a branch.
+        learning_rate, update_number = tf.cast(number, tf.float32), Scalar(number, tf.float32)
+        step = Update(
+            weight, gradient, tracked_slots, learning_rate, learning_rate, None, update_number
+        )
+        # `step.weight` is cached at its first use, which must not be inside a branch.
+        step.weight  # noqa: B018
         result = rule.run(step, dict.fromkeys(rule.hyperparameters, number) | dict(flags))
         if unknown := [name for name in step.slots if name not in rule.slots]:
             raise ValueError(f"it assigns slot {unknown[0]!r}, but `slots` declares {rule.slots}")
-        missed = (
+        unassigned_slots = (
             tracked_slots.unassigned
             if step.slots is tracked_slots
             else set(rule.slots) - set(step.slots)
         )
-        if missed:
-            slot = f"`step.slots[{min(missed)!r}]`"
+        if unassigned_slots:
+            slot = f"`step.slots[{min(unassigned_slots)!r}]`"
             raise ValueError(f"it never assigns {slot}. To keep its value, assign it to itself")
         results = {"the new weight": result} | {f"slot {n!r}": v for n, v in step.slots.items()}
         for name, value in results.items():
@@ -89,20 +101,21 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
                 )
         return list(results.values())
 
-    like, number = tf.TensorSpec(shape), tf.TensorSpec([], tf.float64)
+    spec, number = tf.TensorSpec(shape), tf.TensorSpec([], tf.float64)
     function = tf.function(run, autograph=False)
-    graph = function.get_concrete_function(like, like, [like] * len(rule.slots), number).graph
+    graph = function.get_concrete_function(spec, spec, [spec] * len(rule.slots), number).graph
     if stateful := Index(graph).stateful():
         raise ValueError(
-            f"it uses random numbers, a variable or Python ({stateful[0].type}), in which replicas "
-            "could differ"
+            "it uses random numbers, a `tf.Variable` or a Python callback (op "
+            f"{stateful[0].type}), so replicas could drift apart. To use a variable, pass it as a "
+            "hyperparameter"
         )
     results = [output.op for output in graph.outputs]
     if shape == [None]:
         _require_no_mixing(
             ancestors(results), {tensor.op for tensor in graph.inputs if tensor.shape.rank}
         )
-    expressions = folded(results, _expression, control=False)
+    expressions = propagate(results, _expression, control=False)
     return tuple(expressions[op] for op in results)
 
 
@@ -123,27 +136,38 @@ def _expression(op: tf.Operation, operands: list[str]) -> str:
         name, attributes = "AddV2", {}
     else:
         name, attributes = op.type, dict(op.node_def.attr)
-    named = {key: str(value) for key, value in attributes.items() if key[0] not in "T_"}
+    # Type attributes (`T...`) and TensorFlow's private ones (`_...`) are not compared.
+    compared_attributes = {
+        key: str(value) for key, value in attributes.items() if key[0] not in "T_"
+    }
     outputs = [tensor.value_index for tensor in op.inputs]
-    described = name, dtype.name, sorted(named.items()), operands, outputs
+    described = name, dtype.name, sorted(compared_attributes.items()), operands, outputs
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
 def _constant(values: np.ndarray) -> str:
+    """Describes a constant. One that repeats a single value is described alike at any shape."""
     is_uniform = values.size > 0 and values.tobytes() == values.flat[:1].tobytes() * values.size
     return f"{values.dtype} {(values.flat[:1] if is_uniform else values).tobytes().hex()}"
 
 
-def _require_no_mixing(operations: Iterable[tf.Operation], of_elements: set[tf.Operation]) -> None:
-    allowed = {*ELEMENTWISE, *_SPREADING, "Shape", "IdentityN"}
+def _require_no_mixing(
+    operations: Iterable[tf.Operation], per_element_ops: set[tf.Operation]
+) -> None:
+    """Raises if an op combines different elements, or uses their number.
+
+    `per_element_ops` starts as the inputs with the variable's shape, and gains each op that
+    depends on them. `operations` must be in topological order.
+    """
+    allowed = {*ELEMENTWISE, *_BROADCASTS, "Shape", "IdentityN"}
     for operation in operations:
-        if sources := [tensor.op for tensor in operation.inputs if tensor.op in of_elements]:
-            if operation.type not in _SPREADING and any(op.type == "Shape" for op in sources):
-                raise ValueError(f"it depends on the variable's shape, {_WHY}")
+        if sources := [tensor.op for tensor in operation.inputs if tensor.op in per_element_ops]:
+            if operation.type not in _BROADCASTS and any(op.type == "Shape" for op in sources):
+                raise ValueError(f"it depends on the variable's shape, {_WHY_ELEMENTWISE}")
             if operation.type.endswith(("If", "Case", "While")):
                 raise ValueError(
                     "it has a `cond` or a loop, which cannot be checked. Use `tf.where`"
                 )
             if operation.type not in allowed:
-                raise ValueError(f"its op {operation.type} mixes elements, {_WHY}")
-            of_elements.add(operation)
+                raise ValueError(f"its op {operation.type} mixes elements, {_WHY_ELEMENTWISE}")
+            per_element_ops.add(operation)

@@ -26,8 +26,9 @@ _VIEWS = frozenset(
     {"ReadVariableOp", "Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims"}
     | {"Cast", "Transpose"}
 )
-_LOOPS = ("While", "StatelessWhile")  # They return each handle where they take it.
-_OF_SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_LOOPS = ("While", "StatelessWhile")  # A handle's output position equals its input position.
+# These ops use only the shape of their input.
+_SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 # Name prefixes of the stateful ops that are known to reach variables only through a handle.
 _CONTAINED = (
     *("Assert", "Print", "CheckNumerics", "Timestamp", "CudnnRNN", "Random", "TruncatedNormal"),
@@ -37,9 +38,11 @@ _BACKWARD_SCOPES = frozenset({"gradient_tape", "gradients"})
 
 
 class Use(NamedTuple):
+    """One op that takes a variable's handle."""
+
     operation: tf.Operation
     may_write: bool
-    # Whether it hands the variable on under another name, whose uses TensorFlow does not order.
+    # Whether the op outputs an alias of the handle. TensorFlow does not order an alias's uses.
     renames: bool
 
 
@@ -57,25 +60,26 @@ class Index:
 
     @functools.cached_property
     def uses(self) -> Mapping[int, list[Use]]:
-        keys = {id(inner): {_key_of(outer)} for outer, inner in self.graph.captures}
+        """Each variable's uses, by its key. A handle that an op outputs is followed too."""
+        keys_by_handle = {id(inner): {_key_of(outer)} for outer, inner in self.graph.captures}
         uses: dict[int, list[Use]] = {}
         for op in self.operations:
-            taken = {
-                position: keys.get(id(tensor), {id(tensor)})
+            keys_by_input = {
+                position: keys_by_handle.get(id(tensor), {id(tensor)})
                 for position, tensor in enumerate(op.inputs)
                 if tensor.dtype == tf.resource
             }
-            if not taken:
+            if not keys_by_input:
                 continue
             handles = [output for output in op.outputs if output.dtype == tf.resource]
-            is_loop, everything = op.type in _LOOPS, set().union(*taken.values())
-            keys |= {
-                id(handle): taken[handle.value_index] if is_loop else everything
+            is_loop, all_keys = op.type in _LOOPS, set().union(*keys_by_input.values())
+            keys_by_handle |= {
+                id(handle): keys_by_input[handle.value_index] if is_loop else all_keys
                 for handle in handles
             }
             renames = not is_loop and any(handle.consumers() for handle in handles)
-            read_only = taken if op.type in _READS else tf_internals.read_only_inputs(op)
-            for position, variable_keys in taken.items():
+            read_only = keys_by_input if op.type in _READS else tf_internals.read_only_inputs(op)
+            for position, variable_keys in keys_by_input.items():
                 for key in variable_keys:
                     uses.setdefault(key, []).append(Use(op, position not in read_only, renames))
         return uses
@@ -94,7 +98,7 @@ class Index:
 
     @functools.cached_property
     def opaque(self) -> list[tf.Operation]:
-        """The ops that might use any variable with no handle in the graph, as Python can."""
+        """The ops that might use any variable without taking its handle, such as `py_function`."""
         stateful = self.stateful()
         found = [op for op in stateful if not _is_contained(op.op_def)]
         if calls := [op for op in stateful if _calls_a_function(op.op_def)]:
@@ -113,14 +117,14 @@ class Index:
         return [op for op in self.operations if op.op_def.is_stateful]
 
     def live(self) -> set[tf.Operation]:
-        """All but the ops that lead to no result and no write."""
+        """The ops that an output of the graph, or a write to a variable, needs."""
         writes = (use.operation for uses in self.uses.values() for use in uses if use.may_write)
         return set(
             ancestors([*(output.op for output in self.graph.outputs), *writes], control=False)
         )
 
     def passes(self) -> list[tf.Operation]:
-        """The ops of the backward passes, and all that these need."""
+        """The ops of the backward passes, and the forward ops that they need."""
         return ancestors(filter(is_backward, self.operations))
 
     def types(self) -> set[str]:
@@ -137,7 +141,10 @@ class Index:
         return {"": definition.node, **called}
 
     def first_after(self, targets: Sequence[tf.Operation]) -> dict[tf.Operation, int]:
-        """For each op, the position of the first of `targets` that is computed from its values."""
+        """Maps each op to the position in `targets` of the first one that needs its values.
+
+        A target needs itself. An op that no target needs is left out.
+        """
         first = {op: position for position, op in reversed(list(enumerate(targets)))}
         for op in reversed(self.operations):
             # XLA knows a shape without its input.
@@ -148,12 +155,15 @@ class Index:
 
 
 def ancestors(last: Iterable[tf.Operation], control: bool = True) -> list[tf.Operation]:
-    """`last` and all ops that they depend on, in topological order."""
+    """`last` and all ops that they depend on, in topological order.
+
+    Here and below, `control` says whether control dependencies count too.
+    """
     done: dict[tf.Operation, None] = {}
     pending, seen = [(root, False) for root in last], set()
     while pending:
-        op, is_complete = pending.pop()
-        if is_complete:
+        op, inputs_are_done = pending.pop()
+        if inputs_are_done:
             done[op] = None
         elif op not in seen:
             seen.add(op)
@@ -162,21 +172,21 @@ def ancestors(last: Iterable[tf.Operation], control: bool = True) -> list[tf.Ope
 
 
 def value_ancestors(last: Iterable[tf.Operation]) -> set[tf.Operation]:
-    """The `ancestors` whose values count, and not only their shapes."""
+    """`last` and the ops whose values they need. An op needed only for a shape is left out."""
     pending, found = list(last), set()
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)
-            pending += () if op.type in _OF_SHAPES else inputs_of(op, control=False)
+            pending += () if op.type in _SHAPE_ONLY else inputs_of(op, control=False)
     return found
 
 
-def folded(
+def propagate(
     last: Iterable[tf.Operation],
     value_of: Callable[[tf.Operation, list[Value]], Value],
     control: bool = True,
 ) -> dict[tf.Operation, Value]:
-    """Computes `value_of(op, its inputs' values)` for each of the `ancestors` of `last`."""
+    """Computes `value_of(op, its inputs' values)` for `last` and their ancestors, inputs first."""
     values: dict[tf.Operation, Value] = {}
     for op in ancestors(last, control):
         values[op] = value_of(op, [values[source] for source in inputs_of(op, control)])
@@ -188,7 +198,7 @@ def inputs_of(op: tf.Operation, control: bool = True) -> list[tf.Operation]:
 
 
 def made_here(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
-    """The ops that produce these tensors, for those in the graph that is being traced."""
+    """The ops that produce these tensors, skipping tensors outside the graph being traced."""
     graph = tf.compat.v1.get_default_graph()
     return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]  # type: ignore[union-attr]
 
@@ -209,6 +219,7 @@ def _calls_a_function(definition: Any) -> bool:
 
 
 def _key_of(handle: tf.Tensor) -> int:
+    """The `id` of the original handle, followed out through the graphs that have captured it."""
     while tf.is_symbolic_tensor(handle):
         captures = getattr(handle.graph, "captures", ())
         if not (outer := [source for source, inner in captures if inner is handle]):

@@ -14,13 +14,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_fusedopt._backends.interface import Gradient, Parameter, Source
-from tf_fusedopt._graph.index import Index, folded, made_here
+from tf_fusedopt._graph.index import Index, made_here, propagate
 from tf_fusedopt._state.buckets import fill_buckets
 
 # Smaller calls would cost more to launch than they save. A smaller model keeps its one call.
 BUCKET_BYTES = 25 << 20
-_MAX_BUCKETS = 64
-_PRODUCTS = re.compile("MatMul|Einsum|Conv")
+_MAX_BUCKETS = 64  # Roughly: a large model gets larger buckets, and not more of them.
+# A gradient counts as small if a bucket has room for this many of its size.
+_SMALL_PER_BUCKET = 16
+_MATRIX_PRODUCTS = re.compile("MatMul|Einsum|Conv")
 
 
 class Bucket(NamedTuple):
@@ -37,41 +39,56 @@ def is_large(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> 
 
 
 def in_buckets(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -> list[Bucket]:
-    """Buckets in the order that the backward pass fills them. The last one must run last."""
+    """Splits the gradients into buckets, in the order that the backward pass fills them.
+
+    The last bucket takes every gradient that is not applied early, and must run last.
+    """
     if not is_large(parameters, gradients):
         return [Bucket(gradients)]
     index = Index()
-    if index.hides_uses():
+    if index.hides_uses():  # Then there is no telling when a weight is last read.
         return [Bucket(gradients)]
 
-    # Not the order of creation: a tape adds up a shared variable's gradients at its very end.
-    depths = folded(made_here(g.values for g in gradients), _depth, control=False)
+    # A gradient's depth in the graph tells when it is ready. The order in which the ops were
+    # created would mislead, as a tape adds up a shared variable's gradients at its very end.
+    depths = propagate(made_here(g.values for g in gradients), _depth, control=False)
     sizes = {g: _bytes_of(g, parameters) for g in gradients}
-    made = [g for g in gradients if depths.get(_op_of(g))]
-    made.sort(key=lambda g: (depths[_op_of(g)], sizes[g]))
+    # A gradient that this graph does not compute has depth 0 or none, and joins the last bucket.
+    by_readiness = [g for g in gradients if depths.get(_op_of(g))]
+    by_readiness.sort(key=lambda g: (depths[_op_of(g)], sizes[g]))
     capacity = max(BUCKET_BYTES, sum(sizes.values()) / _MAX_BUCKETS)
-    groups = fill_buckets((g, None, max(sizes[g], 1), capacity) for g in made)
+    groups = fill_buckets((g, None, max(sizes[g], 1), capacity) for g in by_readiness)
 
-    first_after = index.first_after(list(map(_op_of, made)))
-    left, buckets = dict.fromkeys(gradients), []
+    # For each op, the position in `by_readiness` of the first gradient that is computed from it.
+    first_dependent = index.first_after(list(map(_op_of, by_readiness)))
+    remaining, buckets = dict.fromkeys(gradients), []
     for group in groups[:-1]:
         readers = {g: list(index.readers_of(parameters[g.index].weight)) for g in group}
-        # XLA repeats an elementwise read, such as a bias's, in ops all over the backward pass.
-        # These variables go last. Their gradients are still due now, which frees their inputs.
+        # A small variable that no matrix product reads, such as a bias, is left for the last
+        # bucket, because XLA repeats an elementwise read in ops all over the backward pass.
         updated_now = [
-            g for g in group if 16 * sizes[g] > capacity or any(map(_is_product, readers[g]))
+            g
+            for g in group
+            if _SMALL_PER_BUCKET * sizes[g] > capacity or any(map(_is_matrix_product, readers[g]))
         ]
-        later = [
-            made[first_after[op]] for g in updated_now for op in readers[g] if op in first_after
+        # Once these gradients exist, the ops that read the weights in `updated_now` have run.
+        after_reads = [
+            by_readiness[first_dependent[op]]
+            for g in updated_now
+            for op in readers[g]
+            if op in first_dependent
         ]
-        waits = [g.values for g in dict.fromkeys([*group, *later]) if g not in updated_now]
+        # The call also waits for the group's postponed gradients, so that they are computed now
+        # and the tensors that they are computed from can be freed.
+        waits = [g.values for g in dict.fromkeys([*group, *after_reads]) if g not in updated_now]
         buckets += [Bucket(updated_now, waits)] if updated_now else []
         for gradient in updated_now:
-            del left[gradient]
-    return [*buckets, Bucket(list(left))]
+            del remaining[gradient]
+    return [*buckets, Bucket(list(remaining))]
 
 
 def _bytes_of(gradient: Gradient, parameters: Sequence[Parameter]) -> int:
+    """The size of a dense gradient. Any other kind counts as 0."""
     if gradient.source != Source.DENSE or gradient.values is None:
         return 0
     return (
@@ -79,12 +96,13 @@ def _bytes_of(gradient: Gradient, parameters: Sequence[Parameter]) -> int:
     ) * gradient.values.dtype.size
 
 
-def _is_product(operation: tf.Operation) -> bool:
-    return bool(_PRODUCTS.search(operation.type))
+def _is_matrix_product(operation: tf.Operation) -> bool:
+    return bool(_MATRIX_PRODUCTS.search(operation.type))
 
 
-def _depth(op: tf.Operation, of_inputs: list[int]) -> int:
-    return max(of_inputs, default=-1) + 1
+def _depth(op: tf.Operation, input_depths: list[int]) -> int:
+    """The length of the longest chain of ops that leads to `op`."""
+    return max(input_depths, default=-1) + 1
 
 
 def _op_of(gradient: Gradient) -> tf.Operation | None:

@@ -15,27 +15,34 @@ import tensorflow as tf
 from tf_fusedopt._compat import (
     tf_internals,
 )
-from tf_fusedopt._graph.index import ancestors, folded, is_backward, made_here
+from tf_fusedopt._graph.index import ancestors, is_backward, made_here, propagate
 
 
 def send_early(buckets: Sequence[tf.Tensor]) -> None:
-    """Adds the control edges for `buckets`, one replica's inputs to its collectives."""
-    if len(packs := made_here(buckets)) < 2:
+    """Makes the backward pass finish each bucket before it runs the ops that were traced later.
+
+    `buckets` are one replica's packed gradients, which are the inputs to its collectives.
+    """
+    if len(pack_ops := made_here(buckets)) < 2:
         return
-    ready = folded(packs, _time_ready)
-    packs.sort(key=ready.__getitem__)
-    times = [ready[pack] for pack in packs]
+    ready = propagate(pack_ops, _time_ready)
+    pack_ops.sort(key=ready.__getitem__)
+    ready_times = [ready[pack] for pack in pack_ops]
     edges: list[tuple[tf.Operation, tf.Operation]] = []
 
-    def awaited(op: tf.Operation, by_inputs: list[int]) -> int:
-        """How many of the packed buckets `op` waits for."""
-        count = due = max(by_inputs, default=0)
+    def plan_edges(op: tf.Operation, awaited_by_inputs: list[int]) -> int:
+        """Notes the edges that `op` lacks, and returns how many buckets it then waits for."""
+        already_awaited = due = max(awaited_by_inputs, default=0)
         if is_backward(op) and _computes(op):
-            due = bisect.bisect_left(times, tf_internals.creation_order(op))
-            edges.extend((op, pack) for pack in packs[count:due] if _may_share_a_device(op, pack))
-        return max(count, due)
+            due = bisect.bisect_left(ready_times, tf_internals.creation_order(op))
+            edges.extend(
+                (op, pack)
+                for pack in pack_ops[already_awaited:due]
+                if _may_share_a_device(op, pack)
+            )
+        return max(already_awaited, due)
 
-    folded(packs, awaited)
+    propagate(pack_ops, plan_edges)
     for edge in edges:
         tf_internals.add_control_input(*edge)
 
@@ -45,24 +52,27 @@ def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
     return any(map(is_backward, ancestors(made_here(gradients))))
 
 
-def _time_ready(op: tf.Operation, of_inputs: list[int]) -> int:
-    """The latest op of the backward pass that `op` needs, in the order of creation.
+def _time_ready(op: tf.Operation, input_times: list[int]) -> int:
+    """The position, in order of creation, of the latest backward op that `op` needs.
 
-    An edge runs only to an op that was created after that, so there can be no cycle. Stateful ops
-    count too, as a `tf.function` will make them wait for earlier ones.
+    Only ops that were created later are made to wait for `op`, so there can be no cycle. Stateful
+    ops count like backward ops, as a `tf.function` will make them wait for earlier ones.
     """
-    counts = is_backward(op) or tf_internals.keeps_program_order(op)
-    return max([tf_internals.creation_order(op) if counts else 0, *of_inputs])
+    is_ordered = is_backward(op) or tf_internals.keeps_program_order(op)
+    return max([tf_internals.creation_order(op) if is_ordered else 0, *input_times])
 
 
 def _may_share_a_device(operation: tf.Operation, pack: tf.Operation) -> bool:
-    """Whether both may run on one device. An edge between two would make one of them wait."""
-    op_device, packs = map(tf.DeviceSpec.from_string, (operation.device, pack.device))
-    return op_device.make_merged_spec(packs) == packs.make_merged_spec(op_device)
+    """Whether both may run on one device. An edge across devices would stall one of them."""
+    op_device, pack_device = map(tf.DeviceSpec.from_string, (operation.device, pack.device))
+    return op_device.make_merged_spec(pack_device) == pack_device.make_merged_spec(op_device)
 
 
 def _computes(operation: tf.Operation) -> bool:
-    """False for a constant, which should still fold, and for a shape, which is on the host."""
+    """Whether the op takes and returns floats.
+
+    No other op is made to wait: a constant should still fold, and a shape is on the host.
+    """
     return all(
         any(tensor.dtype.is_floating for tensor in side)
         for side in (operation.inputs, operation.outputs)

@@ -16,7 +16,7 @@ from tf_fusedopt._graph.index import Index
 
 _UNIFORM, _NORMAL = "StatelessRandomUniformV2", "StatelessRandomNormalV2"
 _MANTISSA_BITS = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
-_LEAST_UNIFORM = 1e-7  # A lower bound, as its logarithm is taken.
+_LEAST_UNIFORM = 1e-7  # Keeps the logarithm in `_normal` finite.
 
 
 def draw_as_without_xla() -> None:
@@ -36,7 +36,7 @@ def _uniform(op: tf.Operation) -> tf.Tensor:
 
 
 def _normal(op: tf.Operation) -> tf.Tensor:
-    """Box and Muller's transform makes two numbers of two words."""
+    """The Box-Muller transform, which turns each two uniform numbers into two normal ones."""
     shape = op.inputs[0]
     size = tf.reduce_prod(shape)
     fractions = _fraction(_words(op, [(size + 1) // 2, 2]), tf.float32)
@@ -47,6 +47,7 @@ def _normal(op: tf.Operation) -> tf.Tensor:
 
 
 def _words(op: tf.Operation, shape: object) -> tf.Tensor:
+    """The random 32-bit integers that the seed of `op` gives."""
     _, key, counter, algorithm = op.inputs
     return tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=shape, key=key, counter=counter, alg=algorithm, dtype=tf.uint32
@@ -54,6 +55,6 @@ def _words(op: tf.Operation, shape: object) -> tf.Tensor:
 
 
 def _fraction(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Floats in [0, 1), from the low bits."""
+    """Turns the low bits of random integers into floats in [0, 1)."""
     steps = 1 << _MANTISSA_BITS[dtype]
     return tf.cast(tf.cast(tf.bitwise.bitwise_and(words, steps - 1), tf.float32) / steps, dtype)

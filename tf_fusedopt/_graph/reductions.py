@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._graph.formulas import ELEMENTWISE
-from tf_fusedopt._graph.index import folded
+from tf_fusedopt._graph.index import propagate
 
 # These ops keep the samples apart whenever their result still begins with the batch's axis.
 _BY_SHAPE = frozenset(
@@ -22,16 +22,20 @@ _BY_SHAPE = frozenset(
     | {"Squeeze", "ExpandDims", "Transpose", "Pack", "Unpack"}
     | {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 )
-# These keep them apart if the first input has a second axis, and no other depends on the batch.
+# These ops keep the samples apart if their first input has a second axis, and no other input
+# depends on the batch.
 _BY_FIRST_INPUT = frozenset(
     {"Softmax", "LogSoftmax", "MatMul", "BiasAdd", "Conv2D", "DepthwiseConv2dNative"}
     | {"MaxPool", "AvgPool"}
 )
-# These keep them apart along any axis but the first. Each value is the position of the axis input.
+# These ops keep the samples apart unless they work along the first axis. Each maps to the position
+# of the input that gives its axis.
 _AXIS_INPUT = {"ConcatV2": -1, "Split": 0, "SplitV": 2, "Cumsum": 1, "Cumprod": 1, "ReverseV2": 1}
 _LINEAR = ("Identity", "Cast", "Neg", "Reshape", "Squeeze", "Sum", "Mean")
 _ADDITIVE = ("Add", "AddV2", "AddN", "Sub", "Pack")
 _QUOTIENTS = ("RealDiv", "DivNoNan")
+# Stands in for an unknown or empty dimension. A size of 1 would broadcast or be squeezed.
+_STAND_IN_SIZE = 7
 
 
 class Kind(enum.Enum):
@@ -39,23 +43,25 @@ class Kind(enum.Enum):
 
     FIXED = enum.auto()  # It does not depend on the batch.
     SIZE = enum.auto()  # A scalar: the batch's size, times a fixed number.
-    SHAPE = enum.auto()  # A vector: such a size, and then fixed numbers.
-    ROWS = enum.auto()  # Each sample in turn has as many rows, which depend on no other sample.
-    SUM = enum.auto()
-    MEAN = enum.auto()
-    OTHER = enum.auto()  # Or unknown.
+    SHAPE = enum.auto()  # A vector: a SIZE, followed by fixed numbers.
+    ROWS = enum.auto()  # Equally many rows for each sample, which depend on no other sample.
+    SUM = enum.auto()  # A sum over the samples.
+    MEAN = enum.auto()  # A mean over the samples.
+    OTHER = enum.auto()  # It depends on the batch in another way, or in an unknown one.
 
 
 def kind_of(loss: Callable[..., tf.Tensor], *arguments: Any) -> Kind:
-    """Traces `loss` once more, with the batch size as the only unknown dimension."""
+    """Returns the kind of the result of `loss`, traced with only the batch size unknown."""
 
     def spec(tensor: tf.Tensor) -> tf.TensorSpec:
-        return tf.TensorSpec([None, *(size or 7 for size in tensor.shape[1:])], tensor.dtype)
+        return tf.TensorSpec(
+            [None, *(size or _STAND_IN_SIZE for size in tensor.shape[1:])], tensor.dtype
+        )
 
     try:
         specs = tf.nest.map_structure(spec, arguments)
         graph = tf.function(lambda *inputs: loss(*inputs)).get_concrete_function(*specs).graph
-    except Exception:  # It needs eager tensors, or those of its step.
+    except Exception:  # The loss may need eager tensors, or tensors of the training step.
         return Kind.OTHER
     batch = {tensor.op for tensor in graph.inputs[: len(tf.nest.flatten(specs))]}
     result = graph.outputs[0].op
@@ -63,7 +69,7 @@ def kind_of(loss: Callable[..., tf.Tensor], *arguments: Any) -> Kind:
     def kind(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
         return Kind.ROWS if op in batch else _kind(op, input_kinds)
 
-    return folded([result], kind, control=False)[result]
+    return propagate([result], kind, control=False)[result]
 
 
 def _kind(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
@@ -103,7 +109,7 @@ def _keeps_samples_apart(op: tf.Operation, input_kinds: list[Kind]) -> bool:
     ranks = {
         t.shape.rank for t, kind in zip(op.inputs, input_kinds, strict=True) if kind is Kind.ROWS
     }
-    if op.type in ELEMENTWISE:  # Broadcasting would move the batch's axis of a lower rank.
+    if op.type in ELEMENTWISE:  # Broadcasting would move a lower-rank input's batch axis.
         return ranks == {op.outputs[0].shape.rank}
     if op.type in _BY_FIRST_INPUT:
         return _only_first_is(Kind.ROWS, input_kinds) and min(ranks) > 1
@@ -125,6 +131,7 @@ def _keeps_samples_apart(op: tf.Operation, input_kinds: list[Kind]) -> bool:
 
 
 def _takes_all_rows(op: tf.Operation) -> bool:
+    """Whether a `StridedSlice` keeps the whole first axis, in order."""
     strides = tf.get_static_value(op.inputs[3])
     if strides is None:
         return False
@@ -153,6 +160,7 @@ def _of_sizes(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
 
 
 def _part_of_a_shape(op: tf.Operation) -> Kind:
+    """Returns the kind of a slice of a shape, which depends on whether it has the batch size."""
     begin, _, strides = map(tf.get_static_value, op.inputs[1:])
     is_plain = not (op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"))
     if begin is None or strides is None or strides.tolist() != [1] or not is_plain:
@@ -171,7 +179,7 @@ def _of_totals(op: tf.Operation, input_kinds: list[Kind]) -> Kind:
     if kinds not in ({Kind.SUM}, {Kind.MEAN}) or not op.outputs[0].dtype.is_floating:
         return Kind.OTHER
     (kind,) = kinds
-    if op.type in _ADDITIVE:  # Each replica would add a fixed term to its sum.
+    if op.type in _ADDITIVE:  # A fixed term added to a sum would count once for each replica.
         is_linear = kind is Kind.MEAN or Kind.FIXED not in input_kinds
     elif op.type == "Mul":
         is_linear = Kind.FIXED in input_kinds

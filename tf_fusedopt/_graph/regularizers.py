@@ -4,9 +4,10 @@ Keras adds regularizers to the loss, so in a traced step a variable's gradient i
 
     AddN(Mul(Tile(l2), Mul(Read(w), 2)), Mul(Tile(l1), Sign(Read(w))), rest...)
 
-The kernel gets `rest` and the two scalars, which already hold the loss scale and the replica's
-share, and TensorFlow prunes the other ops. The model is not changed, and nothing is added that was
-not in the gradient: where the pattern is not found, a step is slower and never wrong.
+The kernel gets `rest` and the two scalars (the "penalty"), which already include the loss scale and
+any division by the number of replicas. TensorFlow prunes the other ops. The model is not changed,
+and nothing is added that was not in the gradient: where the pattern is not found, a step is slower
+and never wrong.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ class Split(NamedTuple):
 
 
 class _Term(NamedTuple):
+    """A regularizer's addend in a gradient: "l1" or "l2", its factor, and its read of `w`."""
+
     kind: str
     tiled: tf.Tensor
     read: tf.Operation
@@ -61,6 +64,7 @@ class Splitter:
         return Index(self._graph)
 
     def split(self, gradient: tf.Tensor, weight: tf.Variable) -> Split | None:
+        """Separates the regularizers' terms from `gradient`. Returns None if it finds none."""
         if not tf.is_symbolic_tensor(gradient) or gradient.graph is not self._graph:
             return None
         handle = tf.convert_to_tensor(weight.handle)
@@ -98,6 +102,7 @@ class Splitter:
 
 
 def _penalty_values(read: tf.Operation) -> list[tf.Tensor]:
+    """The regularizers' terms in the loss: `Sum(Square(w))` and `Sum(Abs(w))` of this read."""
     elementwise = (op for op in read.outputs[0].consumers() if op.type in ("Square", "Abs"))
     sums = (
         op for source in elementwise for op in source.outputs[0].consumers() if op.type == "Sum"
@@ -109,7 +114,7 @@ def _sum_squares_in_one_pass(total: tf.Tensor) -> None:
     """Replaces the reported loss's `Sum(Square(w))`, which writes a copy of `w` and rereads it."""
     square = total.op.inputs[0].op
     if square.type == "Square" and total.dtype == tf.float32:
-        # The caller's control dependencies may be on the loss, of which this is a part.
+        # The caller's control dependencies may be on the loss, and would then make a cycle.
         with tf.device(square.device or None), tf.control_dependencies(None):
             tf_internals.redirect_consumers(total, 2 * tf.nn.l2_loss(square.inputs[0]))
 

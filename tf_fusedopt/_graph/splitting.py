@@ -15,8 +15,8 @@ from tf_fusedopt._compat import (
 )
 from tf_fusedopt._graph.index import Index, ancestors, value_ancestors
 
-# The name scope of each Horovod collective. If XLA goes unnoticed while tracing, its error names
-# the op that it cannot compile, and so shows this hint.
+# The name scope of each Horovod collective. If we fail to notice that XLA will compile a step,
+# XLA's error names the op that it cannot compile, and so shows the user this hint.
 COLLECTIVE_SCOPE = "horovod_needs_jit_compile_False"
 
 
@@ -105,7 +105,10 @@ def run_ahead(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def cluster_passes() -> None:
-    """Marks the forward and backward ops for XLA. Variables stay out, as clusters copy them."""
+    """Marks the forward and backward ops for XLA's auto-clustering.
+
+    Ops on variables stay unmarked, as a cluster would copy the variables.
+    """
     for op in Index().passes():
         has_handle = any(tensor.dtype == tf.resource for tensor in op.inputs)
         stays_outside = has_handle or op.type == "Placeholder" or COLLECTIVE_SCOPE in op.name
@@ -119,18 +122,23 @@ def shared_variable(
     """The name of a variable that would be read with another value if the updates ran last.
 
     Args:
-        compiled, updates: The two concrete functions.
+        compiled: The concrete function of the step without its updates, which XLA compiles.
+        updates: The concrete function of the updates.
         starts: For each update, the position of the first compiled op that follows it.
-        op_ranges: For each update, the range of its ops.
+        op_ranges: For each update, the range of its ops in `updates`.
     """
-    first, second = Index(compiled.graph), Index(updates.graph)
-    live = first.live()  # Without reads such as of the count that `apply_gradients` returns.
+    compiled_index, updates_index = Index(compiled.graph), Index(updates.graph)
+    # Unused reads do not count, such as that of the step count which `apply_gradients` returns.
+    live = compiled_index.live()
     for start, op_range in zip(starts, op_ranges, strict=True):
-        update_writes = _may_write(second, set(second.operations[op_range]))
-        for key, writes in _may_write(first, live.intersection(first.operations[start:])).items():
+        update_writes = _may_write(updates_index, set(updates_index.operations[op_range]))
+        later_ops = live.intersection(compiled_index.operations[start:])
+        for key, writes in _may_write(compiled_index, later_ops).items():
             if key in update_writes and (writes or update_writes[key]):
-                known = (variable for variable in compiled.variables if id(variable.handle) == key)
-                return next(map(_name_of, known), "a variable")
+                matches = (
+                    variable for variable in compiled.variables if id(variable.handle) == key
+                )
+                return next(map(_name_of, matches), "a variable")
     return None
 
 

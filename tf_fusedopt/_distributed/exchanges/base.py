@@ -36,9 +36,8 @@ class Exchange:
     has_replica_state: ClassVar[bool] = False  # Whether it lets state differ between replicas.
     # Whether it lets the weights differ too. If so, it counts updates in `layout.LOCAL_UPDATES`.
     has_replica_weights: ClassVar[bool] = False
-    reads_step_count: ClassVar[bool] = (
-        False  # Whether the step count decides which collectives run.
-    )
+    # Whether the step count decides which collectives run.
+    reads_step_count: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -53,6 +52,7 @@ class Exchange:
         return cls(**config)
 
     def sharding(self, communicator: Communicator) -> Sharding | None:
+        """How the optimizer state is sharded across replicas, or None if it is not."""
         return None
 
     def state_specs(
@@ -69,18 +69,19 @@ class Exchange:
         raise NotImplementedError
 
     def stages(self, local: LocalReplicas) -> Stages:
-        """Maps the number of an update to the function that runs the updates from then on."""
+        """Maps an update number to the function that runs all updates from that number on."""
         return {0: lambda: local.run(self.update)}
 
     def synchronize(self, local: LocalReplicas) -> None:
-        """Makes the replicas' weights alike now, if it lets them differ."""
+        """Makes the replicas' weights equal now, if this exchange lets them differ."""
 
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
         """Returns, by variable index, whether this replica's own values survive a broadcast.
 
-        Those are the state with `Placement.DIVERGING`, and with `has_replica_weights` the weight.
+        The values in question are the state with `Placement.DIVERGING` and, if
+        `has_replica_weights`, the weight. `equals_roots` compares a variable with the root rank's.
         """
         return {}
 
@@ -105,7 +106,10 @@ class AllReduce(Exchange):
 
 
 def is_matrix(weight: tf.Variable) -> bool:
-    """Whether a weight is worth compressing. Vectors and small ones save little and suffer most."""
+    """Whether a weight is worth compressing.
+
+    Compressing a vector or a small matrix saves few bytes, and harms training the most.
+    """
     return weight.shape.rank > 1 and (weight.shape.num_elements() or 0) >= _MIN_MATRIX_ELEMENTS
 
 
@@ -113,6 +117,7 @@ def require_listed_once(gradients: Iterable[Gradient], parameters: Sequence[Para
     for index, times in Counter(gradient.index for gradient in gradients).items():
         if times > 1:
             raise ValueError(
-                f"Variable '{parameters[index].name}' is listed twice, so it cannot be compressed "
-                "or sharded."
+                f"Variable '{parameters[index].name}' is listed twice in one update, which "
+                "gradient compression and sharding do not support. Add up its gradients, and pass "
+                "it once."
             )

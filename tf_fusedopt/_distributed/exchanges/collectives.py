@@ -41,7 +41,7 @@ class Summed(NamedTuple):
 
     gradients: Sequence[Gradient]
     extras: dict[str, tf.Tensor]
-    step: Step  # In it, a variable is active if it had a gradient on any replica.
+    step: Step  # Its `active` marks the variables that had a gradient on any replica.
 
 
 class Overflow(NamedTuple):
@@ -51,13 +51,16 @@ class Overflow(NamedTuple):
     limit: float = math.inf
 
     def flag(self) -> tf.Tensor:
-        # Not `~(a < b)`, which Grappler turns into `a >= b`. A NaN would pass that.
+        """1 if this replica has overflowed, and otherwise 0."""
+        # Grappler would turn `~(a < b)` into `a >= b`, which misses a NaN. So this uses `where`.
         return tf.where(self.square_sum < self.limit, 0.0, 1.0)
 
     def as_extra(self) -> dict[str, tf.Tensor]:
+        """The flag, for the `extras` of `Peers.all_reduce`."""
         return {_OVERFLOWS: self.flag()}
 
     def unless_any(self, summed: Summed, *values: tf.Tensor) -> list[tf.Tensor]:
+        """As `unless`, for flags that were sent with `as_extra`."""
         return self.unless(summed.extras[_OVERFLOWS], *values)
 
     def unless(self, flags: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
@@ -104,11 +107,11 @@ class Peers:
         """Sums gradients, and checks that the replicas are still alike. Call it before any write.
 
         Args:
-            gradients: Their values must be tensors, and not still in accumulators.
+            gradients: This replica's gradients, as tensors and not still in accumulators.
             extras: Small float32 tensors, which are summed too.
             at_once: False overlaps buckets with the backward pass. True takes one collective.
-            pattern: Whatever decides the program's later collectives. All replicas must agree.
-            facts: More scalars on which all replicas must agree.
+            pattern: A Python value that determines the later collectives. Replicas must agree.
+            facts: More scalars on which all replicas must agree, by their name in the error.
             checks: More conditions that must hold.
             waits_for: Results of other collectives, which a failed check must not cancel.
             merges_active: Whether to find out which variables had a gradient on any replica.
@@ -152,7 +155,7 @@ class Peers:
     def all_gather(
         self, words: tf.Tensor, lengths: Sequence[int] | None = None
     ) -> Program[tf.Tensor]:
-        """Joins float32 vectors in the order of the replicas. Their `lengths` default to equal."""
+        """Concatenates the replicas' float32 vectors. Without `lengths`, all are equally long."""
         self._count(words)
         run = functools.partial(self.communicator.gather_words, lengths=lengths)
         return (yield _Collective(run, words))
@@ -208,12 +211,15 @@ class Peers:
     def keep_collective(self, sample: tf.Tensor) -> None:
         """Keeps a collective in the graph, given a non-negative number from its result.
 
-        TensorFlow drops a collective whose result is not read, and the others would wait forever.
+        TensorFlow drops a collective whose result is not read, and other ranks would wait forever.
         """
         self._samples.append(sample)
 
     def record_bytes(self, earlier: int) -> int:
-        """Sets `bytes_sent`, and returns the part of it that is known while tracing."""
+        """Sets `bytes_sent` to this program's bytes plus `earlier`.
+
+        Returns the part of that total which is known while tracing.
+        """
         static = earlier + (self._static_bytes if self.size > 1 else 0)
         parts = list(self._dynamic_bytes)
         if static or not parts:
@@ -286,17 +292,18 @@ _Send = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 def _in_turn(send: _Send, by_replica: list[Sequence[Transfer]]) -> list[list[tf.Tensor]]:
     """Sends one bucket while the next is packed. Left alone, TensorFlow would start them all."""
-    earlier: list[tf.Tensor] = []
+    before_last: list[tf.Tensor] = []
     last: list[tf.Tensor] = []
     for transfers in zip(*by_replica, strict=True):
-        with tf.control_dependencies(earlier):
+        with tf.control_dependencies(before_last):
             vectors = [transfer.pack() for transfer in transfers]
         with tf.control_dependencies(last):
-            earlier, last = last, _deliver(send, transfers, vectors)
+            before_last, last = last, _deliver(send, transfers, vectors)
     return [last] * len(by_replica)
 
 
 def _beside_backward(send: _Send, by_replica: list[Sequence[Transfer]]) -> list[list[tf.Tensor]]:
+    """Sends each bucket as soon as the backward pass has finished it."""
     packed, received = [], []
     # The caller's checks may need the last gradient. Sending writes nothing, and need not wait.
     with tf.control_dependencies(None):

@@ -30,7 +30,7 @@ from tf_fusedopt._step.replica import Replica
 _ERROR_FEEDBACK = "gradient_residual"
 # A replica's gradient counts as an overflow from this squared norm on, so no sum can overflow.
 _MAX_SQUARE_SUM = 2.0**200
-# Brings such squares into the range of float32, in which they are sent.
+# Scales numbers up to `_MAX_SQUARE_SUM` into the range of float32, in which they are sent.
 _SQUARES_SHRINK = 2.0**-90
 
 
@@ -39,10 +39,10 @@ class Bucket:
     """What one replica has to compress.
 
     Attributes:
-        errors: In each, `weight` is a variable's error feedback, and `gradient.values` is its dense
-            gradient, or None for zeros.
+        errors: One record for each variable. Its `weight` is the variable's error feedback, and its
+            `gradient.values` is the dense gradient, or None for zeros.
         step: The step's settings, to pass to the ops of `_backends/compression.py`.
-        square_sum: Is passed to the same ops. It is 0, or NaN if the update is skipped.
+        square_sum: 0, or NaN if the update is skipped. Those ops take it as the squared norm.
     """
 
     errors: Sequence[Parameter]
@@ -100,14 +100,15 @@ class CompressedAllReduce(Exchange):
         gradients, errors, checks = _prepared(replica, gradients, indices)
 
         overflow, excess = _measured(replica, gradients, errors, peers.size)
-        small = [
+        # A compressed gradient sends only its regularizer's factors in the plain all-reduce.
+        uncompressed = [
             Gradient(gradient.index, Source.ZERO, penalty=gradient.penalty)
             if gradient.index in indices
             else gradient
             for gradient in gradients
         ]
         extras = (overflow.as_extra() if overflow else {}) | excess
-        summed = yield from peers.all_reduce(small, extras, pattern=list(indices))
+        summed = yield from peers.all_reduce(uncompressed, extras, pattern=list(indices))
 
         with tf.control_dependencies(checks):
             zero_or_nan = tf.constant(0, tf.float64)
@@ -135,7 +136,7 @@ def _is_compressed(plan: Plan, parameter: Parameter, is_sparse: bool) -> bool:
 
 
 def _compressed_among(replica: Replica, by_replica: Sequence[Sequence[Gradient]]) -> dict[int, int]:
-    """The index of each variable that is compressed, and its position among those."""
+    """Maps the index of each compressed variable to its position among the compressed ones."""
     gradients = list(itertools.chain(*by_replica))
     sparse = {gradient.index for gradient in gradients if gradient.source == Source.SPARSE}
     compressed = (
@@ -175,7 +176,10 @@ def _prepared(
 def _measured(
     replica: Replica, gradients: Sequence[Gradient], errors: Sequence[Parameter], replicas: int
 ) -> tuple[Overflow | None, dict[str, tf.Tensor]]:
-    """The overflow check and, with clipping, this replica's share of the mean (norm / limit)**2."""
+    """Returns the overflow check, and the extra tensor that clipping needs in the all-reduce.
+
+    That tensor, "excess", is this replica's share of the mean of (norm / clip limit)**2.
+    """
     step, settings = replica.step, replica.step.settings
     is_clipped = settings.clip != Clip.NONE and bool(errors)
     if not (is_clipped or settings.skip_nonfinite):

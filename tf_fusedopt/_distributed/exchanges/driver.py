@@ -34,12 +34,13 @@ def run_step(
     accumulates = plan.settings.accumulation_steps > 1
     checks = [check for request in requests for check in request.checks]
     with tf.control_dependencies(checks), _outside_clusters():
-        if communicator.processes > 1 and not accumulates:  # Accumulators are alike everywhere.
-            requests = list(map(_as_any_process_sends_it, requests))
+        # Accumulated gradients already have the same form in every process.
+        if communicator.processes > 1 and not accumulates:
+            requests = list(map(_with_fixed_form, requests))
         replicas = [Replica(plan, request) for request in requests]
         if accumulates:
             present = {gradient.index for request in requests for gradient in request.gradients}
-            for replica, share in zip(replicas, _shares_of(communicator, requests), strict=True):
+            for replica, share in zip(replicas, _token_shares(communicator, requests), strict=True):
                 replica.accumulate(present, share)
         if is_idle(exchange, communicator):
             _update_alone(replicas[0])
@@ -48,7 +49,7 @@ def run_step(
         if len(stages) == 1 and not accumulates:
             stages[0]()
         else:
-            _run_present_stage(stages, replicas)
+            _run_due_stage(stages, replicas)
 
 
 def _update_alone(replica: Replica) -> None:
@@ -60,12 +61,18 @@ def _update_alone(replica: Replica) -> None:
     replica.finish(step, gradients, replica.update(step, gradients))
 
 
-def _shares_of(communicator: Communicator, requests: Sequence[Request]) -> Sequence[Share | None]:
+def _token_shares(
+    communicator: Communicator, requests: Sequence[Request]
+) -> Sequence[Share | None]:
+    """Each replica's token count and its batch's, which weigh a micro-batch in an accumulation."""
     counts = [request.token_count for request in requests if request.token_count is not None]
     if not counts:
         return [None] * len(requests)
     if len(counts) < len(requests):
-        raise ValueError("Give a `count` on all replicas, or on none.")
+        raise ValueError(
+            "Only some replicas passed a token `count` to the optimizer's `apply`. Pass it on all "
+            "replicas, or on none."
+        )
     if not communicator.shares_batches:
         return [Share(count, count) for count, _ in counts]
     totals = communicator.sum([[count] for count, _ in counts])
@@ -76,7 +83,7 @@ def _shares_of(communicator: Communicator, requests: Sequence[Request]) -> Seque
     return shares
 
 
-def _as_any_process_sends_it(request: Request) -> Request:
+def _with_fixed_form(request: Request) -> Request:
     """Puts the gradients into a form that does not depend on how this process traced them.
 
     Each process traces its own graph, and one may find a regularizer where another cannot.
@@ -90,13 +97,13 @@ def _as_any_process_sends_it(request: Request) -> Request:
 
 
 def _outside_clusters() -> contextlib.AbstractContextManager[None]:
-    """Keeps ops from XLA's auto-clustering, which would copy all state and not update in place."""
+    """Turns off XLA's auto-clustering, which would copy all state and not update it in place."""
     if tf.executing_eagerly() or tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
         return contextlib.nullcontext()
     return tf.xla.experimental.jit_scope(compile_ops=False)
 
 
-def _run_present_stage(stages: Stages, replicas: Sequence[Replica]) -> None:
+def _run_due_stage(stages: Stages, replicas: Sequence[Replica]) -> None:
     """Runs the stage (the update function) that is due, or only counts an accumulating step.
 
     One `switch_case` makes both choices, as each conditional makes the host wait for a GPU.
@@ -107,14 +114,14 @@ def _run_present_stage(stages: Stages, replicas: Sequence[Replica]) -> None:
             with tf.device(replica.device):
                 replica.state["micro_step"].assign_add(1, read_value=False)
 
-    step, device, firsts = replicas[0].step, replicas[0].device, sorted(stages)
+    step, device, stage_starts = replicas[0].step, replicas[0].device, sorted(stages)
     with tf.device(device):
         updates = step.micro_step // step.settings.accumulation_steps
-        branch = tf.reduce_sum(tf.cast(updates >= tf.constant(firsts, tf.int64), tf.int64))
+        branch = tf.reduce_sum(tf.cast(updates >= tf.constant(stage_starts, tf.int64), tf.int64))
         if (is_last := step.is_last_micro_step()) is not None:
             branch *= tf.cast(is_last, tf.int64)
         with tf.device(host_of(device)):
             branch = tf.cast(branch, tf.int32)
         for replica in replicas:
             replica.step = replace(replica.step, is_last=True)
-        tf.switch_case(branch, [only_count, *(stages[first] for first in firsts)])
+        tf.switch_case(branch, [only_count, *(stages[first] for first in stage_starts)])

@@ -22,13 +22,13 @@ def split(
     communicator: Communicator, gradients: Sequence[Gradient], parameters: Sequence[Parameter]
 ) -> tuple[list[Gradient], list[Gradient]]:
     """Returns the gradients to send, and the local ones, scaled to match a sum over replicas."""
-    shared, kept = [], []
+    shared, local = [], []
     for gradient in gradients:
         if communicator.is_local(weight := parameters[gradient.index].weight):
-            kept.append(_scaled(gradient, communicator.local_factor, compute_dtype(weight)))
+            local.append(_scaled(gradient, communicator.local_factor, compute_dtype(weight)))
         else:
             shared.append(gradient)
-    return shared, kept
+    return shared, local
 
 
 def _scaled(gradient: Gradient, factor: float, dtype: tf.DType) -> Gradient:
@@ -47,8 +47,8 @@ def share_of_norm(
     has_local = any(communicator.is_local(parameter.weight) for parameter in parameters)
     if not (has_local and replica.step.settings.needs_global_norm):
         return {}
-    _, kept = split(communicator, gradients, parameters)
-    return {_SQUARES: tf.cast(replica.measure(replica.step, kept), tf.float32)}
+    _, local = split(communicator, gradients, parameters)
+    return {_SQUARES: tf.cast(replica.measure(replica.step, local), tf.float32)}
 
 
 def square_sum(
@@ -58,7 +58,10 @@ def square_sum(
     reduced: Sequence[Gradient],
     extras: dict[str, tf.Tensor],
 ) -> tf.Tensor | None:
-    """The squared norm of the reduced and all local gradients. None leaves it to the update."""
+    """The squared norm of the reduced gradients together with every replica's local ones.
+
+    Returns None if `share_of_norm` sent nothing. The update then computes any norm that it needs.
+    """
     if _SQUARES not in extras:
         return None
     parameters = replica.parameters

@@ -3,6 +3,10 @@
 A round is a fixed number of inner steps, which the user's optimizer takes on each replica's own
 gradients. The outer step then applies the replicas' mean change. The part of a change that is not
 sent waits for a later round, as error feedback. docs/slow-links.md has the mathematics.
+
+A variable's "anchor" is its weight at the start of the round, and its "drift" is how far this
+replica has moved it since. A "role" is the name of a kind of state tensor, such as "anchor". A
+"rule" is an update formula, and its "slots" are its state for each variable, such as momentum.
 """
 
 from __future__ import annotations
@@ -43,13 +47,15 @@ from tf_fusedopt._step import calls
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
-_ANCHOR = "anchor"  # The weight at the start of the round.
+_ANCHOR = "anchor"
 _ERROR_FEEDBACK, _MOMENTUM = "update_residual", "outer_momentum"
+# In this round so far: the number of updates, which variables had a gradient, and the number of
+# updates that this replica skipped alone.
 _UPDATES, _TRAINED, _SKIPPED = LOCAL_UPDATES.role, "trained_in_round", "left_out_in_round"
 
 
 def _take_back_drift(step: Update) -> tf.Tensor:
-    """Moves what the replica has changed alone into its error feedback."""
+    """Moves the drift into the error feedback, and resets the weight to its anchor."""
     step.slots["residual"] += step.slots["anchor"] - step.undecayed
     return step.slots["anchor"]
 
@@ -134,39 +140,39 @@ class LocalUpdates(Exchange):
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
         """A replica keeps its own values if its step and starting weight equal the root's."""
-        is_in_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
+        at_same_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
         kept = {}
         for parameter in state.parameters:
             began_alike = equals_roots(parameter.weight)
             if (anchor := parameter.exchange_state.get(_ANCHOR)) is not None:
                 began_alike = tf.where(state[_UPDATES] > 0, equals_roots(anchor), began_alike)
-            kept[parameter.index] = is_in_step & began_alike
+            kept[parameter.index] = at_same_step & began_alike
         return kept
 
     def stages(self, local: LocalReplicas) -> Stages:
         return {0: lambda: self._step(local)}
 
     def synchronize(self, local: LocalReplicas) -> None:
-        (is_open,) = _has_reached(local, 1)
-        _when(is_open, lambda: local.run(self._outer_step))
+        (round_has_begun,) = _has_reached(local, 1)
+        _when(round_has_begun, lambda: local.run(self._outer_step))
 
     def _step(self, local: LocalReplicas) -> None:
-        is_open, is_last = _has_reached(local, 1, self.every - 1)
-        tf.cond(is_open, lambda: None, lambda: self._take_anchors(local.replicas))
+        round_has_begun, is_last_of_round = _has_reached(local, 1, self.every - 1)
+        tf.cond(round_has_begun, lambda: None, lambda: self._take_anchors(local.replicas))
         local.run(self.update)
 
         def outer_step() -> None:
             local.run(self._outer_step, continues=True)
 
         def outer_step_unless_skipped() -> None:
-            (is_over,) = _has_reached(local, self.every)
-            _when(is_over, outer_step)
+            (round_is_over,) = _has_reached(local, self.every)
+            _when(round_is_over, outer_step)
 
         may_be_skipped = _skips_together(local.replicas[0].plan)
-        _when(is_last, outer_step_unless_skipped if may_be_skipped else outer_step)
+        _when(is_last_of_round, outer_step_unless_skipped if may_be_skipped else outer_step)
         if consistency := local.communicator.consistency:
-            # Replicas are compared only in outer steps. The first of those may be the only one, so
-            # it must not excuse a difference as it would in the first update.
+            # The first update may excuse differences between replicas, as a broadcast may follow.
+            # Here they are compared only in outer steps, and even the first must excuse none.
             consistency.end_grace()
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
@@ -183,7 +189,7 @@ class LocalUpdates(Exchange):
         replica.finish(step, gradients, square_sum, always_counts=not skips_together)
 
         skipped = ~tf.math.is_finite(square_sum) & step.settings.skip_nonfinite
-        counts = ~(skipped & skips_together)
+        is_counted = ~(skipped & skips_together)
         present = {gradient.index for gradient in gradients}
         trained = step.active
         if trained is None:
@@ -191,22 +197,27 @@ class LocalUpdates(Exchange):
         state[_TRAINED].assign(
             (state[_TRAINED] & (state[_UPDATES] > 0)) | trained, read_value=False
         )
-        state[_SKIPPED].assign_add(tf.cast(skipped & counts, tf.float32), read_value=False)
-        state[_UPDATES].assign_add(tf.cast(counts, tf.int64), read_value=False)
+        state[_SKIPPED].assign_add(tf.cast(skipped & is_counted, tf.float32), read_value=False)
+        state[_UPDATES].assign_add(tf.cast(is_counted, tf.int64), read_value=False)
 
     def _outer_step(self, replica: Replica, peers: Peers) -> Program[None]:
         state, parameters = replica.state, replica.parameters
         anchored = [parameter for parameter in parameters if parameter.exchange_state]
         compressed = list(filter(self._compresses, parameters))
-        counts = [compression.top_k_count(parameter, self.sparsity) for parameter in compressed]
+        top_k_counts = [
+            compression.top_k_count(parameter, self.sparsity) for parameter in compressed
+        ]
         rule, zero = replica.plan.settings.rule, tf.constant(0, tf.float64)
-        follows = rule.follow_weight or rule.weight_slots
-        before = [View(parameter).read_weight() for parameter in anchored] if follows else []
+        slots_follow_weight = rule.follow_weight or rule.weight_slots
+        weights_before = (
+            [View(parameter).read_weight() for parameter in anchored] if slots_follow_weight else []
+        )
 
-        # Move the drift into the error feedback. That restores the common weights for the check.
+        # Move the drift into the error feedback. That makes the replicas' weights equal again,
+        # which `all_reduce` checks.
         drifting = _with_slots(parameters, anchor=_ANCHOR, residual=_ERROR_FEEDBACK)
-        bare = [Gradient(parameter.index, Source.ZERO) for parameter in anchored]
-        calls.update(self._plain_step(replica, _DRIFT), drifting, bare, zero)
+        zero_gradients = [Gradient(parameter.index, Source.ZERO) for parameter in anchored]
+        calls.update(self._plain_step(replica, _DRIFT), drifting, zero_gradients, zero)
 
         summed = yield from peers.all_reduce(
             self._uncompressed(parameters),
@@ -214,20 +225,20 @@ class LocalUpdates(Exchange):
                 "trained": tf.cast(state[_TRAINED], tf.float32),
                 "skipped": state[_SKIPPED].read_value(),
             },
-            pattern=[(p.index, count) for p, count in zip(compressed, counts, strict=True)],
+            pattern=[(p.index, count) for p, count in zip(compressed, top_k_counts, strict=True)],
             facts={"number of updates since the last exchange": state[_UPDATES].read_value()},
             merges_active=False,
         )
         # A frozen variable must not move, neither by its error feedback nor by the momentum.
         active = (summed.extras["trained"] > 0) & (replica.step.scales[:, 0] != 0)
-        changes = yield from self._summed_top_k(replica, peers, compressed, counts, active)
-        changes += self._emptied(replica, summed.gradients, active)
+        changes = yield from self._summed_top_k(replica, peers, compressed, top_k_counts, active)
+        changes += self._finish_uncompressed(replica, summed.gradients, active)
 
         step = self._plain_step(replica, HEAVY_BALL, self.outer_learning_rate, peers.size)
         step = replace(step, active=active)
-        outer = _with_accumulators(_ANCHOR, _with_slots(parameters, momentum=_MOMENTUM))
-        replica.constrain(step, changes, calls.update(step, outer, changes, zero))
-        for parameter, weight in zip(anchored, before, strict=False):
+        outer_parameters = _with_accumulators(_ANCHOR, _with_slots(parameters, momentum=_MOMENTUM))
+        replica.constrain(step, changes, calls.update(step, outer_parameters, changes, zero))
+        for parameter, weight in zip(anchored, weights_before, strict=False):
             _follow_weight(replica, step, parameter, weight)
         skipped = tf.cast(tf.round(summed.extras["skipped"]), tf.int64)
         state["skipped_steps"].assign_add(skipped, read_value=False)
@@ -276,10 +287,13 @@ class LocalUpdates(Exchange):
         compression.add_top_k(step, buffers(_ANCHOR), counts, gathered, peers.size)
         return [Gradient(parameter.index, Source.ACCUMULATED) for parameter in parameters]
 
-    def _emptied(
+    def _finish_uncompressed(
         self, replica: Replica, sums: Sequence[Gradient], active: tf.Tensor
     ) -> list[Gradient]:
-        """Returns the summed changes, clearing their error feedback. Sets overwritten variables."""
+        """Returns the summed changes among `sums`, and clears their error feedback.
+
+        A variable with `overwrite_with_gradient` has no change, and is assigned its value here.
+        """
         changes = []
         for total in sums:
             parameter = replica.parameters[total.index]
@@ -296,7 +310,8 @@ class LocalUpdates(Exchange):
         first, *others = replicas
         with tf.device(first.device):
             self._clear_anchors(first)
-            # A moving average without momentum is a copy of the weight, or of its master weight.
+            # The anchor is passed as a moving average with momentum 0, so the kernel copies the
+            # weight, or its master weight, into it.
             copying = [
                 parameter.for_exchange(average=parameter.exchange_state.get(_ANCHOR))
                 for parameter in first.parameters
@@ -344,7 +359,7 @@ class LocalUpdates(Exchange):
         return Step(
             Settings(rule),
             Hyperparameters(list(values), vector, flags={"nesterov": True}),
-            # Far from the updates' own numbers, which pick the random bits for rounding.
+            # The step number seeds stochastic rounding. The offset avoids the inner steps' seeds.
             micro_step=replica.state["micro_step"] + 2**31,
             learning_rate=tf.constant(learning_rate, tf.float64),
             divisor=tf.constant(divisor, tf.float64),
@@ -362,7 +377,7 @@ def _skips_together(plan: Plan) -> bool:
 
 
 def _has_reached(local: LocalReplicas, *updates: int) -> list[tf.Tensor]:
-    """Whether the round has had so many updates, for each number. It takes one copy to the host."""
+    """For each number, whether the round has had that many updates. It takes one host copy."""
     state = local.replicas[0].state
     with tf.device(state.device):
         so_far = state[_UPDATES].read_value()
@@ -385,6 +400,7 @@ def _with_slots(parameters: Sequence[Parameter], **roles: str) -> list[Parameter
 
 
 def _with_accumulators(role: str, parameters: Sequence[Parameter]) -> list[Parameter]:
+    """Copies the parameters, with the state named `role` as their gradient accumulators."""
     return [
         parameter.replace(accumulator=parameter.exchange_state.get(role), marks=None)
         for parameter in parameters

@@ -20,6 +20,7 @@ _BUCKET_BYTES = 4 << 20
 _GPU_BUCKET_BYTES = 32 << 20
 # We set Horovod's fusion threshold to this, so that it does not fuse two buckets of one dtype.
 UNFUSED_BYTES = _BUCKET_BYTES // 4
+# The place values of a length's four base-256 digits.
 _BYTE_MULTIPLIERS = [1 << 8 * byte for byte in range(4)]
 
 ByReplica = Sequence[Sequence[tf.Tensor]]
@@ -41,7 +42,10 @@ def packed_sum(
     at_once: bool = False,
     natively: bool = False,
 ) -> list[Sums]:
-    """Sums like `Communicator.sum`, in buckets. Shapes must be static and alike on all replicas."""
+    """Sums like `Communicator.sum`, in buckets. Shapes must be static and alike on all replicas.
+
+    `at_once` makes one bucket for each dtype. `natively` lets our custom ops pack the buckets.
+    """
     capacity = _BUCKET_BYTES if interface.is_host(devices[0]) else _GPU_BUCKET_BYTES
     buckets = _fill_buckets(tensors[0], math.inf if at_once else capacity)
     packed = []
@@ -67,7 +71,7 @@ def packed_sum(
 def _fill_buckets(tensors: Sequence[tf.Tensor], capacity: float) -> list[list[int]]:
     """Fills buckets from the last tensor to the first, as the backward pass makes them.
 
-    That order is the variables' and not the graph's, which may differ between processes.
+    It uses the order of the variables, as that of the graph may differ between processes.
     """
     sizes = reversed(list(enumerate(map(byte_size, tensors))))
     # A tensor that goes alone does not end the bucket of the small ones around it.
@@ -103,7 +107,7 @@ def gather_at_once(
 ) -> list[list[tf.Tensor]]:
     """Gathers like `gather_each`, but in one collective.
 
-    The tensors are bitcast to 32-bit words. Those are float32, as a GPU keeps int32 on the host.
+    The tensors are bitcast to float32 words, as TensorFlow would keep int32 ones on the host.
     """
     messages, results, count = [], [], len(tensors[0])
     for device, replica_tensors in zip(devices, tensors, strict=True):
@@ -120,6 +124,7 @@ def gather_at_once(
 
 
 def _joined(parts: Sequence[tf.Tensor], like: tf.Tensor) -> tf.Tensor:
+    """Concatenates the replicas' words, and restores the dtype and the row shape of `like`."""
     words = tf.concat(parts, axis=0)
     wide = like.dtype.size > tf.float32.size
     values = tf.bitcast(tf.reshape(words, [-1, 2]) if wide else words, like.dtype)

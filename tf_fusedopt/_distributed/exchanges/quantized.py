@@ -52,15 +52,18 @@ class Quantized(CompressedAllReduce):
 
 
 def _sum_in_parts(codec: _Codec, peers: Peers) -> Program[list[tf.Tensor]]:
-    """Each rank sums one part. It adds its own gradient unrounded, and then rounds the sum."""
+    """A reduce-scatter and then an all-gather, both quantized.
+
+    Each rank sums one range of tiles. It adds its own gradient unrounded, and quantizes the sum.
+    """
     edges = codec.even_edges(peers.size)
     lengths = [codec.words_between(begin, end) for begin, end in itertools.pairwise(edges)]
-    sent = [0 if rank == peers.rank else length for rank, length in enumerate(lengths)]
+    sent_lengths = [0 if rank == peers.rank else length for rank, length in enumerate(lengths)]
     begin, end = edges[peers.rank : peers.rank + 2]
     for_others = tf.concat([codec.encode(0, begin), codec.encode(end, codec.tiles)], axis=0)
-    received = yield from peers.all_to_all(for_others, sent)
-    of_others = codec.decode(begin, end, received, peers.size - 1)
-    gathered = yield from peers.all_gather(codec.encode(begin, end, of_others), lengths)
+    received = yield from peers.all_to_all(for_others, sent_lengths)
+    sum_of_others = codec.decode(begin, end, received, peers.size - 1)
+    gathered = yield from peers.all_gather(codec.encode(begin, end, sum_of_others), lengths)
     return codec.decode(0, codec.tiles, gathered, 1)
 
 
@@ -86,7 +89,7 @@ class _Codec:
         return edges
 
     def encode(self, begin: int, end: int, addends: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-        """Quantizes tiles `begin` to `end`, after adding `addends`: their result from `decode`."""
+        """Quantizes tiles `begin` to `end`, after adding `addends`, which `decode` returned."""
         errors = self._errors_between(begin, end)
         for error, addend in zip(errors, addends, strict=False):
             if (values := error.gradient.values) is not None:

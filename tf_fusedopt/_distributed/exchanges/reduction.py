@@ -37,7 +37,7 @@ class Sender(NamedTuple):
     device: str
     parameters: Sequence[Parameter]
     gradients: Sequence[Gradient]
-    extras: dict[str, tf.Tensor]  # float32. They are summed too.
+    extras: dict[str, tf.Tensor]  # Small float32 tensors that are summed too.
     facts: dict[str, tf.Tensor]  # Scalars that must be alike on all replicas.
     pattern: object = None  # A Python value that must be alike on all replicas too.
     checks: Sequence[Check] = ()
@@ -60,7 +60,8 @@ class _Item:
     index: int
     turn: int  # Which occurrence of the variable this is, as it may be listed twice.
     copies: list[Gradient]
-    route: Source | None  # None for an overwritten variable, which takes the replicas' maximum.
+    # The form in which it is sent. An overwritten variable has None, and takes the maximum.
+    route: Source | None
     penalized: bool
 
 
@@ -101,25 +102,25 @@ def reduce_gradients(
         else:
             gathered = packing.gather_each(communicator, to_gather)
     return [
-        message.unpack(iter(tensors), kept)
-        for message, tensors, (_, kept) in zip(messages, gathered, parts, strict=True)
+        message.unpack(iter(tensors), local)
+        for message, tensors, (_, local) in zip(messages, gathered, parts, strict=True)
     ]
 
 
 def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[int]) -> list[_Item]:
     """Matches the replicas' gradients by variable. A replica that lacks one sends zeros."""
-    rows: dict[tuple[int, int], list[Gradient]] = {}
+    copies_by_key: dict[tuple[int, int], list[Gradient]] = {}
     for position, replica_gradients in enumerate(gradients):
         seen: Counter[int] = Counter()
         for gradient in replica_gradients:
             key = seen[gradient.index], gradient.index
             seen[gradient.index] += 1
-            if key not in rows:
-                rows[key] = [Gradient(gradient.index, Source.ZERO)] * len(gradients)
-            rows[key][position] = gradient
+            if key not in copies_by_key:
+                copies_by_key[key] = [Gradient(gradient.index, Source.ZERO)] * len(gradients)
+            copies_by_key[key][position] = gradient
 
     items = []
-    for (turn, index), copies in sorted(rows.items()):
+    for (turn, index), copies in sorted(copies_by_key.items()):
         sources = {copy.source for copy in copies}
         route = Source.DENSE if Source.DENSE in sources else max(sources)
         penalized = any(copy.penalty is not None for copy in copies)
@@ -157,7 +158,8 @@ class _Message:
                 self.early[_FINGERPRINT] = self._fingerprint.digits
             for item in items:
                 self._pack(item, item.copies[position], sender.parameters[item.index])
-            if consistency is None or at_once:  # A single collective of the wrong size is an error.
+            # With `at_once` all goes early: a single collective of the wrong size raises an error.
+            if consistency is None or at_once:
                 self.early, self.late = self.early | self.late, {}
             elif sender.is_compared:
                 self._send_early_as_agreed(consistency)
@@ -192,8 +194,8 @@ class _Message:
         if consistency.agreed is None:
             consistency.agreed = {k: tf.TensorSpec(v.shape, v.dtype) for k, v in self.late.items()}
         for key, spec in consistency.agreed.items():
-            is_given = key in self.late
-            self.early[key] = self.late.pop(key) if is_given else tf.zeros(spec.shape, spec.dtype)
+            is_present = key in self.late
+            self.early[key] = self.late.pop(key) if is_present else tf.zeros(spec.shape, spec.dtype)
 
     def read_early(self, sums: packing.Sums) -> tf.Tensor:
         """Starts the checks. Returns the gathered tensors' lengths, if they were sent."""
@@ -204,6 +206,7 @@ class _Message:
                 total = self.sums[_FINGERPRINT]
                 checks.append(consistency.compare(self._fingerprint, total))
             messages = [message for check in checks for message in check.messages]
+            # `first_fault` is the number of the first failed check, or `len(messages)` if none.
             holds = tf.concat([*(check.holds for check in checks), [False]], axis=0)
             numbers = tf.constant(list(range(len(messages) + 1)), tf.float32)
             first_fault = tf.reduce_min(tf.where(holds, float(len(messages)), numbers))
@@ -213,7 +216,7 @@ class _Message:
                 samples = [tf.cast(bucket[0], tf.float32) for bucket in sums.buckets]
                 first_fault = after(tf.abs(tf.add_n(samples)), first_fault)
             lengths = [packing.all_lengths(self.sums[_LENGTHS])] if _LENGTHS in self.sums else []
-            # A GPU's int32 ops run on the host, so this is the one tensor that is copied there.
+            # A GPU's int32 ops run on the host. Joining all that the host needs takes one copy.
             on_host = tf.cast(tf.concat([[tf.cast(first_fault, tf.int64)], *lengths], 0), tf.int32)
             asserts = (
                 tf.debugging.Assert(tf.not_equal(on_host[0], number), [message])
@@ -222,9 +225,9 @@ class _Message:
             self.checks = [assertion for assertion in asserts if assertion is not None]
             return on_host[1:]
 
-    def unpack(self, gathered: Iterator[tf.Tensor], kept: Sequence[Gradient]) -> Reduced:
+    def unpack(self, gathered: Iterator[tf.Tensor], local: Sequence[Gradient]) -> Reduced:
         with tf.device(self._sender.device):
-            gradients = [*(self._unpack(item, gathered) for item in self._items), *kept]
+            gradients = [*(self._unpack(item, gathered) for item in self._items), *local]
             sizes = [tf.size(tensor, tf.int64) * tensor.dtype.size for tensor in self.to_gather]
             extras = {name: self.sums[name] for name in self._sender.extras}
             return Reduced(gradients, extras, tf.add_n([self._bytes, *sizes]), self.checks)

@@ -35,7 +35,7 @@ from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
-# Takes an implementation, some shards, and their variables' indices.
+# Takes the backend (native or plain ops), some shards, and their variables' indices.
 _Pass: TypeAlias = Callable[[ShardUpdater, Sequence[Parameter], tf.Tensor], tf.Tensor]
 
 
@@ -66,7 +66,8 @@ class Sharded(Exchange):
         group_size = (self.group_size or replicas) if replicas > 1 else 1
         if replicas % group_size:
             raise ValueError(
-                f"`shard_group_size` is {group_size}, which does not divide {replicas} replicas."
+                f"`shard_group_size` is {group_size}, which does not divide {replicas} replicas "
+                f"into equal groups. Use a divisor of {replicas}, or None for one group."
             )
         return group_size
 
@@ -98,22 +99,24 @@ class Sharded(Exchange):
             transfers, group_size, self.hierarchical, overlaps
         )
 
-        small = [
+        # Still to be reduced are the regularizers' factors (`penalty`), and the variables with
+        # `overwrite_with_gradient`, which are not sharded.
+        unsharded = [
             gradient
             if replica.parameters[index].is_overwritten
             else Gradient(index, Source.ZERO, penalty=gradient.penalty)
             for index, gradient in gradients.items()
         ]
-        summed = yield from peers.all_reduce(small, at_once=False, waits_for=received)
+        summed = yield from peers.all_reduce(unsharded, at_once=False, waits_for=received)
         step = replace(step, active=summed.step.active)
         overwritten = [gradient for gradient in summed.gradients if gradient.source == Source.DENSE]
-        of_shards = [
+        shard_gradients = [
             replace(gradient, source=Source.DENSE, values=packer.received[gradient.index])
             for gradient in summed.gradients
             if gradient.index in packer.received
         ]
         # Every group computes the same sums, so only the first reports them.
-        passes = _Passes(replica, step, of_shards, reports=peers.rank < group_size)
+        passes = _Passes(replica, step, shard_gradients, reports=peers.rank < group_size)
         square_sum, done = yield from passes.update(peers, overwritten)
 
         if group_size > 1:
@@ -132,10 +135,10 @@ def _clipped_alone(
     Returns the step without its clip, the gradients with their regularizers clipped, and the factor
     by which their values must still be multiplied.
     """
-    values, alone = step.hyperparameters, replica.as_whole_batch(replicas)
-    square_sum = replica.measure(alone, list(gradients.values()))
+    hyperparameters, local_step = step.hyperparameters, replica.as_whole_batch(replicas)
+    square_sum = replica.measure(local_step, list(gradients.values()))
     # An infinite norm gives NaN, which all replicas then see.
-    factor = portable.clip_factor(square_sum, values["clip_limit"])
+    factor = portable.clip_factor(square_sum, hyperparameters["clip_limit"])
     clipped = dict(gradients)
     for index, gradient in gradients.items():
         l1, l2 = (
@@ -144,15 +147,17 @@ def _clipped_alone(
         )
         if replica.parameters[index].treatment.regularized:
             # The optimizer's regularizer is clipped too, so it joins the layer's.
-            share = tf.where(~step.exclusions[index, 0], alone.divisor * step.scales[index, 1], 0)
-            l1 = share * values["l1"] + (0.0 if l1 is None else l1)
-            l2 = share * values["l2"] + (0.0 if l2 is None else l2)
+            share = tf.where(
+                ~step.exclusions[index, 0], local_step.divisor * step.scales[index, 1], 0
+            )
+            l1 = share * hyperparameters["l1"] + (0.0 if l1 is None else l1)
+            l2 = share * hyperparameters["l2"] + (0.0 if l2 is None else l2)
         if l1 is not None or l2 is not None:
             scaled = (None if scalar is None else scalar * factor for scalar in (l1, l2))
             clipped[index] = replace(gradient, penalty=Penalty(*scaled))
     settings = replace(step.settings, clip=Clip.NONE)
     return (
-        replace(step, settings=settings, hyperparameters=values.replace(l1=0, l2=0)),
+        replace(step, settings=settings, hyperparameters=hyperparameters.replace(l1=0, l2=0)),
         clipped,
         factor,
     )
@@ -255,7 +260,10 @@ class _Passes:
         return tf.zeros([len(self._replica.parameters), 2], tf.float64)
 
     def _table(self, one_pass: _Pass) -> tf.Tensor:
-        """Runs a pass, and returns this replica's part of its two sums for each variable."""
+        """Runs a pass, and returns this replica's part of its sums, with a row for each variable.
+
+        A row holds squared norms: (gradient, 0) when measuring, (weight, direction) when probing.
+        """
         results, table = self._run(one_pass), self._zeros()
         with tf.control_dependencies([sums for _, sums in results]):
             for rows, sums in results if self._reports else ():
@@ -263,7 +271,7 @@ class _Passes:
             return tf.identity(table)
 
     def _run(self, one_pass: _Pass) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """For each call, its variables' indices and its result."""
+        """Runs a pass. Returns the variables' indices and the result of each backend call."""
         results = []
         for call in self._calls:
             updater = portable_shards if call.implementation is portable else call.implementation
