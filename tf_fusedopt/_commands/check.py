@@ -41,7 +41,7 @@ def check() -> bool:
         elif is_gpu or device.device_type == "CPU":
             passed &= _check_device(device.name)
         else:
-            print(f"{device.name}: no kernels in this build, so it takes the portable path")
+            print(f"{device.name}: no kernels in this build, so it uses plain TensorFlow ops")
     return _check_saving() and passed
 
 
@@ -100,5 +100,7 @@ def _resuming_failure() -> str | None:
     expected = trained(original)
     for route, model in (("load_model", loaded), ("load_weights", from_weights)):
         if trained(model) != expected:
-            return f"training goes on differently after {route}"
+            return (
+                f"training resumed after `{route}` gives other weights than uninterrupted training"
+            )
     return None

@@ -25,28 +25,39 @@ from tf_fusedopt._commands.check import versions
 from tf_fusedopt._commands.trial import Result, Trial
 from tf_fusedopt._commands.workloads import SavedModel, Transformer, Workload, WorkloadError
 
-_STATE_DTYPES = (None, "float32", "int8")
+_STATE_DTYPES = (None, "float32", "int8")  # None stands for Keras's optimizer.
 _XLA = {"off": [False], "on": [True], "both": [False, True]}
-_FIGURES = ("Step, ms", "Speed over Keras", "Peak, MB", "Loss", "Loss difference")
+_RESULT_COLUMNS = ("Step, ms", "Speed over Keras", "Peak, MB", "Loss", "Loss difference")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", type=_file, help="a .keras file, to train in its place")
-    parser.add_argument("--batch-size", type=_count, help="8 on a GPU, and 2 on a CPU")
-    parser.add_argument("--steps", type=_count, default=40, help="the steps that are timed")
+    parser.add_argument(
+        "model",
+        nargs="?",
+        type=_file,
+        help="a .keras file to train instead of the built-in transformer",
+    )
+    parser.add_argument("--batch-size", type=_count, help="by default 8 on a GPU, and 2 on a CPU")
+    parser.add_argument("--steps", type=_count, default=40, help="how many steps to time")
     parser.add_argument("--xla", choices=list(_XLA), default="both")
-    ours = parser.add_argument_group("for the transformer")
-    ours.add_argument("--width", type=_count, help="1024 on a GPU, and 512 on a CPU")
-    ours.add_argument("--blocks", type=_count, help="6 on a GPU, and 2 on a CPU")
-    ours.add_argument("--policy", choices=["mixed_bfloat16", "mixed_float16", "float32"])
-    theirs = parser.add_argument_group("for a .keras file")
-    theirs.add_argument("--data", type=_file, help="an .npz file with x and y, for its own loss")
-    theirs.add_argument(
+    transformer = parser.add_argument_group("for the transformer")
+    transformer.add_argument(
+        "--width", type=_count, help="by default 1024 on a GPU, and 512 on a CPU"
+    )
+    transformer.add_argument("--blocks", type=_count, help="by default 6 on a GPU, and 2 on a CPU")
+    transformer.add_argument("--policy", choices=["mixed_bfloat16", "mixed_float16", "float32"])
+    keras_file = parser.add_argument_group("for a .keras file")
+    keras_file.add_argument(
+        "--data",
+        type=_file,
+        help="an .npz file with x and y, to train on with the model's own loss",
+    )
+    keras_file.add_argument(
         "--import",
         dest="modules",
         metavar="MODULE",
         action="append",
-        help="a module that registers its custom classes",
+        help="a module that registers the model's custom classes",
     )
 
 
@@ -57,7 +68,7 @@ def compare(options: argparse.Namespace) -> bool:
     rounds = math.ceil(options.steps / trial.STEPS_IN_A_ROUND)
     trials = [Trial(dtype, xla) for xla in _XLA[options.xla] for dtype in _STATE_DTYPES]
     outcomes: dict[Trial, Result | Exception] = {}
-    # So that a trial takes only the GPU memory that it needs, beside a notebook's own.
+    # A trial must take only the GPU memory that it needs, as a notebook may share the GPU.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for number, setup in enumerate(trials, start=1):
@@ -78,10 +89,15 @@ def compare(options: argparse.Namespace) -> bool:
 def _workload(options: argparse.Namespace) -> Workload:
     if options.model:
         if options.width or options.blocks or options.policy:
-            raise WorkloadError("A .keras file brings its own --width, --blocks and --policy.")
+            raise WorkloadError(
+                "--width, --blocks and --policy apply only to the built-in transformer. Leave them "
+                "out when you pass a .keras file."
+            )
         return SavedModel(options.model, options.data, tuple(options.modules or ()))
     if options.data or options.modules:
-        raise WorkloadError("--data and --import go with a .keras file.")
+        raise WorkloadError(
+            "--data and --import go with a .keras file. Pass one, or leave them out."
+        )
     if gpu := _gpu_details():
         has_bfloat16 = gpu.get("compute_capability", (0, 0)) >= (8, 0)
         width, blocks, policy = 1024, 6, "mixed_bfloat16" if has_bfloat16 else "mixed_float16"
@@ -97,9 +113,9 @@ def _print_report(
     print(f"\n{versions()}\nDevice: {_device()}")
     print(f"Model: {workload}; {first.weights:,} weights; {', '.join(first.policies)}")
     steps = trial.RECIPE["gradient_accumulation_steps"]
-    print(f"Training: a global clip, batches of {batch_size}, an update every {steps} steps")
-    figures = (Column(name, justify="right") for name in _FIGURES)
-    table, notes = Table("Optimizer", "XLA", *figures, box=box.MARKDOWN), []
+    print(f"Training: global_clipnorm, batches of {batch_size}, an update every {steps} steps")
+    columns = (Column(name, justify="right") for name in _RESULT_COLUMNS)
+    table, notes = Table("Optimizer", "XLA", *columns, box=box.MARKDOWN), []
     for setup, outcome in outcomes.items():
         if isinstance(outcome, Result):
             cells = _cells(outcome, outcomes[setup._replace(state_dtype=None)])

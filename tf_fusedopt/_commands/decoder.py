@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-WORDS, TOKENS = 8192, 64
+WORDS, TOKENS = 8192, 64  # The vocabulary's size, and the sequence length.
 _HEAD_WIDTH = 64
 
 
@@ -43,9 +43,9 @@ def decoder(width: int, blocks: int) -> keras.Model:
     embedding = layers.Embedding(WORDS, width, mask_zero=True)
     x = _Positions()(embedding(tokens))
     for _ in range(blocks):
-        normal = layers.LayerNormalization()(x)
+        normalized = layers.LayerNormalization()(x)
         attention = layers.MultiHeadAttention(max(width // _HEAD_WIDTH, 1), _HEAD_WIDTH)
-        x = layers.Add()([x, attention(normal, normal, use_causal_mask=True)])
+        x = layers.Add()([x, attention(normalized, normalized, use_causal_mask=True)])
         hidden = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
         x = layers.Add()([x, layers.Dense(width)(hidden)])
     return keras.Model(tokens, _TiedHead(embedding)(layers.LayerNormalization()(x)))
@@ -55,5 +55,6 @@ def sentences(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns random tokens and their next-token targets: Zipf-distributed, and padded with 0."""
     random = np.random.default_rng(0)
     tokens = np.minimum(random.zipf(1.2, (count, TOKENS + 1)), WORDS - 1).astype("int32")
+    # Each sentence fills at least half of the sequence, and the rest is padding.
     tokens[np.arange(TOKENS + 1) > random.integers(TOKENS // 2, TOKENS + 1, (count, 1))] = 0
     return tokens[:, :-1], tokens[:, 1:]

@@ -56,8 +56,9 @@ def install(backend: str | None) -> None:
         _install("gloo")
         print(
             "This machine has GPUs, but Horovod is without NCCL, so gradients will go through the "
-            f"host. {error} NCCL takes a CUDA toolkit, and NCCL's library as "
-            "`tensorflow[and-cuda]` installs it. With those, run this command again."
+            f"host. {error} Building with NCCL needs a CUDA {_CUDA_MAJOR} toolkit, and the NCCL "
+            "library that `tensorflow[and-cuda]` installs. Install those, and run this command "
+            "again."
         )
 
 
@@ -68,7 +69,7 @@ def _install(backend: str) -> None:
     }
     settings = {**_SETTINGS, **BACKENDS[backend], **from_environment}
     if backend == "nccl":
-        settings = _nccl_of_the_wheel() | settings
+        settings = _nccl_from_pip() | settings
     folder = _cache_folder() / _fingerprint(settings)
     _pip("install", "--quiet", *_BUILD_REQUIREMENTS)
     if not any(folder.glob("*.whl")):
@@ -102,13 +103,13 @@ def _toolkit_environment() -> dict[str, str]:
     targets = map(str, Path(nvcc).parents[1].glob("targets/*"))
     prefixes = filter(None, [os.environ.get("CMAKE_PREFIX_PATH"), *targets])
     environment = {"CMAKE_PREFIX_PATH": os.pathsep.join(prefixes)}
-    # Horovod compiles with this nvcc, but for the architectures that the PATH's nvcc knows.
+    # Horovod compiles with this nvcc, but asks the PATH's nvcc which architectures to build for.
     if shutil.which("nvcc") != nvcc:
         environment["PATH"] = os.pathsep.join([os.path.dirname(nvcc), *os.get_exec_path()])
     return environment
 
 
-def _nccl_of_the_wheel() -> dict[str, str]:
+def _nccl_from_pip() -> dict[str, str]:
     """Points the build at the NCCL that pip installed. Without one, CMake searches by itself."""
     wheel = next(iter(metadata.distributions(name=f"nvidia-nccl-cu{_CUDA_MAJOR}")), None)
     return {"HOROVOD_NCCL_HOME": str(wheel.locate_file("nvidia/nccl"))} if wheel else {}
@@ -120,13 +121,14 @@ def _cache_folder() -> Path:
 
 
 def _fingerprint(settings: Mapping[str, str]) -> str:
+    """The cache key of a wheel: a hash of what the build depends on."""
     python = sysconfig.get_config_var("EXT_SUFFIX")
     target = tf.__version__, tf.test.is_built_with_cuda(), python, platform.libc_ver()
     # Horovod compiles for the CPU that it is built on, but only these three features matter.
     with open("/proc/cpuinfo") as description:
         features = sorted({"avx", "f16c", "fma"}.intersection(description.read().split()))
-    described = (_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features)
-    return hashlib.sha256(repr((*described, *_tools_for(settings))).encode()).hexdigest()[:20]
+    build_inputs = (_VERSION, _PATCH.read_text(), sorted(settings.items()), target, features)
+    return hashlib.sha256(repr((*build_inputs, *_tools_for(settings))).encode()).hexdigest()[:20]
 
 
 def _tools_for(settings: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -153,7 +155,7 @@ def _build(settings: Mapping[str, str], folder: Path) -> None:
         source = _patched_source(Path(scratch))
         options = "--no-deps", "--no-build-isolation", "--wheel-dir", scratch
         _pip("wheel", *options, str(source), **environment)
-        # In one move, so that an interrupted build leaves no wheel.
+        # The wheel enters the cache by one rename, so an interrupted build leaves none there.
         (wheel,) = Path(scratch).glob("*.whl")
         wheel.replace(folder / wheel.name)
 

@@ -22,6 +22,7 @@ from tf_fusedopt._compat import (
     keras_internals,
 )
 
+# The arguments that every trial's optimizer gets.
 RECIPE: dict[str, Any] = {
     "learning_rate": 1e-4,
     "global_clipnorm": 1.0,
@@ -43,12 +44,12 @@ class Trial(NamedTuple):
 
 
 class Result(NamedTuple):
-    milliseconds: float
+    milliseconds: float  # For one step.
     peak_bytes: int | None
     loss: float
-    weights: int
-    policies: list[str]
-    caveats: list[str]
+    weights: int  # The model's parameter count.
+    policies: list[str]  # The layers' dtype policies.
+    caveats: list[str]  # Notes to print under the table.
 
 
 class _GpuMemory:
@@ -67,7 +68,7 @@ class _HostMemory:
 
     def reset_peak(self) -> None:
         if self._bytes_at_start is not None:
-            ctypes.CDLL(None).malloc_trim(0)
+            ctypes.CDLL(None).malloc_trim(0)  # Freed memory would still count as resident.
             memory.reset_peak()
 
     def peak(self) -> int | None:
@@ -122,6 +123,7 @@ def run(trial: Trial, workload: Workload, batch_size: int, rounds: int) -> Resul
         verbose=0,
     ).history
     summary = optimizer.summary(None) if trial.state_dtype else ""
+    # The summary says "portable (<reason>)" where plain ops ran in place of the native kernels.
     caveats = set(re.findall(r"portable \(.*?\)", summary))
     if trial.jit_compile and not model.jit_compile:
         caveats.add("Keras switched XLA off")

@@ -16,8 +16,8 @@ from tf_fusedopt._compat import (
     keras_internals,
 )
 
-_BATCHES = 8
-_UNKNOWN_LENGTH = 64
+_BATCHES = 8  # How many batches of random data to make. Training cycles through them.
+_UNKNOWN_LENGTH = 64  # The length of random inputs along an axis that the model leaves as None.
 
 
 class WorkloadError(Exception):
@@ -65,11 +65,16 @@ class SavedModel:
         if self.data is None:
             return Loaded(model, "mse", _made_up_for(model, _BATCHES * batch_size))
         if getattr(model, "loss", None) is None:
-            raise WorkloadError(f"{self.path} has no loss for --data. Compile it before saving.")
+            raise WorkloadError(
+                f"{self.path} has no loss to train on --data with. Compile the model with a loss "
+                "before saving it, or leave out --data."
+            )
         return Loaded(model, model.loss, _read_data(self.data))
 
     def _model(self) -> keras.Model:
-        sys.path.append("")  # Last, so that a clone's sources do not hide the installed package.
+        # The working directory goes last, so that a clone of this repository there does not hide
+        # the installed package.
+        sys.path.append("")
         try:
             for name in self.modules:
                 importlib.import_module(name.removesuffix(".py"))
@@ -101,22 +106,31 @@ def _read_data(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def _made_up_for(model: keras.Model, count: int) -> tuple[Any, Any]:
     if not (inputs := getattr(model, "inputs", None)):
-        raise WorkloadError("This model does not declare its inputs. Give some with --data.")
+        raise WorkloadError(
+            "This model does not declare its input shapes, so random inputs cannot be made. Pass "
+            "real data with --data."
+        )
     random = np.random.default_rng(0)
-    tables = [
+    embeddings = [
         layer
         for layer in keras_internals.all_layers(model)
         if isinstance(layer, keras.layers.Embedding)
     ]
-    rows = min((table.input_dim for table in tables), default=2)
+    # Ids must be valid in every embedding. Without one, integer inputs are 0 or 1.
+    id_count = min((layer.input_dim for layer in embeddings), default=2)
 
     def sample(tensor: keras.KerasTensor) -> np.ndarray:
         if tensor.dtype == "string":
-            raise WorkloadError("This model takes text, which cannot be made up. Use --data.")
+            raise WorkloadError(
+                "This model takes strings, and only numbers can be generated as random inputs. "
+                "Pass real data with --data."
+            )
         shape = count, *(length or _UNKNOWN_LENGTH for length in tensor.shape[1:])
-        # `keras.Input` is float32 by default, before an embedding too.
-        holds_ids = not keras.backend.is_float_dtype(tensor.dtype) or (tables and len(inputs) == 1)
-        values = random.integers(0, rows, shape) if holds_ids else random.random(shape)
+        # `keras.Input` is float32 by default, so a sole float input may hold an embedding's ids.
+        holds_ids = not keras.backend.is_float_dtype(tensor.dtype) or (
+            embeddings and len(inputs) == 1
+        )
+        values = random.integers(0, id_count, shape) if holds_ids else random.random(shape)
         return values.astype(tensor.dtype)
 
     x = keras.tree.map_structure(sample, model.input if len(inputs) > 1 else inputs[0])

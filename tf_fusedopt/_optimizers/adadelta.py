@@ -1,3 +1,8 @@
+"""Adadelta. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight and g its gradient.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack

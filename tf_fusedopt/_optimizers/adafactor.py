@@ -1,3 +1,8 @@
+"""Adafactor. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight, g its gradient, and t the step count, from 1.
+"""
+
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
@@ -20,7 +25,8 @@ from tf_fusedopt._core.config import FusedOptions
 from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, Real, public_optimizer
 from tf_fusedopt._optimizers.moments import blend
 
-_AXES = {"row_velocity": -1, "column_velocity": -2}  # Over which each factor is a mean.
+# A matrix's second moment ("velocity") has two factors. Each is a mean over the axis given here.
+_AXES = {"row_velocity": -1, "column_velocity": -2}
 
 
 def _adafactor(
@@ -31,19 +37,19 @@ def _adafactor(
     clip_threshold: Scalar,
     relative_step: bool,
 ) -> tf.Tensor:
-    slots, w, kept = step.slots, step.weight, 1 - step.number**beta_2_decay
+    slots, w, beta_2 = step.slots, step.weight, 1 - step.number**beta_2_decay
     if w.shape.num_elements() == 0:
         return w
     squares = tf.square(step.gradient) + epsilon_1
     if "row_velocity" in slots:
         for name, axis in _AXES.items():
-            slots[name] = blend(slots[name], tf.reduce_mean(squares, axis), kept)
+            slots[name] = blend(slots[name], tf.reduce_mean(squares, axis), beta_2)
         rows, columns = slots["row_velocity"], slots["column_velocity"]
-        # The row factors have the same mean as the column factors. The kernels use the latter too.
+        # The paper divides by the rows' mean. The columns' mean is equal, and the kernels use it.
         rows = tf.math.divide_no_nan(rows, tf.reduce_mean(columns, -1, keepdims=True))
         slots["velocity"] = tf.expand_dims(rows, -1) * tf.expand_dims(columns, -2)
     else:
-        slots["velocity"] = blend(slots["velocity"], squares, kept)
+        slots["velocity"] = blend(slots["velocity"], squares, beta_2)
     # Where a row and a column without any gradient cross, the velocity underflows to 0.
     tiny = np.finfo(w.dtype.as_numpy_dtype).tiny
     direction = step.gradient / tf.sqrt(tf.where(slots["velocity"] < tiny, tiny, slots["velocity"]))
@@ -58,6 +64,8 @@ def _rms(values: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class _Factor(Slot):
+    """A float32 slot with the weight's shape, less one axis."""
+
     axis: int = -1
 
     def form_for(self, weight_shape: Shape) -> SlotForm:
@@ -76,11 +84,12 @@ _FOR_VECTORS = Rule(
     _adafactor,
     {"velocity": Slot(signed=False)},
     kernel="adafactor",
-    state_dtypes=("float32", "bfloat16"),  # Its kernels go by rows, across 8-bit blocks.
-    cannot_shard="its factors are sums over whole matrices",
+    # int8 state is quantized in blocks, but the kernels work on rows, which straddle those blocks.
+    state_dtypes=("float32", "bfloat16"),
+    cannot_shard="it averages over the rows and columns of whole matrices",
     keras_slot_order=[[*_AXES, "velocity"]],
     keras_pads_slots=True,
-    sample={"beta_2_decay": -0.8},
+    sample={"beta_2_decay": -0.8},  # A valid value for the kernel's self-check.
 )
 _FOR_MATRICES = replace(
     _FOR_VECTORS,
@@ -117,7 +126,7 @@ class FusedAdafactor(FusedOptimizer):
         learning_rate: A number, a schedule, or a callable with no arguments.
         beta_2_decay: At most 0. How fast b approaches 1.
         epsilon_1: Added to the gradient's square.
-        epsilon_2: The least size that a weight is taken to have.
+        epsilon_2: The lower bound on rms(w), the weight's root mean square.
         clip_threshold: The largest root mean square of a direction.
         relative_step: Whether the learning rate is capped at 1 / sqrt(t).
         **options: The arguments that all fused optimizers share. See docs/api.md.

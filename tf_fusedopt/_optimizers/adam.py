@@ -1,3 +1,8 @@
+"""Adam and AdamW. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight, g its gradient, and t the step count, from 1.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -173,4 +178,6 @@ class FusedAdamW(FusedAdam):
             **options,
         )
         if self.weight_decay is None:
-            raise ValueError("`weight_decay` must not be None. FusedAdam has none by default.")
+            raise ValueError(
+                "`weight_decay` must not be None. For no weight decay, pass 0 or use FusedAdam."
+            )

@@ -1,3 +1,8 @@
+"""Adamax. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight, g its gradient, and t the step count, from 1.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack

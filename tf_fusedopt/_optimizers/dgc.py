@@ -2,7 +2,8 @@
 
 It has two parts: a `Rule`, the formula that each replica applies to its own gradient, and an
 `Exchange`, which decides what the replicas send each other. An exchange's methods are generators
-that yield at each collective.
+that yield at each collective. The error feedback is the slot `residual`, and a `square_sum` is the
+gradients' squared norm.
 """
 
 from __future__ import annotations
@@ -37,11 +38,12 @@ from tf_fusedopt._step import calls
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
-_COMPRESSED = "compressed"  # For each variable: whether its slots differ between replicas by now.
+# Names a flag for each variable: whether it was ever compressed, so that replicas' slots differ.
+_COMPRESSED = "compressed"
 
 
 def _accumulate_step(step: Update, momentum: Scalar, nesterov: bool) -> tf.Tensor:
-    """The step goes into the error feedback, and not into the weight."""
+    """Adds the momentum step to the error feedback. The weight moves later, by what is sent."""
     step.slots["residual"] += advance_momentum(step, momentum, nesterov)
     return step.weight
 
@@ -51,7 +53,7 @@ _DGC = Rule(
     _accumulate_step,
     {"momentum": Slot(), "residual": Slot(narrow=False)},
     kernel="dgc",
-    cannot_shard="each replica needs a whole momentum and error feedback of its own",
+    cannot_shard="each replica must keep its own momentum and error feedback for whole variables",
 )
 
 
@@ -59,7 +61,8 @@ _DGC = Rule(
 class DGCMomentum(FusedOptimizer):
     """Momentum with Deep Gradient Compression (Lin et al., arXiv 1712.01887).
 
-    Each replica sends only the top-k values of its own accumulated steps, with error feedback:
+    Each replica sends only the top-k values of its own accumulated steps. With w a weight, g its
+    gradient, u the momentum and v the error feedback:
 
         u = momentum * u + g
         v = v + u    # With nesterov: v + g + momentum * u
@@ -78,9 +81,9 @@ class DGCMomentum(FusedOptimizer):
         momentum: In [0, 1].
         nesterov: Whether to use Nesterov's momentum.
         sparsity: The share of values that is not sent, in [0, 1), for each stage of the warm-up.
-            The last stage lasts.
+            The last stage goes on for the rest of training.
         rampup_begin_step: The number of ordinary, dense updates at the start.
-        rampup_steps: The number of updates that the stages share.
+        rampup_steps: The length of the warm-up in updates, split evenly among the stages.
         min_size: Variables with fewer elements are averaged uncompressed, as sparse gradients are.
         momentum_masking: Whether a value that is sent loses its momentum.
         **options: The arguments that all fused optimizers share. See docs/api.md.
@@ -144,12 +147,13 @@ class DGCMomentum(FusedOptimizer):
     def _require_one_exchange(self) -> None:
         if self.exchange is not None:
             raise ValueError(
-                f"DGCMomentum has an exchange of its own, and cannot take `{self.exchange}`."
+                f"DGCMomentum cannot take `exchange={self.exchange}`: its top-k compression is "
+                "an exchange of its own. Leave out `exchange`."
             )
 
     def _exchange(self) -> Exchange:
         if self.shard_state:
-            return super()._exchange()  # The rule refuses that.
+            return super()._exchange()  # The engine then raises, with `_DGC.cannot_shard`.
         self._require_one_exchange()
         return _TopK(
             sparsity=self.sparsity,
@@ -193,6 +197,7 @@ class _TopK(Exchange):
     def kept_in_broadcast(
         self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
+        """A broadcast leaves each replica its own slots for the variables it has compressed."""
         return {
             parameter.index: state[_COMPRESSED][parameter.index] for parameter in state.parameters
         }
@@ -203,8 +208,9 @@ class _TopK(Exchange):
         return super().describe(plan, parameter, replicas)
 
     def stages(self, local: LocalReplicas) -> Stages:
+        """Maps each stage's first update to the function that runs the stage."""
         stages = {0: functools.partial(local.run, self.update)}
-        # Of the stages that begin together, the last one counts.
+        # If several stages begin at the same update, the last one replaces the others.
         for number, sparsity in enumerate(self.sparsity):
             first = self.rampup_begin_step + math.ceil(
                 number * self.rampup_steps / len(self.sparsity)
@@ -227,6 +233,7 @@ class _TopK(Exchange):
         return is_dense and parameter.weight.shape.num_elements() >= max(self.min_size, 1)
 
     def _sparse_update(self, sparsity: float, replica: Replica, peers: Peers) -> Program[None]:
+        """Sends the top-k values of the large variables, and all-reduces the small ones."""
         large, small = yield from self._split(replica, peers)
         compressed = [replica.parameters[gradient.index] for gradient in large]
         counts = [compression.top_k_count(parameter, sparsity) for parameter in compressed]
@@ -234,14 +241,17 @@ class _TopK(Exchange):
             _local_step(replica, peers.size),
             replica.step.settings.clip != Clip.NONE,
         )
-        local_sum = tf.constant(0, tf.float64)
+        local_square_sum = tf.constant(0, tf.float64)
         if local_step.settings.measures:
-            local_sum = replica.measure(replica.on_accumulators(local_step), [*large, *small])
+            local_square_sum = replica.measure(
+                replica.on_accumulators(local_step), [*large, *small]
+            )
         small = replica.drain(small)
-        if clips:  # All but the clip is linear, and can wait for the sum.
-            small = _clipped(replica, local_step, small, local_sum)
+        if clips:  # Clipping is not linear, so it alone must come before the all-reduce.
+            small = _clipped(replica, local_step, small, local_square_sum)
 
-        overflow, norm = Overflow(local_sum), tf.cast(tf.sqrt(local_sum) / peers.size, tf.float32)
+        overflow = Overflow(local_square_sum)
+        norm = tf.cast(tf.sqrt(local_square_sum) / peers.size, tf.float32)
         summed = yield from peers.all_reduce(
             small,
             {**overflow.as_extra(), "norm": norm},
@@ -250,30 +260,31 @@ class _TopK(Exchange):
             checks=[_never_compressed(replica, small)],
         )
         mean_norm = tf.cast(tf.minimum(summed.extras["norm"], tf.float32.max), tf.float64)
-        square_sum, local_sum = overflow.unless_any(summed, mean_norm**2, local_sum)
+        # Both become NaN if any replica overflowed, so that all replicas skip together.
+        square_sum, local_square_sum = overflow.unless_any(summed, mean_norm**2, local_square_sum)
 
         step = replace(replica.on_accumulators(local_step), active=summed.step.active)
         for call in calls.sort(step, replica.parameters, large, averages=False):
             with tf.device(call.device):
-                call.implementation.update(step, call.parameters, local_sum)
-        errors = list(map(self._error_feedback_of, compressed))
-        words = compression.select_top_k(step, errors, counts, square_sum)
+                call.implementation.update(step, call.parameters, local_square_sum)
+        error_feedback = list(map(self._error_feedback_of, compressed))
+        packed_top_k = compression.select_top_k(step, error_feedback, counts, square_sum)
         indices, state = {gradient.index for gradient in large}, replica.state
-        now = [parameter.index in indices for parameter in replica.parameters]
-        state[_COMPRESSED].assign(state[_COMPRESSED] | now, read_value=False)
+        compressed_now = [parameter.index in indices for parameter in replica.parameters]
+        state[_COMPRESSED].assign(state[_COMPRESSED] | compressed_now, read_value=False)
 
-        gathered = (yield from peers.all_gather(words)) if large else words
-        mean = replace(summed.step, divisor=tf.constant(peers.size, tf.float64))
-        done = compression.subtract_top_k(
-            mean, compressed, counts, square_sum, gathered, peers.size
+        gathered = (yield from peers.all_gather(packed_top_k)) if large else packed_top_k
+        mean_step = replace(summed.step, divisor=tf.constant(peers.size, tf.float64))
+        weight_writes = compression.subtract_top_k(
+            mean_step, compressed, counts, square_sum, gathered, peers.size
         )
-        step = mean if clips else summed.step
+        step = mean_step if clips else summed.step
         step = replace(step, settings=replace(step.settings, rule=HEAVY_BALL, clip=Clip.NONE))
-        if clips:  # The regularizer was added before the clip.
+        if clips:  # The regularizer was added before the clip, and must not be added twice.
             step = replace(step, hyperparameters=step.hyperparameters.replace(l1=0, l2=0))
-        # This also advances the compressed variables' averages.
+        # This updates the small variables, and with `use_ema` the averages of the large ones too.
         square_sum = replica.update(step, summed.gradients, square_sum)
-        with tf.control_dependencies(done):
+        with tf.control_dependencies(weight_writes):
             replica.finish(step, [*large, *summed.gradients], square_sum)
 
     def _split(
@@ -297,7 +308,7 @@ class _TopK(Exchange):
 
 
 def _local_step(replica: Replica, replicas: int) -> Step:
-    """The step for one replica's gradient, whose clip limit is sqrt(replicas) times the mean's."""
+    """The step for one replica's own gradient. A norm limit is multiplied by sqrt(replicas)."""
     step = replica.as_whole_batch(replicas)
     if step.settings.clip not in (Clip.NORM, Clip.GLOBAL_NORM):
         return step
@@ -325,7 +336,8 @@ def _never_compressed(replica: Replica, averaged: Sequence[Gradient]) -> Check:
     indices = {gradient.index for gradient in averaged}
     is_averaged = [parameter.index in indices for parameter in replica.parameters]
     message = (
-        "DGC has compressed a variable that it would now average, and the replicas would drift "
-        "apart. Keep `min_size` and `rampup_begin_step` as they were, and its gradient dense."
+        "DGCMomentum compressed a variable earlier that it would now average uncompressed. Its "
+        "momentum differs between replicas, so they would drift apart. Keep `min_size` and "
+        "`rampup_begin_step` as they were, and keep that variable's gradient dense."
     )
     return Check(~tf.reduce_any(replica.state[_COMPRESSED] & is_averaged, keepdims=True), [message])

@@ -1,3 +1,8 @@
+"""FTRL. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight and g its gradient.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -48,17 +53,19 @@ def _ftrl(
 ) -> tf.Tensor:
     slots, g, w, lr = step.slots, step.gradient, step.weight, step.rate
     power, l1 = -learning_rate_power, l1_regularization_strength
-    before = slots["square_sum"] ** power
+    old_root = slots["square_sum"] ** power  # A square root, at the default power.
     slots["square_sum"] += tf.square(g)
-    after = slots["square_sum"] ** power
-    shrunk = g + w * (2 * l2_shrinkage_regularization_strength)
-    linear = slots["linear"] + (shrunk - (after - before) / lr * w)
+    new_root = slots["square_sum"] ** power
+    g_with_shrinkage = g + w * (2 * l2_shrinkage_regularization_strength)
+    linear = slots["linear"] + (g_with_shrinkage - (new_root - old_root) / lr * w)
     excess = tf.maximum(tf.minimum(linear, l1), -l1) - linear
-    quadratic = (after + beta) / lr + 2 * l2_regularization_strength
-    # The weight is a quotient of the slots. At a learning rate of 0 both grow alike, or it would
-    # jump later.
-    at_rest = slots["linear"] * tf.where(tf.equal(before, 0), tf.ones_like(lr), after / before)
-    slots["linear"] = tf.where(tf.equal(lr, 0), at_rest, linear)
+    quadratic = (new_root + beta) / lr + 2 * l2_regularization_strength
+    # The weight follows from `linear` over the root. At a learning rate of 0 the root still grows,
+    # so `linear` is scaled with it. Otherwise the weight would jump once the rate rises.
+    rescaled = slots["linear"] * tf.where(
+        tf.equal(old_root, 0), tf.ones_like(lr), new_root / old_root
+    )
+    slots["linear"] = tf.where(tf.equal(lr, 0), rescaled, linear)
     return tf.where(tf.equal(lr, 0), w, tf.math.divide_no_nan(excess, quadratic))
 
 
@@ -68,15 +75,18 @@ _FTRL = Rule(
     {"square_sum": Slot(signed=False, initial="initial_accumulator_value"), "linear": Slot()},
     kernel="ftrl",
     keras_names={"square_sum": "accumulator"},
-    state_dtypes=("float32", "bfloat16"),  # The weight is as coarse as the slots it is made of.
+    # The weight is computed from the slots, so int8 slots would leave it only 8 bits of precision.
+    state_dtypes=("float32", "bfloat16"),
     follow_weight=_solve_for_z,
-    sample={"learning_rate_power": -0.3},
+    sample={"learning_rate_power": -0.3},  # A valid value for the kernel's self-check.
 )
 
 
 @public_optimizer
 class FusedFtrl(FusedOptimizer):
     """`keras.optimizers.Ftrl`, fused (McMahan et al., "Ad Click Prediction", 2013).
+
+    With the slots n, the sum of squared gradients, and z, the linear term:
 
         w = w - learning_rate * weight_decay * w
         p = -learning_rate_power

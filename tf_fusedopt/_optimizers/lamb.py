@@ -1,3 +1,8 @@
+"""LAMB. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight, g its gradient, and t the step count, from 1.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -33,10 +38,13 @@ _LAMB = Rule("lamb", _lamb, MOMENTS, kernel="lamb", has_trust_ratio=True)
 class FusedLAMB(FusedOptimizer):
     """Adam with a trust ratio for each variable (You et al., arXiv 1904.00962).
 
+    With m and v the first and second moments, as in Adam:
+
         d = m / (1 - beta_1**t) / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * w
         w = w - learning_rate * norm(w) / norm(d) * d
 
-    The ratio is 1 if either norm is 0, or if the variable is excluded from layer adaptation.
+    The trust ratio is norm(w) / norm(d). It is 1 if either norm is 0, or if the variable is
+    excluded from layer adaptation.
 
     Example:
         optimizer = fo.FusedLAMB(2e-3, weight_decay=0.01, global_clipnorm=1.0)

@@ -1,3 +1,8 @@
+"""LARS. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight and g its gradient.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -22,7 +27,7 @@ def _lars(
     trust = step.trust(
         step.undecayed,
         step.gradient,
-        lambda w, g: trust_coefficient * w / (g + decay * w + epsilon),
+        lambda w_norm, g_norm: trust_coefficient * w_norm / (g_norm + decay * w_norm + epsilon),
     )
     delta = step.plus_decay(step.gradient) * (trust * step.rate)
     velocity = step.slots["momentum"] = step.slots["momentum"] * momentum + delta

@@ -1,4 +1,4 @@
-"""The running means that several rules share."""
+"""The running means that several optimizers share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_fusedopt._backends.rule import Slot, Update
 from tf_fusedopt._backends.scalar import Scalar
 
+# Adam's first and second moments, under the names that Keras gives those slots.
 MOMENTS = {"momentum": Slot(), "velocity": Slot(signed=False)}
 
 

@@ -1,4 +1,8 @@
-"""Keras's Muon. A matrix's step is two fused kernels, with TensorFlow's matmuls between them."""
+"""Keras's Muon. A matrix's step is two fused kernels, with TensorFlow's matmuls between them.
+
+`_muon` is the same step in plain ops. In the formulas, w is a weight and g its gradient. A
+`square_sum` is the squared norm of all the gradients, which the global clip needs.
+"""
 
 from __future__ import annotations
 
@@ -51,8 +55,8 @@ def _adamw(
     step: Update, adam_beta_1: Scalar, adam_beta_2: Scalar, epsilon: Scalar, adam_lr_ratio: Scalar
 ) -> tf.Tensor:
     advance_moments(step, adam_beta_1, adam_beta_2)
-    unbias = tf.sqrt(1 - adam_beta_2**step.number) / (1 - adam_beta_1**step.number)
-    alpha = step.rate * adam_lr_ratio * unbias
+    bias_correction = tf.sqrt(1 - adam_beta_2**step.number) / (1 - adam_beta_1**step.number)
+    alpha = step.rate * adam_lr_ratio * bias_correction
     return step.weight - step.slots["momentum"] * alpha / (
         tf.sqrt(step.slots["velocity"]) + epsilon
     )
@@ -62,48 +66,52 @@ def _update_natively(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None
 ) -> tf.Tensor:
     """Calls the kernel twice: to advance the momenta alone, then for a plain descent step."""
-    moving = [matrix for matrix in parameters if matrix.gradient.source != Source.ABSENT]
+    with_gradient = [matrix for matrix in parameters if matrix.gradient.source != Source.ABSENT]
     directions: list[tf.Tensor] = []
-    if moving:
-        square_sum, directions = _advance(step, moving, square_sum)
+    if with_gradient:
+        square_sum, directions = _advance(step, with_gradient, square_sum)
     directions = [_orthogonalized(step, direction) for direction in directions]
-    directed = [
+    with_direction = [
         matrix.replace(
             gradient=Gradient(matrix.index, Source.DENSE, direction),
             treatment=matrix.treatment._replace(regularized=False),
         )
-        for matrix, direction in zip(moving, directions, strict=True)
+        for matrix, direction in zip(with_gradient, directions, strict=True)
     ]
-    idle = [matrix for matrix in parameters if matrix.gradient.source == Source.ABSENT]
-    plain = with_rule(step, GRADIENT_DESCENT)
-    plain = replace(plain, settings=replace(plain.settings, clip=Clip.NONE), divisor=tf.ones([]))
-    return native.update(plain, [*directed, *idle], square_sum)
+    without_gradient = [matrix for matrix in parameters if matrix.gradient.source == Source.ABSENT]
+    descent = with_rule(step, GRADIENT_DESCENT)
+    # The first call has already unscaled and clipped the gradients.
+    descent = replace(
+        descent, settings=replace(descent.settings, clip=Clip.NONE), divisor=tf.ones([])
+    )
+    return native.update(descent, [*with_direction, *without_gradient], square_sum)
 
 
 def _advance(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Returns the square sum, and each matrix's direction.
+    """Advances the momenta. Returns the gradients' squared norm, and each matrix's direction.
 
-    The kernel does not output the clipped gradient. It is recovered from the change of a float32
-    momentum. A momentum of low precision is rounded, so there plain ops compute it once more.
+    The direction needs the clipped gradient, which the kernel does not output. The change of a
+    float32 momentum gives it. A low-precision momentum is too coarse, so plain ops recompute it.
     """
     momentum, nesterov = (step.hyperparameters[name] for name in ("momentum", "nesterov"))
     momentum = tf.cast(momentum, tf.float32)
     slots = [matrix.slots["momentum"] for matrix in parameters]
-    earlier = [momentum_slot.read_value() for momentum_slot in slots]
+    old_momenta = [momentum_slot.read_value() for momentum_slot in slots]
     # Computed first, as the kernel empties the gradient accumulators.
     unclipped = [
         _unclipped(step, parameter) if isinstance(slot, LowPrecisionSlot) else None
         for parameter, slot in zip(parameters, slots, strict=True)
     ]
+    # The scales multiply the learning rate and the decay. A rate of 0 leaves the weights alone.
     frozen = replace(with_rule(step, HEAVY_BALL), scales=step.scales * [0.0, 1.0])
     square_sum = native.update(
         frozen, [matrix.replace(averaged=False) for matrix in parameters], square_sum
     )
     directions = []
     for parameter, slot, before, gradient in zip(
-        parameters, slots, earlier, unclipped, strict=True
+        parameters, slots, old_momenta, unclipped, strict=True
     ):
         if gradient is None:
             after = slot.read_value()
@@ -118,7 +126,7 @@ def _advance(
 def _unclipped(step: Step, parameter: Parameter) -> tf.Tensor:
     gradient = parameter.gradient
     if gradient.source == Source.SPARSE:
-        # A GPU adds a row's values in no fixed order, and replicas must not round them apart.
+        # A GPU adds a row's values in no fixed order. Float64 keeps replicas from rounding apart.
         row_values = tf.cast(gradient.values, tf.float64)
         values = tf.math.unsorted_segment_sum(row_values, gradient.rows, row_count(parameter))
         parameter = parameter.replace(
@@ -143,7 +151,7 @@ _MUON = Rule(
     cannot_shard="it orthogonalizes whole matrices",
     keras_slot_order=[list(MOMENTS)],
     accepts=lambda shape: len(shape) == 2,
-    sample={"nesterov": True, "ns_steps": 2},
+    sample={"nesterov": True, "ns_steps": 2},  # Valid values for the kernel's self-check.
 )
 _ADAMW = Rule("muon_adamw", _adamw, MOMENTS, kernel="muon_adamw", decay="adam_weight_decay")
 
@@ -153,7 +161,9 @@ def _patterns(name: str, value: Any) -> list[str]:
     if not isinstance(patterns, list | tuple) or not all(
         isinstance(item, str) for item in patterns
     ):
-        raise ValueError(f"`{name}` must be a list of patterns. Received: {name}={value!r}")
+        raise ValueError(
+            f"`{name}` must be a list of regular expressions. Received: {name}={value!r}"
+        )
     for pattern in patterns:
         try:
             re.compile(pattern)
@@ -186,16 +196,17 @@ class FusedMuon(FusedOptimizer):
         adam_beta_2: The decay of AdamW's second moment, in [0, 1).
         adam_weight_decay: Takes the place of `weight_decay` for AdamW's variables.
         epsilon: Added to AdamW's denominator.
-        exclude_layers: Regular expressions. A variable whose path holds one takes AdamW's step.
+        exclude_layers: Regular expressions. A variable whose path matches one takes AdamW's step.
         exclude_embeddings: Whether a variable with "embedding" in its path does too.
         muon_a: The linear coefficient of the Newton-Schulz iteration.
-        muon_b: The cubic one.
-        muon_c: The quintic one.
+        muon_b: Its cubic coefficient.
+        muon_c: Its quintic coefficient.
         adam_lr_ratio: Scales AdamW's step, and not its decay.
-        momentum: Of the matrices, in [0, 1].
+        momentum: The matrices' momentum, in [0, 1].
         ns_steps: The number of Newton-Schulz iterations.
         nesterov: Whether the direction looks one step ahead.
-        rms_rate: Above 0. None leaves out both it and the root.
+        rms_rate: About the root mean square of a matrix's step, before the learning rate. Above 0.
+            None leaves out the factor `rms_rate * sqrt(max(w.shape))`.
         **options: The arguments that all fused optimizers share. See docs/api.md.
     """
 
@@ -315,17 +326,17 @@ class FusedMuon(FusedOptimizer):
 
     def lr_adjust(self, x: Any) -> tf.Tensor:
         """Scales an orthogonal matrix, so that its root mean square is near `rms_rate`."""
-        return resized(tf.convert_to_tensor(x), self._present("rms_rate"))
+        return resized(tf.convert_to_tensor(x), self._current_value("rms_rate"))
 
     def zeropower_via_newtonschulz5(self, x: Any, steps: int) -> tf.Tensor:
         """Brings the singular values of each matrix in the last two axes near 1."""
         x = tf.convert_to_tensor(x)
         if x.shape.rank < 2:
             raise ValueError(f"`x` must have at least two axes, but has shape {x.shape}.")
-        a, b, c = map(self._present, ("muon_a", "muon_b", "muon_c"))
+        a, b, c = map(self._current_value, ("muon_a", "muon_b", "muon_c"))
         return newton_schulz(x, a, b, c, steps)
 
-    def _present(self, name: str) -> tf.Tensor:
+    def _current_value(self, name: str) -> tf.Tensor:
         value = 0.0 if getattr(self, name) is None else getattr(self, name)
         return tf.cast(
             hyperparameters.scalar_from(name, value, self._engine.base.micro_step), tf.float64

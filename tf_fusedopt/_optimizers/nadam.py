@@ -1,3 +1,8 @@
+"""Nadam. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight, g its gradient, and t the step count, from 1.
+"""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -18,6 +23,7 @@ from tf_fusedopt._optimizers.moments import MOMENTS, advance_moments
 
 
 def _momentum(beta_1: Any, number: Any) -> Any:
+    """The momentum schedule, u(t) below, with the same constants as in Keras."""
     return beta_1 * (1 - 0.5 * 0.96**number)
 
 
@@ -29,12 +35,12 @@ def _nadam(
     step: Update, beta_1: Scalar, beta_2: Scalar, epsilon: Scalar, momentum_product: Scalar
 ) -> tf.Tensor:
     advance_moments(step, beta_1, beta_2)
-    present, following = _momentum(beta_1, step.number), _momentum(beta_1, step.number + 1)
-    product = momentum_product * present
-    ahead = step.slots["momentum"] * (following / (1 - product * following))
-    ahead += step.gradient * ((1 - present) / (1 - product))
+    u_now, u_next = _momentum(beta_1, step.number), _momentum(beta_1, step.number + 1)
+    product = momentum_product * u_now
+    direction = step.slots["momentum"] * (u_next / (1 - product * u_next))
+    direction += step.gradient * ((1 - u_now) / (1 - product))
     root = tf.sqrt(step.slots["velocity"] / (1 - beta_2**step.number))
-    return step.weight - ahead * step.rate / (root + epsilon)
+    return step.weight - direction * step.rate / (root + epsilon)
 
 
 _NADAM = Rule(

@@ -1,3 +1,8 @@
+"""RMSprop. A `Rule` pairs a formula in plain ops with its slots and its native kernel.
+
+In the formulas, w is a weight and g its gradient.
+"""
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -36,11 +41,12 @@ def _variant(name: str, centered: bool, has_momentum: bool) -> Rule:
     if centered:
         slots["average_gradient"] = Slot()
     rule = Rule(name, _rmsprop, slots, kernel=name, keras_slot_order=[[slot] for slot in slots])
-    # Centered, it takes the root of a difference of two slots, which rounding can make negative.
+    # The centered variant takes the root of a difference of two slots. Low precision could make
+    # that difference negative.
     return replace(rule, state_dtypes=("float32",)) if centered else rule
 
 
-# By whether it is centered, and whether it has momentum.
+# The keys are (centered, has_momentum).
 _RULES = {
     (False, False): _variant("rmsprop", centered=False, has_momentum=False),
     (False, True): _variant("rmsprop_momentum", centered=False, has_momentum=True),

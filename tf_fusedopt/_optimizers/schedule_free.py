@@ -1,3 +1,14 @@
+"""Schedule-free AdamW, which keeps three versions of each weight, named as in its paper.
+
+- z, the base iterate, takes Adam's steps without momentum. It is the slot `momentum`.
+- x is a running mean of z, and is what the model is evaluated with.
+- y lies between z and x, and is where gradients are taken.
+
+The model's variable holds y or x, and the other is computed from it and z. The scalar `averaged`
+is 1 while it holds x. `share` is the newest z's share in x, and `peak_rate` is the largest learning
+rate so far.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +37,8 @@ from tf_fusedopt._state.state import ReplicaState
 from tf_fusedopt._state.variables import assign_copies, path_of, value_of
 from tf_fusedopt._step.constraints import constrained
 
-_EMPTY_MEAN = 1e-30  # A count of nearly 0. Exactly 0 marks state from Keras, which has no count.
+# The `mean_count` that restarts the mean. Exactly 0 marks state from Keras, which has no count.
+_EMPTY_MEAN = 1e-30
 
 
 def _schedule_free_adamw(
@@ -44,7 +56,7 @@ def _schedule_free_adamw(
     slots["velocity"] += (tf.square(g) - slots["velocity"]) * (1 - beta_2)
     root = tf.sqrt(slots["velocity"] / (1 - beta_2**step.number))
     delta = g / (root + epsilon) + (0 if step.decay is None else y * step.decay)
-    delta *= _warmed(step.rate, step.number.exact, warmup_steps.exact)
+    delta *= _rate_with_warmup(step.rate, step.number.exact, warmup_steps.exact)
     slots["momentum"] = z - delta
     return y + ((z - y) * share - delta * (1 - beta_1 + beta_1 * share))
 
@@ -56,22 +68,27 @@ def _z_of(slots: Slots, weight: tf.Tensor) -> tf.Tensor:
 
 
 def _average(y: tf.Tensor, slots: Slots, beta_1: float) -> tf.Tensor:
+    """Returns x."""
     return y + (_z_of(slots, y) - y) * (1 - 1 / beta_1)
 
 
-def _warmed(learning_rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor) -> tf.Tensor:
+def _rate_with_warmup(
+    learning_rate: tf.Tensor, number: tf.Tensor, warmup_steps: tf.Tensor
+) -> tf.Tensor:
     return learning_rate * tf.cast(number / tf.maximum(number, warmup_steps), learning_rate.dtype)
 
 
 def _next_peak(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
-    return tf.maximum(values["peak_rate"], _warmed(learning_rate, number, values["warmup_steps"]))
+    return tf.maximum(
+        values["peak_rate"], _rate_with_warmup(learning_rate, number, values["warmup_steps"])
+    )
 
 
 def _share(values: Values, number: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
     """The new z's share in the mean x.
 
-    `mean_count` is the sum of the mean's weights, divided by the latest. It is 0 in state from
-    Keras.
+    Each z counts by the square of the peak rate. `mean_count` is the sum of those squares, divided
+    by the latest one. It is 0 in state from Keras, where every z so far counted equally.
     """
     fading = tf.square(tf.math.divide_no_nan(values["peak_rate"], values["next_peak"]))
     return 1 / tf.where(values["mean_count"] > 0, values["mean_count"] * fading + 1, number)
@@ -99,7 +116,7 @@ _SCHEDULE_FREE_ADAMW = Rule(
     },
     derived={"next_peak": _next_peak, "share": _share},
     constrain_slots=_constrain_z,
-    sample={"warmup_steps": 5.0},
+    sample={"warmup_steps": 5.0},  # A valid value for the kernel's self-check.
 )
 
 
@@ -107,10 +124,11 @@ _SCHEDULE_FREE_ADAMW = Rule(
 class FusedScheduleFreeAdamW(FusedOptimizer):
     """Schedule-free AdamW, as in its authors' `schedulefree` (Defazio et al., arXiv 2405.15682).
 
-    With v as in Adam, z and x starting at the weight, and r the learning rate after the warm-up:
+    The iterate z and its running mean x start at the weight. With g the gradient, t the step count,
+    v as in Adam, and r the learning rate with its warm-up:
 
         z = z - r * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
-        x = x + (z - x) * c    # Each update weighs in by the square of the largest r so far
+        x = x + (z - x) * c    # c weighs each z by the square of the largest r so far
         y = (1 - beta_1) * z + beta_1 * x
 
     The weights hold y while they train. Validation, saved models and the end of `fit` get x. A
@@ -128,7 +146,7 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
         **options: The arguments that all fused optimizers share. See docs/api.md.
     """
 
-    # It has no `lazy`, as the mean of every row moves at each update.
+    # There is no `lazy` (updating only a sparse gradient's rows), as every row's mean always moves.
     beta_1 = Argument(_arguments.fraction)
     beta_2 = Argument(_arguments.below_one)
     epsilon = Argument(_arguments.at_least_zero)
@@ -181,18 +199,21 @@ class FusedScheduleFreeAdamW(FusedOptimizer):
             if variable.constraint is not None:
                 raise ValueError(
                     f"{type(self).__name__} cannot take `shard_state=True` with the constraint of "
-                    f"'{path_of(variable)}', as it constrains the whole of z too."
+                    f"'{path_of(variable)}'. The constraint must also be applied to the "
+                    "optimizer's own copy of that weight, of which each replica would hold only a "
+                    "part. Remove the constraint, or leave out `shard_state`."
                 )
 
     def eval(self) -> None:
         """Puts the average x in the weights.
 
-        Call it on every rank if the state is sharded, or the updates are local.
+        Call it on every rank if the state is sharded, or if the `exchange` lets each replica update
+        its own weights between synchronizations.
         """
         stepping.use_eval_weights(self._engine)
 
     def train(self) -> None:
-        """Puts y back in the weights. A step does so too, but its gradient is then that at x."""
+        """Puts y back in the weights. A step does so too, but with a gradient taken at x."""
         _Averages(self._engine).leave()
 
     def finalize_variable_values(self, var_list: Any) -> None:
@@ -210,6 +231,10 @@ class _Averages:
         return self._engine.is_built and bool(value_of(self._engine.state["averaged"]))
 
     def enter(self, keeps_bits: bool) -> bool:
+        """Puts x in the weights, and returns whether it did.
+
+        With `keeps_bits` it keeps a copy of y, so that `leave` restores y exactly.
+        """
         engine = self._engine
         engine.restore.build_to_resume()
         if engine.restore.resumes:
@@ -225,7 +250,7 @@ class _Averages:
             return False
         with _contexts.uninterrupted(), engine.weight_tracker.own_change():
             if engine.built.layout.has_replica_weights and not keeps_bits:
-                self._share_z()
+                self._average_z_over_replicas()
             engine.state.training_weights.clear()
             for index, replica, y, slots in self._whole_variables():
                 if keeps_bits:
@@ -235,17 +260,21 @@ class _Averages:
         return True
 
     def leave(self) -> None:
+        """Puts y back in the weights."""
         if not self.is_active():
             return
         state, beta_1 = self._engine.state, self._beta_1()
         with _contexts.uninterrupted(), self._engine.weight_tracker.own_change():
             for index, replica, x, slots in self._whole_variables():
                 y = self._constrained(index, x + (_z_of(slots, x) - x) * (1 - beta_1))
-                if (kept := state.training_weights.get(index)) is not None and beta_1:
-                    # The way there and back rounds. Something may have assigned the weight since.
-                    expected = self._constrained(index, _average(tf.constant(kept), slots, beta_1))
+                if (saved_y := state.training_weights.get(index)) is not None and beta_1:
+                    # Computing y from x rounds, so prefer the saved y, except where x has been
+                    # assigned since.
+                    expected = self._constrained(
+                        index, _average(tf.constant(saved_y), slots, beta_1)
+                    )
                     dtype = replica.parameters[index].weight.dtype
-                    y = tf.where(tf.cast(expected, dtype) == tf.cast(x, dtype), kept, y)
+                    y = tf.where(tf.cast(expected, dtype) == tf.cast(x, dtype), saved_y, y)
                 _write(replica, index, y)
             state.training_weights.clear()
             assign_copies(state["averaged"], 0)
@@ -258,8 +287,8 @@ class _Averages:
         dtype = self._engine.state.replicas[0].parameters[index].weight.dtype
         return constrained(value, dtype, self._engine.require_built().variables[index].constraint)
 
-    def _share_z(self) -> None:
-        """Local updates leave each replica a z of its own. With their mean all get the same x."""
+    def _average_z_over_replicas(self) -> None:
+        """Replicas that update on their own differ in z. Averaging it gives them the same x."""
         engine = self._engine
         for copies in zip(*(replica.parameters for replica in engine.state.replicas), strict=True):
             if not copies[0].slots:
@@ -274,7 +303,7 @@ class _Averages:
                     copy.slots["momentum"].assign(z, read_value=False)
 
     def _whole_variables(self) -> Iterator[tuple[int, ReplicaState, tf.Tensor, Slots]]:
-        """Each variable's index, and each replica with its weight and slots."""
+        """Yields (variable index, replica, weight, slots), with any shards gathered."""
         replicas = self._engine.state.replicas
         for index, first in enumerate(replicas[0].parameters):
             if first.slots:

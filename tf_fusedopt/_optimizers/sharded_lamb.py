@@ -1,3 +1,5 @@
+"""LAMB with its state sharded over the replicas (ZeRO-1)."""
+
 from __future__ import annotations
 
 from typing import Any, Unpack
@@ -9,9 +11,11 @@ from tf_fusedopt._distributed.exchanges.sharded import Sharded
 from tf_fusedopt._optimizers.lamb import FusedLAMB
 
 
-def _always(name: str, value: Any) -> bool:
+def _must_be_true(name: str, value: Any) -> bool:
     if not _arguments.flag(name, value):
-        raise ValueError(f"DistributedFusedLAMB needs `{name}=True`. Use FusedLAMB.")
+        raise ValueError(
+            f"DistributedFusedLAMB needs `{name}=True`. For unsharded state, use FusedLAMB."
+        )
     return True
 
 
@@ -37,13 +41,13 @@ class DistributedFusedLAMB(FusedLAMB):
         shard_group_size: How many replicas share one copy of the state. None means all.
         hierarchical_allreduce: With groups, whether to reduce-scatter inside each group first, and
             all-reduce only a shard across them.
-        alignment: Each variable is padded to this many bytes, a power of two.
+        alignment: Each variable is padded to a multiple of this many bytes, a power of two.
         use_master_param_norm: False takes the trust ratio's norm from the 16-bit weights.
-        use_master_acc_grad: False is a spelling of `accumulator_dtype="bfloat16"`.
+        use_master_acc_grad: False is the same as `accumulator_dtype="bfloat16"`.
         **options: The arguments that all fused optimizers share. See docs/api.md.
     """
 
-    shard_state = Argument(_always)
+    shard_state = Argument(_must_be_true)
     clip_after_allreduce = Argument(_arguments.flag)
     shard_group_size = Argument(_arguments.optional(_arguments.at_least(1)))
     hierarchical_allreduce = Argument(_arguments.flag)
@@ -103,9 +107,15 @@ class DistributedFusedLAMB(FusedLAMB):
         self.use_master_acc_grad = use_master_acc_grad
         clips_each_variable = self._config.uses("clipnorm") or self._config.uses("clipvalue")
         if clips_each_variable and not self.clip_after_allreduce:
-            raise ValueError("`clip_after_allreduce=False` works with `global_clipnorm` only.")
+            raise ValueError(
+                "`clip_after_allreduce=False` works with `global_clipnorm` only. Leave out "
+                "`clipnorm` and `clipvalue`, or pass `clip_after_allreduce=True`."
+            )
         if not self.use_master_acc_grad and options.get("accumulator_dtype") == "float32":
-            raise ValueError('`use_master_acc_grad=False` means `accumulator_dtype="bfloat16"`.')
+            raise ValueError(
+                '`use_master_acc_grad=False` means `accumulator_dtype="bfloat16"`, which '
+                'contradicts `accumulator_dtype="float32"`. Pass only one of the two.'
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
