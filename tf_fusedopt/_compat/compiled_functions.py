@@ -11,7 +11,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import func_graph
 
-# Compiled functions by digest. None holds a variable, and XLA would keep their programs anyway.
+# Compiled functions by the hash of their definition. They are never evicted: they hold no
+# variables, and XLA would keep their programs anyway.
 _functions: dict[str, Any] = {}
 
 
@@ -55,6 +56,7 @@ def _without_names(original: Any) -> Any:
     for attributes in definition.arg_attr.values():
         attributes.attr.pop("_user_specified_name", None)
     for node in nodes:
+        # A leading "^" marks a control input.
         data = [renamed(source) for source in node.input if source[0] != "^"]
         control = sorted(f"^{names[source[1:]]}" for source in node.input if source[0] == "^")
         node.name, node.input[:] = names[node.name], data + control

@@ -51,9 +51,9 @@ class KerasBase:
         """Marks the optimizer as built. It is safe to call again after an interrupt."""
         optimizer = self.optimizer
         known = set(map(id, optimizer._variables))
-        # In one call: TensorFlow compares the whole list with a snapshot at each change.
+        # Extends once, as TensorFlow compares the whole list with a snapshot at each change.
         optimizer._variables.extend([variable for variable in state if id(variable) not in known])
-        # In place: Keras would take the variables of an assigned list for the optimizer's own.
+        # Extends in place, as Keras would track the variables of an assigned list as its state.
         optimizer._trainable_variables.extend(trained[len(optimizer._trainable_variables) :])
         optimizer.built = True
 
@@ -112,6 +112,7 @@ def indices_in(optimizer: Optimizer, variables: Iterable[Any]) -> list[int | Non
 
 
 def copy_exclusions(source: Optimizer, target: Any) -> None:
+    """Copies what `exclude_from_weight_decay` has recorded."""
     require(
         "optimizers.base_optimizer",
         "_exclude_from_weight_decay",
@@ -125,7 +126,7 @@ def copy_exclusions(source: Optimizer, target: Any) -> None:
 def leave_gradients_unreduced(optimizer: Optimizer) -> None:
     """Stops a built-in optimizer from summing gradients over replicas, as it does after a clip."""
     require("backend.tensorflow.optimizer", "_all_reduce_sum_gradients")
-    vars(optimizer)["_all_reduce_sum_gradients"] = list
+    vars(optimizer)["_all_reduce_sum_gradients"] = list  # Returns the gradients unchanged.
 
 
 def register_name(cls: type) -> None:
@@ -214,7 +215,10 @@ class KerasSwapEMAWeights(keras.callbacks.SwapEMAWeights):
 
 @contextlib.contextmanager
 def unswapped(swap: keras.callbacks.SwapEMAWeights, finalizes: bool) -> Iterator[None]:
-    """Undoes the swap temporarily. With `finalizes`, it then finalizes as after the last epoch."""
+    """Swaps the training weights back in temporarily, in place of the moving averages.
+
+    With `finalizes`, the averages then become the weights for good, as after the last epoch.
+    """
     require("callbacks.swap_ema_weights", "_finalize_ema_values", "_swap_variables")
     swap._swap_variables()
     try:
@@ -246,8 +250,10 @@ class Epochs:
         from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
         iterator, adapter = self._iterator, self._iterator.data_adapter
-        is_drawn = isinstance(adapter, ArrayDataAdapter) and not hasattr(adapter, "_tf_shuffle")
-        if not (is_drawn and adapter._shuffle):
+        shuffles_per_process = isinstance(adapter, ArrayDataAdapter) and not hasattr(
+            adapter, "_tf_shuffle"
+        )
+        if not (shuffles_per_process and adapter._shuffle):
             return
         with tf.device("CPU:0"):
             seed = UnmirroredVariable([seed_of(), 0], trainable=False, dtype=tf.int64)
@@ -258,6 +264,7 @@ class Epochs:
         with overridden(tf.random, shuffle=shuffle):
             dataset = adapter.get_tf_dataset()
         distributed = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
+        # Each new pass over the data advances the seed, and so gets another order.
         iterator._get_iterator = lambda: (seed.assign_add([0, 1]), distributed)[1]
 
     def filter(self, change: Callable[[Iterator[Execution]], Iterator[Execution]]) -> None:
@@ -364,7 +371,8 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
 def replace_method(name: str, method: Callable[..., Any]) -> None:
     """Replaces a `Model` method in the class that defines it.
 
-    Keras does not compile a loaded model that overrides `compile`.
+    Setting it on `Model` would look like an override, and Keras does not compile a loaded model
+    that overrides `compile`.
     """
     owner = next(cls for cls in keras.Model.__mro__ if name in vars(cls))
     setattr(owner, name, method)
@@ -375,7 +383,7 @@ def hook_losses(model: keras.Model, hook: Callable[..., tf.Tensor]) -> None:
     require("trainers.trainer", "_compile_loss")
     require("trainers.compile_utils", "_flat_losses")
     compiled = model._compile_loss
-    if compiled is None or "build" in vars(compiled):
+    if compiled is None or "build" in vars(compiled):  # There is no loss, or it is hooked already.
         return
 
     def wrap() -> None:
@@ -431,7 +439,7 @@ def with_attached(change: Callable[[tf.Tensor], tf.Tensor], tensor: tf.Tensor) -
     require("backend.common.masking", "_keras_mask")
     changed = change(tensor)
     if (mask := mask_of(tensor)) is not None:
-        # No collective takes bool.
+        # `change` may be a collective, and those do not take bool.
         changed._keras_mask = tf.cast(change(tf.cast(mask, tf.float32)), mask.dtype)
     if (logits := getattr(tensor, "_keras_logits", None)) is not None:
         changed._keras_logits = change(logits)

@@ -1,7 +1,7 @@
 """Checks that a private name of Keras still exists, when we first use it.
 
-We override many of them, or read them with a default. Without this check, a renamed one would not
-raise, but would give a wrong update.
+We override many such names, or read them with a default. Without this check, a name that Keras has
+changed would not raise, but would give a wrong update.
 """
 
 from __future__ import annotations
@@ -22,8 +22,9 @@ def require(module: str, *names: str) -> None:
     path = f"keras.src.{module}"
     if missing := set(names) - _names_in_module(path):
         raise RuntimeError(
-            f"tf_fusedopt cannot do this with Keras {keras.__version__}, which has no "
-            f"`{min(missing)}` in {path}. Upgrade tf_fusedopt, or run: pip install '{TESTED_KERAS}'"
+            f"tf_fusedopt relies on a private name that Keras {keras.__version__} lacks: there is "
+            f"no `{min(missing)}` in {path}. Upgrade tf_fusedopt, or run: "
+            f"pip install '{TESTED_KERAS}'"
         )
 
 

@@ -23,10 +23,15 @@ from tf_fusedopt import _contexts
 from tf_fusedopt._compat import keras_internals, tf_internals
 from tf_fusedopt._compat.names import require
 
+# An optimizer's children in a `tf.train.Checkpoint`: its state by position, the variables that it
+# trains, and our extra state by name.
 POSITIONAL, TRAINED, NAMED = "_variables", "_trainable_variables", "_fused_state"
-# Checkpoints of earlier releases have the averages twice.
+# The children that we hide from TensorFlow's restore. The last is in checkpoints of earlier
+# releases, which have the moving averages twice.
 _OURS = {POSITIONAL, TRAINED, NAMED, "_model_variables_moving_average"}
+# Names in a weights file: a wrapper's inner optimizer, and the group of our extra state.
 _WRAPPED, _BESIDE = "inner_optimizer", "fused_state"
+# Negative ids, which no saved node has, for marking further objects as restored.
 _spare_ids = itertools.count(-1, -1)
 
 
@@ -78,19 +83,20 @@ _visit: ContextVar[Callable[[Any, Walk], None]] = ContextVar(
 
 def _dry_run(
     walk: functools.partial[None],
-    look: Callable[[Any, Any], None],
-    holds_any: Callable[[keras.Layer], bool],
+    check: Callable[[Any, Any], None],
+    holds_optimizer: Callable[[keras.Layer], bool],
 ) -> None:
     errors: list[Exception] = []
 
     def load_own_variables(saveable: Any, store: Any) -> None:
         try:
-            look(saveable, store)
-        except Exception as error:  # Keras would try it again under another name, and forget.
+            check(saveable, store)
+        except Exception as error:
+            # Raised after the walk. Keras would catch it, retry under another name, and lose it.
             errors.append(error)
 
     def visit(saveable: Any, walk: Walk) -> None:
-        if not isinstance(saveable, keras.Layer) or holds_any(saveable):
+        if not isinstance(saveable, keras.Layer) or holds_optimizer(saveable):
             inspect_store = functools.partial(load_own_variables, saveable)
             with _contexts.overridden(saveable, load_own_variables=inspect_store):
                 walk()
@@ -101,7 +107,7 @@ def _dry_run(
         arguments["weights_store"],
         arguments.get("visited_saveables"),
     )
-    bare = functools.partial(
+    walk_without_assets = functools.partial(
         _keras_load,
         root,
         store,
@@ -112,7 +118,7 @@ def _dry_run(
         error_msgs={},
     )
     with _contexts.setting(_visit, visit):
-        visit(root, bare)
+        visit(root, walk_without_assets)
     if errors:
         raise errors[0]
 
@@ -133,7 +139,7 @@ def entry_to_write(store: Any) -> Any:
 
 def opened(store: Any, path: str) -> list[str]:
     """Opens `store` at the group `path`, and returns its keys."""
-    # Before Keras 3.14.1, a store in shards opens the wrong one unless `keys` follows `get`.
+    # Before Keras 3.14.1, a sharded store opens the wrong shard unless `keys` follows each `get`.
     store.keys()
     return list(store.get(path).keys())
 
@@ -147,6 +153,7 @@ class Entries:
         self._path = getattr(store, "_h5_entry_path", None) if path is None else path
 
     def readers(self, beside: bool) -> dict[str, Callable[[], Any]]:
+        """A function that reads each array, by key: in our group if `beside`, else in Keras's."""
         if self._path is None:
             return {key: functools.partial(self._store.__getitem__, key) for key in self._store}
         path = join(self._path, _BESIDE) if beside else self._path
@@ -185,7 +192,9 @@ class Leaf(tf.__internal__.tracking.Trackable):
             return {tf_internals.VALUE: tf.identity(value)}
 
     def _restore_from_tensors(self, restored_tensors: Any) -> None:
-        raise NotImplementedError("A `Restoration` reads it.")
+        raise NotImplementedError(
+            "This object only writes optimizer state to a checkpoint. Restore the optimizer itself."
+        )
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         tf_internals.copy_for_async_checkpoint(self, self._read, object_map)
@@ -251,14 +260,20 @@ class Restoration:
         return self._checkpoint.object_graph_proto.nodes[number]
 
     def _children(self, group: str) -> dict[str, int]:
-        found = (edge for edge in self._position.object_proto.children if edge.local_name == group)
+        edges = (edge for edge in self._position.object_proto.children if edge.local_name == group)
         return {
-            c.local_name: c.node_id for edge in found for c in self._node(edge.node_id).children
+            child.local_name: child.node_id
+            for edge in edges
+            for child in self._node(edge.node_id).children
         }
 
 
 class _OnRestore:
-    """Takes the place of the list in which TensorFlow notes a child that it has not found."""
+    """Calls `restore` when TensorFlow's restore reaches the optimizer.
+
+    It poses as the list of deferred dependencies, to which TensorFlow appends a saved child that it
+    cannot find. We hide that child, so `append` is called.
+    """
 
     def __init__(self, optimizer: Any, restore: Callable[[Restoration], None]) -> None:
         self._optimizer, self._restore = optimizer, restore

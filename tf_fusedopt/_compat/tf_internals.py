@@ -26,23 +26,23 @@ from tensorflow.python.ops import resource_variable_ops
 
 from tf_fusedopt._contexts import overridden
 
-VALUE = "VARIABLE_VALUE"
+VALUE = "VARIABLE_VALUE"  # The key of a variable's value in a `tf.train.Checkpoint`.
 # Unlike `tf.Variable`, this class is not mirrored to the replicas inside a strategy's scope.
 UnmirroredVariable = resource_variable_ops.ResourceVariable
 Step = Callable[..., Any]
 _NOT_EXPORTABLE = (
-    "This SavedModel holds a training step whose optimizer state has low precision or lies in flat "
-    "buffers, so a checkpoint of the loaded object would miss its progress. To export a training "
-    'step, use `implementation="portable"` with float32 state.'
+    "Cannot export a training step whose optimizer state has low precision or is packed into "
+    "shared buffers: a checkpoint of the loaded SavedModel would miss the updates to that state. "
+    'To export a training step, use `implementation="portable"` with float32 state.'
 )
-_FIRST_GROUP_KEY = 1 << 20  # TensorFlow counts its own from 1.
+_FIRST_GROUP_KEY = 1 << 20  # Far above TensorFlow's own collective group keys, which start at 1.
 _group_keys = itertools.count(_FIRST_GROUP_KEY)
 
 
 class VariableWithoutHandle(tf.Variable):
     """A variable with no resource of its own. Checkpoints use its `read_value` and `assign`."""
 
-    # For `tf.is_tensor`. A `keras.Variable` around it would otherwise hold a copy.
+    # Makes `tf.is_tensor` true. Otherwise a `keras.Variable` around this one would hold a copy.
     is_tensor_like = True
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
@@ -57,6 +57,7 @@ class VariableWithoutHandle(tf.Variable):
         copy_for_async_checkpoint(self, self.read_value, object_map)
 
     def _handle_in_steps(self) -> tf.Tensor:
+        """The handle of the underlying storage, which a traced training step captures."""
         raise NotImplementedError
 
     def _export_to_saved_model_graph(
@@ -64,7 +65,8 @@ class VariableWithoutHandle(tf.Variable):
     ) -> list[tf.Tensor]:
         handle = self._handle_in_steps()
         tensor_map[handle] = _NotExportable()
-        self._exported: Any = object_map  # It will hold all functions of the SavedModel too.
+        # TensorFlow adds the SavedModel's functions to this map later. We check them when writing.
+        self._exported: Any = object_map
         object_map[self] = tf.Variable(lambda: tf.zeros(self.shape, self.dtype), trainable=False)
         return [handle]
 
@@ -136,7 +138,8 @@ def hook_strategy_run(hook: Callable[[Step], Step]) -> None:
     """Makes every `strategy.run(function)` run `hook(function)` in its place."""
     original = distribute_lib.StrategyBase.run
 
-    @autograph.autograph_artifact  # `do_not_convert` would hold for `fn` too.
+    # Keeps AutoGraph from converting `run`. `do_not_convert` would switch it off for `fn` too.
+    @autograph.autograph_artifact
     @functools.wraps(original)
     def run(strategy: tf.distribute.Strategy, fn: Step, *arguments: Any, **options: Any) -> Any:
         return original(strategy, hook(fn), *arguments, **options)
@@ -157,7 +160,8 @@ def give_own_group_keys(strategy: tf.distribute.Strategy) -> None:
         if old >= _FIRST_GROUP_KEY:
             continue
         new, counters = next(_group_keys), ops._collective_keys._instance_key_table
-        counters[new] = counters[old]  # Functions that were traced before still draw from it.
+        # Both keys share the instance counters, as functions traced earlier still use the old key.
+        counters[new] = counters[old]
         for launcher in ops._launchers:
             launcher._group_key = new
 
@@ -185,12 +189,12 @@ def with_autograph(function: Step) -> Step:
 def forget_traces() -> None:
     """Makes every `tf.function` trace again. The context of a call is part of its cache's key."""
     original = inspect.unwrap(function_context.make_function_context)
-    era = object()
+    fresh_key = object()
 
     @functools.wraps(original)
     def make_context(*arguments: Any) -> Any:
-        made = original(*arguments)
-        return made._replace(context=(made.context, era))
+        context = original(*arguments)
+        return context._replace(context=(context.context, fresh_key))
 
     function_context.make_function_context = make_context
 
@@ -268,7 +272,7 @@ def creation_order(operation: tf.Operation) -> int:
 
 
 def keeps_program_order(operation: tf.Operation) -> bool:
-    """Whether a `tf.function` may make it wait for stateful ops that were traced before it."""
+    """Whether a `tf.function` may make the op wait for stateful ops that were traced before it."""
     return operation._is_stateful and operation.type != "RandomUniform"
 
 

@@ -87,7 +87,7 @@ AnyPlugin = TypeVar("AnyPlugin", bound=Plugin)
 
 
 class ModelAdapter:
-    """It wraps the methods of one model, and never those of its class."""
+    """Wraps the methods of one model instance. Its class and other models stay unchanged."""
 
     def __init__(self, model: keras.Model, plugins: Iterable[type[Plugin]]) -> None:
         """Each event reaches the plugins in this order, so the first wraps the others."""
@@ -128,6 +128,7 @@ class ModelAdapter:
         vars(self._model)[name] = functools.wraps(method)(functools.partial(wrapper, method))
 
     def _through_plugins(self, event: str, innermost: Method) -> Method:
+        """Nests the plugins' hooks named `event` around `innermost`, the first plugin outermost."""
         for plugin in reversed(self._plugins):
             if getattr(type(plugin), event) is not getattr(Plugin, event):
                 innermost = functools.partial(getattr(plugin, event), innermost)
@@ -155,6 +156,7 @@ class ModelAdapter:
             return method()
 
         def make(step: Step) -> Method:
+            """Has Keras make its function around `step`, in place of the model's own step."""
             setattr(model, function_name, None)
             with _contexts.overridden(model, **{step_name: step}):
                 method()
@@ -184,6 +186,7 @@ class ModelAdapter:
         self._through_plugins("set_state_tree", method)(state_tree)
 
     def _read_weights(self, method: Method, /, *arguments: Any, **options: Any) -> Any:
+        # When `fit` validates, it passes its own callback list to `evaluate`.
         is_validation = self._fit is not None and options.get("callbacks") is self._fit.callbacks
         with _entered(plugin.reading_weights(is_validation) for plugin in self._plugins):
             return method(*arguments, **options)

@@ -26,13 +26,14 @@ class Checkpoint(DistributedCallback):
         model.fit(x, y, epochs=10, callbacks=[hvd.callbacks.Checkpoint("checkpoints")])
 
     Args:
-        directory: It may be shared by the processes, or be each one's own.
+        directory: Where to save. The processes may share one directory, or each have their own.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__()
         self.directory = Path(directory)
-        self._swap: keras.callbacks.SwapEMAWeights | None = None  # One listed before this callback.
+        # An earlier callback that swaps the moving averages in at the end of each epoch.
+        self._swap: keras.callbacks.SwapEMAWeights | None = None
 
     def prepare(
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
@@ -42,7 +43,9 @@ class Checkpoint(DistributedCallback):
             callback for callback in earlier if isinstance(callback, keras.callbacks.SwapEMAWeights)
         )
         self._swap = next((swap for swap in swaps if swap.swap_on_epoch), None)
-        if self._swap:  # It would drop the training weights after what it takes for the last epoch.
+        if self._swap:
+            # After the last epoch, that callback would discard the training weights before we save
+            # them. So it is told of no last epoch, and `on_epoch_end` does that work after saving.
             self._swap.set_params({**self._swap.params, "epochs": 0})
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -79,7 +82,7 @@ class MultiWorkerBackup(Checkpoint):
         model.fit(x, y, epochs=10, callbacks=[fo.MultiWorkerBackup("backup")])
 
     Args:
-        directory: It may be shared by the workers, or be each one's own.
+        directory: Where to save. The workers may share one directory, or each have their own.
     """
 
     def _restore(self) -> int | None:
@@ -89,21 +92,24 @@ class MultiWorkerBackup(Checkpoint):
         """Restores a backup of release 0.2, which wrote a weights file per worker and epoch."""
         workers = model_optimizers.world_of(self.model)
         prefix = f"worker-{workers.process}-of-{workers.processes}-epoch-"
-        found = {
+        paths = {
             path.name.partition(".")[0]: path for path in self.directory.glob("worker-*-epoch-*")
         }
-        local_epochs = [int(name.removeprefix(prefix)) for name in found if name.startswith(prefix)]
-        is_foreign = any(f"-of-{workers.processes}-" not in name for name in found)
-        saved, foreign = zip(*workers.share([local_epochs, is_foreign]), strict=True)
+        local_epochs = [int(name.removeprefix(prefix)) for name in paths if name.startswith(prefix)]
+        has_other_world_size = any(f"-of-{workers.processes}-" not in name for name in paths)
+        saved, mismatches = zip(*workers.share([local_epochs, has_other_world_size]), strict=True)
         epoch, latest = (
             max(set(local_epochs).intersection(*saved), default=0),
             [max(epochs, default=0) for epochs in saved],
         )
-        if any(foreign) or (max(latest) > 1 and not epoch):
+        # A kill during the very first save leaves no common epoch either. Training then restarts.
+        if any(mismatches) or (max(latest) > 1 and not epoch):
             raise ValueError(
-                f"'{self.directory}' has no epoch that all {len(saved)} workers have saved. Their "
-                f"last ones are {latest}. Resume with the same workers, each with its files."
+                f"Cannot resume from the backup in '{self.directory}': it was written by another "
+                f"number of workers, or has no epoch that all {len(saved)} workers have saved. "
+                f"Their last saved epochs are {latest}. Resume with the same workers, each with "
+                "its own files."
             )
         if epoch:
-            self.model.load_weights(found[f"{prefix}{epoch}"])
+            self.model.load_weights(paths[f"{prefix}{epoch}"])
         return epoch or None

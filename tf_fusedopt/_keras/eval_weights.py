@@ -23,22 +23,23 @@ from tf_fusedopt._keras.fit import Fit
 class EvalWeights(Plugin):
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
-        self._has_any = False  # Looking for optimizers would slow each `predict_on_batch`.
+        # Cached, as searching the model for optimizers would slow each `predict_on_batch`.
+        self._has_schedule_free = False
 
     def on_compile(self) -> None:
-        self._has_any |= any(
+        self._has_schedule_free |= any(
             engine.eval_weights for engine in model_optimizers.engines_of(self.model)
         )
 
     def on_fit_begin(self, fit: Fit) -> None:
-        self.on_compile()  # Optimizers in attributes may have come since.
-        if self._has_any:
+        self.on_compile()  # Optimizers in attributes may have been added since `compile`.
+        if self._has_schedule_free:
             # The other callbacks see the weights for evaluation, and may load or swap weights.
             fit.add_first(LambdaCallback(on_epoch_end=lambda epoch, logs: self._enter()))
             fit.add_last(LambdaCallback(on_epoch_begin=lambda epoch, logs: self._leave()))
 
     def before_training(self, fit: Fit | None) -> None:
-        if fit is None:
+        if fit is None:  # This is `train_on_batch`. In `fit`, the callback above switches back.
             self._leave()
 
     @contextlib.contextmanager
@@ -58,9 +59,10 @@ class EvalWeights(Plugin):
                         stack.callback(engine.eval_weights.leave)
                 elif engine.is_built and not engine.eval_weights.is_active():
                     warnings.warn(
-                        "The model holds the training weights, and not the averaged ones for "
-                        "evaluation, which need every rank's shard of the state. Call "
-                        "`optimizer.eval()` on all ranks first.",
+                        "This call uses the schedule-free optimizer's training weights, and not "
+                        "its averaged weights for evaluation. Computing those needs every rank's "
+                        "shard of the optimizer's state. Call `optimizer.eval()` on all ranks "
+                        "first.",
                         stacklevel=2,
                     )
             yield
@@ -75,5 +77,5 @@ class EvalWeights(Plugin):
             engine.eval_weights.leave()
 
     def _engines(self) -> list[Engine]:
-        engines = model_optimizers.engines_of(self.model) if self._has_any else []
+        engines = model_optimizers.engines_of(self.model) if self._has_schedule_free else []
         return [engine for engine in engines if engine.eval_weights]

@@ -1,4 +1,7 @@
-"""One running call of `fit`, which Keras shows neither to optimizers nor to callbacks."""
+"""Represents a running call of `fit`, whose arguments Keras hides from optimizers and callbacks.
+
+Plugins, which each hook one feature into a model (see adapter.py), receive this object.
+"""
 
 from __future__ import annotations
 
@@ -50,13 +53,14 @@ class Fit:
         """Called once Keras has its data iterator, before any callback's `on_train_begin`."""
         self.has_begun, self.epochs = True, epochs
         arguments, callbacks = self._arguments, self.callbacks
-        if callbacks is arguments["callbacks"]:  # The user's own list, which may be used again.
+        if callbacks is arguments["callbacks"]:
+            # The user may reuse this `CallbackList`, so our callbacks are removed from it on exit.
             self.on_exit.callback(setattr, callbacks, "callbacks", list(callbacks.callbacks))
         else:
-            count = min(arguments["epochs"], keras.config.max_epochs() or arguments["epochs"])
+            epoch_count = min(arguments["epochs"], keras.config.max_epochs() or arguments["epochs"])
             callbacks.set_model(self.model)
             callbacks.set_params(
-                {"verbose": arguments["verbose"], "epochs": count, "steps": epochs.steps}
+                {"verbose": arguments["verbose"], "epochs": epoch_count, "steps": epochs.steps}
             )
         self.add_first(
             keras.callbacks.LambdaCallback(on_train_end=lambda _: self.on_train_end.close())

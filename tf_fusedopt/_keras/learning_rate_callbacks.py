@@ -22,7 +22,9 @@ _CALLBACKS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateSch
 
 class LearningRateCallbacks(Plugin):
     def on_fit_begin(self, fit: Fit) -> None:
+        # An engine holds one fused optimizer's state. Keras's callbacks reach these already.
         reached = engines_in(self.model.optimizer)
+        # A learning rate that is a schedule or a function cannot be set, so it is left out.
         missed = [
             engine.optimizer
             for engine in engines_in(*model_optimizers.stepped_by_fit(self.model).values())

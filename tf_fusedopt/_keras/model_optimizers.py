@@ -27,7 +27,9 @@ COMPILED = "optimizer"  # The attribute that holds the optimizer given to `compi
 
 
 class Attribute(NamedTuple):
-    name: str  # Alike in every process, which a layer's own name need not be.
+    """An optimizer that a model or layer holds, with a function that puts another in its place."""
+
+    name: str  # Uses the layer's position, as the layer's own name may differ between processes.
     optimizer: Optimizer
     replace: Callable[[Optimizer], None]
 
@@ -37,7 +39,7 @@ def attributes_in(model: keras.Model) -> Iterator[Attribute]:
     for number, layer in enumerate(keras_internals.all_layers(model)):
         prefix = f"layer_{number}." if number else ""
         for name in sorted(vars(layer), key=lambda name: (name != COMPILED, name)):
-            # TensorFlow's record of the attributes, which keeps those that were replaced too.
+            # Skips TensorFlow's `_self_*` bookkeeping, which also lists replaced optimizers.
             if not name.startswith("_self_"):
                 replace = functools.partial(setattr, layer, name)
                 yield from _attributes(prefix + name, vars(layer)[name], replace)
@@ -48,8 +50,8 @@ def _attributes(name: str, value: Any, replace: Callable[[Any], None]) -> Iterat
         yield Attribute(name, value, replace)
     elif isinstance(value, tuple):
         items = list(value)
-        for inner, optimizer, put in _attributes(name, items, replace):
-            yield Attribute(inner, optimizer, _and_then(put, lambda: replace(tuple(items))))
+        for item_name, optimizer, put in _attributes(name, items, replace):
+            yield Attribute(item_name, optimizer, _and_then(put, lambda: replace(tuple(items))))
     elif isinstance(value, list | dict):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if isinstance(item, keras.optimizers.Optimizer | list | tuple | dict):
@@ -87,12 +89,12 @@ def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
     if type(model).train_step is keras.Model.train_step:
         return {name: optimizer for name, optimizer in present.items() if name == COMPILED}
     # Leaves out the default of a bare `super().compile()`, and a pretrained layer's optimizer.
-    meant = {
+    stepped = {
         name: optimizer
         for name, optimizer in present.items()
         if _was_distributed(optimizer) or name.rpartition(".")[2] != COMPILED
     }
-    return meant or present
+    return stepped or present
 
 
 def trainers_of(model: keras.Model) -> list[Optimizer]:
@@ -112,7 +114,10 @@ def engines_of(model: keras.Model) -> list[Engine]:
 
 
 def _was_distributed(optimizer: Optimizer) -> bool:
-    """Whether the user distributed it. Under a strategy every optimizer has replicas anyway."""
+    """Whether the user distributed this optimizer, as with `hvd.DistributedOptimizer`.
+
+    A strategy does not count, as it gives every optimizer replicas.
+    """
     communicator = communicator_of(optimizer)
     return communicator is not None and not communicator.shares_batches
 
@@ -128,13 +133,14 @@ def communicator_in(model: keras.Model) -> Communicator | None:
 
 
 def world_of(model: keras.Model) -> Communicator:
+    """The optimizers' communicator, or else that of the strategy or a launcher such as Horovod."""
     return communicator_in(model) or world.around(model.distribute_strategy)
 
 
 def positions_of(variables: Sequence[Any], model: keras.Model) -> list[int | None]:
     """Each variable's position in `model.weights`, or None if it is not there."""
-    known = {id(backing(weight)): position for position, weight in enumerate(model.weights)}
-    return [known.get(id(backing(variable))) for variable in variables]
+    positions = {id(backing(weight)): position for position, weight in enumerate(model.weights)}
+    return [positions.get(id(backing(variable))) for variable in variables]
 
 
 def trained_positions(optimizer: Optimizer, model: keras.Model) -> list[int | None] | None:
@@ -146,7 +152,7 @@ def trained_positions(optimizer: Optimizer, model: keras.Model) -> list[int | No
 
 
 def build_at(optimizer: Optimizer, positions: Sequence[int | None], model: keras.Model) -> None:
-    """Builds it for the weights at these positions, unless the model lacks some of them."""
+    """Builds the optimizer for these positions in `model.weights`, unless one is missing."""
     weights = dict(enumerate(model.weights))
     chosen = [weights[position] for position in positions if position in weights]
     if len(chosen) == len(positions):
@@ -165,10 +171,12 @@ def has_all_weights(model: keras.Model) -> bool:
 
 
 def _is_complete(model: keras.Layer) -> bool:
-    # Without a `build` of its own a model may count as built before its layers are, or never.
-    plain = keras.Layer.build, keras.Model.build
+    # Checks each layer that has its own `build`. The `built` flag of a model without one may be
+    # set before its layers are built, or never.
+    default_builds = keras.Layer.build, keras.Model.build
     return all(
-        layer.built or type(layer).build in plain for layer in keras_internals.all_layers(model)
+        layer.built or type(layer).build in default_builds
+        for layer in keras_internals.all_layers(model)
     )
 
 

@@ -1,6 +1,8 @@
 """The patches that importing the package applies to Keras's classes.
 
-A model that holds nothing of ours runs through these methods unchanged.
+A model that uses no optimizer, callback or strategy of this package behaves as before. The others
+get a `ModelAdapter`, which passes their method calls to plugins, one for each feature. An `Engine`
+is the object inside a fused optimizer that holds its state.
 """
 
 from __future__ import annotations
@@ -31,8 +33,8 @@ from tf_fusedopt._keras.token_counting import TokenCounting
 
 _keras_compile, _keras_fit = keras.Model.compile, keras.Model.fit
 _ADVICE = (
-    "Nothing was loaded. To take the weights alone, load them before `compile`, or pass "
-    "`compile=False` to `load_model`."
+    "Nothing was loaded. To load the weights without the optimizer's state, load them before "
+    "`compile`, or pass `compile=False` to `load_model`."
 )
 
 
@@ -62,13 +64,14 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     strategy = model.distribute_strategy
     is_replicated = strategy.num_replicas_in_sync > 1
     on_our_workers = is_replicated and isinstance(strategy, MultiWorkerMirroredStrategy)
-    # `LocalUpdates` lets the replicas' weights differ, and a new optimizer could not reunite them.
+    # `LocalUpdates` lets the replicas' weights differ. Only the old optimizer can synchronize them.
     synchronizing.end_rounds_of_this_process(model)
     optimizer = keras.optimizers.get(options["optimizer"])
     if optimizer is not None:
         optimizer = _with_loss_scale(model, optimizer, options["auto_scale_loss"], on_our_workers)
     options["optimizer"] = optimizer
-    # Keras switches XLA off under a strategy.
+    # Keras switches XLA off under a strategy. We can still compile each replica's step separately,
+    # so the user's choice is set again after Keras's `compile`.
     keeps_xla = replicated.is_mirrored(strategy) and may_hold_fused(optimizer)
     if keeps_xla and not options["run_eagerly"]:
         choice = options["jit_compile"]
@@ -92,17 +95,18 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
 def _with_loss_scale(
     model: keras.Model, optimizer: Any, is_automatic: bool, on_our_workers: bool
 ) -> Any:
+    """Wraps the optimizer in our `LossScaleOptimizer` where that is to replace Keras's."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return LossScaleOptimizer.in_place_of(optimizer) if on_our_workers else optimizer
-    takes_ours = on_our_workers
+    uses_our_wrapper = on_our_workers
     if may_hold_fused(optimizer):
         # Our wrapper needs the optimizer to skip overflows. Keras's skips them itself.
         engines = engines_in(optimizer)
-        takes_ours = all(engine.config["skip_nonfinite"] is not False for engine in engines)
+        uses_our_wrapper = all(engine.config["skip_nonfinite"] is not False for engine in engines)
     # Wraps exactly when Keras would, as a `tf.train.Checkpoint` that was saved without a wrapper
     # does not load into one.
     is_needed = is_automatic and model.dtype_policy.name == "mixed_float16"
-    return LossScaleOptimizer.unasked(optimizer) if takes_ours and is_needed else optimizer
+    return LossScaleOptimizer.unasked(optimizer) if uses_our_wrapper and is_needed else optimizer
 
 
 @functools.wraps(_keras_fit)
@@ -126,6 +130,8 @@ def _has_any_of_ours(model: keras.Model, callbacks: Any) -> bool:
 
 
 def _replacing(method: Callable[..., Any], is_load: bool) -> Callable[..., Any]:
+    """Wraps a method that assigns weights, so that state such as master weights follows them."""
+
     @functools.wraps(method)
     def replace(layer: keras.Layer, *arguments: Any, **options: Any) -> Any:
         with replaced_weights.weights_of(layer, is_load):
@@ -152,4 +158,6 @@ def _load_file(root: Any, walk: saving_internals.Walk, dry_run: saving_internals
 
 
 def _holds_fused(layer: keras.Layer) -> bool:
-    return any(engines_in(found.optimizer) for found in model_optimizers.attributes_in(layer))
+    return any(
+        engines_in(attribute.optimizer) for attribute in model_optimizers.attributes_in(layer)
+    )

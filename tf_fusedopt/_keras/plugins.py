@@ -14,8 +14,8 @@ from tf_fusedopt._keras.swap_ema import SwapBack
 from tf_fusedopt._keras.synchronizing import Synchronizing
 from tf_fusedopt._keras.token_counting import TokenCounting
 
-# Each event reaches them in this order. So a later plugin's callback is nearer to the start or the
-# end of `fit`'s list, and it gets the step function that the earlier ones have made.
+# The plugins' hooks run in this order. So a later plugin's `add_first` or `add_last` puts its
+# callback outside those of earlier plugins, and it wraps the step function that they have made.
 _PLUGINS = (
     Resuming,
     SwapBack,

@@ -30,8 +30,8 @@ from tf_fusedopt._keras.adapter import Method, Plugin
 from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt._keras.uneven_inputs import UnevenInputs
 
-# A key beside the optimizer's config, where Keras ignores it. Inside that config, a built-in
-# optimizer would refuse it.
+# The key under which a saved model records how its optimizers were distributed. It lies beside the
+# optimizer's config, where Keras ignores it. Inside that config, a built-in optimizer would raise.
 SAVED_ARGUMENTS = "distribution"
 
 
@@ -51,7 +51,9 @@ class DistributedCallback(keras.callbacks.Callback):
 
 
 class Replication(Plugin):
-    is_enabled = False  # Once the model has had replicas, or may get them from a launcher.
+    """Runs a model's steps on its replicas, and keeps the processes in step during `fit`."""
+
+    is_enabled = False  # Set by `compile` if the model has replicas, or a launcher may add them.
 
     @property
     def _has_strategy_replicas(self) -> bool:
@@ -129,8 +131,10 @@ class Replication(Plugin):
             batch_statistics.synchronize_keras_layers()
 
         def step(data: Any) -> Any:
-            trainers = self._training_communicator(may_communicate=True) or Communicator()
-            with _contexts.setting(batch_statistics.training, trainers):
+            training_communicator = (
+                self._training_communicator(may_communicate=True) or Communicator()
+            )
+            with _contexts.setting(batch_statistics.training, training_communicator):
                 if communicator.local_replicas == 1:
                     return plain_step(data)
                 with keras_internals.keeping_added_losses(model):
@@ -139,7 +143,8 @@ class Replication(Plugin):
         has_replicas = not communicator.is_alone or self._is_mirrored
         if not (model.jit_compile and has_replicas):
             return communicator.step_function(model, step, make)
-        # Keras would compile all replicas and their collectives.
+        # Keras would compile all replicas and their collectives as one XLA program. We compile each
+        # replica's step separately.
         with keras_internals.without_xla(model):
             return communicator.step_function(model, xla.compiled_step_of(model, step), make)
 

@@ -35,6 +35,7 @@ class Resuming(Plugin):
     def on_fit_begin(self, fit: Fit) -> None:
         """State loaded before the build is applied if this `fit` has `initial_epoch > 0`."""
         model = self.model
+        # A `MultiOptimizer` whose map is a function shows its inner optimizers only once built.
         has_hidden_parts = may_hold_fused(model.optimizer) and not engines_in(model.optimizer)
         if (
             has_hidden_parts
@@ -53,6 +54,7 @@ class Resuming(Plugin):
             _begin_training(engine)
 
     def get_compile_config(self, proceed: Callable[[], Any]) -> Any:
+        # Tells the code that serializes the optimizer which model its variables belong to.
         with _contexts.setting(selector.described_model, self.model):
             return proceed()
 
@@ -62,6 +64,7 @@ class Resuming(Plugin):
         tree = proceed(value_format)
         for engine in engines_in(self.model.optimizer):
             for _, variable, tensor in keras_lists.listed_in(engine.live_state(), for_tree=True):
+                # Keras misses these tensors, as they are not in `optimizer.variables`.
                 if tensor.spec.saved is Saved.IN_TREES:
                     value = variable.numpy() if value_format == "numpy_array" else variable.value
                     _insert(tree[_OPTIMIZER], variable.path, value)
@@ -72,7 +75,7 @@ class Resuming(Plugin):
         if not (values and engines_in(optimizer)):
             proceed(tree)
             return
-        # Keras drops without a word what an unbuilt optimizer does not list yet.
+        # Keras would silently drop the values of variables that an unbuilt optimizer lacks.
         if not optimizer.built and len(values) > len(optimizer.variables):
             if not model_optimizers.has_all_weights(self.model):
                 raise ValueError(
@@ -93,14 +96,14 @@ class Resuming(Plugin):
 
 
 def _begin_training(engine: Engine) -> None:
-    engine.weight_tracker.follow()
-    engine.begin_run()
-    engine.restore.settle()
+    engine.weight_tracker.follow()  # Resets state, such as a master weight, of replaced weights.
+    engine.begin_run()  # Hyperparameters that are assigned from now on count as state.
+    engine.restore.settle()  # Keeps or drops the state that was loaded before the build.
     engine.restore.build_to_resume()  # Callbacks, such as a broadcast, then find all state.
 
 
 def _end_fit(engine: Engine, outer: RunningFit | None) -> None:
-    """Runs before `EarlyStopping` restores the best weights."""
+    """Runs before `EarlyStopping` restores the best weights. `outer` is any enclosing `fit`."""
     engine.fit = outer
     if outer is None:
         # Remembers the weights, so that the next `fit` sees changes by `assign` or a checkpoint.

@@ -1,4 +1,7 @@
-"""Warns when `fit` skips updates for inf or NaN, or makes none. Raises if the skips go on."""
+"""Warns when `fit` skips updates for inf or NaN, or makes none. Raises if the skips go on.
+
+An `Engine` is the object inside a fused optimizer that holds its state, including these counters.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +75,7 @@ class _Watch:
 
     def start(self) -> None:
         self._read_counters()
-        skips.take_culprit(self._engine)
+        skips.take_culprit(self._engine)  # Forgets any variable that overflowed before now.
 
     def check(self) -> None:
         applied, skipped, halvings = self._applied, self._skipped, self._halvings_left
@@ -83,7 +86,7 @@ class _Watch:
         self._has_tried_an_update |= has_applied or skipped > 0
         if has_applied:
             self._engine.skips_in_a_row = 0
-        # An overflow is how a dynamic scale finds its value, until it can fall no further.
+        # A dynamic loss scale halves at each overflow, so skips are expected until its minimum.
         if self._halvings_left > 0 or skipped <= halvings:
             return
         cause = (
@@ -106,7 +109,8 @@ class _Watch:
             raise FloatingPointError(
                 f"Optimizer '{name}' has skipped {count:.0f} updates in a row, as {cause}. The "
                 "weights are those of its last update. Look for NaN or inf in the data, or lower "
-                "the learning rate. `tf.debugging.enable_check_numerics()` finds the op."
+                "the learning rate. `tf.debugging.enable_check_numerics()` finds the op "
+                "that first gives such a value."
             )
 
     def warn_unless_updated(self) -> None:
@@ -127,9 +131,12 @@ class _Watch:
         self._halvings_left = self._present_halvings()
 
     def _present_halvings(self) -> int:
+        """How many more times the loss scale can halve before it reaches its minimum."""
         if self._scale is None:
             return 0
-        scale = getattr(self._scale, "dynamic_scale", None)  # Keras's comes with the build.
+        # Keras's `LossScaleOptimizer` has no `dynamic_scale` until it is built.
+        scale = getattr(self._scale, "dynamic_scale", None)
         value = self._scale.initial_scale if scale is None else float(value_of(scale))
         floor = getattr(self._scale, "min_scale", 1.0)
+        # The 1e-6 keeps a rounding error at an exact power of two from adding a halving.
         return math.ceil(math.log2(value / floor) - 1e-6) if value > floor else 0

@@ -1,4 +1,8 @@
-"""The callback that evaluates with the moving averages of the weights."""
+"""The callback that evaluates with the moving averages of the weights.
+
+A `Parameter` is one replica's copy of a variable, with its optimizer state. A `View` reads and
+writes those tensors, whatever their storage format.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ from tf_fusedopt._step.constraints import Constraint, constrain
 class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
     """Evaluates and predicts with the moving averages, like `keras.callbacks.SwapEMAWeights`.
 
-    Keras's swaps by adding and subtracting, which rounds, and knows nothing of the master copies of
+    Keras's callback swaps by adding and subtracting, which rounds, and ignores the master copies of
     16-bit weights. This one leaves training exactly as it was. Before the first update there are no
     averages, and it swaps nothing.
 
@@ -42,8 +46,8 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
 
     def __init__(self, swap_on_epoch: bool = False) -> None:
         super().__init__(swap_on_epoch)
-        # The averages that the weights cannot give back: they are constrained, or have 16 bits
-        # and no whole master.
+        # Exact copies of the averages that a swap would alter: those whose weight has a constraint,
+        # or has 16 bits and no float32 master copy.
         self._averages: dict[int, tf.Tensor] = {}
 
     def set_model(self, model: keras.Model) -> None:
@@ -55,7 +59,8 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
             for view, constraint in self._views():
                 with tf.device(view.parameter.device):
                     self._swap_one(view, None if self._is_swapped else constraint)
-            self._is_swapped = not self._is_swapped  # An interrupt may come before Keras does so.
+            # Keras sets this flag too, but an interrupt may come before it does.
+            self._is_swapped = not self._is_swapped
 
     def _swap_one(self, view: View, constraint: Constraint | None) -> None:
         parameter = view.parameter
@@ -70,7 +75,8 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
         constrain(view, constraint)
 
     def _keep_swapped(self) -> None:
-        # `fit` ends by copying the averages over the weights, which hold them already.
+        # The weights hold the averages now. `fit` ends by copying the optimizer's averages over the
+        # weights, so both must hold the same values.
         for view, _ in self._views():
             with tf.device(view.parameter.device):
                 average = view.parameter.average
@@ -78,6 +84,7 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
         self._averages.clear()
 
     def _averaging(self) -> list[keras.optimizers.Optimizer]:
+        """The optimizers, also inside wrappers, that have `use_ema` and have made an update."""
         averaging = [part for part in parts_of(self.model.optimizer) if part.use_ema]
         if not averaging:
             raise ValueError("SwapEMAWeights needs an optimizer with `use_ema=True`.")
@@ -88,6 +95,7 @@ class SwapEMAWeights(keras_internals.KerasSwapEMAWeights):
         ]
 
     def _own_change(self) -> contextlib.ExitStack:
+        """Keeps fused optimizers from taking a swap for new weights, and resetting their state."""
         stack = contextlib.ExitStack()
         for engine in engines_in(self.model.optimizer):
             stack.enter_context(engine.weight_tracker.own_change())

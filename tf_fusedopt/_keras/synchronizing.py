@@ -1,7 +1,8 @@
 """Synchronizes the replicas' weights before `fit` validates, ends an epoch, or raises.
 
 With `LocalUpdates`, each replica trains by itself for a few steps, called a round, and their
-weights differ until it ends.
+weights differ until it ends. An `Engine` is the object inside a fused optimizer that holds its
+state.
 """
 
 from __future__ import annotations
@@ -20,13 +21,16 @@ from tf_fusedopt._keras.fit import Fit
 
 class Synchronizing(Plugin):
     def on_fit_begin(self, fit: Fit) -> None:
-        """Acts with any optimizer, as the first step may yet create one with local updates."""
+        """Always adds the callback, as the first step may yet create a local-updates optimizer."""
         fit.add_first(_Synchronize())
         fit.on_exit.callback(end_rounds_of_this_process, self.model)
 
 
 def end_rounds_of_this_process(model: keras.Model) -> None:
-    """Ends the rounds whose replicas are all in this process. Others may not make this call."""
+    """Ends the rounds whose replicas are all in this process.
+
+    A round across processes stays open, as the other processes might not join the collective.
+    """
     for engine in _engines_of(model):
         if engine.communicator.local_replicas > 1 and engine.communicator.processes == 1:
             stepping.synchronize(engine)
@@ -37,7 +41,7 @@ def _engines_of(model: keras.Model) -> list[Engine]:
 
 
 class _Synchronize(keras.callbacks.Callback):
-    """Comes first, so that the other callbacks see the common weights."""
+    """Runs before the other callbacks, so that they see the synchronized weights."""
 
     def on_test_begin(self, logs: Any = None) -> None:
         for engine in _engines_of(self.model):

@@ -1,6 +1,7 @@
 """Finds each loss's token count: the number of elements that it was averaged over.
 
-Accumulated batches and replicas are weighted by it, so that their mean is that of one large batch.
+Accumulated batches and replicas are weighted by that count, so that their mean is that of one large
+batch. A fused optimizer gets the count through its `Engine`, the object that holds its state.
 """
 
 from __future__ import annotations
@@ -35,9 +36,10 @@ _SUMS = ("sum", *_UNREDUCED)
 class _Term(NamedTuple):
     """One of the losses that `compile` was given, on one batch."""
 
-    elements: tf.Tensor | None = None  # What Keras averaged it over, unless that is the samples.
+    # The number that Keras divided the loss by. None means: use the number of samples.
+    elements: tf.Tensor | None = None
     is_masked: bool = False  # Whether a mask or the samples' weights set `elements`.
-    is_scalar: bool = False  # Whether its function did the reducing.
+    is_scalar: bool = False  # Whether the loss function itself reduced the batch to a scalar.
 
 
 @dataclass
@@ -47,21 +49,23 @@ class _Batch:
     model: keras.Model
     data: Any
     communicator: Communicator
-    # How each loss function that returns a scalar reduces. It outlasts the step.
+    # Whether each loss function that returns a scalar is a sum, a mean or neither. All steps of
+    # one train or test function share this cache.
     kinds: dict[keras.Loss, reductions.Kind]
     terms: dict[int, _Term] = field(default_factory=dict)  # By their position among the losses.
     graph: tf.Graph = field(default_factory=tf.compat.v1.get_default_graph)
-    weighting: Weighting | None = None  # Once `compute_loss` has weighed the replicas.
+    weighting: Weighting | None = None  # This replica's share of the batch. Set by `compute_loss`.
     in_use: Weighting | None = None  # The same, but only while `compute_loss` runs.
 
     def count(self, argument: tf.Tensor | None) -> TokenCount | None:
-        count = self._own_count() if argument is None else argument
+        """The count to use: `argument`, which the user gave to `apply`, or else the losses'."""
+        count = self._count_of_losses() if argument is None else argument
         return None if count is None else TokenCount(count, is_weighed=self.weighting is not None)
 
-    def _own_count(self) -> tf.Tensor | None:
-        """The mean of the losses' counts. It is exact for all whose counts keep their ratio."""
+    def _count_of_losses(self) -> tf.Tensor | None:
+        """The mean of the losses' counts. It is exact if their ratio is the same in every batch."""
         model, terms = self.model, list(self.terms.values())
-        # Of a custom step that computes its own loss nothing is known.
+        # There is no count if a custom step computes its own loss, or if no loss is a mean.
         is_known = terms or type(model).train_step is keras.Model.train_step
         if not is_known or (_reductions_of(model) and _reductions_of(model) <= {*_SUMS}):
             return None
@@ -77,7 +81,7 @@ _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 
 
 class TokenCounting(Plugin):
-    is_enabled = False  # Once the model has been compiled with an optimizer that needs it.
+    is_enabled = False  # Set by `compile` if the optimizer or the strategy may need counts.
 
     def on_compile(self) -> None:
         if self.is_enabled:
@@ -93,9 +97,11 @@ class TokenCounting(Plugin):
         batch = _batch.get()
         if batch is None or batch.model is not self.model or not self._weighs_replicas:
             return proceed()
-        if _reductions_of(self.model) & {*_UNREDUCED}:  # Whoever reduces it has the weighing to do.
+        # The user's code reduces such a loss, so that code must also weight the replicas.
+        if _reductions_of(self.model) & {*_UNREDUCED}:
             return proceed()
         if tf.compat.v1.get_default_graph() is not batch.graph:
+            # An inner function or loop can run no collective, so all replicas get equal weight.
             weighting = Weighting(batch.communicator, None)
         else:
             samples = loss_weighting.samples_in(batch.data)
@@ -110,19 +116,20 @@ class TokenCounting(Plugin):
 
 
 def _counting(model: keras.Model, plain_step: Step) -> Step:
+    """Wraps a train or test step, so that it records its losses and offers their token count."""
     kinds: dict[keras.Loss, reductions.Kind] = {}
 
     @functools.wraps(plain_step)
     def step(data: Any) -> Any:
-        takers = [engine for engine in engines_in(model.optimizer) if engine.takes_token_count]
+        engines = [engine for engine in engines_in(model.optimizer) if engine.takes_token_count]
         communicator = world.communicator_under(model.distribute_strategy)
         if communicator.shares_batches:
             data = loss_weighting.without_a_static_zero(data)
-        elif not takers:
+        elif not engines:
             return plain_step(data)
         batch = _Batch(model, data, communicator, kinds)
         with _contexts.setting(_batch, batch), contextlib.ExitStack() as stack:
-            for engine in takers:
+            for engine in engines:
                 stack.enter_context(engine.token_counts.offering(batch.count))
             return plain_step(data)
 
@@ -144,6 +151,7 @@ def _reductions_of(model: keras.Model) -> set[str | None]:
 def _call_loss(
     position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> tf.Tensor:
+    """Calls one compiled loss, records its count, and weights it by this replica's share."""
     if (batch := _batch.get()) is None:
         return loss(y_true, y_pred, sample_weight)
     batch.terms[position] = _Term()
@@ -156,7 +164,8 @@ def _call_loss(
         if loss not in batch.kinds:
             with tf_internals.as_on_one_device():
                 batch.kinds[loss] = reductions.kind_of(loss.call, *arguments)
-        # Keras multiplies the scalar by their mean, and a loss inside the function may use a mask.
+        # With sample weights or a mask, the scalar is no plain sum or mean: Keras multiplies it by
+        # the weights' mean, and a Keras loss inside the function may apply the mask.
         is_weighted = sample_weight is not None or keras_internals.mask_of(y_pred) is not None
         kind = reductions.Kind.OTHER if is_weighted else batch.kinds[loss]
         # Keras divides a vector's mean by the number of replicas, but not a scalar.
@@ -166,7 +175,8 @@ def _call_loss(
     value = (_with_call(loss, call) if is_plain else loss)(y_true, y_pred, sample_weight)
     if batch.in_use is None:
         return value
-    term, value = batch.terms[position], tf.reduce_sum(value)  # Keras leaves an empty one a vector.
+    # Keras does not reduce the loss of an empty batch, so `value` may still be a vector.
+    term, value = batch.terms[position], tf.reduce_sum(value)
     if loss.reduction == "sum":
         return batch.in_use.summed(value)
     return batch.in_use.mean_over(value, term.elements) if term.is_masked else value
@@ -183,12 +193,12 @@ def _term_of(reduction: str, losses: Any, y_pred: Any, sample_weight: Any) -> _T
     """Finds what Keras divides by: the weights' sum, the unmasked elements or all elements."""
     values = tf.convert_to_tensor(losses) if not isinstance(losses, tf.RaggedTensor) else losses
     is_scalar = values.shape.rank == 0
-    masks = [found for found in map(keras_internals.mask_of, (y_pred, losses)) if found is not None]
+    masks = [mask for mask in map(keras_internals.mask_of, (y_pred, losses)) if mask is not None]
     weights = sample_weight if reduction == "mean_with_sample_weight" else None
     if not masks and weights is None:
         return _Term(tf.size(values), is_scalar=is_scalar)
     mask = (
-        functools.reduce(tf.logical_and, (tf.cast(found, tf.bool) for found in masks))
+        functools.reduce(tf.logical_and, (tf.cast(mask, tf.bool) for mask in masks))
         if masks
         else None
     )

@@ -26,14 +26,18 @@ _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_tr
 
 
 class _GlobalStatus(NamedTuple):
+    """The result of one all-reduce over the processes."""
+
     batches: int  # The fewest batches that any process has ready.
-    is_uneven: bool
+    is_uneven: bool  # Whether some process has more batches ready than that.
     stops: bool  # Whether any process stops training.
     may_stop: bool  # Whether a callback on any process may do so after a step.
 
 
 class _Proposal(NamedTuple):
-    # The next call of the train function, with this process's batches. None if it has no more.
+    """This process's next call of the train function, and the all-reduce that decides on it."""
+
+    # The call's first step, last step and batches. None if this process has no more batches.
     execution: keras_internals.Execution | None
     result: Future[_GlobalStatus]
 
@@ -42,10 +46,11 @@ class UnevenInputs(keras.callbacks.Callback):
     """All-reduces a stop flag and the number of batches, before each execution and after an epoch.
 
     An execution is one call of the train function. The flag for execution n+1 is all-reduced while
-    execution n runs, unless a callback may stop a process after any step. All processes overlap so,
-    or none: one that fails must leave no all-reduce open, or it could not exit. The result is
-    awaited before `on_train_batch_begin`, which must not change the learning rate in some processes
-    only.
+    execution n runs, unless a callback may stop a process after any step. Either all processes
+    overlap the two or none does, as a process that fails with an all-reduce open could not exit.
+
+    The result is awaited before `on_train_batch_begin`. Otherwise a callback could change the
+    learning rate there in some processes only.
     """
 
     def __init__(self, fit: Fit, communicator: Communicator, communicating: Sequence[str]) -> None:
@@ -56,12 +61,13 @@ class UnevenInputs(keras.callbacks.Callback):
         facts: dict[str, Any] = {"`fit`'s callbacks that communicate": sorted(communicating)}
         layers = keras_internals.all_layers(fit.model)
         facts["the synchronized layers"] = sum(map(is_synchronized, layers))
-        if communicator.shares_batches:  # Its losses and its validation have collectives too.
+        if communicator.shares_batches:  # Under a strategy, losses and validation communicate too.
             facts |= {"`fit`'s validation": fit.validation, "`run_eagerly`": fit.model.run_eagerly}
         first_step.require_alike(communicator, facts)
         self._may_stop = any(map(_may_stop_after_a_step, fit.callbacks.callbacks))
         self._executor = ThreadPoolExecutor(1)
-        self._ahead: _Proposal | None = None
+        self._ahead: _Proposal | None = None  # The next execution, if its all-reduce has started.
+        # `_others_wait`: whether the other processes expect another all-reduce in this epoch.
         self._others_wait = self._has_warned = False
         fit.epochs.filter(self._agreed)
         fit.epochs.after_each(self._leave_epoch)
@@ -79,7 +85,7 @@ class UnevenInputs(keras.callbacks.Callback):
         facts: dict[str, Any] = (
             {"`fit`'s epoch": epoch} if self._communicator.shares_batches else {}
         )
-        if self._communicator.consistency:
+        if self._communicator.consistency:  # Set once the processes have compared their first step.
             optimizers = map(innermost, model_optimizers.stepped_by_fit(self.model).values())
             counters = (
                 keras_internals.micro_step_of(optimizer)
@@ -92,6 +98,7 @@ class UnevenInputs(keras.callbacks.Callback):
     def _agreed(
         self, executions: Iterator[keras_internals.Execution]
     ) -> Iterator[keras_internals.Execution]:
+        """Yields the epoch's executions for as long as every process has batches and none stops."""
         self._others_wait = True
         while execution := self._accepted(
             proposal := self._ahead or self._propose_next(executions)
@@ -107,6 +114,7 @@ class UnevenInputs(keras.callbacks.Callback):
         return _Proposal(None, self._cast(0, False))
 
     def _accepted(self, proposal: _Proposal) -> keras_internals.Execution | None:
+        """Returns the execution, cut to the batches that all have, or None if the epoch ends."""
         self._ahead, result = None, self._wait_for(proposal.result)
         if proposal.execution and result.batches:
             first, last, batches = proposal.execution
@@ -119,7 +127,10 @@ class UnevenInputs(keras.callbacks.Callback):
         return None
 
     def _leave_epoch(self) -> None:
-        # Something else, such as a signal, has stopped this process. The others wait for its flag.
+        """Catches up with the others if this process left the epoch early, as after a signal.
+
+        It runs the execution that it has agreed to already, and then sends its stop flag.
+        """
         if self._ahead and (execution := self._accepted(self._ahead)):
             first, last, batches = execution
             self._callbacks.on_train_batch_begin(first)
@@ -134,9 +145,10 @@ class UnevenInputs(keras.callbacks.Callback):
             self.model.stop_training = True
 
     def _cast(self, batches: int, stops: bool) -> Future[_GlobalStatus]:
-        """Starts the all-reduce on a thread of its own."""
+        """Casts this process's vote: all-reduces its batches and stop flag on another thread."""
 
         def all_reduce() -> _GlobalStatus:
+            # The maximum of the negated counts gives their minimum.
             local = [-batches, batches, int(stops), int(self._may_stop)]
             fewest, most, any_stops, may_stop = self._communicator.maximum(local)
             return _GlobalStatus(
@@ -161,6 +173,7 @@ class UnevenInputs(keras.callbacks.Callback):
 
 
 def _may_stop_after_a_step(callback: keras.callbacks.Callback) -> bool:
+    """Assumes so of any batch hook that comes from neither Keras nor this package."""
     modules = (getattr(getattr(callback, hook, None), "__module__", "") for hook in _BATCH_HOOKS)
     is_known = all(
         (module or "").partition(".")[0] in ("keras", "tf_fusedopt") for module in modules

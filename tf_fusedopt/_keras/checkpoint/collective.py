@@ -27,6 +27,12 @@ _ERRORS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, ValueErr
 
 
 class _Processes:
+    """Runs an action on every process, and raises on all of them if it fails on any.
+
+    `failure` begins the error message. `share` all-gathers a JSON value, and `ranks` are the ranks
+    of this process's replicas.
+    """
+
     def __init__(self, model: keras.Model, failure: str) -> None:
         keras_2.refuse(model)
         self.communicator, self._failure = model_optimizers.world_of(model), failure
@@ -56,14 +62,14 @@ class _Processes:
 
     def latest(self, root: Path) -> int | None:
         """The last checkpoint that is complete for every process."""
-        self.share(None)  # One of them may still be putting it in place.
+        self.share(None)  # A barrier: another process may still be finishing a save.
         complete = self.gather(lambda: files.complete(root))
         common = set(complete[0]).intersection(*complete)
         if any(complete) and not common:
             raise FileNotFoundError(
                 f"{self._failure}: no checkpoint is complete on every {self.communicator.noun}. "
-                f"The numbers of each one's checkpoints are {complete}. Put the missing files "
-                "back, or empty every directory to start afresh."
+                f"The numbers of the complete checkpoints, by {self.communicator.noun}, are "
+                f"{complete}. Put the missing files back, or empty every directory to start afresh."
             )
         return max(common, default=None)
 
@@ -74,39 +80,45 @@ def save_checkpoint(
     """Saves the weights, and every rank's state of each optimizer. Call it on all ranks.
 
     The save is atomic. The earlier checkpoint in `directory` is removed once this one is complete.
-    A failure raises on every rank, and leaves that one in place.
+    A failure raises on every rank, and leaves the earlier checkpoint in place.
 
     Example:
         hvd.save_checkpoint(model, "checkpoints", extra={"epoch": 3})
 
     Args:
         model: Built and compiled. Optimizers that it or its layers hold as attributes count too.
-        directory: One that all ranks see, or each one's own.
+        directory: Where to save. The ranks may share one directory, or each have their own.
         extra: Anything that JSON can hold, such as the position in the data. Rank 0's is kept.
     """
     processes, root = _Processes(model, f"Cannot save a checkpoint in {directory}"), Path(directory)
     inventory, record = processes.run(lambda: saved_model.describe(model))
-    processes.run(lambda: json.dumps(extra))
+    processes.run(lambda: json.dumps(extra))  # Fails before anything is written.
     folder = files.folder_of(root, max(processes.gather(lambda: files.make_room(root))))
-    # One process looks after each directory. Where all see the same, that is the first.
-    owns = processes.run(lambda: processes.ranks[0] == 0 and files.claim(folder))
-    owns |= processes.run(lambda: files.claim(folder))
-    is_apart = sum(processes.share(owns)) > 1
+    # In each directory, the process that creates the folder also writes the manifest and cleans up.
+    # Rank 0 tries first. If another process succeeds too, the directories are separate.
+    owns_folder = processes.run(lambda: processes.ranks[0] == 0 and files.claim(folder))
+    owns_folder |= processes.run(lambda: files.claim(folder))
+    has_separate_dirs = sum(processes.share(owns_folder)) > 1
     try:
-        sizes, digests = zip(*_write(processes, inventory, folder, is_apart), strict=True)
-        apart = len(processes.ranks) if is_apart else 0
+        sizes, digests = zip(*_write(processes, inventory, folder, has_separate_dirs), strict=True)
+        apart = len(processes.ranks) if has_separate_dirs else 0
         manifest = {"sizes": sizes, "digests": digests, "apart": apart}
         manifest |= record | {"extra": processes.share(extra)[0]}
-        processes.run(lambda: files.commit(folder, manifest) if owns else None)
+        processes.run(lambda: files.commit(folder, manifest) if owns_folder else None)
     except Exception:
-        if owns and not files.is_complete(folder):
+        if owns_folder and not files.is_complete(folder):
             files.discard(folder)
         raise
-    processes.run(lambda: files.discard_others(folder) if owns else None)
+    processes.run(lambda: files.discard_others(folder) if owns_folder else None)
 
 
-def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: bool) -> list[Any]:
-    """Returns the size and the digest of each replica's file."""
+def _write(
+    processes: _Processes, inventory: Inventory, folder: Path, has_separate_dirs: bool
+) -> list[Any]:
+    """Writes a file for each replica, and returns the size and the digest of each.
+
+    The first rank in a directory writes all its arrays. The others write only those that differ.
+    """
 
     def digests_of(position: int) -> dict[str, str]:
         return {
@@ -115,16 +127,18 @@ def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: 
         }
 
     digests = processes.run(lambda: list(map(digests_of, range(len(processes.ranks)))))
-    first_rank = processes.ranks[0] if is_apart else 0
-    of_first = (
-        digests[0] if is_apart else processes.share(processes.ranks[0] == 0 and digests[0])[0]
+    first_rank = processes.ranks[0] if has_separate_dirs else 0
+    first_digests = (
+        digests[0]
+        if has_separate_dirs
+        else processes.share(processes.ranks[0] == 0 and digests[0])[0]
     )
 
     def write(position: int, rank: int) -> tuple[int, str]:
         names = (
             name
             for name, digest in digests[position].items()
-            if rank == first_rank or digest != of_first.get(name)
+            if rank == first_rank or digest != first_digests.get(name)
         )
         return files.write_arrays(
             folder, rank, ((name, inventory.stored(name, position)) for name in names)
@@ -133,7 +147,7 @@ def _write(processes: _Processes, inventory: Inventory, folder: Path, is_apart: 
     written = processes.gather(
         lambda: [write(position, rank) for position, rank in enumerate(processes.ranks)]
     )
-    return [file for of_process in written for file in of_process]
+    return [file for process_files in written for file in process_files]
 
 
 def has_checkpoint(model: keras.Model, directory: Path) -> bool:
@@ -157,7 +171,7 @@ def restore_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) ->
     Raises:
         FileNotFoundError: There is no checkpoint, or one of its files is missing.
         OSError: A file is damaged, or belongs to another rank or save.
-        ValueError: It is of another model or optimizer, or of a later format.
+        ValueError: The checkpoint is of another model or optimizer, or of a later format.
     """
     processes, root = (
         _Processes(model, f"Cannot restore a checkpoint from {directory}"),
@@ -173,8 +187,8 @@ def restore_checkpoint(model: keras.Model, directory: str | os.PathLike[str]) ->
             reader = stack.enter_context(
                 files.Reader(files.folder_of(root, number), processes.ranks, size)
             )
-            fitted = saved_model.prepare(model, reader.manifest)
-            return fitted.plan_load(reader, processes.ranks, size), reader.manifest["extra"]
+            inventory = saved_model.prepare(model, reader.manifest)
+            return inventory.plan_load(reader, processes.ranks, size), reader.manifest["extra"]
 
         plan, extra = processes.run(check)
         processes.run(plan.run)

@@ -55,7 +55,7 @@ def make_room(directory: Path) -> int:
 
 
 def claim(folder: Path) -> bool:
-    """True in one of the processes that see the same directory."""
+    """Creates the folder. Of the processes that share a directory, only one gets True."""
     try:
         folder.mkdir()
     except FileExistsError:
@@ -65,7 +65,7 @@ def claim(folder: Path) -> bool:
 
 def discard(folder: Path) -> None:
     with contextlib.suppress(OSError):
-        if folder.is_symlink():  # What it leads to is another run's.
+        if folder.is_symlink():  # The link's target belongs to another run, so it stays.
             folder.unlink()
         else:
             (folder / _MANIFEST).unlink(missing_ok=True)
@@ -97,7 +97,7 @@ def _digest_of_archive(archive: zipfile.ZipFile) -> str:
 def write_arrays(
     folder: Path, rank: int, arrays: Iterable[tuple[str, np.ndarray]]
 ) -> tuple[int, str]:
-    """Holds one array in memory at a time. Returns the file's size and its digest."""
+    """Writes a rank's file, one array in memory at a time. Returns its size and its digest."""
     with _durable(_file_of(folder, rank)) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays:
             # NumPy's format has no bfloat16.
@@ -108,6 +108,8 @@ def write_arrays(
 
 
 def commit(folder: Path, manifest: dict[str, Any]) -> None:
+    """Completes the checkpoint by writing its manifest."""
+    # With separate directories ("apart"), this process cannot see the others' files.
     _require_files(folder, manifest, range(0 if manifest["apart"] else len(manifest["sizes"])))
     with _durable(folder / "manifest.partial") as file:
         file.write(json.dumps({"format_version": FORMAT_VERSION, **manifest}).encode())
@@ -135,14 +137,16 @@ def _require_files(folder: Path, manifest: dict[str, Any], ranks: range) -> None
     for rank in ranks:
         path, size = _file_of(folder, rank), manifest["sizes"][rank]
         if not path.exists():
-            raise FileNotFoundError(f"{path} is missing.")
+            raise FileNotFoundError(f"The checkpoint's file {path} is missing.")
         if path.stat().st_size != size:
             raise OSError(f"{path} is damaged: it has {path.stat().st_size} bytes, and not {size}.")
 
 
 class Reader(contextlib.ExitStack):
+    """Reads the arrays of one checkpoint, and closes its files on exit."""
+
     def __init__(self, folder: Path, own_ranks: range, replicas: int) -> None:
-        """`own_ranks` are this process's ranks, and `replicas` is the number of all."""
+        """`own_ranks` are this process's ranks, and `replicas` is the world size."""
         super().__init__()
         self._folder = folder
         self._archives: dict[int, zipfile.ZipFile] = {}
@@ -150,20 +154,23 @@ class Reader(contextlib.ExitStack):
             self.manifest = parse_manifest((folder / _MANIFEST).read_bytes())
         except RecordError as error:
             raise self.damaged(str(error)) from None
+        # "apart" is 0 for a shared directory, and otherwise the number of replicas per process.
         saved, self.is_apart = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
         if self.is_apart and (saved, self.is_apart) != (replicas, len(own_ranks)):
             raise ValueError(
-                f"Its {saved} replicas were saved in separate directories, so it needs the same "
-                "number of replicas, and each process needs its own directory."
+                f"The checkpoint's {saved} replicas were saved in separate directories, "
+                f"{self.is_apart} per process. Restore it with the same numbers of replicas and "
+                "processes, and give each process its own directory."
             )
-        self.ranks = own_ranks if self.is_apart else range(saved)  # Whose files are here.
+        # The ranks whose files are in this folder.
+        self.ranks = own_ranks if self.is_apart else range(saved)
         _require_files(folder, self.manifest, self.ranks)
 
     def damaged(self, how: str) -> OSError:
         return OSError(f"{self._folder / _MANIFEST} is damaged: {how}.")
 
     def read(self, rank: int, name: str, dtype: Any = None) -> np.ndarray:
-        """A rank's file holds only the arrays that differ from the first one's."""
+        """Reads an array. One that a rank's file omits is the same as the first rank's."""
         try:
             if rank not in self._archives:
                 self._archives[rank] = self._open(rank)
@@ -182,7 +189,7 @@ class Reader(contextlib.ExitStack):
     def _open(self, rank: int) -> zipfile.ZipFile:
         path, digests = _file_of(self._folder, rank), self.manifest.get("digests")
         archive = self.enter_context(zipfile.ZipFile(path))
-        # The first release wrote none.
+        # The first release wrote no digests.
         if digests and _digest_of_archive(archive) != digests[rank]:
             raise OSError(f"{path} is not the file that rank {rank} wrote for this checkpoint.")
         return archive

@@ -1,4 +1,10 @@
-"""What a checkpoint holds of a model, and under which names."""
+"""Names the variables that a checkpoint holds of a model, and matches them on a restore.
+
+A `StateTensor` is a variable with its copy on each of this process's replicas. Its `StateSpec`
+gives its `role` (the base of its name, such as "momentum"), and says how to merge the copies for
+another world size. A "local variable" is one that each rank trains by itself, with no all-reduce.
+The manifest is the checkpoint's JSON index.
+"""
 
 from __future__ import annotations
 
@@ -31,16 +37,17 @@ from tf_fusedopt._state.layout import TOKEN_COUNTS
 from tf_fusedopt._state.specs import Merge, Placement, StateSpec, StateTensor, replica_key
 from tf_fusedopt._state.variables import backing
 
-# The script decides whether these exist.
-_OF_THE_SCRIPT = re.compile(r"master_\d+|spans|window_counts|assigned|groups")
+# The training script's settings decide whether these exist, so either side may lack them: master
+# weights, shard ranges, accumulated token counts, assigned hyperparameters and parameter groups.
+_OPTIONAL_TENSORS = re.compile(r"master_\d+|spans|window_counts|assigned|groups")
 
 
 class _Part(NamedTuple):
     """The model's own variables, or those of one optimizer without what it wraps."""
 
     tensors: dict[str, StateTensor]  # By their names in the files.
-    named: re.Pattern[str]  # Finds, in a saved name, the state dict's key for it.
-    trained: Sequence[Any] = ()
+    key_pattern: re.Pattern[str]  # Matches a name in the files. Group 1 is its state dict key.
+    trained: Sequence[Any] = ()  # The variables that the optimizer updates.
     sums: bool = False  # Whether the ranks' gradients are summed, and not averaged.
 
 
@@ -52,6 +59,7 @@ class Inventory:
         self._parts = [_part_of_model(model, self._optimizers)]
         # What a checkpoint must agree with, whatever the optimizers' state.
         self._identity = {WEIGHTS: str(len(model.weights))} | _described(self._parts[0].tensors)
+        # For each optimizer, how many of its variables are saved by position, as Keras does.
         self._numbered: dict[str, int] = {}
         for name, optimizer in optimizers.items():
             prefix = name if name == COMPILED else f"{name}:optimizer"
@@ -72,7 +80,7 @@ class Inventory:
         return {name: format.name.lower() for name, format in formats.items() if format}
 
     def names(self, position: int) -> list[str]:
-        """The names of the arrays that a local replica saves. The first saves the shared ones."""
+        """The arrays that this process's replica at `position` saves. Only 0 saves shared ones."""
         tensors = self._tensors.items()
         return [name for name, tensor in tensors if position == 0 or tensor.spec.per_replica]
 
@@ -88,21 +96,24 @@ class Inventory:
         for subject, now in self._identity.items():
             # The manifest has rank 0's shape of a local variable.
             if saved.get(subject) != now and subject not in local:
-                raise _of_another(f"{subject} was {saved.get(subject)}, and is now {now}")
+                raise _mismatch_error(f"{subject} was {saved.get(subject)}, and is now {now}")
         for prefix, now_count in self._numbered.items():
             count = sum(bool(re.fullmatch(rf"{re.escape(prefix)}_\d+", name)) for name in saved)
             if count != now_count:
-                raise _of_another(f"the {prefix} had {count} variables, and now has {now_count}")
+                raise _mismatch_error(
+                    f"the {prefix} had {count} variables, and now has {now_count}"
+                )
 
     def plan_load(self, reader: Reader, own_ranks: range, replicas: int) -> LoadPlan:
         """Reads every array once, to find any fault. The plan rereads them one at a time."""
         ranks = len(own_ranks) if reader.is_apart else replicas
         if reader.manifest.get("local") and ranks != len(reader.ranks):
             raise ValueError(
-                f"It holds the local variables of {len(reader.ranks)} ranks, which cannot be "
-                f"divided among {ranks} ranks. Resume with the same number of ranks."
+                f"The checkpoint holds the local variables of {len(reader.ranks)} ranks. Each rank "
+                f"trains its own copy of those, so they cannot be divided among {ranks} ranks. "
+                "Resume with the same number of ranks."
             )
-        whole = LoadPlan()
+        combined = LoadPlan()
         for part in self._parts:
             saved = _state_dict_of(part, reader, is_resized=ranks != len(reader.ranks))
             world = World(own_ranks[0] - reader.ranks[0], ranks, part.sums)
@@ -112,10 +123,10 @@ class Inventory:
                     targets, saved, VariableMatch.in_order(part.trained), world
                 )
             except MismatchError as mismatch:
-                raise _of_another(f"it {mismatch}") from None
-            _require_whole(plan)
-            whole.actions += plan.actions
-        return whole
+                raise _mismatch_error(f"it {mismatch}") from None
+            _require_all_matched(plan)
+            combined.actions += plan.actions
+        return combined
 
 
 def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part:
@@ -127,6 +138,7 @@ def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part
     for number, weight in enumerate(model.weights):
         spec = StateSpec(f"weight_{number}")
         if id(backing(weight)) in diverging:
+            # With local updates each replica has its own value, so all of them are saved.
             spec = StateSpec(spec.role, placement=Placement.REPLICA, merge=Merge.MEAN)
         tensors[spec.name] = StateTensor.around(weight, spec)
     weights = set(map(id, model.weights))
@@ -145,13 +157,13 @@ def _parts_of_optimizer(outer: Optimizer, prefix: str) -> Iterator[_Part]:
     numbered = [id(backing(variable)) for variable in keras_state_of(outer)]
     for depth, optimizer in enumerate(keras_internals.optimizers_in(outer)):
         live = live_state_of(optimizer)
-        of_keras = {
+        keras_tensors = {
             id(live.tensors[name].variable): live.tensors[name] for name in live.keras_order
         }
         tensors = {
-            f"{prefix}_{number}": of_keras[key]
+            f"{prefix}_{number}": keras_tensors[key]
             for number, key in enumerate(numbered)
-            if key in of_keras
+            if key in keras_tensors
         }
         for name, tensor in live.saved_tensors.items() if optimizer.built else ():
             if name not in live.keras_order:
@@ -167,7 +179,7 @@ def _parts_of_optimizer(outer: Optimizer, prefix: str) -> Iterator[_Part]:
 
 def _state_dict_of(part: _Part, reader: Reader, is_resized: bool) -> StateDict:
     description, formats = reader.manifest["description"], reader.manifest.get("formats", {})
-    names = {name: found[1] for name in description if (found := part.named.fullmatch(name))}
+    names = {name: found[1] for name in description if (found := part.key_pattern.fullmatch(name))}
     names |= {
         name: tensor.spec.name for name, tensor in part.tensors.items() if name in description
     }
@@ -179,27 +191,33 @@ def _state_dict_of(part: _Part, reader: Reader, is_resized: bool) -> StateDict:
 
     tensors: dict[str, SavedTensor] = {}
     for replica, rank in enumerate(reader.ranks):
-        of_rank = file_format.upgraded(
+        rank_tensors = file_format.upgraded(
             {key: saved_tensor(rank, name) for name, key in names.items()}
         )
-        if is_resized and (counts := of_rank.get(TOKEN_COUNTS.name)) and counts.shape == (2,):
-            # A rank's batch may have another size now, so the next count becomes the unit.
-            of_rank[TOKEN_COUNTS.name] = SavedTensor.holding(counts.read() * [0, 1])
-        tensors |= {replica_key(key, replica): tensor for key, tensor in of_rank.items()}
+        if is_resized and (counts := rank_tensors.get(TOKEN_COUNTS.name)) and counts.shape == (2,):
+            # Accumulated batches are weighted relative to the first one's token count, which is
+            # `counts[0]`. A rank's batch size may differ now, so 0 lets the next batch set it.
+            rank_tensors[TOKEN_COUNTS.name] = SavedTensor.holding(counts.read() * [0, 1])
+        tensors |= {replica_key(key, replica): tensor for key, tensor in rank_tensors.items()}
     return StateDict(tensors, len(reader.ranks))
 
 
-def _require_whole(plan: LoadPlan) -> None:
+def _require_all_matched(plan: LoadPlan) -> None:
     for spec in (tensor.spec for tensor in plan.missing):
-        if not (spec.is_optional or spec.is_error_feedback or _OF_THE_SCRIPT.fullmatch(spec.name)):
-            raise _of_another(f"it lacks the tensor '{spec.name}'")
+        if not (
+            spec.is_optional or spec.is_error_feedback or _OPTIONAL_TENSORS.fullmatch(spec.name)
+        ):
+            raise _mismatch_error(f"it lacks the tensor '{spec.name}'")
     for name in plan.unexpected:
-        if not _OF_THE_SCRIPT.fullmatch(name):
-            raise _of_another(f"nothing takes its tensor '{name}'")
+        if not _OPTIONAL_TENSORS.fullmatch(name):
+            raise _mismatch_error(f"it has an unexpected tensor '{name}'")
 
 
-def _of_another(difference: str) -> ValueError:
-    return ValueError(f"It is of another model or optimizer: {difference}.")
+def _mismatch_error(difference: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint is of another model or optimizer: {difference}. Create both as they were "
+        "when it was saved."
+    )
 
 
 def _described(tensors: dict[str, StateTensor]) -> dict[str, str]:
@@ -211,6 +229,6 @@ def _described(tensors: dict[str, StateTensor]) -> dict[str, str]:
 
 
 def _kind_of(optimizer: Optimizer) -> str:
-    # A wrapper shows the accumulation of what it wraps.
+    # A wrapper repeats its inner optimizer's accumulation steps, so only the inner one lists them.
     steps = not keras_internals.wrapped_by(optimizer) and optimizer.gradient_accumulation_steps
     return type(optimizer).__name__ + (f" (accumulating {steps} steps)" if steps else "")

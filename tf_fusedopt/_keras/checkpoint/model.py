@@ -1,4 +1,8 @@
-"""Records how a model and its optimizers were built, and builds another one likewise."""
+"""Records how a model and its optimizers were built, and builds them likewise for a restore.
+
+The record goes in the checkpoint's manifest, a JSON file. An `Inventory` names the variables that
+are saved or restored.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,9 @@ from tf_fusedopt._keras import model_optimizers
 from tf_fusedopt._keras.checkpoint.inventory import Inventory
 from tf_fusedopt._keras.checkpoint.manifest import WEIGHTS
 
-_INCOMPLETE = "The model must be built and compiled."
-_LONGEST_FREE_AXIS = 1 << 24  # Of an input, which no weight need have.
+_INCOMPLETE = "The model must be built and compiled. Call it on a batch, and call `compile`, first."
+# An input's axis, such as a sequence length, may be this long even if the saved weights are small.
+_LONGEST_FREE_AXIS = 1 << 24
 
 
 def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
@@ -41,7 +46,7 @@ def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
 
 
 def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
-    """Builds what is unbuilt, and returns what is to be restored. Raises unless it fits."""
+    """Builds what is unbuilt, and returns what to restore. Raises if the checkpoint differs."""
     present, description = _optimizers_of(model), manifest["description"]
     if not model_optimizers.has_all_weights(model):
         _build_model(model, manifest)
@@ -60,7 +65,7 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
         elif _build_like(records[name], name, optimizer, model):
             restored[name] = optimizer
     for name in records.keys() - present.keys():
-        _warn(f"holds the state of `{name}`, which the model lacks")
+        _warn(f"holds the state of `{name}`, which the model lacks. That state is ignored")
 
     inventory = Inventory(model, restored)
     inventory.require_same_model(manifest)
@@ -68,14 +73,17 @@ def prepare(model: keras.Model, manifest: dict[str, Any]) -> Inventory:
         now = model_optimizers.trained_positions(optimizer, model)
         if (saved := records[name].get("trains", now)) != now:
             raise ValueError(
-                f"It holds another variable's moments: the {name} trained the model's weights "
-                f"{saved}, and now trains {now}. Freeze the same layers as when it was saved."
+                f"The checkpoint would give a weight another variable's moments: `{name}` trained "
+                f"the weights {saved}, and now trains {now} (positions in `model.weights`). "
+                "Freeze the same layers as when the checkpoint was saved."
             )
         parts = trained_by_parts(optimizer)
         if (saved := records[name].get("parts", parts)) != parts:
             raise ValueError(
-                f"It holds another variable's moments: the optimizers inside the {name} trained "
-                f"its variables {saved}, and now train {parts}. Map them as when it was saved."
+                "The checkpoint would give a weight another variable's moments: the optimizers "
+                f"inside the `MultiOptimizer` `{name}` trained its variables at positions {saved}, "
+                f"and now train {parts}. Assign the variables to the same optimizers as when the "
+                "checkpoint was saved."
             )
     return inventory
 
@@ -84,14 +92,16 @@ def _build_model(model: keras.Model, manifest: dict[str, Any]) -> None:
     record = manifest.get("build", [])
     lengths = [item for item in tf.nest.flatten(record) if isinstance(item, int)]
     try:
-        # The files could not hold a weight with such an axis, and the memory may not either.
+        # No saved weight has an axis longer than the files' size in bytes. Building for such a
+        # length, from a damaged manifest, could exhaust the memory.
         if max(lengths, default=0) > max(_LONGEST_FREE_AXIS, sum(manifest["sizes"])):
-            raise ValueError("An axis is too long.")
+            raise ValueError("The manifest records an input axis too long for the saved weights.")
         model_optimizers.build_from_record(model, record)
     except Exception as error:  # A layer's `build` may raise anything.
         raise ValueError(
-            f"It is of another model, which was built with {reprlib.repr(record)}, or its manifest "
-            "is damaged. Build the model before restoring."
+            f"Building the model from the saved shapes {reprlib.repr(record)} failed. The "
+            "checkpoint is of another model, or its manifest is damaged. Build the model before "
+            "restoring."
         ) from error
 
 
@@ -100,17 +110,20 @@ def _build_like(
 ) -> bool:
     """Builds the optimizer as the saved one was. Returns whether there is anything to restore."""
     if record["trains_all"]:
-        # Not the saved ones: if other layers are frozen now, that must show.
+        # Builds for the weights that are trainable now, so `prepare` sees if other ones are frozen.
         model_optimizers.build(optimizer, model.trainable_weights)
     elif record["trains"] is not None:
         model_optimizers.build_at(optimizer, record["trains"], model)
         if not optimizer.built:
-            raise ValueError(f"The {name} trains variables outside the model. Build it first.")
+            raise ValueError(
+                f"The saved optimizer `{name}` trained variables outside the model, so it cannot "
+                "be built automatically. Call its `build` with those variables before restoring."
+            )
     elif optimizer.built:
         if int(tf.convert_to_tensor(optimizer.iterations)) > 0:
             raise ValueError(
-                f"It was saved before the first step of the {name}, which has trained since. "
-                "Compile the model with a new one."
+                f"The checkpoint was saved before the first step of `{name}`, so it has no state "
+                "to replace what that optimizer has now. Compile the model with a new optimizer."
             )
         return False
     return True
