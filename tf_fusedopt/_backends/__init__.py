@@ -1,4 +1,4 @@
-"""One interface to a step's arithmetic, and its two implementations.
+"""One interface to an optimizer step's arithmetic, and its two implementations.
 
 "Native" is this package's C++ and CUDA kernels. "Portable" is plain TensorFlow ops.
 """

@@ -16,7 +16,7 @@ def _gradient_descent(step: Update) -> tf.Tensor:
 
 
 def advance_momentum(step: Update, momentum: Scalar, nesterov: bool) -> tf.Tensor:
-    """Returns the direction of the step. The slot does not hold the learning rate."""
+    """Updates the momentum, and returns the step's direction. The learning rate comes later."""
     velocity = step.slots["momentum"] = step.slots["momentum"] * momentum + step.gradient
     return step.gradient + velocity * momentum if nesterov else velocity
 

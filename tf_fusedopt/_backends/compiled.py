@@ -21,21 +21,23 @@ from tf_fusedopt._compat import (
     tf_internals,
 )
 
-Stage = Callable[..., tf.Tensor]
+Stage = Callable[..., tf.Tensor]  # One part of a step, such as `portable.accumulate`.
 
 
-def _fused(stage: Stage) -> Stage:
-    def fused(*arguments: Any) -> tf.Tensor:
+def _compiled(stage: Stage) -> Stage:
+    """Wraps `stage` to run under XLA, unless the caller is eager or is compiled already."""
+
+    def compiled_stage(*arguments: Any) -> tf.Tensor:
         if tf.executing_eagerly() or tf_internals.is_traced_for_xla(
             tf.compat.v1.get_default_graph()
         ):
             return stage(*arguments)
         return compiled_functions.call_compiled(lambda: stage(*arguments))
 
-    return fused
+    return compiled_stage
 
 
-def _in_parts(
+def _run_stage(
     stage: Stage, step: Step, parameters: Sequence[Parameter], *rest: Any
 ) -> list[tf.Tensor]:
     """Runs `stage` compiled for whole variables, and uncompiled for sparse rows."""
@@ -50,30 +52,33 @@ def _in_parts(
             dense = replace(parameter.gradient, source=Source.DENSE, values=values, rows=None)
             whole.append(parameter.replace(gradient=dense))
     return [
-        run(step, group, *rest) for run, group in ((_fused(stage), whole), (stage, rows)) if group
+        run(step, group, *rest)
+        for run, group in ((_compiled(stage), whole), (stage, rows))
+        if group
     ]
 
 
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
-    return tf.add_n(_in_parts(portable.accumulate, step, parameters))
+    return tf.add_n(_run_stage(portable.accumulate, step, parameters))
 
 
 def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
-    return tf.add_n(_in_parts(portable.measure, step, parameters))
+    return tf.add_n(_run_stage(portable.measure, step, parameters))
 
 
 def update(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
 ) -> tf.Tensor:
+    # Row updates and whole variables get separate calls, so first take the norm of all gradients.
     if (
         square_sum is None
         and step.settings.measures
         and any(parameter.treatment.lazy for parameter in parameters)
     ):
         square_sum = measure(step, parameters)
-    return _in_parts(portable.update, step, parameters, square_sum)[0]
+    return _run_stage(portable.update, step, parameters, square_sum)[0]
 
 
-measure_shards = _fused(portable_shards.measure_shards)
-probe_shards = _fused(portable_shards.probe_shards)
-apply_shards = _fused(portable_shards.apply_shards)
+measure_shards = _compiled(portable_shards.measure_shards)
+probe_shards = _compiled(portable_shards.probe_shards)
+apply_shards = _compiled(portable_shards.apply_shards)

@@ -1,9 +1,9 @@
 """Top-k sparsification and quantization, with error feedback, of many tensors at once.
 
-These ops know no optimizer. What replicas send is a vector of 32-bit words, whose size
-wire_format.py gives. The ops read `step` only for its factors, and for whether a variable is
-updated in it. If it is not, or if `square_sum` (the gradients' squared norm) is not finite, they
-send zeros and write nothing.
+These ops work with any optimizer. What replicas send is a vector of 32-bit words, whose size
+wire_format.py gives. The ops read `step` only for its scale factors, and for whether it updates a
+variable. If it does not, as when it is skipped because `square_sum` (the gradients' squared norm)
+is not finite, they send zeros and write nothing.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ _MAX_ELEMENTS = 2**32 - 1  # The kernels count the selected values in 32 bits.
 def top_k_count(parameter: Parameter, sparsity: float) -> int:
     if (size := wire_format.size_of(parameter)) > _MAX_ELEMENTS:
         raise ValueError(
-            f"Variable '{parameter.name}' has 2**32 elements or more, so it cannot be compressed."
+            f"Variable '{parameter.name}' has 2**32 elements or more, which is too many for top-k "
+            "compression. Split it into smaller variables."
         )
     return max(1, round(size * (1 - sparsity)))
 
@@ -40,13 +41,13 @@ def select_top_k(
 ) -> tf.Tensor:
     """Takes the largest values out of each weight, which is an error feedback buffer.
 
-    A parameter's slot `momentum`, if it has one, is zeroed at the same indices.
+    `counts` has each parameter's k. A parameter's momentum, if any, is zeroed at the same indices.
     """
     words = []
-    for compressor, part in _calls(errors):
-        with tf.device(errors[part][0].device):
-            parameters = _without_gradients(errors[part])
-            words.append(compressor.select(step, parameters, counts[part], square_sum))
+    for compressor, run_slice in _calls(errors):
+        with tf.device(errors[run_slice][0].device):
+            parameters = _without_gradients(errors[run_slice])
+            words.append(compressor.select(step, parameters, counts[run_slice], square_sum))
     return _joined(words)
 
 
@@ -60,14 +61,14 @@ def subtract_top_k(
 ) -> list[tf.Tensor]:
     """Subtracts all senders' values from the weights, times `learning_rate / divisor`."""
     lengths = list(map(wire_format.words_of_top_k, parameters, counts))
-    left, done = tf.reshape(gathered, [senders, sum(lengths)]), []
-    for compressor, part in _calls(parameters):
-        length = sum(lengths[part])
-        words, left = left[:, :length], left[:, length:]
-        with tf.device(parameters[part][0].device):
-            targets = _without_gradients(parameters[part])
-            done.append(compressor.scatter(step, targets, counts[part], square_sum, words))
-    return done
+    remaining, results = tf.reshape(gathered, [senders, sum(lengths)]), []
+    for compressor, run_slice in _calls(parameters):
+        length = sum(lengths[run_slice])
+        words, remaining = remaining[:, :length], remaining[:, length:]
+        with tf.device(parameters[run_slice][0].device):
+            targets = _without_gradients(parameters[run_slice])
+            results.append(compressor.scatter(step, targets, counts[run_slice], square_sum, words))
+    return results
 
 
 def add_top_k(
@@ -77,7 +78,7 @@ def add_top_k(
     gathered: tf.Tensor,
     senders: int,
 ) -> None:
-    """Adds all senders' values to the weights, each times the first of its `scales`."""
+    """Adds all senders' values to the weights, times each variable's `step.scales[index, 0]`."""
     divisor = tf.constant(1, tf.float64)
     adding = replace(step, learning_rate=tf.constant(-1, tf.float64), divisor=divisor)
     subtract_top_k(adding, totals, counts, tf.constant(0, tf.float64), gathered, senders)
@@ -89,13 +90,13 @@ def quantize(
     """Adds the gradients to the error feedback buffers, and returns the sums quantized.
 
     The `weight` of each of `errors` is such a buffer, and its `shard_range` selects tiles (2-D
-    blocks), not elements. Those tiles gain the gradient, times the first of the variable's
-    `step.scales` over `step.divisor`. They then keep only the rounding error.
+    blocks), not elements. Those tiles gain the gradient, times
+    `step.scales[index, 0] / step.divisor`. They then keep only the rounding error.
     """
     words = []
-    for compressor, part in _calls(errors):
-        with tf.device(errors[part][0].device):
-            words.append(compressor.quantize(step, errors[part], bits, square_sum))
+    for compressor, run_slice in _calls(errors):
+        with tf.device(errors[run_slice][0].device):
+            words.append(compressor.quantize(step, errors[run_slice], bits, square_sum))
     return _joined(words)
 
 
@@ -104,15 +105,15 @@ def dequantize(
 ) -> list[tf.Tensor]:
     """Returns the sums over the senders, at the gradients' scale, and 0 outside `shard_range`."""
     lengths = [wire_format.words_of_codes(parameter, bits) for parameter in errors]
-    left = tf.reshape(gathered, [senders, sum(lengths)])
+    remaining = tf.reshape(gathered, [senders, sum(lengths)])
     sums: list[tf.Tensor] = []
-    for compressor, part in _calls(errors):
-        length = sum(lengths[part])
-        with tf.device(errors[part][0].device):
-            words, left = left[:, :length], left[:, length:]
-            values = compressor.dequantize(step, _without_gradients(errors[part]), bits, words)
-            padded = tf.split(values, list(map(wire_format.padded_size, errors[part])))
-            sums += map(_in_shape_of, errors[part], padded)
+    for compressor, run_slice in _calls(errors):
+        length = sum(lengths[run_slice])
+        with tf.device(errors[run_slice][0].device):
+            words, remaining = remaining[:, :length], remaining[:, length:]
+            values = compressor.dequantize(step, _without_gradients(errors[run_slice]), bits, words)
+            padded = tf.split(values, list(map(wire_format.padded_size, errors[run_slice])))
+            sums += map(_in_shape_of, errors[run_slice], padded)
     return sums
 
 
@@ -129,8 +130,8 @@ def runs_of(parameters: Sequence[Parameter]) -> Iterator[slice]:
 
 
 def _calls(parameters: Sequence[Parameter]) -> Iterator[tuple[Compressor, slice]]:
-    for part in runs_of(parameters):
-        yield native if parameters[part.start].is_native else portable_top_k, part
+    for run_slice in runs_of(parameters):
+        yield native if parameters[run_slice.start].is_native else portable_top_k, run_slice
 
 
 def _without_gradients(parameters: Sequence[Parameter]) -> list[Parameter]:

@@ -15,9 +15,9 @@ import tensorflow as tf
 from tf_fusedopt._backends import interface
 from tf_fusedopt._backends.virtual import VirtualVariable
 
-# Reading a slice copies it, where a variable of its own shares its buffer.
+# Larger state gets its own variable: reading a slice copies it, and reading a variable does not.
 MAX_SLICE_ELEMENTS = 2**20 - 1
-# Slices begin on a row, and so are aligned for every kernel.
+# The buffer is a matrix with rows this long. Slices begin on a row, which aligns them for kernels.
 _ROW = 32
 
 
@@ -76,12 +76,13 @@ class Slice(VirtualVariable):
                 value = tf.concat([tf.reshape(value, [-1]), tf.zeros([padding], self.dtype)], 0)
             rows = tf.reshape(value, [-1, _ROW])
             if tf.executing_eagerly() and interface.is_host(self.device):
-                # The path of checkpoint loading, where a scatter is ten times as fast.
+                # Loading a checkpoint comes here. A scatter is ten times as fast as the op below.
                 tf.raw_ops.ResourceScatterUpdate(
                     resource=self.holder.handle, indices=tf.range(*self.rows), updates=rows
                 )
                 return
-            # Not a scatter: in deterministic mode, a GPU would send the whole buffer to the host.
+            # Assign to a range of rows. In deterministic mode, a scatter on a GPU would send the
+            # whole buffer to the host.
             first, end, stride = ([index] for index in (*self.rows, 1))
             tf.raw_ops.ResourceStridedSliceAssign(
                 ref=self.holder.handle, begin=first, end=end, strides=stride, value=rows

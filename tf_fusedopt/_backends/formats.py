@@ -1,6 +1,7 @@
 """Encodes and decodes low-precision optimizer state in plain TensorFlow ops.
 
-The results match the native kernels' (custom_ops/step/formats.h) bit for bit.
+The results match the native kernels' (custom_ops/step/formats.h) bit for bit. A "master weight" is
+the float32 copy of a 16-bit weight.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ from collections.abc import Iterable
 import tensorflow as tf
 from tensorflow import bitwise
 
-BLOCK = 16
-WEIGHT_ARRAY, _ARRAYS = 3, 4  # Streams of random bits: 0 to 2 for state, 3 for the weight.
-_SIGN, _NAN = 0x80000000, 0x7FC00000
+BLOCK = 16  # In the 8-bit formats, this many elements share one scale.
+# Each variable has four streams of random bits: 0 to 2 for its state arrays, and 3 for its weight.
+WEIGHT_ARRAY, _ARRAYS = 3, 4
+_SIGN, _NAN = 0x80000000, 0x7FC00000  # float32 bit patterns.
 _NEAREST = 0x80000000  # In place of random bits, this rounds to nearest.
-_LARGEST_IN_BYTES = 2.0**126
+_LARGEST_IN_BYTES = 2.0**126  # 8 bits store larger values as NaN, as `_lifted` must double them.
+_GOLDEN_RATIO_STEP = 0x9E3779B1  # About 2**32 / 1.618, which spreads consecutive indices evenly.
 
 
 class Format(enum.IntEnum):
@@ -48,22 +51,25 @@ class Format(enum.IntEnum):
 
 
 def seed_of(update_number: tf.Tensor, key: int) -> tf.Tensor:
+    """Returns the seed for one update of the variable with index `key`."""
     return _mix(tf.cast(update_number, tf.uint32)) + _word(key * _ARRAYS)
 
 
 def random_bits(elements: tf.Tensor, seed: tf.Tensor, array: int) -> tf.Tensor:
     """Random bits for the elements at these indices of the flattened array."""
-    counter = tf.cast(elements, tf.uint32) * _word(0x9E3779B1) + _mix(seed + _word(array))
+    counter = tf.cast(elements, tf.uint32) * _word(_GOLDEN_RATIO_STEP) + _mix(seed + _word(array))
+    # Counters lie a fixed distance apart. This permutation keeps elements from rounding alike.
     return counter * (counter + counter + _word(1))
 
 
 def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> tf.Tensor:
     """Rounds stochastically, to float32 values that the 16-bit `dtype` holds exactly."""
     bits = _bits(values)
+    # Add random bits to the mantissa bits that `dtype` lacks (16 or 13), and then cut those off.
     if dtype == tf.bfloat16:
         rounded = _and(bits + _right(random, 16), 0xFFFF0000)
     else:
-        least = tf.constant(2.0**-14)
+        least = tf.constant(2.0**-14)  # float16's smallest normal number.
         lifted = _and(_lifted(tf.abs(values), least) + _right(random, 19), 0xFFFFE000)
         rounded = bitwise.bitwise_or(_lowered(lifted, least), _and(bits, _SIGN))
     return tf.where(tf.math.is_nan(values), values, _floats(rounded))
@@ -72,7 +78,7 @@ def rounded_at_random(values: tf.Tensor, dtype: tf.DType, random: tf.Tensor) -> 
 def remainder_of(master: tf.Tensor) -> tf.Tensor:
     """The master weight's bits minus those of its bfloat16 rounding, as int16.
 
-    Rounding is to even, so a tie can lie one step beyond int16, and then loses a bit.
+    Rounding is to even, so a tie can give 0x8000. That overflows int16, and is stored as 0x7FFF.
     """
     difference = _bits(master) - _nearest_bfloat16(_bits(master))
     lower_bits = tf.where(tf.equal(difference, 0x8000), _word(0x7FFF), _and(difference, 0xFFFF))
@@ -83,23 +89,31 @@ def with_remainder(weight: tf.Tensor, remainder: tf.Tensor) -> tf.Tensor:
     """Rebuilds the master weight. A stale remainder never changes the bfloat16 value."""
     upper, lower = (tf.cast(tf.bitcast(half, tf.uint16), tf.uint32) for half in (weight, remainder))
     upper = _left(upper, 16)
+    # The xor and the subtraction sign-extend the remainder.
     master = upper + bitwise.bitwise_xor(lower, _word(0x8000)) - _word(0x8000)
     agrees = tf.equal(_floats(_nearest_bfloat16(master)), _floats(upper))
     return _floats(tf.where(agrees & ~tf.math.is_nan(_floats(master)), master, upper))
 
 
 def to_bytes(values: tf.Tensor, signed: bool, random: tf.Tensor | None = None) -> tf.Tensor:
-    """Encodes a byte per element, then a scale per block. Without `random`, rounds to nearest."""
+    """Encodes a byte per element, then a scale per block. Without `random`, rounds to nearest.
+
+    A byte is a float with 3 mantissa bits, where float32 has 23. A block's scale is the float32
+    exponent of `least`, the smallest normal number that its bytes can hold.
+    """
     values, (not_finite, octaves) = _in_blocks(values), _range_of(signed)
     magnitudes = tf.abs(values)
     is_finite = magnitudes <= _LARGEST_IN_BYTES
     largest = tf.reduce_max(tf.where(is_finite, magnitudes, 0), axis=1, keepdims=True)
-    top = tf.maximum(_right(_bits(largest) + _word(0x1FFFFF), 23), _word(octaves + 4))
-    scales = top - _word(octaves)
+    # The top exponent leaves room to round `largest` up, as the greatest finite mantissa is 1.75.
+    # The lower bound keeps every nonzero decoded value a normal float32.
+    top_exponent = tf.maximum(_right(_bits(largest) + _word(0x1FFFFF), 23), _word(octaves + 4))
+    scales = top_exponent - _word(octaves)
     least = _left(scales, 23)
     dither = _right(_word(_NEAREST) if random is None else _in_blocks(random), 12)
     codes = _right(_lifted(magnitudes, _floats(least)) - least + dither, 20)
     if not signed:
+        # Optimizers divide by unsigned state, so a positive value must not round to 0.
         codes = tf.maximum(codes, tf.minimum(_bits(magnitudes), _word(1)))
     codes = tf.where(is_finite, codes, _word(not_finite))
     if signed:
@@ -134,7 +148,11 @@ def _in_blocks(values: tf.Tensor) -> tf.Tensor:
 
 
 def _lifted(magnitudes: tf.Tensor, least: tf.Tensor) -> tf.Tensor:
-    """Returns the bits of `2 * x`, or of `x + least` below `least`, where steps must be even."""
+    """Maps magnitudes to float32 bits that can be cut off to round to a smaller float format.
+
+    `least` is that format's smallest normal number. From there up, `x` becomes `2 * x`. Below, it
+    becomes `x + least`, which gives the even spacing of subnormal numbers.
+    """
     return _bits(magnitudes + tf.maximum(magnitudes, least))
 
 
@@ -149,10 +167,11 @@ def _nearest_bfloat16(bits: tf.Tensor) -> tf.Tensor:
 
 
 def _mix(x: tf.Tensor) -> tf.Tensor:
-    return _folded(_folded(_folded(x, 16) * _word(0x85EBCA6B), 13) * _word(0xC2B2AE35), 16)
+    """Hashes 32 bits with MurmurHash3's finalizer."""
+    return _xor_shift(_xor_shift(_xor_shift(x, 16) * _word(0x85EBCA6B), 13) * _word(0xC2B2AE35), 16)
 
 
-def _folded(x: tf.Tensor, shift: int) -> tf.Tensor:
+def _xor_shift(x: tf.Tensor, shift: int) -> tf.Tensor:
     return bitwise.bitwise_xor(x, _right(x, shift))
 
 

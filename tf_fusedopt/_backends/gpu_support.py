@@ -15,13 +15,13 @@ _Release = tuple[int, int]
 
 _DRIVER_LIBRARY = "libcuda.so.1"
 _OLDEST_ARCHITECTURE = 70
-# The oldest driver for each CUDA release. Minor releases share a driver, except that the
-# kernels take 32 KB of arguments from 12.1 on.
+# The oldest driver for each CUDA release. Minor releases share a driver, but kernels that are
+# built with 12.1 or later take 32 KB of arguments, which needs a newer one.
 _FIRST_DRIVERS = {(12, 0): 525, (12, 1): 530, (13, 0): 580}
 
 
 class Diagnosis(NamedTuple):
-    """Why a GPU cannot be used. No text names the device, so that like GPUs share one warning."""
+    """Why a GPU cannot be used. It omits the device's name, so equal GPUs share one warning."""
 
     brief: str
     message: str
@@ -37,36 +37,40 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
             f"sm_{architecture}, so no build can run on it. Pass implementation='portable'.",
         )
     if cuda_build is None:
-        return _mendable("built without CUDA", "tf_fusedopt was built without CUDA.")
+        return _fixed_by_rebuilding("built without CUDA", "tf_fusedopt was built without CUDA.")
     if architecture is None:
-        return None  # Not an NVIDIA GPU of this machine. The self-check decides.
+        return None  # It is not a local NVIDIA GPU, so self_check.py tries the kernels on it.
 
-    # Such as "CUDA 13.0 for sm_80 sm_90 compute_75": machine code, and then PTX.
+    # In "CUDA 13.0 for sm_80 sm_90 compute_75", sm_* is machine code and compute_* is PTX.
     major, minor, *built_for, ptx = map(int, re.findall(r"\d+", cuda_build))
     release, driver = (major, minor), _driver_release()
     built = f"tf_fusedopt was built with {cuda_build}"
-    present = "this machine's driver supports only CUDA {}.{}".format(*driver)
+    driver_limit = "this machine's driver supports only CUDA {}.{}".format(*driver)
     needed = max(first for first in _FIRST_DRIVERS if first <= release)
     if driver < needed:
-        cause = f"{built}, which needs driver {_FIRST_DRIVERS[needed]} or later, but {present}."
-        return _mendable("driver too old", cause)
+        cause = (
+            f"{built}, which needs driver {_FIRST_DRIVERS[needed]} or later, but {driver_limit}."
+        )
+        return _fixed_by_rebuilding("driver too old", cause)
     # Machine code also runs on the later GPUs of its major version.
     if any(target // 10 == architecture // 10 and target <= architecture for target in built_for):
         return None
     if architecture < ptx:
         cause = f"{built}, so it has neither machine code nor PTX for this sm_{architecture} GPU."
-        return _mendable(f"not built for sm_{architecture}", cause)
+        return _fixed_by_rebuilding(f"not built for sm_{architecture}", cause)
     if driver < release:
         cause = (
             f"{built}, so it has only PTX for this sm_{architecture} GPU. "
-            f"That PTX cannot be compiled, as {present}."
+            f"That PTX cannot be compiled, as {driver_limit}."
         )
-        return _mendable("driver too old", cause)
+        return _fixed_by_rebuilding("driver too old", cause)
     return None
 
 
-def _mendable(brief: str, cause: str) -> Diagnosis:
-    return Diagnosis(brief, f"{cause} {REINSTALL} That chooses a CUDA for this driver and GPU.")
+def _fixed_by_rebuilding(brief: str, cause: str) -> Diagnosis:
+    return Diagnosis(
+        brief, f"{cause} {REINSTALL} The build chooses a CUDA version for this driver and GPU."
+    )
 
 
 def _architecture_of(device: str) -> int | None:

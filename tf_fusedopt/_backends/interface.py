@@ -3,7 +3,8 @@
 That code is an "implementation": the native kernels, or plain TensorFlow ops. A "rule" is an
 optimizer's formula, and its "slots" are its state for each variable, such as momentum. An
 "exchange" is the way in which replicas share gradients or weights. A "micro-step" handles one
-micro-batch of a gradient accumulation. `square_sum` is the gradients' squared norm.
+micro-batch of a gradient accumulation. `square_sum` is the gradients' squared norm. A "master" is
+the float32 copy of a 16-bit weight.
 
 The enums mirror custom_ops/abi.h.
 """
@@ -34,14 +35,14 @@ class Source(enum.IntEnum):
     """Where a variable's gradient comes from."""
 
     ABSENT = 0  # No update: only the moving average advances.
-    ZERO = 1  # All zero, but for the regularizers.
+    ZERO = 1  # The gradient is zero, apart from the regularizers' terms.
     DENSE = 2
     SPARSE = 3
     ACCUMULATED = 4
 
 
 class Penalty(NamedTuple):
-    """The scalars of a gradient `l1 * sign(w) + l2 * 2w`. None stands for zero."""
+    """The factors of a regularizer's gradient, `l1 * sign(w) + l2 * 2w`. None stands for zero."""
 
     l1: tf.Tensor | None
     l2: tf.Tensor | None
@@ -52,7 +53,7 @@ class Gradient:
     index: int  # The variable's index in the optimizer.
     source: Source
     values: tf.Tensor | None = None
-    rows: tf.Tensor | None = None  # int64, perhaps with repeats. Those in range ascend.
+    rows: tf.Tensor | None = None  # A sparse gradient's int64 indices. The valid ones are sorted.
     penalty: Penalty | None = None
 
 
@@ -69,11 +70,12 @@ class Treatment(NamedTuple):
     """A variable's options for a step, from the optimizer's arguments and its own attributes."""
 
     choice: Choice | None = None
-    exchange_choice: Choice | None = None  # An exchange has kernels also where the rule has none.
+    # What runs the exchange's arithmetic. It can be native even if the rule has no native kernel.
+    exchange_choice: Choice | None = None
     rule: Rule | None = None  # Set if it differs from the step's rule.
     constraint: Callable[[tf.Tensor], tf.Tensor] | None = None
-    decayed: bool = False  # By `weight_decay`, unless excluded.
-    regularized: bool = False  # By the optimizer's `regularizer`, unless excluded.
+    decayed: bool = False  # Whether `weight_decay` applies, unless `Step.exclusions` forbids it.
+    regularized: bool = False  # The same for the optimizer's `regularizer`.
     lazy: bool = False  # Whether only the rows that have a gradient are updated.
 
 
@@ -87,18 +89,19 @@ class Parameter:
 
     name: str
     weight: tf.Variable
-    index: int = 0  # Among the optimizer's variables.
+    index: int = 0  # The variable's index in the optimizer.
     device: str = ""
     # Each of these is None, or empty, where the optimizer has no use for it.
     master: tf.Variable = None
     slots: Mapping[str, tf.Variable] = field(default_factory=dict)
-    average: tf.Variable = None
+    average: tf.Variable = None  # The weight's exponential moving average.
     accumulator: tf.Variable = None
-    marks: tf.Variable = None  # For `lazy`: the rows that the accumulated gradients have touched.
+    marks: tf.Variable = None  # For `Treatment.lazy`: True for each row with accumulated gradient.
     exchange_state: Mapping[str, tf.Variable] = field(default_factory=dict)
     # For a shard: the part of the flattened weight that the master and the slots hold.
     shard_range: tuple[int, int] | None = None
-    rounds_weight: bool = False  # Stochastically, as no replica has a master weight.
+    # Whether the 16-bit weight is rounded stochastically, as no replica has a master for it.
+    rounds_weight: bool = False
     treatment: Treatment = field(default_factory=Treatment)
     gradient: Gradient = Gradient(-1, Source.ABSENT)
     averaged: bool = False  # Whether this call advances its moving average.
@@ -135,6 +138,7 @@ class Parameter:
         return self.treatment.choice is not None and self.treatment.choice.overwrites
 
     def get(self, role: str) -> tf.Variable:
+        """Returns the slot or the field named `role`, such as `momentum` or `master`."""
         return self.slots[role] if role in self.slots else getattr(self, role)
 
     def clear_accumulator(self) -> None:
@@ -178,7 +182,8 @@ class Settings:
     skip_nonfinite: bool = False
     accumulation_steps: int = 1
     ema_overwrite_frequency: int = 0
-    rounded_norm: bool = False  # Whether a trust ratio sees a 16-bit weight, and not its master.
+    # Whether a trust ratio, as in LAMB, takes the norm of the 16-bit weight and not of its master.
+    rounded_norm: bool = False
 
     @property
     def needs_global_norm(self) -> bool:
@@ -192,17 +197,17 @@ class Settings:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The settings and device tensors of one step. Tables have a row for each `Gradient.index`."""
+    """The settings and device tensors of one step. `Gradient.index` indexes a [variables] axis."""
 
     settings: Settings
     hyperparameters: Hyperparameters
     micro_step: tf.Tensor
     learning_rate: tf.Tensor
     divisor: tf.Tensor  # Divides the gradients, such as loss scale times accumulation steps.
-    exclusions: tf.Tensor  # bool [variables, 2]: from decay, from layer adaptation.
+    exclusions: tf.Tensor  # bool [variables, 2]: excluded from decay, and from the trust ratio.
     scales: tf.Tensor  # float64 [variables, 2]: multipliers of learning rate and weight decay.
     active: tf.Tensor | None = None  # bool [variables]: had a gradient since the last update.
-    waits: Sequence[tf.Tensor] = ()  # A native call runs once these are known.
+    waits: Sequence[tf.Tensor] = ()  # A native op takes these only so that it runs after them.
     is_last: bool = False  # True in a branch that only the last accumulation step takes.
 
     def is_last_micro_step(self) -> tf.Tensor | None:
@@ -219,7 +224,7 @@ class Step:
         return self.seed_for(parameter.index)
 
     def seed_for(self, index: int) -> Callable[[], tf.Tensor]:
-        """The seed for stochastic rounding. It is lazy, as most steps never need it."""
+        """The seed for stochastic rounding. It is a function, as most steps never need it."""
         return lambda: formats.seed_of(self.update_number(), index)
 
     def accumulation_seed_of(self, parameter: Parameter) -> Callable[[], tf.Tensor]:
@@ -238,6 +243,7 @@ class Step:
         return tf.cast(self.learning_rate, tf.float64) * self.scales[index, 0]
 
     def takes_part(self, parameter: Parameter, square_sum: tf.Tensor) -> tf.Tensor | None:
+        """Whether the update happens, and this variable had a gradient for it."""
         return both(self.applies(square_sum), self.is_active(parameter.index))
 
 
@@ -261,7 +267,11 @@ class Implementation(Protocol):
 
 
 class Compressor(Protocol):
-    """Compresses to 32-bit words and back. compression.py describes and calls each method."""
+    """Compresses gradients to 32-bit words and back. compression.py calls each method.
+
+    `select` packs each parameter's top-k values, with k from `counts`. `scatter` subtracts such
+    values from the weights.
+    """
 
     def select(
         self,
@@ -299,12 +309,12 @@ class ShardUpdater(Protocol):
     """
 
     def measure_shards(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
-        """Returns the sums (gradient, 0)."""
+        """Returns a row (the gradient's squared norm, 0) for each parameter."""
 
     def probe_shards(
         self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
     ) -> tf.Tensor:
-        """Takes the measured sums, and returns the sums (weight, direction)."""
+        """Takes the measured sums. Returns the squared norms of weight and update direction."""
 
     def apply_shards(
         self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, sums: tf.Tensor
@@ -313,6 +323,7 @@ class ShardUpdater(Protocol):
 
 
 def both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    """Logical and, where None stands for true."""
     if first is None or second is None:
         return second if first is None else first
     return first & second

@@ -11,10 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
-# The environment variable selects a second build, such as the one for the tests' software GPU.
+# The environment variable selects another build, such as the one for the tests' emulated GPU.
 _FOLDER = Path(os.environ.get("TF_FUSEDOPT_LIBRARY_FOLDER") or Path(__file__).resolve().parents[1])
 _PREFIX = "_fusedopt_tf"
-# Without the cache, or pip would take the wheel that it built before.
+# `--no-cache-dir` keeps pip from reusing the wheel that it built before.
 REINSTALL = (
     "To build it anew, run `pip install --force-reinstall --no-deps --no-cache-dir .` in a clone "
     "of tf_fusedopt, or with its git URL in place of the dot."
@@ -35,13 +35,13 @@ class Library:
 
 @functools.cache
 def settings_of(rule: str) -> list[str]:
-    """The hyperparameters that the ops take for a rule, in their order."""
+    """The hyperparameters that the ops take for an update rule, such as `adam`, in order."""
     return _names_from("fo_settings_of", rule, rule.encode())
 
 
 @functools.cache
 def variables_of(stage: int, rule: str, layout: int) -> list[str]:
-    """Returns the roles, such as `master`, of the variables that an op takes for one weight.
+    """Returns the names, such as `master`, of the variables that an op takes for one weight.
 
     `stage` numbers the op, and `layout` holds the weight's bit flags. native.py defines both.
     """
@@ -52,7 +52,9 @@ def variables_of(stage: int, rule: str, layout: int) -> list[str]:
 def _names_from(function: str, rule: str, *arguments: Any) -> list[str]:
     text = _text_from(ctypes.CDLL(str(load().path)), function, *arguments)
     if text is None:
-        raise LibraryError(f"tf_fusedopt's native library cannot run rule '{rule}'. {REINSTALL}")
+        raise LibraryError(
+            f"tf_fusedopt's native library cannot run the update rule '{rule}'. {REINSTALL}"
+        )
     return text.split()
 
 
@@ -80,6 +82,7 @@ def locate(folder: Path, tensorflow_version: str) -> Path:
 
 @functools.cache
 def _load_once() -> Library | str:
+    """Returns the library, or an error's text, as `functools.cache` does not keep exceptions."""
     try:
         path = locate(_FOLDER, tf.__version__)
         ops = tf.load_op_library(str(path))
@@ -90,7 +93,7 @@ def _load_once() -> Library | str:
     symbols = ctypes.CDLL(str(path))
     instruction_set = _text_from(symbols, "fo_cpu_instruction_set")
     if instruction_set is None:
-        return "TF_FUSEDOPT_MAX_ISA must be avx512, avx2 or baseline."
+        return "The environment variable TF_FUSEDOPT_MAX_ISA must be avx512, avx2 or baseline."
     return Library(path, ops, instruction_set, _text_from(symbols, "fo_cuda_build"))
 
 

@@ -1,4 +1,4 @@
-"""State that is stored in fewer bits, and stands for a float32 variable.
+"""Optimizer state that is stored in fewer bits, and stands for a float32 variable.
 
 The native kernels work on the encoded variable, `stored`, and checkpoints hold a `Packed`. Other
 code reads and writes float32. That is exact: a value that was read is stored again unrounded.
@@ -46,7 +46,7 @@ class LowPrecision(VirtualVariable):
 class LowPrecisionSlot(LowPrecision):
     """A slot (per-variable state, such as momentum) in bfloat16 or in blocks of 8-bit floats.
 
-    While `is_open`, the format is undecided: the first step picks one of the two, and calls
+    While `is_open`, the format is undecided: the first step picks bfloat16 or 8 bits, and calls
     `settle`.
     """
 
@@ -63,8 +63,8 @@ class LowPrecisionSlot(LowPrecision):
         return self._unrounded is not None or not self.format.has_blocks
 
     def as_stored(self) -> Packed:
-        is_aside = self._unrounded is not None
-        return Packed(Format.BFLOAT16, self._unrounded) if is_aside else super().as_stored()
+        has_unrounded = self._unrounded is not None
+        return Packed(Format.BFLOAT16, self._unrounded) if has_unrounded else super().as_stored()
 
     def assign_stored(self, stored: Any) -> None:
         self._unrounded = None
@@ -99,9 +99,11 @@ class LowPrecisionSlot(LowPrecision):
             self.stored.assign(encoded, read_value=False)
             if self.is_open and self.format.has_blocks:
                 halves = tf.cast(value, tf.bfloat16)
-                fits = (tf.cast(halves, tf.float32), self._decoded(encoded))
-                in_halves, in_bytes = (tf.reduce_all(decoded == value) for decoded in fits)
-                self._unrounded = halves if in_halves and not in_bytes else None
+                round_trips = (tf.cast(halves, tf.float32), self._decoded(encoded))
+                fits_bfloat16, fits_8_bits = (
+                    tf.reduce_all(decoded == value) for decoded in round_trips
+                )
+                self._unrounded = halves if fits_bfloat16 and not fits_8_bits else None
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         if self.format.has_blocks:
@@ -131,7 +133,10 @@ class LowPrecisionSlot(LowPrecision):
 
 
 class Remainder(LowPrecision):
-    """A master weight whose upper 16 bits are the weight. Writing it leaves the weight alone."""
+    """A float32 master weight, of which only the 16 bits that its bfloat16 weight lacks are stored.
+
+    Writing it leaves the bfloat16 weight alone.
+    """
 
     def __init__(
         self, stored: tf.Variable, weight: tf.Variable, shard_range: tuple[int, int] | None
@@ -190,7 +195,7 @@ def as_stored(variable: tf.Variable) -> Packed:
 
 
 def unpacked(value: Packed, shape: Sequence[int], weight: Any = None) -> tf.Tensor:
-    """Decodes `value`. A remainder needs its `weight`, and `Format.FLOAT32` keeps any dtype."""
+    """Decodes `value`. `Format.REMAINDER` needs `weight`, and `Format.FLOAT32` keeps any dtype."""
     with tf.device("CPU:0"):
         stored = tf.convert_to_tensor(value.stored)
         if value.format is Format.REMAINDER:

@@ -1,7 +1,8 @@
 """Runs each stage of a step by calling one of this package's C++ and CUDA ops.
 
 interface.py describes the stages, and custom_ops/binding/call.h the ops' arguments. The ops call a
-shard a "piece".
+shard a "piece". `square_sum` is the gradients' squared norm, and "words" are the 32-bit units of a
+compressed gradient.
 """
 
 from __future__ import annotations
@@ -16,11 +17,16 @@ from tf_fusedopt._backends.formats import Format
 from tf_fusedopt._backends.interface import Parameter, Source, Step
 from tf_fusedopt._backends.low_precision import format_of, stored_of
 
+# Each variable has a 64-bit "layout" that tells the op its inputs and options. These are its bits,
+# as in `LayoutBits` of call.h. Bits 0 to 2 hold the gradient's `Source`.
 _PENALIZED, _DECAYED, _REGULARIZED, _LAZY, _HAS_MASTER, _HAS_AVERAGE, _HAS_MARKS, _ROUNDED_NORM = (
     1 << bit for bit in range(3, 11)
 )
-_REMAINDER, _NO_MASTER, _HAS_MOMENTUM = 1 << 17, 2 << 17, 1 << 19
-_SLOT_FORMAT_SHIFT, _KEY_SHIFT = 11, 32
+_REMAINDER, _NO_MASTER = 1 << 17, 2 << 17  # Values of a 2-bit field: the master weight's format.
+_HAS_MOMENTUM = 1 << 19
+_SLOT_FORMAT_SHIFT = 11  # From here, two bits hold the `Format` of each slot, such as momentum.
+_INDEX_SHIFT = 32  # The upper half holds the variable's index.
+# In the order of `FoStage` in custom_ops/abi.h.
 _STAGES = (
     *("accumulate", "measure", "update", "select", "scatter"),
     *("measure_pieces", "probe_pieces", "apply_pieces", "quantize", "dequantize"),
@@ -67,7 +73,7 @@ def scatter(
 def quantize(
     step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
-    words = _call("quantize", step, parameters, square_sum, _cuts_of(parameters, bits))
+    words = _call("quantize", step, parameters, square_sum, _tilings_of(parameters, bits))
     return _sized(
         words, sum(wire_format.words_of_codes(parameter, bits) for parameter in parameters)
     )
@@ -76,11 +82,11 @@ def quantize(
 def dequantize(
     step: Step, parameters: Sequence[Parameter], bits: int, words: tf.Tensor
 ) -> tf.Tensor:
-    values = _call("dequantize", step, parameters, None, _cuts_of(parameters, bits), [words])
+    values = _call("dequantize", step, parameters, None, _tilings_of(parameters, bits), [words])
     return _sized(values, sum(wire_format.padded_size(parameter) for parameter in parameters))
 
 
-def _cuts_of(parameters: Sequence[Parameter], bits: int) -> list[int]:
+def _tilings_of(parameters: Sequence[Parameter], bits: int) -> list[int]:
     """Returns (bits, rows, columns) for each parameter, in one flat list."""
     all_tiles = (wire_format.tiles_of(parameter, bits) for parameter in parameters)
     return [number for tiles in all_tiles for number in (bits, tiles.rows, tiles.columns)]
@@ -140,14 +146,15 @@ def _call(
     variables: list[tf.Variable] = []
     for parameter in parameters:
         gradient = parameter.gradient
-        word = _layout_of(stage, step, parameter)
-        roles = library.variables_of(_STAGES.index(stage), kernel, word)
-        for position, slot in enumerate(role for role in roles if role in parameter.slots):
-            word |= format_of(parameter.slots[slot]) << _SLOT_FORMAT_SHIFT + 2 * position
-        layout.append(word | parameter.index << _KEY_SHIFT)
-        variables += [stored_of(parameter.get(role)) for role in roles]
+        layout_bits = _layout_of(stage, step, parameter)
+        state_names = library.variables_of(_STAGES.index(stage), kernel, layout_bits)
+        for position, slot in enumerate(name for name in state_names if name in parameter.slots):
+            layout_bits |= format_of(parameter.slots[slot]) << _SLOT_FORMAT_SHIFT + 2 * position
+        layout.append(layout_bits | parameter.index << _INDEX_SHIFT)
+        variables += [stored_of(parameter.get(name)) for name in state_names]
         inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
     ranges = (wire_format.span_of(p) if counts else p.shard_range for p in parameters)
+    # A `Slice` is a part of a larger variable, which the op takes once, with each slice's offset.
     holders = (
         variable.holder if isinstance(variable, Slice) else variable for variable in variables
     )
@@ -191,24 +198,25 @@ def _layout_of(stage: str, step: Step, parameter: Parameter) -> int:
 def _fixed_inputs(
     step: Step, kernel: str | None, parameters: Sequence[Parameter], square_sum: tf.Tensor | None
 ) -> list[tf.Tensor]:
+    """Returns the inputs with which every op begins, in the order of `FixedInput` in call.h."""
     rule = step.settings.rule
     names = library.settings_of(kernel)
-    nothing = tf.constant([], tf.float32)
+    empty = tf.constant([], tf.float32)
     indices = [parameter.index for parameter in parameters]
-    is_whole = indices == list(range(step.exclusions.shape[0]))
+    has_all_variables = indices == list(range(step.exclusions.shape[0]))
 
     def rows_for_call(table: tf.Tensor) -> tf.Tensor:
-        return table if is_whole else tf.gather(table, tf.constant(indices, tf.int64))
+        return table if has_all_variables else tf.gather(table, tf.constant(indices, tf.int64))
 
     return [
         step.micro_step,
         tf.cast(step.learning_rate, tf.float32),
         tf.cast(step.divisor, tf.float32),
         step.hyperparameters.in_order(rule.decay if n == "weight_decay" else n for n in names),
-        _penalties(parameters) if any(p.gradient.penalty for p in parameters) else nothing,
+        _penalties(parameters) if any(p.gradient.penalty for p in parameters) else empty,
         rows_for_call(step.exclusions),
-        nothing if step.active is None else rows_for_call(step.active),
-        nothing if square_sum is None else square_sum,
+        empty if step.active is None else rows_for_call(step.active),
+        empty if square_sum is None else square_sum,
         rows_for_call(step.scales),
     ]
 

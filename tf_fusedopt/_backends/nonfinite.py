@@ -12,7 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-_MARK, _INDEX_BITS = 0x7FFA_0000_0000_0000, 32
+# The bits of a quiet float64 NaN (0x7FF8...), plus one payload bit that says "this holds an index".
+# Without that bit, an ordinary NaN would be read as index 0.
+_TAGGED_NAN = 0x7FFA_0000_0000_0000
+_INDEX_BITS = 32  # The index is in the lowest bits.
 _SIGN = 1 << 63
 
 
@@ -23,14 +26,15 @@ def marked(square_sums: Sequence[tf.Tensor], indices: Sequence[int]) -> tf.Tenso
 
 
 def nan_after(local_square_sum: tf.Tensor) -> tf.Tensor:
-    """The NaN for a step that overflowed on some replica. It keeps the local index, if any."""
+    """Returns the NaN for a step that overflowed on any replica. A local NaN keeps its index."""
     return tf.where(tf.math.is_nan(local_square_sum), local_square_sum, np.float64("nan"))
 
 
 def nan_for(index: int) -> np.float64:
-    return np.int64(_MARK | index).view(np.float64)
+    return np.int64(_TAGGED_NAN | index).view(np.float64)
 
 
 def index_in(square_sum: float) -> int | None:
+    """Returns the variable index in a NaN from `nan_for`, or None for any other value."""
     bits = int(np.float64(square_sum).view(np.uint64)) & ~_SIGN
-    return bits - _MARK if bits >> _INDEX_BITS == _MARK >> _INDEX_BITS else None
+    return bits - _TAGGED_NAN if bits >> _INDEX_BITS == _TAGGED_NAN >> _INDEX_BITS else None

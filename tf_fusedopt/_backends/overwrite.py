@@ -18,7 +18,7 @@ from tf_fusedopt._backends.views import View
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     for parameter in parameters:
         accumulator, value = parameter.accumulator, _next_value(parameter)
-        # A micro-batch with a token count of 0 may hold NaN, from a mean over no elements.
+        # An infinite divisor marks a micro-batch with no unmasked tokens, whose mean may be NaN.
         is_left_out = tf.math.is_inf(step.divisor) & ~tf.math.is_finite(value)
         largest = tf.where(is_left_out, accumulator, tf.maximum(accumulator, value))
         accumulator.assign(largest, read_value=False)
@@ -26,13 +26,15 @@ def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
 
 
 def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
-    """Adds nothing to the norm, but takes part in the check for inf and NaN."""
+    """Returns these variables' term of the squared gradient norm: 0, or NaN to skip the update."""
     if not step.settings.skip_nonfinite:
         return tf.constant(0, tf.float64)
-    fine = tf.reduce_all(
+    all_finite = tf.reduce_all(
         [tf.reduce_all(tf.math.is_finite(_next_value(parameter))) for parameter in parameters]
     )
-    return tf.where(both(~fine, step.is_last_micro_step()), tf.constant(math.nan, tf.float64), 0)
+    return tf.where(
+        both(~all_finite, step.is_last_micro_step()), tf.constant(math.nan, tf.float64), 0
+    )
 
 
 def update(

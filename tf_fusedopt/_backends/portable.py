@@ -2,7 +2,8 @@
 
 It goes variable by variable, and runs on any device and in any dtype, unlike the native kernels. A
 "micro-step" handles one micro-batch of a gradient accumulation, `square_sum` is the gradients'
-squared norm, and a `View` is the part of a variable that is read and written.
+squared norm, and a `View` is the part of a variable that is read and written. A "rule" is the
+optimizer's formula, and its "slots" are its state for each variable, such as momentum.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
         gradient = parameter.gradient
         only_rows = gradient.source == Source.SPARSE and gradient.penalty is None
         view = GivenRows(parameter, gradient.rows) if only_rows else View(parameter)
-        # A factor of 0 also removes the NaN of a mean over no elements.
+        # A fully masked micro-batch has a factor of 0, which must also remove its gradient's NaN.
         factor = tf.cast(1 / step.divisor, view.dtype)
-        weighted = tf.math.multiply_no_nan(_penalized(parameter, view), factor)
+        weighted = tf.math.multiply_no_nan(_gradient_with_penalty(parameter, view), factor)
         total = view.read_accumulator() + weighted
         view.write_accumulator(total, step.accumulation_seed_of(parameter))
         if parameter.marks is not None:
+            # Record which rows had a gradient, as a lazy update changes only those.
             marks = tf.ones(parameter.marks.shape, tf.bool)
             if only_rows:  # A GPU cannot scatter bool.
                 ones = tf.ones_like(gradient.rows, tf.float32)
@@ -70,7 +72,7 @@ def update(
                 view = view_of(parameter, takes_part)
                 write_update(step, parameter, view, read_update(step, parameter, view, square_sum))
             if parameter.averaged:
-                _average(step, parameter, View(parameter, applies))
+                _update_moving_average(step, parameter, View(parameter, applies))
         clear_accumulated(step, parameters)
         return square_sum
 
@@ -84,12 +86,12 @@ def _on_last_micro_step(
 
     On a GPU `action` always runs, so it must make its own writes conditional.
     """
-    closes = step.is_last_micro_step()
-    if closes is None:
+    is_last = step.is_last_micro_step()
+    if is_last is None:
         return action()
     if interface.is_host(parameters[0].device):
-        return tf.cond(closes, action, _zero)
-    return tf.where(closes, action(), 0)
+        return tf.cond(is_last, action, _zero)
+    return tf.where(is_last, action(), 0)
 
 
 def clipped_gradient(step: Step, parameter: Parameter, square_sum: tf.Tensor) -> Gradient:
@@ -122,7 +124,8 @@ def _zero() -> tf.Tensor:
     return tf.constant(0, tf.float64)
 
 
-def _penalized(parameter: Parameter, view: View) -> tf.Tensor:
+def _gradient_with_penalty(parameter: Parameter, view: View) -> tf.Tensor:
+    """Returns the gradient plus the terms of the variable's own L1 or L2 regularizer."""
     g = view.read_gradient(parameter)
     l1, l2 = parameter.gradient.penalty or (None, None)
     if l2 is not None:
@@ -133,6 +136,7 @@ def _penalized(parameter: Parameter, view: View) -> tf.Tensor:
 
 
 def _decay_of(step: Step, parameter: Parameter, name: str, dtype: tf.DType) -> tf.Tensor:
+    """Returns hyperparameter `name` times the variable's decay scale, or 0 if it is excluded."""
     index = parameter.index
     scaled = step.hyperparameters[name] * step.scales[index, 1]
     return tf.cast(tf.where(~step.exclusions[index, 0], scaled, 0), dtype)
@@ -140,7 +144,7 @@ def _decay_of(step: Step, parameter: Parameter, name: str, dtype: tf.DType) -> t
 
 def unclipped_gradient(step: Step, parameter: Parameter, view: View) -> tf.Tensor:
     """The gradient after unscaling, with the regularizers added."""
-    g = _penalized(parameter, view) / tf.cast(step.divisor, view.dtype)
+    g = _gradient_with_penalty(parameter, view) / tf.cast(step.divisor, view.dtype)
     if parameter.treatment.regularized:
         w = view.read_weight()
         g += w * (2 * _decay_of(step, parameter, "l2", view.dtype))
@@ -187,7 +191,8 @@ def read_update(
     g, index = unclipped_gradient(step, parameter, view), parameter.index
     rule, weight = step.settings.rule, view.read_weight()
     slots = {name: view.read(parameter.slots[name]) for name in rule.slots}
-    # The weight may have been assigned since the build. Built-in formulas handle that themselves.
+    # Slots that copy the weight start from its value at the first update, as it may have been
+    # assigned since the build. The formulas of rules with a kernel do that themselves.
     for name in () if rule.kernel else rule.weight_slots:
         slots[name] = tf.where(tf.equal(step.update_number(), 1), weight, slots[name])
     return Update(
@@ -212,11 +217,11 @@ def write_update(step: Step, parameter: Parameter, view: View, update: Update) -
     view.write_slots({name: update.slots[name] for name in rule.slots}, seed)
 
 
-def _average(step: Step, parameter: Parameter, view: View) -> None:
+def _update_moving_average(step: Step, parameter: Parameter, view: View) -> None:
     weight, t = view.read_weight(), step.update_number()
     momentum = step.hyperparameters["ema_momentum"]
-    kept, gained = (tf.cast(share, view.dtype) for share in (momentum, 1 - momentum))
-    blended = view.read(view.parameter.average) * kept + weight * gained
+    average_share, weight_share = (tf.cast(share, view.dtype) for share in (momentum, 1 - momentum))
+    blended = view.read(view.parameter.average) * average_share + weight * weight_share
     average = tf.where(tf.equal(t, 1), weight, blended)
     view.write(view.parameter.average, average)
     if frequency := step.settings.ema_overwrite_frequency:

@@ -16,19 +16,22 @@ from tf_fusedopt._backends.interface import Parameter, Step
 from tf_fusedopt._backends.views import View
 from tf_fusedopt._backends.wire_format import Tiles
 
-# These two lines are float32 bit patterns. An octave is a factor of two.
+# Scales are computed on float32 bit patterns, which grow about as the values' logarithms. Adding
+# 2**23 doubles a value (an "octave"). A scale's byte counts eighths of an octave below a ceiling.
 _EIGHTH_OF_AN_OCTAVE = 2**20
+# Bit patterns of float32 values. A tile has at most 64 rows, so once they are scaled to [-1, 1], a
+# column's squared norm is at most 64, and its norm at most 8.
 _INFINITY, _EIGHT, _SIXTY_FOUR = 0x7F800000, 0x41000000, 0x42800000
 
-_LEAST = 2.0**-50
-_SUMMED_ROWS = 8
+_MIN_ROW_MAGNITUDE = 2.0**-50  # Keeps every scale and its inverse within float32's range.
+_SUMMED_ROWS = 8  # The kernels sum a column in groups of this many rows.
 
 
 def quantize(
     step: Step, parameters: Sequence[Parameter], bits: int, square_sum: tf.Tensor
 ) -> tf.Tensor:
     return tf.concat(
-        [_take_codes(step, parameter, bits, square_sum) for parameter in parameters], axis=0
+        [_quantize_one(step, parameter, bits, square_sum) for parameter in parameters], axis=0
     )
 
 
@@ -37,52 +40,64 @@ def dequantize(
 ) -> tf.Tensor:
     lengths = [wire_format.words_of_codes(parameter, bits) for parameter in parameters]
     pairs = zip(parameters, tf.split(words, lengths, axis=1), strict=True)
-    return tf.concat([_sum_of(step, parameter, bits, part) for parameter, part in pairs], axis=0)
+    return tf.concat(
+        [_dequantize_one(step, parameter, bits, part) for parameter, part in pairs], axis=0
+    )
 
 
-def _take_codes(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tensor) -> tf.Tensor:
-    """Adds the gradient to the error feedback, and returns it quantized. The error stays."""
-    takes = step.takes_part(parameter, square_sum)
+def _quantize_one(step: Step, parameter: Parameter, bits: int, square_sum: tf.Tensor) -> tf.Tensor:
+    """Adds the gradient to the error feedback, and returns the sum quantized.
+
+    The error feedback is `parameter.weight`. It keeps the rounding error.
+    """
+    is_sent = step.takes_part(parameter, square_sum)
     tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
-    view = View(parameter, takes)
+    view = View(parameter, is_sent)
     error_feedback = _in_tiles(view.read_weight(), tiles)
     values = error_feedback[begin:end]
     if (gradient := parameter.gradient.values) is not None:
         factor = _ratio(step.scales[parameter.index, 0], step.divisor)
         values += _in_tiles(tf.cast(gradient, tf.float32), tiles)[begin:end] * factor
 
-    largest = tf.maximum(tf.reduce_max(tf.abs(values), axis=2, keepdims=True), _LEAST)
-    top = tf.minimum(tf.reduce_max(_bits_of(largest), axis=1, keepdims=True), _INFINITY)
-    top += -top % _EIGHTH_OF_AN_OCTAVE
-    sums = _column_sums(tf.square(values * _ratio(1, largest)))
+    row_max = tf.maximum(tf.reduce_max(tf.abs(values), axis=2, keepdims=True), _MIN_ROW_MAGNITUDE)
+    tile_max_bits = tf.minimum(tf.reduce_max(_bits_of(row_max), axis=1, keepdims=True), _INFINITY)
+    tile_max_bits += -tile_max_bits % _EIGHTH_OF_AN_OCTAVE
+    sums = _column_sums(tf.square(values * _ratio(1, row_max)))
+    # Halving the bits takes the square root.
     column_bytes = _byte_for((_SIXTY_FOUR - _bits_of(sums)) // 2)
-    even = values * _ratio(1, _column_scales(column_bytes))
-    row_bytes = _byte_for(top - _bits_of(tf.reduce_max(tf.abs(even), axis=2, keepdims=True)))
-    row_scales, lowest = _row_scales(top, row_bytes, bits), -(2.0 ** (bits - 1))
-    codes = tf.clip_by_value(tf.math.rint(even * _ratio(1, row_scales)), lowest, -lowest - 1)
+    column_scaled = values * _ratio(1, _column_scales(column_bytes))
+    row_bytes = _byte_for(
+        tile_max_bits - _bits_of(tf.reduce_max(tf.abs(column_scaled), axis=2, keepdims=True))
+    )
+    row_scales, lowest = _row_scales(tile_max_bits, row_bytes, bits), -(2.0 ** (bits - 1))
+    codes = tf.clip_by_value(
+        tf.math.rint(column_scaled * _ratio(1, row_scales)), lowest, -lowest - 1
+    )
 
-    left = values - codes * (row_scales * _column_scales(column_bytes))
-    whole = tf.concat([error_feedback[:begin], left, error_feedback[end:]], axis=0)
+    error = values - codes * (row_scales * _column_scales(column_bytes))
+    whole = tf.concat([error_feedback[:begin], error, error_feedback[end:]], axis=0)
     view.write_weight(tf.reshape(_as_matrix(whole, tiles), parameter.weight.shape))
     all_bytes = _in_rows_of(tf.concat([column_bytes[:, 0], row_bytes[:, :, 0]], axis=1), 4)
     fields = tf.reshape(tf.cast(codes, tf.int64) % 2**bits, [end - begin, -1])
     fields = tf.reshape(_in_rows_of(fields, 32 // bits), [end - begin, 32 // bits, -1])
-    of_bytes = tf.reduce_sum(all_bytes * _field_multipliers(8), axis=2)
-    of_codes = tf.reduce_sum(fields * _field_multipliers(bits)[:, None], axis=1)
-    numbers = tf.reshape(tf.concat([top[:, 0], of_bytes, of_codes], axis=1), [-1])
-    return wire_format.as_words(numbers if takes is None else numbers * tf.cast(takes, tf.int64))
+    scale_words = tf.reduce_sum(all_bytes * _field_multipliers(8), axis=2)
+    code_words = tf.reduce_sum(fields * _field_multipliers(bits)[:, None], axis=1)
+    numbers = tf.reshape(tf.concat([tile_max_bits[:, 0], scale_words, code_words], axis=1), [-1])
+    return wire_format.as_words(
+        numbers if is_sent is None else numbers * tf.cast(is_sent, tf.int64)
+    )
 
 
-def _sum_of(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf.Tensor:
+def _dequantize_one(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf.Tensor:
     """Decodes each replica's row of `words`, and returns their sum."""
     tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
     count, height, width = end - begin, tiles.height, tiles.width
 
     def add(replica: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         numbers = tf.reshape(wire_format.as_numbers(words[replica]), [count, tiles.words])
-        top, of_bytes = numbers[:, :1, None], numbers[:, 1 : tiles.header_words, None]
-        all_bytes = tf.reshape(of_bytes // _field_multipliers(8) % 256, [count, -1])
-        scales = _row_scales(top, all_bytes[:, width : width + height, None], bits)
+        tile_max_bits, scale_words = numbers[:, :1, None], numbers[:, 1 : tiles.header_words, None]
+        all_bytes = tf.reshape(scale_words // _field_multipliers(8) % 256, [count, -1])
+        scales = _row_scales(tile_max_bits, all_bytes[:, width : width + height, None], bits)
         scales *= _column_scales(all_bytes[:, None, :width])
         fields = numbers[:, None, tiles.header_words :] // _field_multipliers(bits)[:, None]
         fields = tf.reshape(tf.reshape(fields, [count, -1])[:, : height * width], total.shape)
@@ -98,7 +113,7 @@ def _sum_of(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf
 
 
 def _column_sums(values: tf.Tensor) -> tf.Tensor:
-    """Sums in the kernels' order, as one ulp can change a scale and fail the self-check."""
+    """Sums in the kernels' order, as one ulp can change a scale, and both must agree exactly."""
     count, height, width = values.shape
     padded = tf.pad(values, [[0, 0], [0, -height % _SUMMED_ROWS], [0, 0]])
     partial = sum(tf.unstack(tf.reshape(padded, [count, -1, _SUMMED_ROWS, width]), axis=2))
@@ -127,13 +142,16 @@ def _in_rows_of(numbers: tf.Tensor, length: int) -> tf.Tensor:
 
 
 def _field_multipliers(bits: int) -> tf.Tensor:
+    """Returns the powers of two that shift a value to each `bits`-wide field of a 32-bit word."""
     return tf.constant([2**shift for shift in range(0, 32, bits)], tf.int64)
 
 
-def _ratio(above: tf.Tensor | int, below: tf.Tensor) -> tf.Tensor:
+def _ratio(numerator: tf.Tensor | int, denominator: tf.Tensor) -> tf.Tensor:
     """Divides float32 numbers in float64, as a GPU's float32 division may be off by an ulp."""
-    above, below = (tf.cast(tf.cast(operand, tf.float32), tf.float64) for operand in (above, below))
-    return tf.cast(above / below, tf.float32)
+    numerator, denominator = (
+        tf.cast(tf.cast(operand, tf.float32), tf.float64) for operand in (numerator, denominator)
+    )
+    return tf.cast(numerator / denominator, tf.float32)
 
 
 def _bits_of(magnitudes: tf.Tensor) -> tf.Tensor:
@@ -148,5 +166,7 @@ def _column_scales(column_bytes: tf.Tensor) -> tf.Tensor:
     return wire_format.as_words(_EIGHT - column_bytes * _EIGHTH_OF_AN_OCTAVE)
 
 
-def _row_scales(top: tf.Tensor, row_bytes: tf.Tensor, bits: int) -> tf.Tensor:
-    return wire_format.as_words(top - row_bytes * _EIGHTH_OF_AN_OCTAVE) * 2.0 ** (1 - bits)
+def _row_scales(tile_max_bits: tf.Tensor, row_bytes: tf.Tensor, bits: int) -> tf.Tensor:
+    return wire_format.as_words(tile_max_bits - row_bytes * _EIGHTH_OF_AN_OCTAVE) * 2.0 ** (
+        1 - bits
+    )

@@ -1,7 +1,8 @@
 """Updates a replica's shards of the variables, in plain TensorFlow ops.
 
 Norms are those of whole variables, so the work has three passes, between which the replicas add up
-their squared norms. `ShardUpdater` in interface.py describes the passes.
+their squared norms. `ShardUpdater` in interface.py describes the passes. `square_sum` is the
+squared norm of all gradients together.
 """
 
 from __future__ import annotations
@@ -41,9 +42,9 @@ def probe_shards(
 def _probe(
     step: Step, parameter: Parameter, square_sum: tf.Tensor, variable_square_sum: tf.Tensor
 ) -> tf.Tensor:
-    """Runs the optimizer's formula only for the squared norms in its trust ratio.
+    """Runs the optimizer's formula only for the squared norms in its trust ratio, as in LAMB.
 
-    `apply_shards` runs it again, and writes.
+    `apply_shards` runs the formula again with the whole variable's norms, and stores the result.
     """
     probed = []
 
@@ -68,6 +69,6 @@ def apply_shards(
         update = portable.read_update(
             step, parameter, view, square_sum, own_sum=variable_sums[0, 0]
         )
-        whole = replace(update, square_sums=lambda *_, probed=variable_sums[1]: probed)
-        portable.write_update(step, parameter, view, whole)
+        with_whole_norms = replace(update, square_sums=lambda *_, probed=variable_sums[1]: probed)
+        portable.write_update(step, parameter, view, with_whole_norms)
     return square_sum

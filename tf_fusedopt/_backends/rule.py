@@ -31,9 +31,9 @@ class Values(Protocol):
 
 
 class SlotForm(NamedTuple):
-    """What a slot is like for one variable."""
+    """A slot's shape and allowed precision for one variable."""
 
-    shape: Shape | None = None  # None: the variable's.
+    shape: Shape | None = None  # None means the variable's own shape.
     may_have_low_precision: bool = True
 
 
@@ -45,14 +45,15 @@ class Slot:
         slots = {"m": fo.Slot(), "v": fo.Slot(signed=False)}
 
     Args:
-        signed: False promises that it is never negative, which gives 8 bits a wider range.
+        signed: False promises that it is never negative, which widens its range in 8 bits.
         initial: Where it starts: a number, or the name of the hyperparameter that gives it.
         narrow: Whether `state_dtype` may store it in low precision. Pass False for a slot that
             sums many small steps, as a weight does.
         holds_rate: Whether it is a sum of steps with the learning rate in them, which Horovod's
             `momentum_correction` then scales along with the learning rate.
         holds_weight: Whether it is a version of the weight, such as a slow copy. It then starts
-            at the weight, is reset when that is replaced, and moves with it in an exchange.
+            at the weight, is reset when that is replaced, and moves with it when replicas
+            exchange weights.
     """
 
     __module__ = "tf_fusedopt"
@@ -66,9 +67,15 @@ class Slot:
     def __post_init__(self) -> None:
         is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
         if not (is_number or isinstance(self.initial, str)):
-            raise ValueError(f"A slot starts at a finite number, and not at {self.initial!r}.")
+            raise ValueError(
+                "A `Slot`'s `initial` must be a finite number or the name of a hyperparameter. "
+                f"Received: initial={self.initial!r}"
+            )
         if is_number and not self.signed and float(self.initial) < 0:
-            raise ValueError(f"A slot with `signed=False` cannot start at {self.initial}.")
+            raise ValueError(
+                "A `Slot` with `signed=False` cannot start at a negative value. Pass "
+                f"`signed=True`, or an `initial` of 0 or more. Received: initial={self.initial}"
+            )
 
     def form_for(self, weight_shape: Shape) -> SlotForm:
         return SlotForm(None, self.narrow)
@@ -77,7 +84,7 @@ class Slot:
 class ScalarState(NamedTuple):
     """A number that a rule keeps for the whole optimizer. Its formula gets it by name."""
 
-    # Takes the hyperparameters and the update's number, and gives its value after the update.
+    # Takes the hyperparameters and the update's number, and gives the state's next value.
     advance: Callable[[Values, tf.Tensor], tf.Tensor]
     initial: float = 0
     keras_has_it: bool = False  # Whether Keras's built-in optimizer saves it too.
@@ -88,7 +95,7 @@ class ScalarState(NamedTuple):
 # else has moved it. Returns the slots that must change for the rule to go on from there.
 FollowWeight = Callable[[Values, tf.Tensor, Slots, tf.Tensor, tf.Tensor], Slots]
 # Takes the hyperparameters, the slots and the variable's constraint. Returns the slots that
-# change, and how far the weight would have moved if the update had given those.
+# the constraint changes, and the change of the weight that follows from them.
 ConstrainSlots = Callable[
     [Values, Slots, Callable[[tf.Tensor], tf.Tensor]], tuple[Slots, tf.Tensor]
 ]
@@ -106,7 +113,7 @@ class Rule:
         slots: The state of each variable.
         kernel: The functor in custom_ops/rules/ that computes the formula, if there is one. It has
             the same names for its slots and hyperparameters.
-        decay: The argument that holds the decoupled weight decay.
+        decay: The name of the optimizer's argument that holds the decoupled weight decay.
         scalars: The state of the whole optimizer.
         derived: More hyperparameters, each a function of those before it, the update's number and
             the learning rate.
@@ -115,18 +122,18 @@ class Rule:
         multiplies_matrices: If True, a branch skips the update in steps that only accumulate.
         has_trust_ratio: Whether the formula calls `Update.trust`.
         ignores_zero_gradients: Whether a gradient of 0 changes neither the weight nor any state.
-        state_dtypes: The formats with which the rule still does its job.
+        state_dtypes: The values of `state_dtype` that are precise enough for the rule.
         cannot_shard: Why it needs whole variables, if it does.
-        follow_weight: For slots that would pull back a weight that an exchange has moved. By
-            default, those that hold a weight move as far.
-        constrain_slots: For a rule that takes the weight from a slot, which must then obey the
-            weight's constraint.
-        keras_slot_order: The order in which Keras's built-in optimizer creates the slots: in
-            passes over the variables, each of which creates some. The default is one pass.
+        follow_weight: Adjusts the slots after an exchange has moved the weight, so that they do not
+            pull it back. By default, slots with `holds_weight` move by the same amount.
+        constrain_slots: Applies the weight's constraint to the slots, for a rule that computes the
+            weight from them.
+        keras_slot_order: The order in which Keras's built-in optimizer creates the slots. Each
+            item names those that one loop over the variables creates. The default is one loop.
         keras_pads_slots: Whether Keras saves an unused scalar for each slot that a variable lacks.
         keras_names: What Keras calls a slot or a scalar, where that differs.
         accepts: Whether the rule can take a weight of that shape.
-        sample: Hyperparameter values for self_check.py, where any number in (0, 1) will not do.
+        sample: Hyperparameter values for self_check.py, for those that need a particular value.
     """
 
     name: str
@@ -199,14 +206,14 @@ def square_sums_of(weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
 class Update:
     """The inputs of a rule's formula for one variable, in the dtype of the arithmetic."""
 
-    undecayed: tf.Tensor
+    undecayed: tf.Tensor  # The weight before weight decay.
     gradient: tf.Tensor
     slots: dict[str, tf.Tensor]
-    rate: tf.Tensor
+    rate: tf.Tensor  # The learning rate.
     decay: tf.Tensor | None
-    adapts: tf.Tensor
+    adapts: tf.Tensor  # Whether the trust ratio applies to this variable.
     number: Scalar  # The update's number, from 1.
-    # Squared norms of weight and direction. For a shard, it gives the whole variable's.
+    # Gives the squared norms of weight and direction: for a shard, those of the whole variable.
     square_sums: Callable[..., tf.Tensor] = square_sums_of
 
     @functools.cached_property

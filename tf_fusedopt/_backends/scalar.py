@@ -65,8 +65,8 @@ class Scalar:
 
 
 def _rounded(scalar: Scalar, dtype: tf.DType | None = None, **_: Any) -> tf.Tensor:
-    is_number = dtype is not None and (dtype.is_floating or dtype.is_complex)
-    return tf.convert_to_tensor(tf.cast(scalar.exact, dtype if is_number else scalar.dtype), dtype)
+    is_inexact = dtype is not None and (dtype.is_floating or dtype.is_complex)
+    return tf.convert_to_tensor(tf.cast(scalar.exact, dtype if is_inexact else scalar.dtype), dtype)
 
 
 tf.register_tensor_conversion_function(Scalar, _rounded)

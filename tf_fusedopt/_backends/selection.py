@@ -21,6 +21,7 @@ from tf_fusedopt._backends.interface import Choice
 
 IMPLEMENTATIONS = ("auto", "native", "portable")
 _NATIVE_DTYPES = (tf.float32, tf.float16, tf.bfloat16)
+_USE_AUTO = "Pass implementation='auto' to fall back to plain TensorFlow ops."
 
 
 NATIVE = Choice(native, "native", is_native=True)
@@ -29,8 +30,10 @@ OVERWRITE = Choice(overwrite, "portable (overwritten with its gradient)", overwr
 
 
 class _Obstacle(NamedTuple):
-    brief: str
-    message: str
+    """Why the native kernels cannot be used."""
+
+    brief: str  # A few words for `Choice.description`.
+    message: str  # Whole sentences for an error or a warning.
 
 
 def choose(
@@ -46,10 +49,11 @@ def choose(
         return NATIVE
     if requested == "native":
         raise RuntimeError(
-            f"implementation='native' cannot update variable '{name}'. {obstacle.message}"
+            f"implementation='native' cannot update variable '{name}'. {obstacle.message} "
+            f"{_USE_AUTO}"
         )
     if dtype in _NATIVE_DTYPES:
-        _warn_once(f"{obstacle.message} Taking the slower portable path.")
+        _warn_once(f"{obstacle.message} Taking the slower portable path (plain TensorFlow ops).")
     return Choice(portable, f"portable ({obstacle.brief})")
 
 
@@ -57,7 +61,8 @@ def without_shape(requested: str, name: str) -> Choice:
     """Chooses for a variable that has no fixed shape."""
     if requested == "native":
         raise RuntimeError(
-            f"implementation='native' cannot update variable '{name}'. It has no fixed shape."
+            f"implementation='native' cannot update variable '{name}'. It has no fixed shape. "
+            f"{_USE_AUTO}"
         )
     return Choice(portable, "portable (no fixed shape)")
 
@@ -65,7 +70,9 @@ def without_shape(requested: str, name: str) -> Choice:
 def without_kernel(requested: str, rule: str, device: str) -> Choice:
     """Chooses for an update rule that has no native kernel."""
     if requested == "native":
-        raise RuntimeError(f"implementation='native' cannot run {rule}, which has no kernel.")
+        raise RuntimeError(
+            f"implementation='native' cannot run {rule}, which has no kernel. {_USE_AUTO}"
+        )
     has_xla = tf.DeviceSpec.from_string(device).device_type in (None, "CPU", "GPU")
     return COMPILED if requested == "auto" and has_xla else Choice(portable, "portable (no XLA)")
 

@@ -1,6 +1,7 @@
 """Checks that the native kernels compute correctly on a device, by updating sample variables.
 
-The reference is either the CPU's kernels or the portable path (plain TensorFlow ops).
+The reference is either the CPU's kernels or the portable path (plain TensorFlow ops). A "rule" is
+an optimizer's formula, and its "slots" are its state for each variable, such as momentum.
 """
 
 from __future__ import annotations
@@ -77,7 +78,8 @@ def _difference(
     difference = np.max(np.abs(actual - expected) / (1 + np.abs(expected)))
     if difference <= _TOLERANCE:
         return None
-    return f"{rule} differs by {difference:.2g}{' under XLA' if jit_compile else ''}"
+    mode = " under XLA" if jit_compile else ""
+    return f"{rule} differs by {difference:.2g} from the expected result{mode}"
 
 
 def _updated_state(
@@ -96,13 +98,14 @@ def _run(
 ) -> np.ndarray:
     random = np.random.default_rng(0)
     rule = RULES_WITH_KERNELS[name]
-    taken = [case for case in _VARIABLES if rule.accepts(case[0])]
-    parameters = [_sample_parameter(i, rule, random, *case) for i, case in enumerate(taken)]
+    cases = [case for case in _VARIABLES if rule.accepts(case[0])]
+    parameters = [_sample_parameter(i, rule, random, *case) for i, case in enumerate(cases)]
     if implementation is native:
         _move_averages_to_a_flat_buffer(parameters[1:])
     first_step = Step(
         Settings(rule, Clip.GLOBAL_NORM, True, accumulation_steps),
         _hyperparameters_for(rule),
+        # The last micro-batch of the third update.
         micro_step=tf.constant(3 * accumulation_steps - 1, tf.int64),
         learning_rate=tf.constant(0.1),
         divisor=tf.constant(2.0),
@@ -112,10 +115,10 @@ def _run(
 
     def run(learning_rate: tf.Tensor) -> tf.Tensor:
         step = dataclasses.replace(first_step, learning_rate=learning_rate)
-        if rule is HEAVY_BALL:  # Its momentum also serves the compression's kernels.
+        if rule is HEAVY_BALL:  # Check compression with this rule, as top-k masks its momentum.
             compressor = native if implementation is native else portable_top_k
             _exchange_top_k(compressor, step, parameters)
-            _exchange_codes(compressor, step, parameters)
+            _exchange_quantized(compressor, step, parameters)
         in_order = [_with_sorted_rows(implementation, parameter) for parameter in parameters]
         if accumulation_steps == 1:
             return implementation.update(step, in_order)
@@ -133,7 +136,8 @@ def _run(
     variables = [variable for parameter in parameters for variable in _variables_of(parameter)]
     start = [variable.numpy() for variable in variables]
     # On a GPU, XLA launches the kernels in the first run, and captures a CUDA graph in the second.
-    # The third updates that graph, as the learning rate has a new address. A stale one would show.
+    # The third updates that graph, as the learning rate has a new address. A graph that was not
+    # updated would read the second run's doubled rate, and fail the check.
     learning_rates, states = (base_lr, 2 * base_lr, tf.constant(base_lr.numpy())), []
     for lr in learning_rates:
         for variable, value in zip(variables, start, strict=True):
@@ -147,7 +151,7 @@ def _with_sorted_rows(implementation: Implementation, parameter: Parameter) -> P
     if gradient.source != Source.SPARSE:
         return parameter
     if implementation is native:
-        rows, order = native.sort_rows(gradient.rows, 2**20)  # This bound takes three passes.
+        rows, order = native.sort_rows(gradient.rows, 2**20)  # Makes the radix sort run 3 passes.
     else:
         rows, order = tf.sort(gradient.rows), tf.argsort(gradient.rows, stable=True)
     gradient = dataclasses.replace(gradient, values=tf.gather(gradient.values, order), rows=rows)
@@ -168,7 +172,8 @@ def _state_after(square_sum: tf.Tensor, parameters: list[Parameter]) -> np.ndarr
     for parameter in parameters:
         values = [variable.numpy() for variable in _variables_of(parameter)]
         if parameter.master is not None:
-            # Check only the rounding: master weights one ulp apart may round differently.
+            # Check only that the 16-bit weight is its float32 master weight, rounded. Master
+            # weights that are one ulp apart may round to different values.
             values[0] = values[0] == values[1].astype(values[0].dtype)
         results += values
     return np.concatenate([np.ravel(result).astype(np.float64) for result in results])
@@ -197,18 +202,19 @@ def _exchange_top_k(compressor: Compressor, step: Step, parameters: list[Paramet
 
     Call it before the update, while both paths hold the same bits and so select the same values.
     """
-    bare = [p.replace(gradient=Gradient(p.index, Source.ZERO)) for p in parameters]
+    without_gradient = [p.replace(gradient=Gradient(p.index, Source.ZERO)) for p in parameters]
     # An accumulator stands for the error feedback.
     errors = [
-        Parameter(p.name, p.accumulator, p.index, slots=p.slots, gradient=p.gradient) for p in bare
+        Parameter(p.name, p.accumulator, p.index, slots=p.slots, gradient=p.gradient)
+        for p in without_gradient
     ]
     counts = [parameter.weight.shape.num_elements() // 50 + 1 for parameter in parameters]
     square_sum = tf.constant(1, tf.float64)
     words = compressor.select(step, errors, counts, square_sum)
-    compressor.scatter(step, bare, counts, square_sum, tf.stack([words, words]))
+    compressor.scatter(step, without_gradient, counts, square_sum, tf.stack([words, words]))
 
 
-def _exchange_codes(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
+def _exchange_quantized(compressor: Compressor, step: Step, parameters: list[Parameter]) -> None:
     """Quantizes and dequantizes. The average serves as error feedback, the accumulator as sum."""
     first = parameters[0]
     gradient = dataclasses.replace(first.gradient, penalty=None)
@@ -216,8 +222,8 @@ def _exchange_codes(compressor: Compressor, step: Step, parameters: list[Paramet
     for bits in (2, 4, 8):
         error.shard_range = 0, wire_format.tiles_of(error, bits).total
         words = compressor.quantize(step, [error], bits, tf.constant(1, tf.float64))
-        bare = error.replace(gradient=Gradient(0, Source.ZERO))
-        total = compressor.dequantize(step, [bare], bits, tf.stack([words, words]))
+        without_gradient = error.replace(gradient=Gradient(0, Source.ZERO))
+        total = compressor.dequantize(step, [without_gradient], bits, tf.stack([words, words]))
         shape = first.weight.shape
         first.accumulator.assign_add(tf.reshape(total[: shape.num_elements()], shape) / 8)
 
@@ -246,7 +252,8 @@ def _sample_parameter(
         accumulator=tf.Variable(sample()),
     )
     if source == Source.SPARSE:
-        rows = tf.constant([shape[0] - 1, *[3] * 70, 0], tf.int64)  # A GPU sums these in runs.
+        # Row 3 repeats often enough to reach the GPU kernel that sums runs of 32 equal rows.
+        rows = tf.constant([shape[0] - 1, *[3] * 70, 0], tf.int64)
         gradient = Gradient(index, source, sample((len(rows), *shape[1:])) / 32, rows)
     else:
         penalty = Penalty(tf.constant(0.01), tf.constant(0.02))

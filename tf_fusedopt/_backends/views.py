@@ -1,6 +1,7 @@
 """The part of a variable that an update reads and writes: all, some rows, or a shard.
 
-Only the portable path (plain TensorFlow ops, without the native kernels) uses these views.
+Only the portable path (plain TensorFlow ops, without the native kernels) uses these views. A
+"master" is the float32 copy of a 16-bit weight, and "slots" are state such as momentum.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ def row_count(parameter: Parameter) -> int | tf.Tensor:
 
 
 def per_row(flags: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Reshapes a vector with one item for each row, so that it broadcasts against `like`."""
     return tf.reshape(flags, [-1] + [1] * (like.shape.rank - 1))
 
 
@@ -42,7 +44,8 @@ def _flat_indices(shape: tf.TensorShape) -> tf.Tensor:
 def _segment_ids(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
     """A segment ID, below `len(rows)`, for each of the sorted rows. Only equal rows share one."""
     if not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
-        return tf.searchsorted(rows, rows, out_type=tf.int64)  # XLA would compare all pairs.
+        # Under XLA this would be slow, as XLA's `searchsorted` compares all pairs.
+        return tf.searchsorted(rows, rows, out_type=tf.int64)
     # Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.
     firsts_so_far = tf.cumsum(tf_internals.at_greatest_length(tf.cast(is_first, tf.int64)))
     return tf.gather(firsts_so_far, tf.range(tf.size(rows))) - 1
@@ -172,7 +175,7 @@ class GivenRows(View):
         return tf.where(counted, values, tf.zeros([], values.dtype))
 
     def read_gradient(self, parameter: Parameter) -> tf.Tensor:
-        # The kernels' sort leaves the rows that are out of range unordered among themselves.
+        # The native sort leaves out-of-range rows unsorted at each end. Clipping orders them.
         rows = tf.clip_by_value(self._rows, -1, row_count(self.parameter))
         segments = _segment_ids(rows, self._is_first)
         values = tf.cast(parameter.gradient.values, self.dtype)

@@ -32,6 +32,7 @@ class VirtualVariable(tf_internals.VariableWithoutHandle):
         self._write(tf.tensor_scatter_nd_update(self.read_value(), rows[:, None], values))
 
     def _handle_in_steps(self) -> tf.Tensor:
+        """Returns the resource handle of the real variable that holds the data."""
         return holder_of(self).handle
 
     @property
@@ -77,8 +78,8 @@ class VirtualVariable(tf_internals.VariableWithoutHandle):
     def __float__(self) -> float:
         return float(self.numpy())
 
-    def __tf_tracing_type__(self, context: Any) -> _Itself:
-        return _Itself(self)
+    def __tf_tracing_type__(self, context: Any) -> _IdentityTraceType:
+        return _IdentityTraceType(self)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self.read_value(), dtype, name=name)
@@ -118,14 +119,14 @@ def holder_of(variable: tf.Variable) -> tf.Variable:
     return holder_of(variable.holder) if isinstance(variable, VirtualVariable) else variable
 
 
-class _Itself(tf.types.experimental.TraceType):
+class _IdentityTraceType(tf.types.experimental.TraceType):
     """Makes a `tf.function` receive a virtual variable itself, and not a snapshot of its value."""
 
     def __init__(self, variable: VirtualVariable) -> None:
         self._variable = variable
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._variable is self._variable
+        return isinstance(other, _IdentityTraceType) and other._variable is self._variable
 
     def __hash__(self) -> int:
         return id(self._variable)
@@ -133,7 +134,7 @@ class _Itself(tf.types.experimental.TraceType):
     def is_subtype_of(self, other: object) -> bool:
         return self == other
 
-    def most_specific_common_supertype(self, others: Sequence[object]) -> _Itself | None:
+    def most_specific_common_supertype(self, others: Sequence[object]) -> _IdentityTraceType | None:
         return self if all(self == other for other in others) else None
 
     def placeholder_value(self, placeholder_context: Any) -> VirtualVariable:

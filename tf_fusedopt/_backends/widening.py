@@ -1,8 +1,8 @@
 """Keeps 16-bit gradients from being copied to float32 ("widened") in memory.
 
-Under mixed precision a tape ends each gradient with a cast to float32. XLA cannot fuse that cast
-into a custom call, and TensorFlow fuses nothing. The kernels widen as they read, which is exact, so
-they take the cast's input, and the cast is pruned.
+Under mixed precision a tape ends each gradient with a cast to float32. Neither XLA nor TensorFlow
+can fuse that cast into this package's native kernels. The kernels widen as they read, which is
+exact, so they take the cast's input, and the cast is pruned.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """The sizes and bit layouts of the compressed gradients that replicas send each other.
 
 compression.h and quantization.h in custom_ops/step/ define the formats. Data is sent as 32-bit
-words, typed as float32 because TensorFlow keeps a GPU's int32 tensors on the host.
+words, typed as float32 because TensorFlow keeps a GPU's int32 tensors on the host. Quantization
+cuts a gradient into 2-D "tiles", and sends a small integer ("code") for each element.
 """
 
 from __future__ import annotations
@@ -14,8 +15,8 @@ import tensorflow as tf
 from tf_fusedopt._backends.interface import Parameter
 
 SEGMENT = 1 << 16  # How many elements a 16-bit top-k index can address.
-TILE_ROWS, TILE_COLUMNS = 64, 256  # At most.
-_ALIGNMENT = 16
+TILE_ROWS, TILE_COLUMNS = 64, 256  # The largest tile.
+_ALIGNMENT = 16  # Each dequantized tensor is padded to a multiple of this: `FO_BLOCK` in abi.h.
 
 
 class Tiles(NamedTuple):
@@ -27,19 +28,21 @@ class Tiles(NamedTuple):
 
     @property
     def down(self) -> int:
-        return _parts_of(self.rows, TILE_ROWS)
+        """The number of tiles from top to bottom."""
+        return _ceil_div(self.rows, TILE_ROWS)
 
     @property
     def across(self) -> int:
-        return _parts_of(self.columns, TILE_COLUMNS)
+        """The number of tiles from left to right."""
+        return _ceil_div(self.columns, TILE_COLUMNS)
 
     @property
     def height(self) -> int:
-        return _parts_of(self.rows, self.down)
+        return _ceil_div(self.rows, self.down)
 
     @property
     def width(self) -> int:
-        return _parts_of(self.columns, self.across)
+        return _ceil_div(self.columns, self.across)
 
     @property
     def total(self) -> int:
@@ -47,19 +50,21 @@ class Tiles(NamedTuple):
 
     @property
     def header_words(self) -> int:
-        return 1 + _parts_of(self.width + self.height, 4)
+        """One word for the tile's scale, and then a byte for each column's and each row's."""
+        return 1 + _ceil_div(self.width + self.height, 4)
 
     @property
     def words(self) -> int:
         """The number of 32-bit words in each tile."""
-        return self.header_words + _parts_of(self.height * self.width * self.bits, 32)
+        return self.header_words + _ceil_div(self.height * self.width * self.bits, 32)
 
 
-def _parts_of(size: int, part: int) -> int:
-    return -(-size // part)
+def _ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
 
 
 def span_of(parameter: Parameter) -> tuple[int, int]:
+    """Returns the range that is sent. It counts elements for top-k, and tiles for quantization."""
     return parameter.shard_range or (0, parameter.weight.shape.num_elements())
 
 
@@ -69,6 +74,7 @@ def size_of(parameter: Parameter) -> int:
 
 
 def words_of_top_k(parameter: Parameter, k: int) -> int:
+    """One word for each value, and one for the start of each `SEGMENT` but the first."""
     return k + (size_of(parameter) - 1) // SEGMENT
 
 
@@ -84,7 +90,7 @@ def words_of_codes(parameter: Parameter, bits: int) -> int:
 
 def padded_size(parameter: Parameter) -> int:
     """The parameter's length in the dequantized vector, with padding."""
-    return _parts_of(parameter.weight.shape.num_elements(), _ALIGNMENT) * _ALIGNMENT
+    return _ceil_div(parameter.weight.shape.num_elements(), _ALIGNMENT) * _ALIGNMENT
 
 
 def as_words(numbers: tf.Tensor) -> tf.Tensor:

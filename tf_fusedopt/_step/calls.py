@@ -1,7 +1,8 @@
 """Groups a replica's gradients into calls, and runs them.
 
 There is a call for each device, implementation (native kernels or plain TensorFlow ops) and update
-rule. A `Parameter` is a variable with its optimizer state.
+rule. A `Parameter` is a variable with its optimizer state. In a large model, gradients are first
+cut into "buckets", whose calls can run during the backward pass and so free the gradients early.
 """
 
 from __future__ import annotations
@@ -48,15 +49,15 @@ def accumulate(
     for gradient in gradients:
         parameter = parameters[gradient.index]
         addends += [gradient] if parameter.is_overwritten else addends_of(gradient, parameter)
-    done = []
-    # No weight is written, so no bucket waits.
+    results = []
+    # Accumulating writes no weight, so it need not wait for the backward pass to read them.
     for bucket in optimizer_in_backward.in_buckets(parameters, addends):
         calls = sort(step, parameters, bucket.gradients)
         with _rows_checked(calls):
             for call in calls:
                 with tf.device(call.device):
-                    done.append(call.implementation.accumulate(call.step, call.parameters))
-    return done
+                    results.append(call.implementation.accumulate(call.step, call.parameters))
+    return results
 
 
 def measure(
@@ -79,7 +80,7 @@ def update(
 ) -> tf.Tensor:
     """Returns the gradients' squared norm, which `square_sum` gives if it is known."""
     present = {gradient.index for gradient in gradients}
-    # As in Keras, an average advances whether or not its variable has a gradient.
+    # As in Keras, a moving average advances whether or not its variable has a gradient.
     absent = [
         Gradient(parameter.index, Source.ABSENT)
         for parameter in parameters
@@ -89,19 +90,19 @@ def update(
     is_repeated = len(present) < len(gradients)
     if square_sum is None and not step.settings.needs_global_norm and not is_repeated:
         buckets = optimizer_in_backward.in_buckets(parameters, [*gradients, *absent])
-    parts: list[tf.Tensor] = []
+    square_sums: list[tf.Tensor] = []
     for bucket in buckets:
-        waits = tuple(parts) if bucket is buckets[-1] else bucket.waits
+        waits = tuple(square_sums) if bucket is buckets[-1] else bucket.waits
         waiting = dataclasses.replace(step, waits=waits)
         calls = sort(waiting, parameters, bucket.gradients, with_all_rows)
         with _rows_checked(calls):
             if square_sum is None and len(calls) > 1 and step.settings.needs_global_norm:
                 square_sum = tf.add_n([_measure(call) for call in calls])
-            parts += [_update(call, square_sum) for call in calls]
-    if len(parts) == 1:
-        return parts[0]
-    with tf.control_dependencies(parts):
-        return tf.add_n(parts) if square_sum is None else tf.identity(square_sum)
+            square_sums += [_update(call, square_sum) for call in calls]
+    if len(square_sums) == 1:
+        return square_sums[0]
+    with tf.control_dependencies(square_sums):
+        return tf.add_n(square_sums) if square_sum is None else tf.identity(square_sum)
 
 
 def _update(call: Call, square_sum: tf.Tensor | None) -> tf.Tensor:
@@ -145,20 +146,20 @@ def sort(
         with_all_rows: The variables of which every row is known to have had a gradient.
         averages: Whether the calls advance the moving averages.
     """
-    listed = Counter(gradient.index for gradient in gradients)
+    times_listed = Counter(gradient.index for gradient in gradients)
     seen: Counter[int] = Counter()
     calls: dict[tuple[int, Implementation, str, Rule | None], list[Parameter]] = {}
     for gradient in gradients:
         index = gradient.index
-        parameter, turn = parameters[index].replace(gradient=gradient), seen[index]
+        parameter, occurrence = parameters[index].replace(gradient=gradient), seen[index]
         seen[index] += 1
-        is_last_turn = seen[index] == listed[index]
-        parameter.averaged = averages and is_last_turn and parameter.average is not None
-        if turn > 0:
+        is_last_occurrence = seen[index] == times_listed[index]
+        parameter.averaged = averages and is_last_occurrence and parameter.average is not None
+        if occurrence > 0:
             parameter.treatment = parameter.treatment._replace(decayed=False, regularized=False)
         if parameter.treatment.lazy and not _knows_its_rows(parameter, with_all_rows):
             parameter.treatment = parameter.treatment._replace(lazy=False)
-        key = turn, parameter.implementation, parameter.device, parameter.treatment.rule
+        key = occurrence, parameter.implementation, parameter.device, parameter.treatment.rule
         calls.setdefault(key, []).append(parameter)
     return [
         Call(with_rule(step, rule), members[start : start + MAX_PARAMETERS_IN_A_CALL])
@@ -168,6 +169,7 @@ def sort(
 
 
 def _knows_its_rows(parameter: Parameter, with_all_rows: Collection[int]) -> bool:
+    """Whether a lazy update, which changes only the rows with a gradient, has a list of those."""
     if parameter.gradient.source == Source.ACCUMULATED:
         return parameter.marks is not None and parameter.index not in with_all_rows
     return parameter.gradient.source == Source.SPARSE
@@ -181,7 +183,7 @@ def with_rule(step: Step, rule: Rule | None) -> Step:
 def _rows_checked(calls: Sequence[Call]) -> contextlib.AbstractContextManager[None]:
     """Returns a scope whose ops run after the sparse gradients' indices have been checked.
 
-    A lone native call checks its own. On a GPU nothing does, as the host would have to wait.
+    A lone native call checks them itself. A GPU's are not checked, as the host would have to wait.
     """
     if len(calls) == 1 and calls[0].parameters[0].is_native:
         return contextlib.nullcontext()

@@ -22,24 +22,26 @@ def constrain(view: View, constraint: Constraint | None) -> None:
     weight, master = view.parameter.weight, view.parameter.master
     before = weight.read_value()
     value = tf.cast(constraint(before), weight.dtype)
-    # A remainder holds only the master weight's lower 16 bits, so it cannot tell that it is stale.
+    # A `Remainder` stores only the lower 16 bits of the float32 master weight. Clear those where
+    # the constraint changes the weight, as a later read could not tell that they are stale.
     if isinstance(master, Remainder):
         view.write(master.stored, tf.zeros([], tf.int16), tf.not_equal(value, before))
     view.write(weight, value)
 
 
 def amend_update(step: Step, index: int, view: View, change: tf.Tensor) -> None:
-    """Acts as if the update had moved the weight by `change` more, before it was averaged."""
+    """Corrects the weight and its moving average, as if the update had also added `change`."""
+    # A variable whose learning rate is scaled by 0 is frozen.
     change *= tf.cast(step.scales[index, 0] != 0, change.dtype)
     if (average := view.parameter.average) is not None:
         number, frequency = step.update_number(), step.settings.ema_overwrite_frequency
-        share = tf.where(
+        newest_share = tf.where(
             tf.equal(number, 1), tf.ones([], tf.float64), 1 - step.hyperparameters["ema_momentum"]
         )
-        in_average = change * tf.cast(share, change.dtype)
-        view.write(average, view.read(average) + in_average)
-        if frequency:
-            change = tf.where(tf.equal(number % frequency, 0), in_average, change)
+        average_change = change * tf.cast(newest_share, change.dtype)
+        view.write(average, view.read(average) + average_change)
+        if frequency:  # Every `frequency` updates, the average overwrites the weight.
+            change = tf.where(tf.equal(number % frequency, 0), average_change, change)
     view.write_weight(view.read_weight() + change, seed=step.seed_for(index))
 
 

@@ -1,7 +1,7 @@
 """Takes the collectives out of a training step's XLA-compiled part, as XLA cannot run them.
 
-Calls of the optimizer's `apply` are recorded, and run after that part. The sums over the replicas
-that weigh their losses run before it.
+Calls of the optimizer's `apply` are recorded, and run after that part. The all-reduces that give
+each replica's loss its weight run before it.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ class Deferred(NamedTuple):
 class Sum(NamedTuple):
     """A sum over the replicas, which the compiled part needs."""
 
-    total: Callable[[tf.Tensor], tf.Tensor]
-    operand: tf.Tensor  # In the compiled part.
+    total: Callable[[tf.Tensor], tf.Tensor]  # Runs the all-reduce.
+    operand: tf.Tensor  # This replica's term, a tensor of the compiled part.
     stand_in: tf.Tensor  # Stands for the result, in the enclosing graph.
 
 
@@ -45,7 +45,7 @@ class Deferral:
         self.graph: tf.Graph = None
         self.calls: list[Deferred] = []
         self.sums: list[Sum] = []
-        self.is_nested = False
+        self.is_nested = False  # Whether `apply` was called in a branch, loop or inner function.
         self.obstacle: Exception | None = None  # The error that ended the trace on purpose.
 
     def begin(self) -> None:
@@ -67,18 +67,20 @@ class Deferral:
     ) -> None:
         graph = tf.compat.v1.get_default_graph()
         if graph is not self.graph:
-            # Not a quiet return: a nested function would keep its trace, and never update.
+            # Raise to abort the trace. Otherwise a nested function would cache one with no update.
             self.is_nested = True
             raise ValueError(
                 "`apply` is called inside a branch, a loop or a nested function, so it cannot be "
-                "moved out of XLA."
+                "moved out of the XLA-compiled step, where its collectives cannot run. Call "
+                "`apply` from the training step itself."
             )
         gradients, weights = list(map(_with_wide_indices, grads)), list(map(backing, variables))
         self.calls.append(Deferred(apply, gradients, weights, len(graph.get_operations())))
 
     def total(self, total: Callable[[tf.Tensor], tf.Tensor], operand: tf.Tensor) -> tf.Tensor:
         """Returns a stand-in for `total(operand)`, a sum over the replicas without a gradient."""
-        # Moved ahead of an `apply`, the collective would be out of order with a non-XLA process.
+        # A sum after an `apply` stays in place. If it moved ahead, this process would run its
+        # collectives in another order than a process that does not use XLA.
         if self.calls or tf.compat.v1.get_default_graph() is not self.graph:
             return total(operand)
         with self.graph.outer_graph.as_default(), tf_internals.unchecked_numerics():

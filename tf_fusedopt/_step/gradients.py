@@ -22,7 +22,9 @@ def checked_gradient(gradient: Any, parameter: Parameter, checks: list[tf.Tensor
     if not isinstance(gradient, tf.IndexedSlices):
         values = _with_shape(_as_floats(gradient, parameter), shape, parameter, checks)
         if not shape.is_fully_defined():
-            message = f"The gradient of variable '{parameter.name}' must have its present shape."
+            message = (
+                f"The gradient of variable '{parameter.name}' must have that variable's shape."
+            )
             sizes = tf.shape(values), tf.shape(parameter.weight)
             values = _if_equal(values, *sizes, f"gradient_of_{_label(parameter)}", message)
             checks.append(values)
@@ -54,12 +56,12 @@ def _if_equal(
 ) -> tf.Tensor:
     """Returns `result`, made to depend on a run-time check that two shapes are equal.
 
-    XLA drops the assertion, but fails on the reshapes. These reshape a `tf.range`: if they reshaped
-    the gradient, TensorFlow's graph optimizer would infer its shape from that, and fold the
-    assertion to true.
+    XLA drops assertions, so each axis also gets a reshape that fails if the sizes differ. It
+    reshapes a `tf.range`. If it reshaped the gradient, TensorFlow's graph optimizer would infer the
+    gradient's shape from that, and fold the assertion to true.
     """
     reshapes = []
-    # Axis by axis, as a GPU would reduce the comparisons itself, and the host would wait.
+    # Each axis is asserted alone, as a `reduce_all` would run on a GPU and make the host wait.
     for size, wanted in zip(tf.unstack(sizes), tf.unstack(expected), strict=True):
         with tf.control_dependencies([tf.debugging.Assert(size == wanted, [message])]):
             reshapes.append(tf.reshape(tf.range(size), [wanted], name=name))
@@ -123,7 +125,7 @@ def as_dense(gradient: Gradient, parameter: Parameter) -> tf.Tensor:
 def densified(gradient: Gradient, parameter: Parameter, checks: list[tf.Tensor]) -> Gradient:
     if gradient.source != Source.SPARSE:
         return gradient
-    # The sum would drop a negative row without a word.
+    # Making it dense would silently drop a negative row index.
     if interface.is_host(parameter.device):
         checks += filter(None, [range_check(gradient.rows, parameter)])
     return Gradient(gradient.index, Source.DENSE, as_dense(gradient, parameter))
@@ -143,8 +145,8 @@ def with_distinct_rows(gradient: Gradient, parameter: Parameter) -> tuple[tf.Ten
     if gradient.source == Source.ZERO:
         return rows, values
     rows, segments = tf.unique(rows, tf.int64)
-    # Unlike the other sums over segments, this one takes no atomics on a GPU. But there it refuses
-    # to make no segment, as for a replica without samples, so it makes one too many.
+    # Unlike the other segment sums, this one uses no atomics on a GPU. There it fails for zero
+    # segments, which a replica without samples has. So ask for one more segment, and drop it.
     positions = tf.range(tf.size(segments))
     sums = tf.sparse.segment_sum(values, positions, segments, num_segments=tf.size(rows) + 1)[:-1]
     return rows, tf.ensure_shape(sums, [None, *parameter.weight.shape[1:]])

@@ -27,7 +27,10 @@ class Splittable(Gradient):
 
 
 def in_fixed_form(gradient: Gradient, parameter: Parameter) -> Gradient:
-    """Gives a `Splittable` both values and a penalty, whether or not its split succeeded."""
+    """Gives a `Splittable` both values and a penalty, whether or not its split succeeded.
+
+    All processes then send the same tensors, however each one traced its step.
+    """
     if not isinstance(gradient, Splittable):
         return gradient
     values = as_dense(gradient, parameter) if gradient.values is None else gradient.values
@@ -54,14 +57,14 @@ def take_gradients(
             f"Gradients do not exist for variables {missing} when minimizing the loss.",
             stacklevel=2,
         )
-    taken = [
+    checked = [
         _already_split(index, gradient)
         if isinstance(gradient, regularizers.Split)
         else checked_gradient(gradient, parameters[index], checks)
         for index, gradient in indexed_gradients
         if gradient is not None
     ]
-    return _fuse_regularizers(taken, variables, parameters)
+    return _fuse_regularizers(checked, variables, parameters)
 
 
 def for_another_graph(
@@ -71,16 +74,16 @@ def for_another_graph(
 
     It splits off the regularizers and drops the casts to float32, which only this graph can see.
 
-    `written` has the `id` of each weight that an update will change before these are used.
+    `written` has the `id` of each weight that an update will change before `grads` are used.
     """
     splitter, weights = regularizers.Splitter(), list(map(backing, variables))
-    listed = Counter(map(id, weights))
+    times_listed = Counter(map(id, weights))
 
     def split(gradient: Any, variable: Any, weight: tf.Variable) -> Any:
         if isinstance(gradient, tf.IndexedSlices):
             return tf.IndexedSlices(unwidened(gradient.values), gradient.indices)
         is_plain = tf.is_symbolic_tensor(gradient) and gradient.shape == weight.shape
-        is_updated_once = listed[id(weight)] == 1 and id(weight) not in written
+        is_updated_once = times_listed[id(weight)] == 1 and id(weight) not in written
         can_split = is_plain and is_updated_once and _has_fusable_regularizer(variable)
         return (splitter.split(gradient, weight) if can_split else None) or unwidened(gradient)
 
@@ -101,15 +104,16 @@ def _fuse_regularizers(
     gradients: Sequence[Gradient], variables: Sequence[Any], parameters: Sequence[Parameter]
 ) -> list[Gradient]:
     splitter = None if tf.executing_eagerly() else regularizers.Splitter()
-    # A second update would see the weight after the first.
-    listed = Counter(gradient.index for gradient in gradients)
+    # A variable that is listed twice is not split, as its second penalty would be computed from
+    # the weight after the first update.
+    times_listed = Counter(gradient.index for gradient in gradients)
 
     def fused(gradient: Gradient) -> Gradient:
         index, variable = gradient.index, variables[gradient.index]
         if (
             isinstance(gradient, Splittable)
             or gradient.source != Source.DENSE
-            or listed[index] > 1
+            or times_listed[index] > 1
             or not _has_fusable_regularizer(variable)
         ):
             return gradient

@@ -16,8 +16,8 @@ MAX_SCALE = 2.0**100
 @dataclass(frozen=True, eq=False)
 class DynamicLossScale:
     scale: keras.Variable
-    good_steps: keras.Variable
-    growth_steps: int
+    good_steps: keras.Variable  # The updates since the last overflow or doubling.
+    growth_steps: int  # The scale doubles when `good_steps` reaches this.
     min_scale: float
 
     def read(self, replica: int) -> tf.Tensor:
@@ -26,6 +26,7 @@ class DynamicLossScale:
     def adjust(
         self, replica: int, is_last_micro_step: tf.Tensor | None, skipped: tf.Tensor
     ) -> None:
+        """`is_last_micro_step` tells if a gradient accumulation ends here. None means always."""
         scale, good = copies_of(self.scale)[replica], copies_of(self.good_steps)[replica]
         count = good + (
             1 if is_last_micro_step is None else tf.cast(is_last_micro_step, good.dtype)

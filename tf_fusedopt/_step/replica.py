@@ -1,7 +1,8 @@
 """One replica's optimizer step, in phases: begin, accumulate, update, finish.
 
 A "rule" is the optimizer's formula, and a `Parameter` is a variable with its optimizer state.
-`square_sum` is the gradients' squared norm. If it is not finite, the update may be skipped.
+`square_sum` is the gradients' squared norm. If it is not finite, the update may be skipped. A
+"micro-step" handles one micro-batch of a gradient accumulation.
 """
 
 from __future__ import annotations
@@ -45,15 +46,19 @@ class Request:
 
 class Replica:
     def __init__(self, plan: Plan, request: Request) -> None:
-        """Begins the step: reads all that its calls have in common."""
+        """Begins the step: reads the values that all variables' updates share."""
         self.plan, self.parameters = plan, request.parameters
         self.state = state = request.state
         self.device = state.device
-        self._fresh = request.gradients
+        self._micro_step_gradients = request.gradients
+        # The variables whose gradient in this micro-step covers every row.
         self._with_all_rows = {
-            gradient.index for gradient in self._fresh if gradient.source != Source.SPARSE
+            gradient.index
+            for gradient in self._micro_step_gradients
+            if gradient.source != Source.SPARSE
         }
-        self._mean_weight: tf.Tensor | None = None  # Of the accumulated micro-batches.
+        # The mean of the accumulated micro-batches' weights, which come from their token counts.
+        self._mean_weight: tf.Tensor | None = None
         rule = plan.settings.rule
         with tf.device(self.device):
             divisor = tf.constant(plan.static_divisor, tf.float64)
@@ -79,22 +84,25 @@ class Replica:
 
     @property
     def is_native(self) -> bool:
-        """Whether the kernels update all variables that have a rule."""
+        """Whether native kernels update all variables, except those that a gradient overwrites."""
         return {p.is_native for p in self.parameters if not p.is_overwritten} == {True}
 
     def accumulate(self, present: Collection[int], share: token_counts.Share | None) -> None:
         """Adds this micro-batch's gradients to the accumulators.
 
-        `present` has the variables with a gradient on any replica of this process.
+        `present` has the indices of the variables with a gradient on any replica of this process.
+        `share` has the token counts by which the micro-batch is weighted, if any.
         """
         state, step = self.state, self.step
         with tf.device(self.device):
             divisor, self._mean_weight = token_counts.advance(state[TOKEN_COUNTS.role], step, share)
             weighted = dataclasses.replace(step, divisor=divisor)
-            done = calls.accumulate(weighted, self.parameters, self._fresh)
-            now = tf.constant([parameter.index in present for parameter in self.parameters])
+            done = calls.accumulate(weighted, self.parameters, self._micro_step_gradients)
+            has_gradient = tf.constant(
+                [parameter.index in present for parameter in self.parameters]
+            )
             continues = tf.not_equal(step.micro_step % step.settings.accumulation_steps, 0)
-            active = now | (state["active"] & continues)
+            active = has_gradient | (state["active"] & continues)
             with tf.control_dependencies(done):
                 state["active"].assign(active, read_value=False)
         self.step = dataclasses.replace(step, active=active)
@@ -102,7 +110,7 @@ class Replica:
     def gradients(self) -> list[Gradient]:
         """The update's gradients. With accumulation they only point to the accumulators."""
         if self.step.settings.accumulation_steps == 1:
-            return self._fresh
+            return self._micro_step_gradients
         return [Gradient(parameter.index, Source.ACCUMULATED) for parameter in self.parameters]
 
     def on_accumulators(self, step: Step) -> Step:
@@ -130,16 +138,16 @@ class Replica:
     def _drain(self, parameter: Parameter) -> Gradient:
         index, marks = parameter.index, parameter.marks
         if marks is None or index in self._with_all_rows or not parameter.treatment.lazy:
-            values = self._evened(parameter, View(parameter).read_accumulator())
+            values = self._over_mean_weight(parameter, View(parameter).read_accumulator())
             parameter.clear_accumulator()
             return Gradient(index, Source.DENSE, values)
         rows = tf.where(marks)[:, 0]
         values = tf.gather(parameter.accumulator, rows)
         parameter.accumulator.scatter_update(tf.IndexedSlices(tf.zeros_like(values), rows))
         marks.assign(tf.zeros(marks.shape, tf.bool), read_value=False)
-        return Gradient(index, Source.SPARSE, self._evened(parameter, values), rows)
+        return Gradient(index, Source.SPARSE, self._over_mean_weight(parameter, values), rows)
 
-    def _evened(self, parameter: Parameter, values: tf.Tensor) -> tf.Tensor:
+    def _over_mean_weight(self, parameter: Parameter, values: tf.Tensor) -> tf.Tensor:
         """Divides by the micro-batches' mean weight, as all replicas must share one divisor."""
         if self._mean_weight is None or parameter.is_overwritten:
             return values
@@ -176,7 +184,7 @@ class Replica:
                 self._count(counted)
 
     def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:
-        """Constrains the weights that this step changed, by an update or by their average."""
+        """Constrains the weights that this step changed, by an update or an EMA overwrite."""
         present = {gradient.index for gradient in updated}
         frequency = step.settings.ema_overwrite_frequency
         for parameter in self.parameters:
@@ -225,13 +233,13 @@ class Replica:
                 norm = tf.where(is_last, norm, stored)
             stored.assign(norm, read_value=False)
         if self.step.settings.skip_nonfinite:
-            # This keeps the name of a gradient that was not finite, for `fit` to report.
+            # A NaN's payload bits tell which gradient was not finite. This keeps them for `fit`.
             self.state[SQUARE_SUMS.role].assign_add(square_sum, read_value=False)
 
     def _count(self, square_sum: tf.Tensor) -> None:
         state, settings, is_last = self.state, self.step.settings, self.step.is_last_micro_step()
         if not settings.skip_nonfinite:
-            # An update that fails must not be counted.
+            # Wait for the update, so that one that raises an error is not counted.
             increment = after(square_sum, tf.constant(1, tf.int64))
             state["micro_step"].assign_add(increment, read_value=False)
             return

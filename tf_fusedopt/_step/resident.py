@@ -33,6 +33,7 @@ class ResidentGradients:
             parameter, values = parameters[gradient.index], gradient.values
             if gradient.source != Source.DENSE or not interface.is_host(parameter.device):
                 continue
+            # Constants, arguments and other graphs' tensors are not computed by this step.
             is_computed = any(op.inputs for op in made_here([values]))
             if is_computed and (parameter.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
                 self._variable_for(gradient, parameter).assign(values, read_value=False)

@@ -1,4 +1,4 @@
-"""Weighs each accumulated micro-batch by its token count: what its loss was averaged over.
+"""Weighs each accumulated micro-batch by its token count: the denominator of its mean loss.
 
 A micro-batch's weight is its count divided by the "unit", the first nonzero count of this
 accumulation. So with equal counts an accumulator holds the plain sum, as Keras's does.
@@ -25,20 +25,21 @@ class TokenCount(NamedTuple):
     """One replica's token count. A sum of sample weights may be negative."""
 
     count: tf.Tensor
-    is_weighed: bool = False  # Whether its gradients have their share of the batch already.
+    is_weighed: bool = False  # Whether the loss is already weighted by its share of the batch.
 
 
 class Share(NamedTuple):
     """One replica's part of a batch."""
 
-    # Its token count, times the number of replicas, as each one's loss is divided by that number.
+    # The replica's token count, times the number of replicas, as each loss is divided by that
+    # number. With `TokenCount.is_weighed` it equals `whole`.
     own: tf.Tensor
     whole: tf.Tensor  # The whole batch's token count.
 
 
 class Weights(NamedTuple):
-    divisor: tf.Tensor  # Divides this micro-step's gradient.
-    mean: tf.Tensor  # The micro-batches' mean weight. It is valid at the last micro-step.
+    divisor: tf.Tensor  # Divides this micro-batch's gradient. Infinity leaves the gradient out.
+    mean: tf.Tensor  # The micro-batches' mean weight. It is valid at the last of them.
 
 
 # Takes the count that `apply` was given, if any.
@@ -54,7 +55,7 @@ class CountSources:
 
     @contextlib.contextmanager
     def offering(self, source: CountSource) -> Iterator[None]:
-        replica = _present_replica()
+        replica = _current_replica()
         outer = self._by_replica.get(replica)
         self._by_replica[replica] = source
         try:
@@ -68,14 +69,14 @@ class CountSources:
         """Returns this replica's count, given the `count` argument of `apply`."""
         if isinstance(argument, TokenCount):  # Resolved before `apply` was deferred.
             return argument
-        source = self._by_replica.get(_present_replica()) if self._by_replica else None
+        source = self._by_replica.get(_current_replica()) if self._by_replica else None
         count = None if argument is None else checked(argument)
         if source:
             return source(count)
         return None if count is None else TokenCount(count)
 
 
-def _present_replica() -> int:
+def _current_replica() -> int:
     context = tf.distribute.get_replica_context()
     with tf.init_scope():
         return int(context.replica_id_in_sync_group) if context else 0
@@ -103,13 +104,14 @@ def advance(state: tf.Variable, step: Step, share: Share | None) -> Weights:
     if share is not None:
         unit = tf.where(unit > 0, unit, tf.abs(share.whole))
         excess += tf.math.divide_no_nan(share.whole, unit) - 1
-        # If all was masked there are still the regularizers, which the last micro-step brings.
+        # If every micro-batch was fully masked, the last one gets a weight of 1, so that the
+        # regularizers' gradients still apply.
         is_empty = is_last & tf.equal(unit, 0) & tf.equal(excess, -steps)
         excess += tf.cast(is_empty, tf.float64)
         divisor = tf.where(is_empty, divisor, tf.where(unit > 0, unit / share.own, math.inf))
     state.assign(tf.where(is_last, zero, tf.stack([unit, excess])), read_value=False)
     mean = 1 + excess / steps
-    # Sample weights may cancel, and Keras's loss is then 0.
+    # Sample weights may sum to 0. Keras's loss is then 0, and dividing by infinity matches that.
     return Weights(
         divisor, tf.where(is_last & tf.equal(mean, 0), tf.constant(math.inf, tf.float64), mean)
     )
