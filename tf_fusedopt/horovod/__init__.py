@@ -1,4 +1,6 @@
-"""Horovod for Keras 3. Import it in place of `horovod.tensorflow` or either Keras module.
+"""Horovod for Keras 3.
+
+Import it in place of `horovod.tensorflow`, `horovod.tensorflow.keras` or `horovod.keras`.
 
 Example:
     import tf_fusedopt.horovod as hvd
@@ -14,7 +16,7 @@ Example:
 
 try:
     import horovod.tensorflow  # noqa: F401
-except Exception as _error:  # Horovod has its own error for a build of another TensorFlow.
+except Exception as _error:  # Horovod raises its own type if built for another TensorFlow.
     raise ImportError(
         f"Horovod cannot be imported: {_error}\n"
         "Build it for this TensorFlow with `python -m tf_fusedopt install-horovod`."
@@ -168,6 +170,7 @@ _HELPERS = (
     "split_list",
     "vars_to_refs",
 )
+# The names of Horovod that this module does not offer, each with the advice that its error gives.
 _LEFT_OUT = {
     "BroadcastGlobalVariablesHook": (
         "It needs the sessions of TensorFlow 1. Use `hvd.broadcast_variables`, or "
@@ -177,7 +180,7 @@ _LEFT_OUT = {
     "LocalGradientAggregationHelper": (
         "It serves the optimizers of TensorFlow 1. Use `backward_passes_per_step`."
     ),
-    "data": "Keras plays no part in it. Import it as `horovod.tensorflow.data`.",
+    "data": "It does not depend on Keras. Import it as `horovod.tensorflow.data`.",
     **dict.fromkeys(_HELPERS, "It is one of Horovod's own helpers. Import it from Horovod."),
 }
 

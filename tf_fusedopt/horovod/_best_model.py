@@ -31,10 +31,10 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         filepath: str | os.PathLike[str] | None = None,
     ) -> None:
         only_weights = _arguments.flag("save_weights_only", save_weights_only)
-        # Keras insists on a path.
-        stand_in = "best.weights.h5" if only_weights else "best.keras"
+        # Keras needs a path at once, but `filepath` may be assigned later.
+        placeholder = "best.weights.h5" if only_weights else "best.keras"
         super().__init__(
-            filepath or stand_in,
+            filepath or placeholder,
             monitor=monitor,
             verbose=verbose,
             save_best_only=True,

@@ -1,7 +1,8 @@
 """Broadcasts weights and optimizer state from the root rank to all others.
 
 An `Engine` holds a fused optimizer's state. Its "exchange" is how ranks communicate in an update.
-Some exchanges, such as local updates, let the ranks' values differ, and a broadcast may keep those.
+Some exchanges, such as local updates (local SGD), let the ranks' values diverge, and a broadcast
+may keep those. A "local" variable is one that each rank trains alone. It is never broadcast.
 """
 
 from __future__ import annotations
@@ -36,8 +37,8 @@ from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options
 # So that `broadcast_variables` can tell whose variables it has been given.
 distributed_optimizers: weakref.WeakSet[keras.optimizers.Optimizer] = weakref.WeakSet()
 
-# Horovod lacks these types. They travel as another of their size.
-_STAND_INS = {tf.bfloat16: tf.float16, tf.uint32: tf.float32, tf.uint64: tf.int64}
+# Horovod lacks these dtypes, so each is bitcast to another of the same size.
+_WIRE_DTYPES = {tf.bfloat16: tf.float16, tf.uint32: tf.float32, tf.uint64: tf.int64}
 
 
 def broadcast_variables(
@@ -48,9 +49,9 @@ def broadcast_variables(
 ) -> None:
     """Assigns the root's values to Keras or TensorFlow variables, eagerly or in a `tf.function`.
 
-    Given a distributed optimizer's `variables`, it also sends the master weights and exclusions,
-    and leaves each rank its own accumulators, error feedback and local updates. Local variables are
-    left out.
+    Given a distributed optimizer's `variables`, it also sends the master weights and the
+    exclusions from weight decay. Each rank keeps its own gradient accumulators, error feedback and
+    unsynchronized `LocalUpdates` steps, and any variables that it trains alone.
 
     Example:
         hvd.broadcast_variables(model.variables + model.optimizer.variables, root_rank=0)
@@ -71,7 +72,7 @@ def broadcast_(
     name: str | None = None,
     process_set: hvd.ProcessSet = hvd.global_process_set,
 ) -> list[tf.Tensor]:
-    """Calls `broadcast_variables`, and returns their new values. `name` has no effect.
+    """Calls `broadcast_variables`, and returns the new values. `name` has no effect.
 
     Example:
         values = hvd.broadcast_(model.weights, root_rank=0)
@@ -84,8 +85,9 @@ def broadcast_(
 def optimizers_among(variables: Sequence[tf.Variable]) -> list[keras.optimizers.Optimizer]:
     """The distributed optimizers whose `variables` are in the list.
 
-    With local updates, one of the weights that an optimizer trains is enough.
+    An optimizer with local updates is also found if the list has a weight that it trains.
     """
+    # An optimizer is recognized by its step counter.
     owners = {
         id(backing(keras_internals.micro_step_of(optimizer))): optimizer
         for optimizer in distributed_optimizers
@@ -115,13 +117,17 @@ def broadcast_state(
     root_rank: int,
     process_set: hvd.ProcessSet,
 ) -> None:
+    """Gives all ranks the root's `variables`, and the optimizers' state that ranks share."""
     if root_rank not in process_set.ranks:
-        raise ValueError(f"`root_rank` is {root_rank!r}, but the ranks are {process_set.ranks}.")
+        raise ValueError(
+            f"`root_rank` is {root_rank!r}, but must be one of the ranks that take part: "
+            f"{process_set.ranks}."
+        )
     if not process_set.included():
         return
     engines = list(dict.fromkeys(engines_in(*optimizers)))
     for engine in engines:
-        engine.restore.settle()
+        engine.restore.settle()  # Keeps or drops any loaded state that is still pending.
         if tf.executing_eagerly():
             _restart_unless_all_have_shards(engine, process_set)
     state = {
@@ -129,28 +135,31 @@ def broadcast_state(
         for optimizer in optimizers
         for tensor in state_tensors_in(optimizer)
     }
-    local = local_variables.ids_with_state(optimizers)
-    others = state.keys() | local
+    local_ids = local_variables.ids_with_state(optimizers)
+    not_weights = state.keys() | local_ids
     weights = list(
-        {id(variable): variable for variable in variables if id(variable) not in others}.values()
+        {
+            id(variable): variable for variable in variables if id(variable) not in not_weights
+        }.values()
     )
 
     def state_with(placement: Placement) -> list[tf.Variable]:
-        tensors = (tensor for key, tensor in state.items() if key not in local)
+        tensors = (tensor for key, tensor in state.items() if key not in local_ids)
         return [tensor.variable for tensor in tensors if tensor.spec.placement is placement]
 
     shared, diverging = state_with(Placement.SHARED), state_with(Placement.DIVERGING)
-    # Not while tracing, which one rank may do more often than another.
+    # The ranks compare their lists only eagerly, as one rank may trace more often than another.
     if tf.executing_eagerly():
         _require_same_list([*weights, *shared, *diverging], process_set)
     else:
+        # This write puts the traced broadcast in order with other collectives.
         _collectives.turn().assign(True, read_value=False)
         shared += [variable for engine in engines for variable in _derived_state(engine)]
 
-    def equals_roots(variable: tf.Variable) -> tf.Tensor:
+    def matches_root(variable: tf.Variable) -> tf.Tensor:
         return tf.reduce_all(variable == of_root(variable, root_rank, process_set))
 
-    def take_roots(chosen: Iterable[tf.Variable]) -> None:
+    def assign_from_root(chosen: Iterable[tf.Variable]) -> None:
         for variable in chosen:
             value = of_root(variable, root_rank, process_set)
             if id(variable) in kept:
@@ -159,15 +168,16 @@ def broadcast_state(
 
     kept: dict[int, tf.Tensor] = {}
     for engine in engines:
-        kept |= _kept_by(engine, equals_roots)
-    # A broadcast of the weights does not bring the shards that hold them.
+        kept |= _kept_by(engine, matches_root)
+    # Sharded state may hold copies of the weights, such as master weights, and is not broadcast.
+    # The trackers reset those copies for each weight that the broadcast changes.
     trackers = [engine.weight_tracker for engine in engines if engine.layout().sharding]
     for tracker in trackers:
         tracker.note()
-    take_roots(weights)
+    assign_from_root(weights)
     for tracker in trackers:
         tracker.follow()
-    take_roots([*shared, *diverging])
+    assign_from_root([*shared, *diverging])
     for engine in engines:
         _copy_shards_between_groups(engine, root_rank)
         if tf.executing_eagerly():
@@ -175,7 +185,7 @@ def broadcast_state(
 
 
 def _derived_state(engine: Engine) -> list[tf.Variable]:
-    """Returns the state that is never saved, as it is derived from settings such as the groups.
+    """Returns the state that is never saved, as it is derived from the optimizer's settings.
 
     An eager broadcast computes it anew, so only a traced one sends it.
     """
@@ -193,20 +203,21 @@ def _restart_unless_all_have_shards(engine: Engine, ranks: hvd.ProcessSet) -> No
     if len(set(_collectives.share(int(engine.optimizer.iterations), ranks))) > 1:
         resuming.start_afresh(engine.run())
         warnings.warn(
-            "Only some ranks have loaded their shard of the optimizer's state, so it starts afresh "
-            "on all. To resume, use `hvd.callbacks.Checkpoint`, which saves every rank's.",
+            "Only some ranks have loaded their shard of the optimizer's state, so the optimizer "
+            "starts afresh on all ranks. To resume, use `hvd.callbacks.Checkpoint`, which saves "
+            "every rank's shard.",
             stacklevel=2,
         )
 
 
 def _kept_by(
-    engine: Engine, equals_roots: Callable[[tf.Variable], tf.Tensor]
+    engine: Engine, matches_root: Callable[[tf.Variable], tf.Tensor]
 ) -> dict[int, tf.Tensor]:
     """Maps the `id` of each variable that may diverge to whether this rank keeps its own value."""
     if not engine.is_built:
         return {}
     exchange, replica = engine.algorithm.exchange(), engine.state.replicas[0]
-    by_index = exchange.kept_in_broadcast(replica, equals_roots)
+    by_index = exchange.kept_in_broadcast(replica, matches_root)
     kept = {
         id(tensor.variable): by_index[tensor.spec.index]
         for tensor in engine.state.tensors.values()
@@ -218,23 +229,27 @@ def _kept_by(
 
 
 def _copy_shards_between_groups(engine: Engine, root_rank: int) -> None:
-    """Sends the root's group's shards to the other groups, which each hold a copy of the state."""
+    """Sends the shards of the root's group of ranks to the other groups.
+
+    With `shard_group_size`, each group of that many ranks holds one whole copy of the state.
+    """
     sharding, communicator = engine.built and engine.built.layout.sharding, engine.communicator
     if not sharding or not isinstance(communicator, HorovodCommunicator):
         return
     if sharding.group_size == communicator.size:
         return
-    _, across = communicator.groups_of(sharding.group_size)
-    root = across.ranks[root_rank // sharding.group_size]
+    _, same_shard = communicator.groups_of(sharding.group_size)
+    root = same_shard.ranks[root_rank // sharding.group_size]
     for tensor in engine.state.tensors.values():
         if tensor.shard_ranges is not None:
-            tensor.variable.assign(of_root(tensor.variable, root, across), read_value=False)
+            tensor.variable.assign(of_root(tensor.variable, root, same_shard), read_value=False)
 
 
 def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) -> tf.Tensor:
+    """Returns the root rank's value of `variable`. All ranks of the set must call it."""
     sent = tf.reshape(variable, [-1])
-    if variable.dtype in _STAND_INS:
-        sent = tf.bitcast(sent, _STAND_INS[variable.dtype])
+    if variable.dtype in _WIRE_DTYPES:
+        sent = tf.bitcast(sent, _WIRE_DTYPES[variable.dtype])
     if variable.shape.num_elements():
         sent = _collectives.call(
             hvd.broadcast,

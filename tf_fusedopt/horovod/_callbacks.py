@@ -27,15 +27,18 @@ from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
 
 class HorovodCallback(DistributedCallback):
+    """The base of Horovod's callbacks. It turns on the model's support for distributed `fit`."""
+
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        # It may have been compiled before this package was imported.
+        # The model may have been compiled before this package was imported.
         adapter_for(model).plugin(Replication).is_enabled = True
         communicators = filter(
             None, map(communicator_of, model_optimizers.stepped_by_fit(model).values())
         )
         if any(map(first_step.is_first_step, communicators)):
-            model.train_function = None  # It may have been traced before the optimizer was wrapped.
+            # The step may have been traced before the optimizer was distributed.
+            model.train_function = None
 
     def _process_set(self) -> hvd.ProcessSet:
         communicator = model_optimizers.communicator_in(self.model)
@@ -57,18 +60,18 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
     Args:
         root_rank: The rank whose state counts.
         device: The device of the broadcast.
-        local_variables: A variable, or several, for `register_local_var`.
+        local_variables: A variable, or several, that each rank trains alone.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
         super().__init__()
         self.root_rank, self.device, self._local = root_rank, device, LocalVariables()
-        is_one = isinstance(local_variables, keras.Variable | tf.Variable)
-        for variable in [local_variables] if is_one else local_variables or ():
+        is_single = isinstance(local_variables, keras.Variable | tf.Variable)
+        for variable in [local_variables] if is_single else local_variables or ():
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """Leaves each rank its own `var`, which the model's optimizers then do not reduce."""
+        """Lets each rank train its own `var`: it is not broadcast, nor is its gradient reduced."""
         self._local.add_variable(var)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -79,27 +82,33 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
         for optimizer in filter(communicator_of, model_optimizers.stepped_by_fit(model).values()):
             for variable in self._local.variables:
                 optimizer.register_local_var(variable)
-        is_complete = all(_collectives.share(model_optimizers.has_all_weights(model), process_set))
-        if not is_complete and not model_optimizers.communicator_in(model):
-            raise ValueError("Build the model before `fit`, or use `hvd.DistributedOptimizer`.")
-        if is_complete and model_optimizers.trains_alone(model):
+        has_weights = all(_collectives.share(model_optimizers.has_all_weights(model), process_set))
+        if not has_weights and not model_optimizers.communicator_in(model):
+            raise ValueError(
+                "The weights cannot be broadcast, as the model is not built on every rank. Build "
+                "the model before `fit`, or use `hvd.DistributedOptimizer`."
+            )
+        if has_weights and model_optimizers.trains_alone(model):
             model_optimizers.build(model.optimizer, model.trainable_weights)
 
+        # What is built is broadcast now. The rest is broadcast just before the first step.
         ready = []
-        for optimizer, trained in _common_optimizers(model, process_set):
-            known = next((positions for positions in trained if positions is not None), None)
-            if is_complete and known is not None:
-                model_optimizers.build_at(optimizer, known, model)
+        for optimizer, by_rank in _common_optimizers(model, process_set):
+            # If any rank has built the optimizer, the others build it for the same weights.
+            positions = next((of_rank for of_rank in by_rank if of_rank is not None), None)
+            if has_weights and positions is not None:
+                model_optimizers.build_at(optimizer, positions, model)
             communicator = ranks_of(optimizer)
             built = _collectives.share(optimizer.built, process_set)
             if communicator:
                 communicator.before_first_step = None
-            if is_complete and (all(built) or not any(built)):
+            if has_weights and (all(built) or not any(built)):
                 ready.append(optimizer)
-            if communicator and not (is_complete and all(built)):
-                later = functools.partial(self._broadcast, [optimizer], weights=not is_complete)
-                communicator.before_first_step = later
-        if is_complete:
+            if communicator and not (has_weights and all(built)):
+                communicator.before_first_step = functools.partial(
+                    self._broadcast, [optimizer], weights=not has_weights
+                )
+        if has_weights:
             self._broadcast(ready, weights=True)
         initialize_new_variables_at_once(model)
 
@@ -113,16 +122,19 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
 def _common_optimizers(
     model: keras.Model, ranks: hvd.ProcessSet
 ) -> list[tuple[keras.optimizers.Optimizer, list[Any]]]:
-    """The optimizers that all ranks hold, each with the weights that it trains on each rank."""
-    present = model_optimizers.optimizers_of(model)
+    """Returns the optimizers that all ranks hold, each with a list that has an item per rank.
+
+    An item is the positions in `model.weights` that the optimizer trains, or None if it is unbuilt.
+    """
+    by_name = model_optimizers.optimizers_of(model)
     local = {
         name: model_optimizers.trained_positions(optimizer, model)
-        for name, optimizer in present.items()
+        for name, optimizer in by_name.items()
     }
     by_rank = _collectives.share(local, ranks)
     # A pretrained layer that one rank has loaded brings an optimizer that the others lack.
     common = [name for name in by_rank[0] if all(name in of_rank for of_rank in by_rank)]
-    return [(present[name], [of_rank[name] for of_rank in by_rank]) for name in common]
+    return [(by_name[name], [of_rank[name] for of_rank in by_rank]) for name in common]
 
 
 def _warn_of_undistributed(model: keras.Model) -> None:

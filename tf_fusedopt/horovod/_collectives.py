@@ -18,31 +18,33 @@ from tf_fusedopt._distributed.batch_statistics import synchronize_keras_layers
 from tf_fusedopt._distributed.exchanges.packing import UNFUSED_BYTES
 from tf_fusedopt._graph.splitting import COLLECTIVE_SCOPE
 
-_OPAQUE = "tf_fusedopt_opaque"
+_OPAQUE = "tf_fusedopt_opaque"  # The op name by which `opaque` recognizes its own results.
 
 Result = TypeVar("Result")
-_eager_turn: list[tf.Variable] = []
+_eager_turn: list[tf.Variable] = []  # Caches the variable of `turn()` in eager mode.
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Horovod's `init`. Process sets can be added later, which `shard_group_size` needs.
+    """Horovod's `init`, but process sets can be added later, as `shard_group_size` needs.
 
-    That costs a small message in each of Horovod's cycles. HOROVOD_DYNAMIC_PROCESS_SETS=0 saves it.
+    That costs a small message in each cycle of Horovod's background thread. To avoid the cost, set
+    HOROVOD_DYNAMIC_PROCESS_SETS=0.
 
     Example:
         hvd.init()
         x, y = x[hvd.rank() :: hvd.size()], y[hvd.rank() :: hvd.size()]
     """
     os.environ.setdefault("HOROVOD_DYNAMIC_PROCESS_SETS", "1")
-    # Horovod fuses what happens to be ready together. On three ranks or more that changes the order
-    # of a sum, so two runs would round apart.
+    # Horovod fuses the tensors that happen to be ready together. On three ranks or more that
+    # changes the order of a sum, so two runs would round differently. This threshold keeps our
+    # gradient buckets apart.
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", str(UNFUSED_BYTES))
     hvd.init(comm, process_sets)
     synchronize_keras_layers()
 
 
 def is_elastic() -> bool:
-    """Whether `horovodrun` may change the ranks."""
+    """Whether `horovodrun` may add or remove ranks during training."""
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
@@ -68,13 +70,15 @@ def own_scope() -> contextlib.AbstractContextManager[Any]:
 def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     """Calls `communicate(inputs)`, so that its collectives run even if the result is not used.
 
-    Op names repeat in nested functions, branches and loops. So the call waits for such earlier
-    ones, and later ones wait for it. Collectives of one graph still run side by side.
+    Ranks match ops by name, and names repeat in nested functions, branches and loops. So this call
+    waits for earlier nested collectives, and later nested ones wait for it. Collectives of one
+    graph still run side by side.
     """
     if tf.executing_eagerly():
         return communicate(inputs)
-    users = tf.convert_to_tensor(turn().handle).consumers()
-    if nested := [op for op in users if op.type != "AssignVariableOp"]:
+    consumers = tf.convert_to_tensor(turn().handle).consumers()
+    # Other than a plain write, what uses the variable is a nested function, branch or loop.
+    if nested := [op for op in consumers if op.type != "AssignVariableOp"]:
         with tf.control_dependencies(nested[-1:]):
             inputs = tf.nest.map_structure(
                 lambda value: tf.identity(value) if tf.is_tensor(value) else value,
@@ -82,10 +86,11 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
                 expand_composites=True,
             )
     result = communicate(inputs)
-    made = filter(tf.is_symbolic_tensor, tf.nest.flatten(result, expand_composites=True))
-    # A control edge would not do: TensorFlow drops a stateless op whose value nothing reads.
+    outputs = filter(tf.is_symbolic_tensor, tf.nest.flatten(result, expand_composites=True))
+    # The value written below depends on every output. A control edge would not do: TensorFlow
+    # drops a stateless op whose value nothing reads.
     zero = _unknown_zero()
-    sizes = [tf.size(tf.reshape(output, [-1])[zero:], tf.int64) for output in made]
+    sizes = [tf.size(tf.reshape(output, [-1])[zero:], tf.int64) for output in outputs]
     with tf.device("CPU:0"):
         turn().assign(sum(sizes) < 0, read_value=False)
     return result
@@ -113,9 +118,9 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
     if tf.executing_eagerly() or (tf.is_symbolic_tensor(tensor) and _OPAQUE in tensor.op.name):
         return tensor
     unknown_zero = _unknown_zero()
-    # A reshape alone would be seen through. Neither it nor this slice copies.
+    # The graph optimizer would remove a reshape alone. Neither it nor this slice copies data.
     flat = tf.reshape(tensor, [-1])[unknown_zero:]
-    # For a known shape `tf.shape` gives a constant, which would lie on the device.
+    # For a known shape `tf.shape` gives a constant, which would be placed on the GPU.
     is_known = tensor.shape.is_fully_defined()
     shape = tensor.shape.as_list() if is_known else tf.shape(tensor, tf.int64)
     with tf.device("CPU:0"):
@@ -126,6 +131,7 @@ def opaque(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _unknown_zero() -> tf.Tensor:
+    """Returns 0, computed from a random number so that the graph optimizer cannot fold it."""
     with tf.device("CPU:0"):  # Shapes are read on the host.
         # Unlike other stateful ops, this one does not wait for those that were traced before it.
         fraction = tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32, seed=1)

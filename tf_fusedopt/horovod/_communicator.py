@@ -1,4 +1,8 @@
-"""Implements `Communicator`, our interface to collectives, on Horovod's ranks."""
+"""Implements `Communicator`, our interface to collectives, on Horovod's ranks.
+
+The base class documents the methods. Their lists have an item for each replica in this process, so
+here just one. A "local" variable is one that each rank trains alone.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +35,18 @@ from tf_fusedopt.horovod import _collectives, _operations, _reduced
 _optimizers_begun: Counter[int] = Counter()
 _communicators: weakref.WeakSet[HorovodCommunicator] = weakref.WeakSet()
 
-_NOT_RUNNING = "Call `hvd.init()` first, and add the `process_set` if there is one."
-# Horovod's all-gather counts its result's bytes in an int. This leaves room for uneven chunks.
+_NOT_RUNNING = (
+    "Horovod is not running, or does not know the `process_set`. Call `hvd.init()` first, and "
+    "register any process set with `hvd.add_process_set`."
+)
+# Horovod's all-gather counts its result's bytes in an int32. This leaves room for uneven chunks.
 _MOST_GATHERED_BYTES = (1 << 31) - (1 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The arguments that `DistributedOptimizer` and `DistributedGradientTape` share."""
+
     process_set: hvd.ProcessSet = hvd.global_process_set
     averages: bool = True
     compression: Any = hvd.Compression.none
@@ -61,7 +70,10 @@ def checked_options(
     if factor != 1 and op != hvd.Average:
         raise ValueError("`gradient_predivide_factor` needs `op=hvd.Average`.")
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise ValueError(f"`compression` must be like `hvd.Compression.fp16`, not {compression!r}.")
+        raise ValueError(
+            "`compression` must have the methods `compress` and `decompress`, as "
+            f"`hvd.Compression.fp16` does. Received: {compression!r}"
+        )
     if not isinstance(process_set, hvd.ProcessSet):
         raise ValueError(f"`process_set` must be a `hvd.ProcessSet`, not {process_set!r}.")
     as_dense = _arguments.flag("sparse_as_dense", sparse_as_dense)
@@ -79,37 +91,39 @@ def checked_options(
 
 
 class HorovodCommunicator(Communicator):
+    # The ranks may differ until the first update ends, as scripts often broadcast only then.
     is_alone, grace, noun = False, Grace.FIRST_UPDATE, "rank"
     has_all_to_all = True
     _name = "tf_fusedopt"  # The prefix of its ops' names. `begin` adds a number.
+    # Ends the errors that report that the ranks' weights or state differ.
     remedy = (
         "Use `hvd.callbacks.BroadcastGlobalVariablesCallback(0)`, or `hvd.broadcast_variables` on "
-        "the model's and the optimizer's variables. Whatever changes these must run on every rank, "
-        "and after `MetricAverageCallback` if it reads metrics."
+        "the model's and the optimizer's variables. Any code that changes these variables must "
+        "run on every rank, and after `MetricAverageCallback` if it reads metrics."
     )
 
     def __init__(self, options: Options) -> None:
         self.options, self.averages = options, options.averages
         self.sparse_as_dense = options.sparse_as_dense
-        self.local, self._created = LocalVariables(), _reduced.now()
+        self.local, self._created_at = LocalVariables(), _reduced.now()
         # A broadcast that has to wait for the model or the optimizer to be built.
         self.before_first_step: Callable[[], None] | None = None
         self._world: tuple[int, int] | None = None
-        self._look_at_the_world()
+        self._refresh_size_and_rank()
         _communicators.add(self)
         synchronize_keras_layers()
 
-    def _look_at_the_world(self) -> bool:
+    def _refresh_size_and_rank(self) -> bool:
         """Returns whether Horovod runs. It caches size and rank, for a save after shutdown."""
         process_set = self.options.process_set
-        runs = hvd.is_initialized() and process_set.process_set_id is not None
-        if runs:
+        is_running = hvd.is_initialized() and process_set.process_set_id is not None
+        if is_running:
             included = process_set.included()
             self._world = (process_set.size(), process_set.rank()) if included else (1, 0)
-        return runs
+        return is_running
 
     def _size_and_rank(self) -> tuple[int, int]:
-        self._look_at_the_world()
+        self._refresh_size_and_rank()
         if self._world is None:
             raise ValueError(_NOT_RUNNING)
         return self._world
@@ -125,7 +139,10 @@ class HorovodCommunicator(Communicator):
     def share(self, value: Any) -> list[Any]:
         self._require_running()
         if not self.options.process_set.included():
-            raise ValueError(f"Rank {hvd.rank()} is not in the optimizer's process set.")
+            raise ValueError(
+                f"Rank {hvd.rank()} is not in the optimizer's `process_set`. Use the optimizer "
+                "only on ranks where `process_set.included()` is true."
+            )
         return _collectives.share(value, self.options.process_set)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
@@ -145,8 +162,8 @@ class HorovodCommunicator(Communicator):
 
     def begin(self, consistency: ConsistencyCheck) -> None:
         super().begin(consistency)
-        _optimizers_begun[number := self.options.process_set.process_set_id] += 1
-        self._name = f"tf_fusedopt_{_optimizers_begun[number]}"
+        _optimizers_begun[set_id := self.options.process_set.process_set_id] += 1
+        self._name = f"tf_fusedopt_{_optimizers_begun[set_id]}"
 
     def require_context(self) -> None:
         self._require_running()
@@ -154,7 +171,7 @@ class HorovodCommunicator(Communicator):
             raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
 
     def _require_running(self) -> None:
-        if not self._look_at_the_world():
+        if not self._refresh_size_and_rank():
             raise ValueError(_NOT_RUNNING)
 
     @property
@@ -166,19 +183,20 @@ class HorovodCommunicator(Communicator):
         return weight in self.local
 
     def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-        _reduced.refuse(grads, variables, self._created)
-        # `hvd.jit_compile` finds a tape's collectives in its trace, and then traces in another way.
-        is_final = self.size > 1 and not deferred_apply.is_active()
-        if is_final and tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        _reduced.refuse(grads, variables, self._created_at)
+        # `hvd.jit_compile` is exempt from this check. If it finds a gradient tape's collectives in
+        # its trace, it traces the step again in another way.
+        runs_collectives = self.size > 1 and not deferred_apply.is_active()
+        if runs_collectives and tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
             raise ValueError(
                 "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place "
                 "of `tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
             )
         _refuse_stale_trace(self.options.process_set)
-        if waiting := self.before_first_step:
+        if broadcast := self.before_first_step:
             with tf.init_scope():
-                waiting()
-            self.before_first_step = None  # Only now: an interrupted step may be run again.
+                broadcast()
+            self.before_first_step = None  # Cleared last, as an interrupted step may be run again.
 
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
         # Horovod would name the gradient's op after the layers, whose names may differ by rank.
@@ -220,12 +238,13 @@ class HorovodCommunicator(Communicator):
     def _gather_in_chunks(
         self, vector: tf.Tensor, lengths: Sequence[int], among: hvd.ProcessSet | None = None
     ) -> tf.Tensor:
+        """All-gathers `vector`, in several calls if the result is too large for one."""
         count = math.ceil(sum(lengths) * vector.dtype.size / _MOST_GATHERED_BYTES)
         if count <= 1:
             return self._call(hvd.allgather, vector, among)
 
         def length_of(chunk: int, whole: int) -> int:
-            return (whole + chunk) // count
+            return (whole + chunk) // count  # Over all chunks, these add up to `whole`.
 
         chunks = tf.split(vector, [length_of(index, vector.shape[0]) for index in range(count)])
         by_chunk = []
@@ -246,9 +265,9 @@ class HorovodCommunicator(Communicator):
             if group_size == self.size:
                 shard = self._call(hvd.reducescatter, vector, op=hvd.Sum)
             elif hierarchical and group_size > 1:
-                group, across = self.groups_of(group_size)
+                group, same_shard = self.groups_of(group_size)
                 shard = self._call(hvd.reducescatter, vector, group, op=hvd.Sum)
-                shard = self._call(hvd.allreduce, shard, across, op=hvd.Sum)
+                shard = self._call(hvd.allreduce, shard, same_shard, op=hvd.Sum)
             else:
                 begin = self.rank % group_size * length
                 total = self._call(hvd.allreduce, vector, op=hvd.Sum)
@@ -269,13 +288,17 @@ class HorovodCommunicator(Communicator):
         return [tf.ensure_shape(whole, [vector.shape[0] * group_size])]
 
     def groups_of(self, group_size: int) -> tuple[hvd.ProcessSet, hvd.ProcessSet]:
-        """This rank's group, and the ranks that hold its shard. All ranks must call it."""
+        """Returns this rank's group, and the ranks of all groups that hold the same shard as it.
+
+        A group is `group_size` consecutive ranks that shard one copy of the optimizer's state. All
+        ranks must call this method.
+        """
         if self.size != hvd.size():
             raise ValueError("`shard_group_size` cannot be combined with a `process_set`.")
         ranks = range(self.size)
         groups = [_process_set(ranks[i : i + group_size]) for i in ranks[::group_size]]
-        across = [_process_set(ranks[shard::group_size]) for shard in range(group_size)]
-        return groups[self.rank // group_size], across[self.rank % group_size]
+        same_shard = [_process_set(ranks[shard::group_size]) for shard in range(group_size)]
+        return groups[self.rank // group_size], same_shard[self.rank % group_size]
 
     def _call(
         self,
@@ -291,8 +314,12 @@ class HorovodCommunicator(Communicator):
 
 
 @functools.cache
-def _traced_maximum(ranks: hvd.ProcessSet, present_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Traces an all-reduce with its own op name, so that it can run beside eager collectives."""
+def _traced_maximum(ranks: hvd.ProcessSet, set_id: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Traces an all-reduce with its own op name, so that it can run beside eager collectives.
+
+    It takes the four numbers of `Communicator.maximum`. `set_id` is only a key of the cache: the
+    trace holds the process set's id, which changes if the set is removed and added again.
+    """
 
     def maximum(local: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU:0"):
@@ -349,6 +376,7 @@ def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
     return hvd.add_process_set(process_set)
 
 
+# Lets the rest of the package find Horovod's ranks without importing Horovod.
 world.launchers.append(_all_ranks)
 
 

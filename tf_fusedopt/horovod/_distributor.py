@@ -1,7 +1,8 @@
 """Does the work of `DistributedOptimizer`: connects an optimizer to Horovod's ranks.
 
 A `MultiOptimizer` holds several optimizers, its "parts", and each is connected on its own. A
-"local" variable is one that each rank trains alone.
+"local" variable is one that each rank trains alone. An "exchange" is a fused optimizer's way to
+communicate, such as `Quantized` or `LocalUpdates`.
 """
 
 from __future__ import annotations
@@ -41,9 +42,10 @@ class Distributor:
     """
 
     def __init__(self, options: Options, passes: int, sums: bool) -> None:
+        """An update takes `passes` backward passes: their sum if `sums`, or else their mean."""
         self._options, self._passes, self._sums = options, passes, sums
         self._local = LocalVariables()
-        self._results: dict[Optimizer, Optimizer] = {}  # Maps a part to its distributed form.
+        self._distributed: dict[Optimizer, Optimizer] = {}  # Each part's distributed form.
 
     def check(self, optimizer: Optimizer) -> None:
         """Raises whatever `distribute` would, and changes nothing."""
@@ -54,7 +56,8 @@ class Distributor:
         )
         if is_encoded and (exchange := exchange_with_replica_state(optimizer)):
             raise ValueError(
-                f"{exchange} takes neither `compression` nor `gradient_predivide_factor`."
+                f"{exchange} takes neither `compression` nor `gradient_predivide_factor`, as it "
+                "has its own way to communicate. Do not pass them to `DistributedOptimizer`."
             )
         if self._local.has_any():
             refuse_local_variables(optimizer)
@@ -66,22 +69,22 @@ class Distributor:
             clone.require_fit(part, self._new_communicator())
 
     def distribute(self, optimizer: Optimizer) -> Optimizer:
-        """Distributes an optimizer without a loss-scale wrapper. Returns it, or a clone."""
+        """Distributes `optimizer`, which is not a loss-scale wrapper. Returns it, or a clone."""
         if not is_multi(optimizer):
             return self._distribute_part(optimizer)
-        keras_internals.replace_parts(optimizer, self._result_for)
+        keras_internals.replace_parts(optimizer, self._distribute_once)
         communicator = self._new_communicator()
         set_communicator(optimizer, communicator)
         optimizer.apply = _MultiApply(optimizer, communicator)
         register(optimizer)
         return optimizer
 
-    def _result_for(self, part: Optimizer) -> Optimizer:
-        if part not in self._results:
+    def _distribute_once(self, part: Optimizer) -> Optimizer:
+        if part not in self._distributed:
             self.check(part)
             result = self._distribute_part(part)
-            self._results[part] = self._results[result] = result
-        return self._results[part]
+            self._distributed[part] = self._distributed[result] = result
+        return self._distributed[part]
 
     def _distribute_part(self, part: Optimizer) -> Optimizer:
         if self._passes > 1:
@@ -123,8 +126,9 @@ class _MultiApply:
         if variables and len(grads) == len(variables):
             multi.build(variables)
         if multi.built and len(grads) > 0:
-            if later := deferred_apply.current(communicator.size):
-                later.add(
+            # In a step that XLA compiles, the collectives run after the compiled part.
+            if deferral := deferred_apply.current(communicator.size):
+                deferral.add(
                     lambda _: builtin_optimizers.begin_step(communicator, multi, [], []), [], []
                 )
             else:
@@ -133,6 +137,7 @@ class _MultiApply:
 
 
 def register(optimizer: Optimizer) -> None:
+    """Gives the optimizer `register_local_var`, and lets `broadcast_variables` recognize it."""
     optimizer.register_local_var = functools.partial(_register_local_var, optimizer)
     distributed_optimizers.add(optimizer)
 
@@ -141,31 +146,38 @@ def _register_local_var(optimizer: Optimizer, var: Any) -> None:
     refuse_local_variables(optimizer)
     communicator = ranks_of(optimizer)
     assert communicator
+    # `consistency` is set at the first step.
     if communicator.consistency and not communicator.is_local(backing(var)):
-        raise ValueError("Register local variables before the optimizer's first step.")
+        raise ValueError("Call `register_local_var` before the optimizer's first step.")
     communicator.local.add_variable(var)
 
 
 def refuse_local_variables(optimizer: Optimizer) -> None:
+    """Raises if the optimizer cannot have local variables."""
     for part in parts_of(optimizer):
         obstacle = exchange_with_replica_state(part)
         if getattr(part, "shard_state", False):
             obstacle = "Sharded state"
         if obstacle:
             raise ValueError(
-                f"{obstacle} cannot have local variables. Train those with a second optimizer, "
-                "which is not distributed."
+                f"{obstacle} cannot have local variables (`local_layers` or `register_local_var`). "
+                "Train those with a second optimizer, which is not distributed."
             )
         if part.global_clipnorm and not is_fused(part):
             raise ValueError(
-                "A built-in optimizer's `global_clipnorm` would see each rank's local gradients, "
-                "so the ranks would drift apart. Use its fused replacement."
+                "A built-in optimizer's `global_clipnorm` would include the gradients of local "
+                "variables, which differ by rank, so the ranks would drift apart. Use its fused "
+                "replacement, such as `FusedSGD` for `SGD`."
             )
 
 
 def refuse_distributed(optimizer: Optimizer) -> None:
+    """Raises if a `tf.distribute` strategy, this package or Horovod itself has distributed it."""
     for nested in keras_internals.optimizers_in(optimizer):
         if (communicator := communicator_of(nested)) and communicator.shares_batches:
             raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
         if communicator or hasattr(nested, "_allreduce"):
-            raise ValueError(f"Optimizer '{nested.name}' is distributed already.")
+            raise ValueError(
+                f"Optimizer '{nested.name}' is distributed already. Wrap it in "
+                "`DistributedOptimizer` only once. `hvd.load_model` wraps the optimizers it loads."
+            )

@@ -30,8 +30,8 @@ from tf_fusedopt.horovod._communicator import forget_the_ranks, has_stepped
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates `func(state, ...)`, which is called again whenever ranks have come or gone.
 
-    After a failure the state goes back to its last commit. Then all ranks get rank 0's, and every
-    `tf.function` traces again, for the new number of ranks.
+    After a failure the state goes back to its last commit. Then all ranks get rank 0's state, and
+    every `tf.function` traces again, for the new number of ranks.
 
     Example:
         @hvd.elastic.run
@@ -41,7 +41,8 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
         train(hvd.elastic.KerasState(model))
     """
 
-    # Horovod's own loop swallows other errors of this type, and misses one during `sync`.
+    # Horovod's own loop is not used, as it swallows an `UnknownError` that is not Horovod's, and
+    # does not recover from a failure during `sync`.
     @functools.wraps(func)
     def elastic(state: State, *arguments: Any, **options: Any) -> Any:
         _refuse_earlier_steps()
@@ -64,18 +65,19 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
     return elastic
 
 
-@functools.cache  # Check only the first `run`: a later one follows that one's steps.
+@functools.cache  # Only the first `run` is checked: steps within it may precede a second `run`.
 def _refuse_earlier_steps() -> None:
     if _collectives.is_elastic() and has_stepped():
         raise ValueError(
-            "A distributed optimizer or tape has taken a step before `hvd.elastic.run`, where a "
-            "rank that joins later would wait forever. Remove that step: the elastic state builds "
-            "the optimizers itself."
+            "A distributed optimizer or tape has taken a step before `hvd.elastic.run`. A rank "
+            "that joins later would wait forever in that step. Remove the step: "
+            "`hvd.elastic.KerasState` builds the optimizer itself."
         )
 
 
 @contextlib.contextmanager
 def _listening(state: State) -> Iterator[None]:
+    """Subscribes `state` to the notices of `horovodrun` that hosts have come or gone."""
     if _collectives.is_elastic():
         notification_manager.init()
     notification_manager.register_listener(state)
@@ -86,6 +88,7 @@ def _listening(state: State) -> Iterator[None]:
 
 
 def _is_horovods(error: Exception) -> bool:
+    """Whether a collective has failed. TensorFlow's `UnknownError` shows that only in its text."""
     marks = "Horovod has been shut down", "/gloo/", "nccl", "NCCL", "[Op:Horovod", "_Horovod"
     return isinstance(error, HorovodInternalError) or any(mark in str(error) for mark in marks)
 
@@ -94,7 +97,10 @@ class _StateCallback(HorovodCallback):
     def __init__(self, state: State, attribute: str | None = None) -> None:
         super().__init__()
         if attribute and not hasattr(state, attribute):
-            raise ValueError(f"{type(self).__name__} needs a state made with `{attribute}=0`.")
+            raise ValueError(
+                f"{type(self).__name__} needs a state made with `{attribute}=0`, as in "
+                f"`hvd.elastic.KerasState(model, {attribute}=0)`."
+            )
         self.state = state
 
 
@@ -117,7 +123,7 @@ class CommitStateCallback(_StateCallback):
     def prepare(
         self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
     ) -> None:
-        callbacks.sort(key=lambda callback: callback is self)
+        callbacks.sort(key=lambda callback: callback is self)  # Moves this callback to the end.
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._uncommitted = 0
@@ -154,6 +160,10 @@ class UpdateBatchStateCallback(_StateCallback):
     def _remaining(
         self, executions: Iterator[keras_internals.Execution]
     ) -> Iterator[keras_internals.Execution]:
+        """Reads and drops the batches that this epoch has trained on already.
+
+        An "execution" is one call of the training function, on the batches `first` to `last`.
+        """
         done = self.state.batch
         for first, last, data in executions:
             if first >= done:

@@ -1,7 +1,7 @@
 """The state of elastic training, in which ranks may fail or join.
 
 A "commit" takes an in-memory snapshot. Ranks go back to it when one is lost, and a rank that joins
-gets rank 0's state.
+gets rank 0's state. A "local" variable is one that each rank trains alone.
 """
 
 from __future__ import annotations
@@ -36,9 +36,10 @@ from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state, of_root, optimizers_among
 from tf_fusedopt.horovod._communicator import ranks_of
 
-# Horovod gives rank 0 to a process that was there before.
+# After a restart Horovod gives rank 0 to a surviving process, so that rank has the state.
 _ROOT = 0
-_OWN_STATE = (Placement.REPLICA, Placement.PROCESS, Placement.DIVERGING)
+# The kinds of optimizer state that may differ between ranks.
+_PER_RANK = (Placement.REPLICA, Placement.PROCESS, Placement.DIVERGING)
 
 
 class _State(ObjectState):
@@ -48,11 +49,12 @@ class _State(ObjectState):
         for optimizer in self._optimizers():
             _require_elastic(optimizer)
             for engine in engines_in(optimizer):
+                # Loaded state that is still pending is kept only if the run resumes past epoch 0.
                 engine.restore.settle(resumes=bool(kwargs.get("epoch")))
         super().__init__(hvd.broadcast_object, hvd.rank, **kwargs)
-        self._process, self._commits = uuid.uuid4().hex, 0
+        self._process_id, self._commits = uuid.uuid4().hex, 0
         self._last_members: set[str] = set()
-        self._copy_variables()
+        self._take_snapshot()
 
     def _variables(self) -> list[tf.Variable]:
         """The variables that all ranks share, unless they are registered as local."""
@@ -61,38 +63,41 @@ class _State(ObjectState):
     def _optimizers(self) -> list[model_optimizers.Optimizer]:
         raise NotImplementedError
 
-    def _own_variables(self) -> list[tf.Variable]:
+    def _extra_variables(self) -> list[tf.Variable]:
+        """More variables for a commit to save. Listing one here does not broadcast it."""
         return []
 
     def save(self) -> None:
         self._commits += 1
-        self._copy_variables()
+        self._take_snapshot()
         super().save()
 
     def restore(self) -> None:
-        for variable, value in self._values:
+        for variable, value in self._snapshot:
+            # `Format.FLOAT32` is 0, and marks a value that needs no decoding.
             variable.assign(unpacked(value, variable.shape) if value.format else value.stored)
         for engine in engines_in(*self._optimizers()):
             engine.state.reload_in_place()
         super().restore()
 
     def sync(self) -> None:
-        members = _collectives.share([self._process, self._commits])
-        # A failure may also fall between two ranks' commits.
-        current = {process for process, commits in members if commits == members[_ROOT][1]}
+        members = _collectives.share([self._process_id, self._commits])
+        # A rank whose count of commits differs from the root's is treated as new. That includes an
+        # old rank, if a failure came after some ranks had committed and before others had.
+        up_to_date = {process for process, commits in members if commits == members[_ROOT][1]}
         broadcast_state(self._variables(), self._optimizers(), _ROOT, hvd.global_process_set)
-        if len(current) < len(members):
-            self._equip_newcomers(self._process not in current)
-        if self._last_members - current and any(
+        if len(up_to_date) < len(members):
+            self._equip_newcomers(self._process_id not in up_to_date)
+        if self._last_members - up_to_date and any(
             tensor.spec.is_error_feedback for tensor in self._state_tensors()
         ):
             warnings.warn(
-                f"The error feedback of {len(self._last_members - current)} lost rank(s) is "
-                "dropped, so the steps that they had not sent yet will never be applied.",
+                f"The error feedback of {len(self._last_members - up_to_date)} lost rank(s) is "
+                "dropped, so what compression had left unsent there will never be applied.",
                 stacklevel=1,
             )
         self._last_members, self._commits = {process for process, _ in members}, members[_ROOT][1]
-        self._copy_variables()
+        self._take_snapshot()
         super().sync()
 
     def _equip_newcomers(self, is_new: bool) -> None:
@@ -103,7 +108,7 @@ class _State(ObjectState):
         local = local_variables.ids_with_state(self._optimizers())
         for tensor in self._state_tensors():
             variable = tensor.variable
-            if tensor.spec.placement in _OWN_STATE and id(variable) not in local:
+            if tensor.spec.placement in _PER_RANK and id(variable) not in local:
                 if tensor.spec.is_error_feedback:
                     value = tf.zeros(variable.shape, variable.dtype)
                 else:
@@ -116,29 +121,28 @@ class _State(ObjectState):
             tensor for optimizer in self._optimizers() for tensor in state_tensors_in(optimizer)
         ]
 
-    def _copy_variables(self) -> None:
-        """Takes the commit's snapshot.
+    def _take_snapshot(self) -> None:
+        """Reads the "holders", the variables that really store the values.
 
-        It reads the "holders", the variables that really store the values. So low-precision state
-        is not widened, and a flat buffer of many tensors takes one read.
+        So low-precision state is not widened, and a flat buffer of many tensors takes one read.
         """
         state = [tensor.variable for tensor in self._state_tensors()]
-        everything = *self._variables(), *self._own_variables(), *state
+        everything = *self._variables(), *self._extra_variables(), *state
         holders = {id(holder): holder for holder in map(holder_of, everything)}.values()
-        self._values: list[tuple[tf.Variable, Packed]] = []  # Frees the last commit first.
+        self._snapshot: list[tuple[tf.Variable, Packed]] = []  # Frees the last commit first.
         # Not a copy yet: TensorFlow makes one when the variable is next written.
-        self._values += [
+        self._snapshot += [
             (holder, Packed(Format.FLOAT32, holder.read_value())) for holder in holders
         ]
-        # An "open" slot has no final format yet: the first lazy (row-wise) step may move it to
-        # another holder.
+        # A slot (a state tensor, such as a momentum) is "open" while its format is not final. The
+        # first step with `lazy=True` may move it to another holder, so it is saved on its own too.
         for slot in (
             variable
             for variable in everything
             if isinstance(variable, LowPrecisionSlot) and variable.is_open
         ):
             format, stored = slot.as_stored()
-            self._values.append((slot, Packed(format, tf.convert_to_tensor(stored))))
+            self._snapshot.append((slot, Packed(format, tf.convert_to_tensor(stored))))
 
 
 class KerasState(_State):
@@ -148,8 +152,8 @@ class KerasState(_State):
         state = hvd.elastic.KerasState(model, epoch=0, batch=0)
 
     Args:
-        model: One that has its weights.
-        optimizer: That of a custom loop. Those that the model holds are included anyway.
+        model: A model that is built.
+        optimizer: The optimizer of a custom loop. The model's optimizers are included anyway.
         backend: Has no effect.
         **kwargs: Such as `epoch=0, batch=0`, which the callbacks keep up to date.
     """
@@ -173,7 +177,10 @@ class KerasState(_State):
             _require_elastic(trainers[0])
             trainers[0].build(model.trainable_weights)
         if not all(trainer.built for trainer in trainers):
-            raise ValueError("With several optimizers, call each one's `build(variables)` first.")
+            raise ValueError(
+                "`KerasState` cannot build several optimizers, as it does not know which variables "
+                "each trains. Call each optimizer's `build(variables)` first."
+            )
         super().__init__(**kwargs)
         self._first_optimizers = self._optimizers()
 
@@ -183,14 +190,17 @@ class KerasState(_State):
 
     def restore(self) -> None:
         if list(map(id, self._optimizers())) != list(map(id, self._first_optimizers)):
-            raise ValueError("The model was compiled again. Create its `KerasState` after that.")
+            raise ValueError(
+                "The model's optimizers have changed since its `KerasState` was created, so the "
+                "state cannot be restored. Create the `KerasState` after the last `compile`."
+            )
         super().restore()
 
     def _variables(self) -> list[tf.Variable]:
         return list(map(backing, self.model.weights))
 
-    def _own_variables(self) -> list[tf.Variable]:
-        return list(map(backing, self.model.variables))  # With the random seeds.
+    def _extra_variables(self) -> list[tf.Variable]:
+        return list(map(backing, self.model.variables))  # These include the random seeds.
 
     def _optimizers(self) -> list[model_optimizers.Optimizer]:
         found = *model_optimizers.stepped_by_fit(self.model).values(), self._optimizer
@@ -217,7 +227,10 @@ class TensorFlowState(_State):
         self, variables: Iterable[Any] | None = None, session: None = None, **kwargs: Any
     ) -> None:
         if variables is None or session is not None:
-            raise ValueError("TensorFlow 2 has no sessions or global variables. Pass `variables`.")
+            raise ValueError(
+                "`TensorFlowState` needs `variables` and takes no `session`, as TensorFlow 2 has "
+                "no global variables or sessions."
+            )
         self.variables: Sequence[Any] = list(variables)
         super().__init__(**kwargs)
 
@@ -231,7 +244,7 @@ class TensorFlowState(_State):
 def _require_elastic(optimizer: model_optimizers.Optimizer) -> None:
     if any(map(sharding_of, parts_of(optimizer))):
         raise ValueError(
-            "Elastic training cannot use sharded state, as a lost rank takes its shard along. "
+            "Elastic training cannot use sharded state, as a failed rank's shard would be lost. "
             "Leave out `shard_state`, or restart from `hvd.callbacks.Checkpoint`."
         )
     if not (communicator := ranks_of(optimizer)):

@@ -19,9 +19,9 @@ from tf_fusedopt.horovod._momentum import MomentumScaler
 class LearningRateScheduleCallback(HorovodCallback):
     """Sets the learning rate to `initial_lr * multiplier(epoch)`, in a range of epochs.
 
-    With several optimizers, in a `MultiOptimizer` or in attributes, that is the largest learning
-    rate, and the others keep their ratio to it. One that has a `LearningRateSchedule` is left to
-    that.
+    With several optimizers, in a `MultiOptimizer` or in the model's attributes, this sets the
+    largest learning rate, and the others keep their ratio to it. An optimizer that has a
+    `LearningRateSchedule` is left alone.
 
     Example:
         decay = hvd.callbacks.LearningRateScheduleCallback(0.1, multiplier=0.9, start_epoch=5)
@@ -34,8 +34,9 @@ class LearningRateScheduleCallback(HorovodCallback):
         end_epoch: The first epoch in which it no longer acts.
         staircase: Whether to set the learning rate once an epoch, and not at every batch.
         momentum_correction: Whether to scale the momentum of SGD, RMSprop and LARS along with the
-            learning rate (Goyal et al., arXiv 1706.02677). No other optimizer's slots hold it.
-        steps_per_epoch: Needed without `staircase`, if Keras cannot tell.
+            learning rate (Goyal et al., arXiv 1706.02677). Only their momentum has the learning
+            rate folded in.
+        steps_per_epoch: Needed without `staircase`, if Keras cannot tell the data's length.
     """
 
     communicates = False
@@ -62,11 +63,15 @@ class LearningRateScheduleCallback(HorovodCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._steps = self.steps_per_epoch or self.params.get("steps")
         if not self.staircase and not self._steps:
-            raise ValueError(f"{type(self).__name__} needs `steps_per_epoch` with this data.")
+            raise ValueError(
+                f"{type(self).__name__} needs `steps_per_epoch`, as Keras cannot tell how many "
+                "batches the data has."
+            )
         optimizers = self._find_optimizers()
         if not optimizers:
             raise ValueError(
-                f"{type(self).__name__} needs an optimizer whose learning rate is a number."
+                f"{type(self).__name__} needs an optimizer whose learning rate is a number, and "
+                "not a `LearningRateSchedule` or a function."
             )
         self._ratios = {optimizer: self._ratios.get(optimizer, 1.0) for optimizer in optimizers}
         self._scalers = {optimizer: MomentumScaler(optimizer) for optimizer in optimizers}
@@ -94,13 +99,14 @@ class LearningRateScheduleCallback(HorovodCallback):
         return max(float(optimizer.learning_rate) for optimizer in self._ratios)
 
     def _note_ratios(self) -> None:
-        """Learning rates that are all 0 give no ratios, so the earlier ones stay."""
+        """Records each learning rate over the largest. If all are 0, the earlier ratios stay."""
         if (largest := self._largest_rate()) > 0:
             for optimizer in self._ratios:
                 # Drop float32's last digit, which would differ in a run that resumes.
                 self._ratios[optimizer] = float(f"{float(optimizer.learning_rate) / largest:.6g}")
 
     def _refuse_a_smaller_rate(self) -> None:
+        """Raises if, before any step, `initial_lr` is an optimizer's rate but not the largest."""
         learning_rates = sorted(float(optimizer.learning_rate) for optimizer in self._ratios)
         is_initial = [math.isclose(lr, self.initial_lr, rel_tol=1e-6) for lr in learning_rates]
         if (
@@ -111,12 +117,14 @@ class LearningRateScheduleCallback(HorovodCallback):
             raise ValueError(
                 "With several optimizers, `initial_lr` stands for the largest learning rate, "
                 f"{learning_rates[-1]:g}, and the others keep their ratio to it. "
+                "Pass the largest rate. "
                 f"Received: initial_lr={self.initial_lr:g}"
             )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
-        self._note_ratios()  # A broadcast, a checkpoint or another callback may have changed them.
+        # A broadcast, a checkpoint or another callback may have changed the learning rates.
+        self._note_ratios()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         ended = self.end_epoch is not None and self._epoch >= self.end_epoch
@@ -156,9 +164,9 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     Args:
         initial_lr: The learning rate at the end of the warm-up, scaled for all ranks already. With
             several optimizers it is the largest, as in `LearningRateScheduleCallback`.
-        warmup_epochs: Its length.
+        warmup_epochs: The length of the warm-up.
         momentum_correction: As in `LearningRateScheduleCallback`.
-        steps_per_epoch: Needed if Keras cannot tell.
+        steps_per_epoch: Needed if Keras cannot tell the data's length.
         verbose: Whether rank 0 reports the end of the warm-up.
     """
 
@@ -173,7 +181,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         length = _arguments.at_least_zero("warmup_epochs", warmup_epochs)
 
         def multiplier(epoch: float) -> float:
-            # One batch ahead, so that the last one has the full learning rate.
+            # One batch ahead, so that the warm-up's last batch has the full learning rate.
             progress = min((epoch + 1 / self._steps) / length, 1)
             return (1 + progress * (hvd.size() - 1)) / hvd.size()
 

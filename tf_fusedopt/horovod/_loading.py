@@ -40,32 +40,36 @@ def load_model(
         custom_objects: As in `keras.saving.load_model`.
         compression: As in `DistributedOptimizer`.
         legacy_opts: Must be False.
-        **options: Other arguments of `DistributedOptimizer`, in the place of the saved ones.
+        **options: Other arguments of `DistributedOptimizer`, which override the saved ones.
     """
     if legacy_opts:
         raise ValueError("Keras 3 has no legacy optimizers, so `legacy_opts` must be False.")
-    known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
+    all_objects = {
+        **{cls.__name__: cls for cls in custom_optimizers or ()},
+        **(custom_objects or {}),
+    }
     with warnings.catch_warnings():
-        # A shard is read again below, once the optimizer knows its rank.
+        # Sharded optimizer state is loaded again below, once the optimizer knows its rank.
         warnings.filterwarnings("ignore", ".*lacks the shards of other")
-        model = keras.saving.load_model(filepath, custom_objects=known)
+        model = keras.saving.load_model(filepath, custom_objects=all_objects)
     is_legacy = str(filepath).endswith((".h5", ".hdf5"))
     if is_legacy and getattr(model, "optimizer", None) is not None:
-        _compile_with(model, _legacy_file.optimizer_in(filepath, model, known), known)
+        _compile_with(model, _legacy_file.optimizer_in(filepath, model, all_objects), all_objects)
     attributes, has_shards = list(model_optimizers.attributes_in(model)), False
     saved = {} if is_legacy else _saved_arguments(Path(filepath))
     for name, optimizer in model_optimizers.optimizers_of(model).items():
         arguments = saved.get(name, {}) | options
         for part in parts_of(optimizer):
-            _take_back_accumulation(part, arguments.get("backward_passes_per_step"))
+            _undo_accumulation(part, arguments.get("backward_passes_per_step"))
         distributed = DistributedOptimizer(optimizer, compression=compression, **arguments)
         has_shards |= any(map(sharding_of, parts_of(distributed)))
+        # The result may be a new object, which the model must then hold in place of the old one.
         for attribute in attributes:
             if attribute.optimizer is optimizer and distributed is not optimizer:
                 if attribute.name == model_optimizers.COMPILED and model_optimizers.trains_alone(
                     model
                 ):
-                    _compile_with(model, distributed, known)
+                    _compile_with(model, distributed, all_objects)
                 else:
                     attribute.replace(distributed)
     if has_shards and not is_legacy:
@@ -86,18 +90,20 @@ def _saved_arguments(path: Path) -> dict[str, Any]:
     return ((config.get("compile_config") or {}).get("optimizer") or {}).get(SAVED_ARGUMENTS, {})
 
 
-def _compile_with(model: keras.Model, optimizer: Optimizer, known: dict[str, Any]) -> None:
-    config = keras.saving.deserialize_keras_object(model.get_compile_config(), known)
+def _compile_with(model: keras.Model, optimizer: Optimizer, all_objects: dict[str, Any]) -> None:
+    config = keras.saving.deserialize_keras_object(model.get_compile_config(), all_objects)
     model.compile(**{**config, "optimizer": optimizer})
 
 
-def _take_back_accumulation(loaded: Optimizer, passes: int | None) -> None:
+def _undo_accumulation(loaded: Optimizer, passes: int | None) -> None:
+    """Clears the `gradient_accumulation_steps` that `backward_passes_per_step` had set."""
     steps = loaded.gradient_accumulation_steps
     if steps and passes == steps:
         loaded.gradient_accumulation_steps = None  # `backward_passes_per_step` sets it again.
     elif steps and passes is None and not isinstance(loaded, FusedOptimizer):
         warnings.warn(
-            f"The loaded optimizer averages {steps} micro-steps. If it was made with "
-            "`backward_passes_per_step`, pass that to `load_model` too.",
+            f"The loaded optimizer averages the gradients of {steps} batches in each update. If it "
+            "was made with `backward_passes_per_step`, which sums them by default, pass that "
+            "argument to `hvd.load_model` too.",
             stacklevel=3,
         )

@@ -33,29 +33,31 @@ class MomentumScaler:
 
     def scale(self, ratio: float) -> None:
         """Multiplies the slots by `ratio`. The optimizer must be built."""
-        # The first lazy (row-wise) step has yet to choose an open slot's format. A trace would
-        # freeze the present one.
+        # A slot is "open" until the first step with `lazy=True` chooses its storage format. A trace
+        # would freeze the present format, so such a slot is scaled eagerly.
         if any(isinstance(slot, LowPrecisionSlot) and slot.is_open for slot in self._slots):
             self._scale(tf.constant(ratio, tf.float64))
         elif self._slots:
             self._traced(tf.constant(ratio, tf.float64))
 
     def _scale(self, ratio: tf.Tensor) -> None:
-        # `number` seeds the rounding. It is alike on all ranks and in a run that resumes, and far
-        # from the step numbers that seed the updates.
+        # The rounding is seeded by the step plus the bits of `ratio`. That is the same on all ranks
+        # and in a run that resumes, and far from the step numbers that seed the updates.
         step = tf.cast(keras_internals.micro_step_of(self._optimizer), tf.int64)
-        number = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
+        seed_base = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
         for key, slot in enumerate(self._slots):
-            is_half = slot.dtype.size == 2  # A built-in optimizer's, for a 16-bit variable.
+            # Only a built-in optimizer has such a slot, for a 16-bit variable.
+            is_16_bit = slot.dtype.size == 2
+            # The slot poses as a weight with one slot, itself, to reuse `View`'s rounding writes.
             view = View(
                 Parameter(
-                    slot.name, slot, key, slot.device, slots={"": slot}, rounds_weight=is_half
+                    slot.name, slot, key, slot.device, slots={"": slot}, rounds_weight=is_16_bit
                 )
             )
-            seed = functools.partial(formats.seed_of, number, key)
+            seed = functools.partial(formats.seed_of, seed_base, key)
             with tf.device(slot.device):
                 scaled = view.read_weight() * tf.cast(ratio, view.dtype)
-                if is_half:
+                if is_16_bit:
                     view.write_weight(scaled, seed=seed)
                 else:
                     view.write_slots({"": scaled}, seed)

@@ -22,5 +22,6 @@ def initialize_new_variables_at_once(model: keras.Model) -> None:
         model.train_function = train_function
         return logs
 
-    if train_function is not None:  # Outside `fit`, as in a custom loop that calls the callbacks.
+    # There may be no function outside `fit`, as in a custom loop that calls the callbacks.
+    if train_function is not None:
         model.train_function = first_step

@@ -1,6 +1,6 @@
 """Wraps Horovod's collectives, such as `hvd.allreduce`, for users to call.
 
-In a graph, Horovod's own are safe only if all ranks trace exactly the same ops.
+In a graph, Horovod's own collectives are safe only if all ranks trace exactly the same ops.
 """
 
 from __future__ import annotations
@@ -21,21 +21,22 @@ Collective = Callable[..., Any]
 
 
 def _safe(collective: Collective) -> Collective:
-    """Wraps a collective to take bfloat16.
+    """Wraps a collective so that it takes bfloat16, and is safe in a graph.
 
-    In a graph it then always runs, under a name that all ranks give it.
+    There it runs even if its result is not used, and has the same op name on all ranks.
     """
     signature = inspect.signature(collective)
-    first = next(iter(signature.parameters))
+    input_name = next(iter(signature.parameters))
 
     @functools.wraps(collective)
     @tf.autograph.experimental.do_not_convert
     def safe(*arguments: Any, **options: Any) -> Any:
         by_name = dict(signature.bind(*arguments, **options).arguments)
-        is_group, inputs = first == "tensors", by_name.pop(first)
+        is_group, inputs = input_name == "tensors", by_name.pop(input_name)
         tensors = [_as_tensor(value) for value in (inputs if is_group else [inputs])]
         process_set = by_name.get("process_set", hvd.global_process_set)
-        # On NCCL, Horovod scales these in its fusion buffer, which they may not fit into.
+        # On NCCL, Horovod prescales a reduce-scatter's inputs in its fusion buffer, which may be
+        # too small for them. So they are scaled here.
         if (
             "reducescatter" in collective.__name__
             and (factor := by_name.pop("prescale_factor", 1)) != 1
@@ -58,7 +59,7 @@ def _safe(collective: Collective) -> Collective:
                 result = _collectives.in_turn(communicate, tensors)
         if is_group:
             return list(map(_in_type_of, tensors, result))
-        if isinstance(result, tuple):  # With the splits of `alltoall`.
+        if isinstance(result, tuple):  # `alltoall` may also return the received splits.
             return _in_type_of(tensors[0], result[0]), *result[1:]
         return _in_type_of(tensors[0], result)
 
@@ -83,7 +84,7 @@ def _on_values(change: Callable[[tf.Tensor], tf.Tensor], tensor: Any) -> Any:
 def _sendable(tensor: tf.Tensor, label: str) -> tf.Tensor:
     if tensor.dtype == tf.bfloat16:
         tensor = tf.cast(tensor, tf.float32)
-    # Horovod names its op after this one.
+    # Horovod names its op after its input, so `label` gives it the same name on all ranks.
     return tensor if tf.executing_eagerly() else tf.identity(_collectives.opaque(tensor), label)
 
 
@@ -91,10 +92,10 @@ def _in_type_of(original: Any, result: Any) -> Any:
     return tf.cast(result, tf.bfloat16) if original.dtype == tf.bfloat16 else result
 
 
-def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collective:
+def _in_either_order(name: str, is_tf_order: Callable[..., bool]) -> Collective:
     """A collective that takes the arguments of Horovod's TensorFlow module, or of its Keras one.
 
-    `is_tensorflows` says whether the arguments after the tensor are in the TensorFlow order.
+    `is_tf_order` says whether the arguments after the tensor are in the TensorFlow order.
     """
     safe = _safe(getattr(hvd, name))
     keras_order = list(inspect.signature(getattr(hvd_keras, name)).parameters)
@@ -102,10 +103,10 @@ def _in_either_order(name: str, is_tensorflows: Callable[..., bool]) -> Collecti
     @functools.wraps(safe)
     @tf.autograph.experimental.do_not_convert
     def either(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) <= len(keras_order) and not is_tensorflows(*arguments[1:3]):
+        if len(arguments) <= len(keras_order) and not is_tf_order(*arguments[1:3]):
             by_name = dict(zip(keras_order, arguments, strict=False))
-            if twice := by_name.keys() & options.keys():
-                raise TypeError(f"{name}() got multiple values for argument '{min(twice)}'")
+            if repeated := by_name.keys() & options.keys():
+                raise TypeError(f"{name}() got multiple values for argument '{min(repeated)}'")
             arguments, options = (), by_name | options
         if "value" in options:
             options["tensor"] = options.pop("value")
@@ -118,6 +119,8 @@ def _is_device(argument: Any) -> bool:
     return isinstance(argument, str) and bool(re.fullmatch(r"|/.*|(?i:[cg]pu)(:\d+)?", argument))
 
 
+# After the tensor, the TensorFlow module's `allreduce` takes `average` and a device, and its
+# `reducescatter` takes a device. The Keras module's functions take `name` first.
 allreduce = _in_either_order(
     "allreduce", lambda second=None, third=None: isinstance(second, bool) or _is_device(third)
 )
@@ -133,25 +136,27 @@ grouped_allreduce = _safe(hvd.grouped_allreduce)
 grouped_reducescatter = _safe(hvd.grouped_reducescatter)
 
 
-def _at_once(collective: Collective) -> Collective:
-    """Makes a collective of Python objects run eagerly, as they exist only during a trace."""
+def _eagerly(collective: Collective) -> Collective:
+    """Makes a collective of Python objects run eagerly even in a trace, as no graph holds them."""
 
     @functools.wraps(collective)
     @tf.autograph.experimental.do_not_convert
-    def at_once(*arguments: Any, **options: Any) -> Any:
+    def eagerly(*arguments: Any, **options: Any) -> Any:
         with tf.init_scope():
             return collective(*arguments, **options)
 
-    return at_once
+    return eagerly
 
 
-allgather_object = _at_once(hvd.allgather_object)
-broadcast_object = _at_once(hvd.broadcast_object)
+allgather_object = _eagerly(hvd.allgather_object)
+broadcast_object = _eagerly(hvd.broadcast_object)
 
 
 @tf.autograph.experimental.do_not_convert
 def join() -> tf.Tensor:
-    """Adds zeros to the others' all-reduces until all have joined. Returns the last to do so.
+    """Adds zeros to the other ranks' all-reduces until all ranks have called `join`.
+
+    Returns the rank that joined last.
 
     Example:
         for batch in tf.data.Dataset.from_tensor_slices(x).batch(32):  # Uneven across ranks
@@ -160,7 +165,8 @@ def join() -> tf.Tensor:
     """
     if tf.executing_eagerly():
         return _join_now()
-    # Horovod's op has no input, so a graph would run it first, or fold it.
+    # Horovod's op has no input, so a graph would run it first, or fold it. The writes to `turn()`
+    # keep it in order with the other collectives.
     with tf.control_dependencies([_collectives.turn().assign(True)]):
         last = tf.ensure_shape(tf.py_function(_join_now, [], tf.int32), [])
     with tf.control_dependencies([last]):

@@ -44,9 +44,9 @@ def DistributedOptimizer(
 ) -> Optimizer:
     """Returns `optimizer`, now reducing its gradients over the ranks. Use only the result.
 
-    It keeps its class, state and exclusions, so a model saved with it opens without Horovod. Under
-    the `mixed_float16` policy the result is inside a `tf_fusedopt.LossScaleOptimizer`. If it
-    raises, `optimizer` is as it was.
+    The optimizer keeps its class, state and exclusions from weight decay, so a model saved with it
+    opens without Horovod. Under the `mixed_float16` policy the result is inside a
+    `tf_fusedopt.LossScaleOptimizer`. If this function raises, `optimizer` is unchanged.
 
     Example:
         model.compile(hvd.DistributedOptimizer(fo.FusedAdamW()), "mse")
@@ -62,15 +62,16 @@ def DistributedOptimizer(
         sparse_as_dense: Whether to make sparse gradients dense.
         gradient_predivide_factor: The part of the averaging that comes before the sum.
         op: `Average` or `Sum`.
-        backward_passes_per_step: The number of micro-steps in an update.
-        average_aggregated_gradients: Whether an update takes their mean, and not their sum.
+        backward_passes_per_step: The number of batches whose gradients make one update.
+        average_aggregated_gradients: Whether those gradients are averaged, and not summed.
         num_groups: Has no effect. Gradients are packed into buckets anyway.
         groups: Has no effect, likewise.
         process_set: The ranks that train together.
         scale_local_gradients: Whether local variables' gradients are divided by the number of
-            ranks. The result's `register_local_var(var)` makes a variable local.
+            ranks. Each rank trains such a variable alone. The result's `register_local_var(var)`
+            makes a variable local.
         use_locking: Has no effect, as with any Keras optimizer in Horovod.
-        auto_scale_loss: Whether the `mixed_float16` policy brings a loss scale.
+        auto_scale_loss: Whether the `mixed_float16` policy adds loss scaling.
     """
     inner = _inner_of(optimizer)
     if op not in (hvd.Average, hvd.Sum):
@@ -89,7 +90,7 @@ def DistributedOptimizer(
     )
     passes = _arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
     sums = not _arguments.flag("average_aggregated_gradients", average_aggregated_gradients)
-    is_automatic = _arguments.flag("auto_scale_loss", auto_scale_loss)
+    auto_scales = _arguments.flag("auto_scale_loss", auto_scale_loss)
     if name is not None and not isinstance(name, str):
         raise ValueError(f"`name` must be a string. Received: {name=}")
     distributor = Distributor(options, passes, sums)
@@ -102,12 +103,12 @@ def DistributedOptimizer(
             stacklevel=2,
         )
 
-    # The last step that may raise.
-    outer = _with_loss_scale(inner, optimizer, is_automatic)
+    # This is the last call that may raise, so it comes before the optimizer is changed.
+    outer = _with_loss_scale(inner, optimizer, auto_scales)
 
     distributed = distributor.distribute(inner)
     if distributed is not inner:
-        outer = _with_loss_scale(distributed, optimizer, is_automatic)
+        outer = _with_loss_scale(distributed, optimizer, auto_scales)
     if name is not None:
         outer.name = name
     register(outer)
@@ -183,12 +184,13 @@ def _inner_of(optimizer: Any) -> Optimizer:
     return innermost(optimizer)
 
 
-def _with_loss_scale(inner: Optimizer, original: Optimizer, is_automatic: bool) -> Optimizer:
+def _with_loss_scale(inner: Optimizer, original: Optimizer, auto_scales: bool) -> Optimizer:
     """Wraps `inner` in our loss scaler, if it needs one.
 
-    `compile()` would otherwise add Keras's, which looks for overflows in only one rank's gradients.
+    `compile()` would otherwise add Keras's loss scaler, which looks for overflows in only one
+    rank's gradients.
     """
     if isinstance(original, keras.optimizers.LossScaleOptimizer):
         return LossScaleOptimizer.in_place_of(original, inner)
     is_mixed = keras.config.dtype_policy().name == "mixed_float16"
-    return LossScaleOptimizer.unasked(inner) if is_mixed and is_automatic else inner
+    return LossScaleOptimizer.unasked(inner) if is_mixed and auto_scales else inner

@@ -1,4 +1,7 @@
-"""Reduces gradients as a tape returns them, for custom loops with a plain optimizer."""
+"""Reduces gradients as a tape returns them, for loops whose optimizer is not distributed.
+
+A "source" is what a gradient is taken with respect to. Each rank trains a "local" source alone.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,9 @@ def DistributedGradientTape(
     if not isinstance(gradtape, tf.GradientTape):
         raise ValueError(f"`gradtape` must be a plain `tf.GradientTape`, not {gradtape!r}.")
     if op not in (hvd.Average, hvd.Sum, hvd.Adasum, hvd.Min, hvd.Max, hvd.Product):
-        raise ValueError(f"`op` must be one of Horovod's, such as `hvd.Average`. Received: {op=}")
+        raise ValueError(
+            f"`op` must be one of Horovod's reductions, such as `hvd.Average`. Received: {op=}"
+        )
     options = checked_options(
         process_set,
         op,
@@ -119,7 +124,7 @@ class Tape:
         self._wrapped.__exit__(*exception)
 
     def register_local_source(self, source: Any) -> None:
-        """Makes `source` local to each rank: its gradient is not reduced, nor is it broadcast."""
+        """Makes `source` local to each rank: it is not broadcast, nor is its gradient reduced."""
         self.local.add_variable(source)
 
     @tf.autograph.experimental.do_not_convert
@@ -133,14 +138,19 @@ class Tape:
     ) -> Any:
         """Returns the wrapped tape's gradients, reduced. `use_generic_names` has no effect."""
         unreduced = self._wrapped.gradient(target, sources, output_gradients, **options)
-        flat, grads = tf.nest.flatten(sources), tf.nest.flatten(unreduced)
+        flat_sources, grads = tf.nest.flatten(sources), tf.nest.flatten(unreduced)
         process_set = self._options.process_set
         if not hvd.is_initialized() or process_set.process_set_id is None:
-            raise ValueError("Call `hvd.init()` first, and add the `process_set` if there is one.")
-        shared = [i for i, source in enumerate(flat) if backing(source) not in self.local]
+            raise ValueError(
+                "Horovod is not running, or does not know the `process_set`. Call `hvd.init()` "
+                "first, and register any process set with `hvd.add_process_set`."
+            )
+        shared = [i for i, source in enumerate(flat_sources) if backing(source) not in self.local]
         if process_set.included() and (size := process_set.size()) > 1:
-            has_local = len(shared) < len(flat)
-            reduced = self._reduce([grads[i] for i in shared], [flat[i] for i in shared], has_local)
+            has_local = len(shared) < len(flat_sources)
+            reduced = self._reduce(
+                [grads[i] for i in shared], [flat_sources[i] for i in shared], has_local
+            )
             by_position = dict(zip(shared, reduced, strict=True))
             divisor = size if self._options.scales_local_gradients else 1
             grads = [
@@ -148,8 +158,8 @@ class Tape:
                 for i, gradient in enumerate(grads)
             ]
         for i in shared:
-            if grads[i] is not None and _is_variable(flat[i]):
-                _reduced.note(grads[i], flat[i])
+            if grads[i] is not None and _is_variable(flat_sources[i]):
+                _reduced.note(grads[i], flat_sources[i])
         return tf.nest.pack_sequence_as(unreduced, grads)
 
     def get_local_and_global_gradients(
@@ -191,16 +201,19 @@ class Tape:
 def _reduce_in_buckets(
     options: Options, variables: Sequence[Any], has_local: bool, grads: list[Any]
 ) -> list[Any]:
+    """Reduces the gradients as a distributed optimizer would, packed into buckets as in DDP."""
     weights = list(map(backing, variables))
-    forms = tuple(f"{weight.dtype.name} {weight.shape}" for weight in weights)
-    communicator = _communicator_for(options, forms, has_local)
+    signatures = tuple(f"{weight.dtype.name} {weight.shape}" for weight in weights)
+    communicator = _communicator_for(options, signatures, has_local)
     communicator.require_context()
     communicator.begin_step((), ())
     if first_step.is_first_step(communicator):
-        facts = {f"source {position}": form for position, form in enumerate(forms)}
+        # Each of these facts must be the same on all ranks, or `agree` raises.
+        facts = {f"source {position}": signature for position, signature in enumerate(signatures)}
         facts |= first_step.kinds_of_gradients(communicator, grads, variables)
         first_step.agree(communicator, facts, ())
-        # Through a global clip or a skip, local gradients can make the shared weights drift apart.
+        # Local gradients can make the shared weights drift apart, through clipping by global norm
+        # or a skipped step. So with local sources the ranks also compare a sample of the weights.
         communicator.consistency.samples_weights = has_local  # type: ignore[union-attr]
     parameters = [
         Parameter(path_of(variables[index]), weight, index, weight.device)
@@ -214,6 +227,7 @@ def _reduce_in_buckets(
     ]
     if options.sparse_as_dense:
         gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
+    # With Keras's `overwrite_with_gradient`, a variable's "gradient" is its new value.
     overwritten = {
         position for position, variable in enumerate(variables) if is_overwritten(variable)
     }
@@ -224,9 +238,12 @@ def _reduce_in_buckets(
 
 
 @functools.cache
-def _communicator_for(options: Options, forms: Hashable, has_local: bool) -> HorovodCommunicator:
+def _communicator_for(
+    options: Options, signatures: Hashable, has_local: bool
+) -> HorovodCommunicator:
     """Caches communicators, so ranks compare their sources once and not for each step's tape."""
     communicator = HorovodCommunicator(options)
+    # A tape cannot tell when the first broadcast comes, so ranks may differ until they first agree.
     communicator.grace = Grace.UNTIL_ALIKE
     return communicator
 

@@ -1,4 +1,4 @@
-"""Horovod's Keras callbacks, for Keras 3."""
+"""Horovod's Keras callbacks, for Keras 3, and this package's own `Checkpoint`."""
 
 from __future__ import annotations
 
