@@ -33,17 +33,18 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):
         model = keras.Sequential([keras.layers.Dense(64), hvd.SyncBatchNormalization()])
 
     Args:
-        fused: Must be False.
+        fused: Must be False. It is here to match Horovod's signature.
         **kwargs: The arguments of `keras.layers.BatchNormalization`.
     """
 
-    # Saved models name the module, and must not depend on the inner ones.
+    # A saved model records the class's module, which must be the public one.
     __module__ = "tf_fusedopt"
 
     def __init__(self, fused: bool = False, **kwargs: Any) -> None:
         if fused is not False:
             raise ValueError(
-                f"`fused` must be False. Pass other arguments by name. Received: {fused=}"
+                "`fused`, the first argument of `SyncBatchNormalization`, must be False. Pass the "
+                f"other arguments by name. Received: {fused=}"
             )
         super().__init__(**kwargs)
         synchronize_keras_layers()
@@ -56,39 +57,45 @@ def is_synchronized(layer: keras.Layer) -> bool:
 
 @functools.cache
 def synchronize_keras_layers() -> None:
-    """Hooks Keras's `BatchNormalization` once, as it syncs neither Horovod nor masked batches."""
+    """Makes Keras's `BatchNormalization` get its mean and variance from `_moments`.
+
+    Keras's own `synchronized=True` works neither under Horovod nor with a mask.
+    """
     keras_internals.hook_batch_statistics(_moments)
 
 
 def _moments(
-    layer: Any, keras_way: Callable[..., Moments], inputs: tf.Tensor, mask: Any
+    layer: Any, keras_moments: Callable[..., Moments], inputs: tf.Tensor, mask: Any
 ) -> Moments:
     communicator = training.get()
     if is_synchronized(layer) and not world.launchers and world.horovod_ranks() > 1:
-        raise ValueError("Import `tf_fusedopt.horovod` before training this layer.")
+        raise ValueError(
+            "Horovod runs with several ranks, but synchronized batch normalization cannot reach "
+            "them. Import `tf_fusedopt.horovod` before training."
+        )
     if is_synchronized(layer) and communicator is None:
         communicator = world.around(tf.distribute.get_strategy())
     if communicator is None or communicator.size == 1 or not tf.distribute.get_replica_context():
-        return keras_way(inputs, mask)
+        return keras_moments(inputs, mask)
     if is_synchronized(layer):
-        return _of_all_replicas(communicator, layer.axis, inputs, mask)
+        return _moments_of_all_replicas(communicator, layer.axis, inputs, mask)
     if not communicator.shares_batches:
-        return keras_way(inputs, mask)
+        return keras_moments(inputs, mask)
     # If a short batch leaves this replica no samples, its moving statistics would become NaN.
     moving = (
         tf.cast(statistic, inputs.dtype) for statistic in (layer.moving_mean, layer.moving_variance)
     )
     return tuple(
-        map(functools.partial(tf.where, tf.size(inputs) > 0), keras_way(inputs, mask), moving)
+        map(functools.partial(tf.where, tf.size(inputs) > 0), keras_moments(inputs, mask), moving)
     )
 
 
-def _of_all_replicas(
-    communicator: Communicator, kept: int, inputs: tf.Tensor, mask: Any
+def _moments_of_all_replicas(
+    communicator: Communicator, channel_axis: int, inputs: tf.Tensor, mask: Any
 ) -> Moments:
-    axes = [axis for axis in range(inputs.shape.rank) if axis != kept % inputs.shape.rank]
-    count, mean, variance = _own_statistics(inputs, axes, mask)
-    # In float64 the difference of the squares loses nothing that float32 holds.
+    axes = [axis for axis in range(inputs.shape.rank) if axis != channel_axis % inputs.shape.rank]
+    count, mean, variance = _local_statistics(inputs, axes, mask)
+    # The variance is E[x^2] - E[x]^2. Float64 keeps that subtraction accurate enough for float32.
     local_sums = [count, count * mean, count * (variance + tf.square(mean))]
     count, total, squares = tf.unstack(communicator.total(tf.stack(local_sums)), 3)
     mean = tf.math.divide_no_nan(total, count)
@@ -96,10 +103,10 @@ def _of_all_replicas(
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 
-def _own_statistics(
+def _local_statistics(
     inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None
 ) -> list[tf.Tensor]:
-    """Each channel's count, mean and variance, in float64. An empty batch gives zeros."""
+    """This replica's count, mean and variance per channel, in float64. No samples give zeros."""
     if mask is None:
         count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes)), tf.float64)
     else:

@@ -1,7 +1,7 @@
 """The interface to collectives, like a process group in PyTorch.
 
 Each `tf.distribute` strategy and Horovod have a subclass, and the rest of the package uses only
-this interface. A replica is one copy of the model. One process may run several.
+this interface. A replica is one copy of the model. One process may run several replicas.
 """
 
 from __future__ import annotations
@@ -29,19 +29,20 @@ _STRATEGIES = (
 class Communicator:
     """The replicas' collectives. This base class has a world size of 1."""
 
-    is_alone = True
+    is_alone = True  # False in every subclass, even if Horovod runs only one rank.
     # Whether the step's gradient is the replicas' mean, and not their sum.
     averages = False
-    # Whether the replicas' batches are parts of one, in which each element counts alike.
+    # Whether each replica gets a part of one global batch, as under a strategy. Every sample then
+    # has the same weight, even if the parts differ in size.
     shares_batches = False
-    sparse_as_dense = False
+    sparse_as_dense = False  # Whether sparse gradients are made dense before they are sent.
     has_all_to_all = False
-    local_replicas = 1  # In each process.
+    local_replicas = 1  # The number of replicas in each process.
     grace = Grace.NONE  # How long the replicas may differ while a broadcast may still follow.
     noun, remedy = "process", ""  # For errors: the word for a process, and how to resync them.
-    # What a saved model keeps of how its optimizer was distributed.
+    # The arguments of Horovod's `DistributedOptimizer` that are saved with a model.
     saved_arguments: dict[str, Any] | None = None
-    # Set once the processes have compared their first step.
+    # Detects replicas that diverge. It is set once the processes have compared their setups.
     consistency: ConsistencyCheck | None = None
 
     @property
@@ -69,7 +70,10 @@ class Communicator:
         return [value]
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
-        """All-reduces four numbers by maximum. It may run on a thread, beside other collectives."""
+        """All-reduces `numbers` by maximum. It may run on a thread, beside other collectives.
+
+        There must always be four numbers, as the collective is tied to one shape.
+        """
         return list(numbers)
 
     def facts(self) -> dict[str, Any]:
@@ -77,7 +81,7 @@ class Communicator:
         return {}
 
     def begin(self, consistency: ConsistencyCheck) -> None:
-        """Called once the processes have found that they can train together."""
+        """Called once the processes have found that their setups match."""
         self.consistency = consistency
 
     # The next method is for `fit` and `evaluate`.
@@ -104,7 +108,8 @@ class Communicator:
             )
         if strategy.num_replicas_in_sync > 1 and self.is_alone:
             raise ValueError(
-                "Create the optimizer inside the `scope()` of the strategy that runs it."
+                "The optimizer was created outside the strategy that now runs it. "
+                "Create the optimizer inside that strategy's `scope()`."
             )
 
     def begin_step(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
@@ -116,7 +121,7 @@ class Communicator:
 
     @property
     def local_factor(self) -> float:
-        """The factor for a local variable's gradient, which the step divides like a summed one."""
+        """Multiplies a local variable's gradient, which the step then divides as if all-reduced."""
         return 1.0
 
     def total(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -128,7 +133,7 @@ class Communicator:
         return tensor
 
     def merge_call(self, action: Callable[[Sequence[Part]], None], part: Part) -> None:
-        """Runs `action` once in each process, on all its replicas' parts."""
+        """Runs `action` once in each process, on the list of each local replica's `part`."""
         action([part])
 
     # The rest are called inside the `action` of `merge_call`, perhaps within a `tf.cond`. Their
@@ -139,11 +144,14 @@ class Communicator:
         return gradient, lambda total: total
 
     def staged(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Returns the same value, after any local ops that a collective would first run on it."""
+        """Prepares `tensor` as input to a collective, without changing its value.
+
+        Horovod's subclass hides it from the graph optimizer, which might remove the collective.
+        """
         return tensor
 
     def sum(self, tensors: Sequence[Sequence[tf.Tensor]]) -> list[list[tf.Tensor]]:
-        """Sums each position of the replicas' lists. Every replica gets the same bits."""
+        """All-reduces each tensor of the replicas' lists. Every replica gets the same bits."""
         return [list(replica_tensors) for replica_tensors in tensors]
 
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -153,17 +161,27 @@ class Communicator:
     def gather_words(
         self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
     ) -> list[tf.Tensor]:
-        """As `gather`, for vectors of any size. Lengths are static: equal, or `lengths`."""
+        """As `gather`, for vectors whose total size may exceed what one collective can carry.
+
+        Their lengths must be static. `lengths` lists them by replica, unless all are equal.
+        """
         return self.gather(vectors)
 
     def all_to_all(self, vector: tf.Tensor, lengths: Sequence[int]) -> tf.Tensor:
-        """Sends each replica its part, and joins those received. Needs one replica per process."""
+        """Sends replica i the next `lengths[i]` elements, and concatenates what it receives.
+
+        It needs `has_all_to_all`, and one replica per process.
+        """
         raise NotImplementedError
 
     def reduce_scatter(
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
     ) -> list[tf.Tensor]:
-        """Sums over all replicas. Replica r gets part `r % group_size` of that many equal parts."""
+        """Sums over all replicas, and cuts the sum into `group_size` equal shards.
+
+        Replica r gets shard `r % group_size`. `hierarchical` asks to sum first within each group of
+        `group_size` consecutive replicas.
+        """
         return list(vectors)
 
     def gather_shards(self, vectors: Sequence[tf.Tensor], group_size: int) -> list[tf.Tensor]:

@@ -1,6 +1,7 @@
 """Compares the processes' setups before their first step, as a mismatch would drift or hang.
 
 "Facts" map a description, which an error quotes, to a value that must be equal in all processes.
+A "local" variable is one that each replica trains alone, so its gradient is not sent.
 """
 
 from __future__ import annotations
@@ -24,19 +25,28 @@ from tf_fusedopt._state.variables import backing, copies_of, path_of, require_se
 from tf_fusedopt._version import __version__
 
 STEPS = "the number of steps"
-# These arguments may differ: a broadcast makes them alike, or they do not decide the result.
+# These config entries may differ: a broadcast equalizes them, or they do not decide the result.
 _FREE_ARGUMENTS = ("name", "exclusions", "implementation")
+# The remedy that an error gives, by the first words of the fact's description.
 _ADVICE = {
     "the arithmetic": (
-        "They would round differently. Give all the same build, `implementation` and kind of "
-        "device, and for plain TensorFlow ops on a CPU the same "
+        "Their updates would round differently. Use the same build, `implementation` and kind of "
+        "device everywhere, and for plain TensorFlow ops on a CPU the same "
         "`tf.config.threading.set_intra_op_parallelism_threads`."
     ),
-    "the gradient": "Give all of them the same kinds, with zeros in place of None.",
-    "the local variables": "Register the same ones on all. Their shapes may differ.",
+    "the gradient": (
+        "Each variable's gradient must be of the same kind everywhere: dense, sparse or None. "
+        "Pass zeros in place of a None that only some processes have."
+    ),
+    "the local variables": (
+        "These are indices of variables. Register the same variables as local in every process. "
+        "Their shapes may differ."
+    ),
     "the version": "Install the same versions everywhere.",
-    "the data": "Give all the same data and batch size. Each takes its part of every batch.",
-    "`fit`": "Give `fit` the same arguments on all.",
+    "the data": (
+        "Give every process the same data and batch size. Each takes its part of every batch."
+    ),
+    "`fit`": "Give `fit` the same arguments in every process.",
 }
 
 
@@ -45,8 +55,8 @@ class Details(NamedTuple):
 
     arguments: Collection[tuple[str, Any]] = ()
     choices: Sequence[Sequence[Choice]] = ()  # Each variable's implementations, such as native.
-    with_8_bit_slots: Collection[int] = ()
-    exchange: object = None
+    with_8_bit_slots: Collection[int] = ()  # The indices of the variables with 8-bit state.
+    exchange: object = None  # The optimizer's `exchange` argument, such as `Quantized()`.
     step_count_matters: bool = False
 
 
@@ -54,7 +64,7 @@ def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
     """Raises in every process unless all have the same `facts`."""
     noun = communicator.noun
     advice = {STEPS: communicator.remedy, **_ADVICE}
-    advice[""] = (
+    advice[""] = (  # The fallback, as every description starts with "".
         f"Create and build the model and the optimizer with the same arguments on every {noun}."
     )
     first, *others = communicator.share(facts)
@@ -64,18 +74,18 @@ def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
                 raise ValueError(
                     f"The {noun}s differ in {subject}: {noun} 0 has {first.get(subject)}, and "
                     f"{noun} {number} has {other.get(subject)}. "
-                    + next(text for start, text in advice.items() if subject.startswith(start))
+                    + next(text for prefix, text in advice.items() if subject.startswith(prefix))
                 )
 
 
 def require_exchange(
     communicator: Communicator, optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]
 ) -> None:
-    """Checks an optimizer that exchanges gradients, or should because Horovod is running."""
+    """Raises if Horovod runs but the optimizer is not wrapped, or if a variable cannot be sent."""
     if communicator.is_alone and world.horovod_ranks() > 1:
         raise ValueError(
-            f"Horovod runs with several ranks, but {type(optimizer).__name__} would train alone. "
-            "Wrap it in `tf_fusedopt.horovod.DistributedOptimizer`."
+            f"Horovod runs with several ranks, but {type(optimizer).__name__} would train alone "
+            "on each. Wrap it in `tf_fusedopt.horovod.DistributedOptimizer`."
         )
     require_sendable(variables)
 
@@ -95,7 +105,8 @@ def begin_step(
         return
     weights = list(map(backing, keras_internals.trained_variables(optimizer)))
     facts = _describe(communicator, optimizer, weights, details())
-    # An accumulated sum is dense, so the gradients that go into it may differ in kind.
+    # With accumulation only the dense sum is sent, so a gradient may be sparse or None in just some
+    # processes.
     if not optimizer.gradient_accumulation_steps:
         facts |= kinds_of_gradients(communicator, grads, variables)
     agree(communicator, facts, [weight for weight in weights if not communicator.is_local(weight)])
@@ -104,7 +115,7 @@ def begin_step(
 def is_first_step(communicator: Communicator) -> bool:
     """Whether the processes have yet to compare their setups.
 
-    They do so once, and not for each trace, as one process may retrace on its own.
+    They compare only once. One process may retrace alone, so doing it for each trace could hang.
     """
     return communicator.consistency is None and communicator.processes > 1
 
@@ -112,7 +123,11 @@ def is_first_step(communicator: Communicator) -> bool:
 def agree(
     communicator: Communicator, facts: dict[str, Any], weights: Sequence[tf.Variable]
 ) -> None:
-    """Raises unless the processes' facts match, and starts the check that each update repeats."""
+    """Raises unless the processes' facts match, and starts the check that each update repeats.
+
+    It also compares one element of each of `weights`. These may differ only if a broadcast may
+    still follow, which `communicator.grace` tells.
+    """
     versions = __version__, tf.__version__, keras.__version__
     common = {"the versions of tf_fusedopt, TensorFlow and Keras": versions}
     common |= {"`run_eagerly`": tf.executing_eagerly(), **communicator.facts()}
@@ -130,9 +145,11 @@ def agree(
 
 
 def _sample(variable: tf.Variable, process: int) -> str:
+    """The weight's first element as text, or a stand-in if the weight has no value yet."""
     if (weight := copies_of(variable)[0]).is_initialized():
         return repr(float(sample_of(weight)))
-    # It was created in this trace, and gets its value afterwards. Only a strategy makes it alike.
+    # The weight was created in this trace. A matrix is assumed to start at random, so its stand-in
+    # differs between processes, unless a strategy mirrors it.
     return f"new in {process}" if weight.shape.rank > 1 and weight is variable else "new"
 
 
@@ -157,7 +174,8 @@ def _describe(
 ) -> dict[str, Any]:
     with tf.init_scope():
         config = _config_of(optimizer, details)
-    # Paths may differ between processes. The scales are compared at each update.
+    # Only count the parameter groups, as their variables' names may differ between processes. Their
+    # scales, like the learning rate's value, are compared at each update.
     config["groups"] = len(config.get("groups", ()))
     if isinstance(config.get("learning_rate"), float):
         config["learning_rate"] = "a number"
@@ -170,16 +188,17 @@ def _describe(
         "the local variables": [i for i in range(len(weights)) if i not in shared],
     }
     for index, weight in shared.items():
-        facts[f"variable {index}"] = f"{weight.dtype.name} {weight.shape}"
+        facts[f"the dtype or shape of variable {index}"] = f"{weight.dtype.name} {weight.shape}"
         choices = details.choices[index] if details.choices else [None]
         kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], choice) for choice in choices)
         facts[f"the arithmetic of variable {index}"] = ", and ".join(kinds)
-    facts["the gradients that are dense, and have 8-bit slots"] = sorted(
+    # With `lazy=True`, a variable's first gradient decides: a sparse one rules out 8-bit state.
+    facts["the gradients that are dense, so that their variables get 8-bit slots"] = sorted(
         shared.keys() & details.with_8_bit_slots
     )
     # The step count may decide which collectives run, or show that some shards were not loaded.
-    decides = optimizer.gradient_accumulation_steps or details.step_count_matters
-    if decides or communicator.grace is Grace.NONE:
+    step_count_matters = optimizer.gradient_accumulation_steps or details.step_count_matters
+    if step_count_matters or communicator.grace is Grace.NONE:
         facts[STEPS] = int(value_of(keras_internals.micro_step_of(optimizer)))
     return facts
 
@@ -189,9 +208,13 @@ def _config_of(optimizer: keras.optimizers.Optimizer, details: Details) -> dict[
         return optimizer.get_config()
     except (NotImplementedError, TypeError):
         # The learning rate cannot be serialized. Its value is compared at each update anyway.
-        public = vars(optimizer) | dict(details.arguments)
-        plain = int | float | str | tuple | None
-        return {n: v for n, v in public.items() if n[0] != "_" and isinstance(v, plain)}
+        attributes = vars(optimizer) | dict(details.arguments)
+        plain_types = int | float | str | tuple | None
+        return {
+            name: value
+            for name, value in attributes.items()
+            if name[0] != "_" and isinstance(value, plain_types)
+        }
 
 
 def _arithmetic(weight: tf.Variable, choice: Choice | None) -> str:
@@ -206,7 +229,7 @@ def _arithmetic(weight: tf.Variable, choice: Choice | None) -> str:
         return f"plain TensorFlow ops on a {device}"
     if choice is COMPILED:
         return f"XLA on a CPU with {_vector_instructions()}"
-    # TensorFlow cuts a sum into a part for each thread.
+    # TensorFlow splits a sum among its threads, so their number changes the rounding.
     threads = tf.config.threading.get_intra_op_parallelism_threads() or int(
         os.environ.get("TF_NUM_INTRAOP_THREADS") or len(os.sched_getaffinity(0))
     )

@@ -15,10 +15,12 @@ import tensorflow as tf
 from tf_fusedopt._distributed.communicator import MakeFunction, Step
 from tf_fusedopt._distributed.mirrored import MirroredCommunicator
 
-_GROUP_KEY = 0x66757365  # Names the group of the workers' CPUs. TensorFlow's own count from 1.
+# Identifies the collective group of the workers' CPUs. It is "fuse" in ASCII, and far from
+# TensorFlow's own group keys, which count from 1.
+_GROUP_KEY = 0x66757365
 # An instance key identifies a collective. TensorFlow never frees one, and ties it to one op and one
 # shape, so we reuse ours. The all-reduce that decides whether to stop training runs on its own
-# thread, and so has its own key.
+# thread, and so has its own key. The all-gather of text has one key for each length.
 _STOP_FLAG_KEY, _LENGTH_KEY, _FIRST_TEXT_KEY = 1, 2, 3
 _BACKENDS = tf.distribute.experimental.CommunicationImplementation
 _UUID_BYTES = 16
@@ -48,11 +50,13 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         # TensorFlow's default sends every gradient through the host.
         options = tf.distribute.experimental.CommunicationOptions(implementation=_BACKENDS.NCCL)
         super().__init__(cluster_resolver, options)
-        # Only now can the workers ask each other. The strategy reads its options at each use.
+        # The workers can communicate only once the strategy exists. It reads its options at each
+        # use, so they can still be changed.
         if replicas_share_a_gpu(self, _gpu_of_each_replica()):
             options.implementation = _BACKENDS.AUTO
             logging.getLogger("tf_fusedopt").warning(
-                "NCCL needs a whole GPU for each replica, so gradients will go through the host."
+                "Several replicas share a GPU, which NCCL does not allow, so gradients will go "
+                "through the host. To use NCCL, give each replica a GPU of its own."
             )
 
 
@@ -69,7 +73,7 @@ def _has_cuda_gpus() -> bool:
 
 
 def _gpu_of_each_replica() -> list[str]:
-    """The GPUs' UUIDs. Indices would not do, as a scheduler or container may renumber GPUs."""
+    """The UUID of each local replica's GPU. A scheduler or container may renumber the indices."""
     driver, visible = ctypes.CDLL("libcuda.so.1"), tf.config.get_visible_devices("GPU")
     uuids = []
     for ordinal, gpu in enumerate(tf.config.list_physical_devices("GPU")):
@@ -77,22 +81,27 @@ def _gpu_of_each_replica() -> list[str]:
             device, uuid = ctypes.c_int(), ctypes.create_string_buffer(_UUID_BYTES)
             status = driver.cuDeviceGet(ctypes.byref(device), ordinal)
             if status := status or driver.cuDeviceGetUuid(uuid, device):
-                raise RuntimeError(f"CUDA error {status} while identifying {gpu.name}.")
-            parts = tf.config.get_logical_device_configuration(gpu)
-            uuids += [uuid.raw.hex()] * (len(parts) if parts else 1)
+                raise RuntimeError(
+                    f"CUDA error {status} while reading the UUID of {gpu.name}, to see whether "
+                    "NCCL can be used. Pass `communication_options` to skip this check."
+                )
+            logical_gpus = tf.config.get_logical_device_configuration(gpu)
+            uuids += [uuid.raw.hex()] * (len(logical_gpus) if logical_gpus else 1)
     return uuids
 
 
 class WorkersCommunicator(MirroredCommunicator):
+    """The collectives of a multi-worker strategy. `Communicator` documents the methods."""
+
     noun = "worker"
     remedy = (
-        "Make each change on every worker, and restore the same checkpoint on all, as "
-        "`tf_fusedopt.MultiWorkerBackup` does."
+        "Change the model and the optimizer in the same way on every worker, and restore the same "
+        "checkpoint on all, as `tf_fusedopt.MultiWorkerBackup` does."
     )
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         super().__init__(strategy)
-        self._replicas: list[int] = []
+        self._replicas: list[int] = []  # The ranks of this worker's replicas.
         strategy.experimental_distribute_values_from_function(
             lambda context: self._replicas.append(context.replica_id_in_sync_group)
         )
@@ -104,6 +113,7 @@ class WorkersCommunicator(MirroredCommunicator):
     def share(self, value: Any) -> list[Any]:
         text = json.dumps([self.process, value], default=repr).encode()
         (length,) = self._maximum([len(text)], _LENGTH_KEY)
+        # The collective takes neither strings nor bytes, so pad with spaces to whole int64 words.
         words = np.frombuffer(text.ljust(length + -length % 8), np.int64)
         rows = self._on_hosts(
             tf.raw_ops.CollectiveGatherV2, words[None], _FIRST_TEXT_KEY + len(words)
@@ -118,7 +128,10 @@ class WorkersCommunicator(MirroredCommunicator):
         return self._on_hosts(tf.raw_ops.CollectiveReduceV2, values, key, **options).tolist()
 
     def _on_hosts(self, op: Any, values: np.ndarray, key: int, **options: Any) -> Any:
-        """Runs a CPU collective directly, as the strategy matches ops by their order in a step."""
+        """Runs a collective among the workers' CPUs, eagerly.
+
+        It bypasses the strategy, which matches collectives between workers by their order.
+        """
         device = tf.DeviceSpec.from_string(self._devices[0])
         with tf.init_scope(), tf.device(device.replace(device_type="CPU", device_index=0)):
             group = {"group_size": self.processes, "group_key": _GROUP_KEY, "ordering_token": []}
@@ -134,23 +147,24 @@ class WorkersCommunicator(MirroredCommunicator):
             )
 
         def with_an_axis(data: Any) -> Any:
-            """Adds an axis to each log, as between workers Keras averages along the first too."""
+            """Gives each log a first axis, which Keras averages over with several workers."""
             return tf.nest.map_structure(lambda log: tf.expand_dims(log, 0), step(data))
 
         return make(with_an_axis)
 
     def joined(self, tensor: tf.Tensor) -> tf.Tensor:
-        # An argument of the step has no device yet, which the collective needs.
+        # The collective needs a device. An argument of the step has none until `tf.identity`.
         return tf.distribute.get_replica_context().all_gather(tf.identity(tensor), axis=0)
 
     def gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # Not `strategy.gather`, which goes through the host.
-        whole = self._strategy.extended.call_for_each_replica(
+        # Gather on the replicas' devices, as `strategy.gather` would go through the host.
+        gathered = self._strategy.extended.call_for_each_replica(
             self.joined, (self._distributed(tensors),)
         )
-        return list(self._strategy.experimental_local_results(whole))
+        return list(self._strategy.experimental_local_results(gathered))
 
-    # Between workers there are only all-reduce and all-gather.
+    # Between workers TensorFlow has only all-reduce and all-gather, so the next methods compute the
+    # whole result and keep a part of it.
 
     def reduce_scatter(
         self, vectors: Sequence[tf.Tensor], group_size: int, hierarchical: bool
@@ -165,10 +179,10 @@ class WorkersCommunicator(MirroredCommunicator):
     def _parts_of(
         self, vectors: Iterable[tf.Tensor], count: int, part_of: Callable[[int], int]
     ) -> list[tf.Tensor]:
-        """Cuts each local replica's vector into `count` equal parts, and picks its `part_of`."""
+        """Cuts each local replica's vector into `count` equal parts, and keeps `part_of(rank)`."""
         parts = []
         for replica, device, vector in zip(self._replicas, self._devices, vectors, strict=True):
             with tf.device(device):
-                # A slice would keep the whole vector alive.
+                # `tf.gather` copies, whereas a slice would keep the whole vector in memory.
                 parts.append(tf.gather(tf.reshape(vector, [count, -1]), part_of(replica)))
         return parts

@@ -21,6 +21,7 @@ launchers: list[Callable[[], Communicator | None]] = []
 
 
 def communicator_under(strategy: tf.distribute.Strategy) -> Communicator:
+    """Returns a communicator for the strategy's replicas, whatever launcher is running."""
     if strategy.num_replicas_in_sync == 1:
         return Communicator()
     if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
@@ -40,6 +41,6 @@ def around(strategy: tf.distribute.Strategy) -> Communicator:
 
 
 def horovod_ranks() -> int:
-    """Horovod's world size, even if the program does not import or use our adapter."""
+    """Horovod's world size, even if the program does not import `tf_fusedopt.horovod`."""
     horovod = sys.modules.get("horovod.tensorflow")
     return horovod.size() if horovod and horovod.is_initialized() else 1

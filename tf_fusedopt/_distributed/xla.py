@@ -36,7 +36,7 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Replaces `tf.function(step, jit_compile=True)` for a step that several replicas take.
 
     XLA compiles all of the step but the calls of `apply`, which run after it. A step that this
-    would change, such as one that reads the weights after `apply`, runs without XLA, with a notice.
+    would change, such as one that reads the weights after `apply`, runs without XLA and logs why.
     If the step has other collectives, such as a distributed tape's, XLA compiles the forward and
     backward passes in segments between them.
 
@@ -59,12 +59,15 @@ def jit_compile(step: Callable[..., Any] | None = None, **options: Any) -> Any:
     if "jit_compile" in options:
         raise ValueError(
             "`tf_fusedopt.jit_compile` takes no `jit_compile` argument, as it always compiles. "
-            "Use `tf.function` to choose."
+            "Remove the argument, or use `tf.function` to run without XLA."
         )
     if step is None:
         return functools.partial(jit_compile, **options)
     if isinstance(step, tf.types.experimental.PolymorphicFunction) or not callable(step):
-        raise ValueError(f"`jit_compile` needs a plain Python function, not {step!r}.")
+        raise ValueError(
+            f"`tf_fusedopt.jit_compile` needs a plain Python function, not {step!r}. Use it in "
+            "place of `tf.function`, and not on top of it."
+        )
     _watch_strategies()
     name = f"function '{getattr(step, '__name__', step)}'"
     compiler = _Compiler(name, options.pop("autograph", True), lambda: None)
@@ -81,11 +84,14 @@ def compiled_step_of(model: keras.Model, step: tf_internals.Step) -> tf_internal
 
 
 class _CannotSplit(Exception):
-    """The step must run without XLA. The message completes the warning "... as its step ..."."""
+    """The step must run without XLA.
+
+    The message completes the warning "Switching XLA off for ..., as its step ...".
+    """
 
 
 class _Communicates(Exception):
-    """The step has collectives of its own: a tape's, batch statistics, or the user's."""
+    """The step has collectives outside `apply`, as a distributed tape or synchronized layer has."""
 
 
 class _RunsReplicas(Exception):
@@ -94,7 +100,7 @@ class _RunsReplicas(Exception):
 
 @dataclass
 class _Trace:
-    """One replica's step. Not a tuple, which a strategy would take apart."""
+    """One replica's traced step. It is a dataclass, as a merge call would take a tuple apart."""
 
     deferral: Deferral
     compiled: Any = None  # The concrete function, unless there is an obstacle.
@@ -106,7 +112,7 @@ class _Trace:
 class _Decision:
     """How to run a step. A process's replicas share it, as they must make the same merge calls."""
 
-    updates: Any = None  # One concrete function for all of them, if there is any to make.
+    updates: Any = None  # One concrete function for all replicas' `apply` calls, if any.
     obstacle: Exception | None = None
 
 
@@ -145,7 +151,7 @@ class _Compiler:
         return step()
 
     def _give_up(self, reason: Exception) -> None:
-        if not self._has_given_up:  # Each replica comes here.
+        if not self._has_given_up:  # Warn once, though every replica calls this.
             _logger.warning("Switching XLA off for %s, as its step %s.", self._name, reason)
             self._has_given_up = True
             self._on_giving_up()
@@ -153,14 +159,19 @@ class _Compiler:
 
 @functools.cache
 def _watch_strategies() -> None:
-    """Hooks `Strategy.run` in its class, as a step does not show us its strategy."""
+    """Hooks `Strategy.run` in its class, as we cannot know which strategy a step will call."""
     tf_internals.hook_strategy_run(_function_for_replicas)
 
 
 def _function_for_replicas(function: Callable[..., Any]) -> Callable[..., Any]:
-    if later := deferred_apply.active():
-        later.obstacle = _RunsReplicas()
-        raise later.obstacle
+    """Returns what `strategy.run` should run in place of `function`.
+
+    A step that calls `strategy.run` cannot be compiled whole. So its first trace is aborted here,
+    and in the second trace the function for each replica is compiled instead.
+    """
+    if deferral := deferred_apply.active():
+        deferral.obstacle = _RunsReplicas()
+        raise deferral.obstacle
     if compiler := _around_replicas.get():
         # Unwrap a `tf.function`, as `strategy.run` does.
         return compiler.wrapped(getattr(function, "python_function", function))
@@ -178,50 +189,66 @@ def _on_all_replicas(action: Callable[[Sequence[_Trace]], Any], trace: _Trace) -
 
 
 def _trace_compiled_part(step: Callable[[], Any]) -> _Trace:
-    later = Deferral()
+    deferral = Deferral()
 
     def compiled_part() -> tuple[Any, list[tf.Tensor]]:
-        later.begin()
+        deferral.begin()
         result = step()
         randomness.draw_as_without_xla()
-        return result, _tensors_in(later.calls)
+        return result, _tensors_in(deferral.calls)
 
     def refuse_collective() -> None:
-        later.obstacle = _Communicates()
-        raise later.obstacle
+        deferral.obstacle = _Communicates()
+        raise deferral.obstacle
 
     function = tf.function(compiled_part, jit_compile=True, autograph=False)
     try:
         with (
-            later.activated(),
+            deferral.activated(),
             initialized_at_once(),
             tf_internals.on_merge_call(refuse_collective),
         ):
             compiled = function.get_concrete_function()
-    except Exception:  # It may come in another type, from AutoGraph or Keras.
-        if not (later.obstacle or later.is_nested):
+    except Exception:  # AutoGraph or Keras may re-raise an obstacle as another type.
+        if not (deferral.obstacle or deferral.is_nested):
             raise
-    if later.is_nested:
-        reason = "calls `apply` inside a branch, a loop or another `tf.function`"
-        return _Trace(later, obstacle=_CannotSplit(reason))
-    if obstacle := later.obstacle or _obstacle_in(compiled, later):
-        return _Trace(later, obstacle=obstacle)
-    return _Trace(later, compiled)
+    if deferral.is_nested:
+        reason = (
+            "calls `apply` inside a branch, a loop or another `tf.function`. To keep XLA, call "
+            "`apply` from the step itself"
+        )
+        return _Trace(deferral, obstacle=_CannotSplit(reason))
+    if obstacle := deferral.obstacle or _obstacle_in(compiled, deferral):
+        return _Trace(deferral, obstacle=obstacle)
+    return _Trace(deferral, compiled)
 
 
-def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
+def _obstacle_in(compiled: Any, deferral: Deferral) -> Exception | None:
     index = Index(compiled.graph)
     op_types = splitting.uncompilable_ops(index)
     if op_type := next((name for name in op_types if not splitting.is_collective(name)), None):
-        return _CannotSplit(f"has an op that XLA cannot compile, {op_type}")
+        return _CannotSplit(
+            f"has an op that XLA cannot compile, {op_type}. To keep XLA, move it out of the step"
+        )
     if splitting.takes_or_gives_strings(compiled.graph):
-        return _CannotSplit("takes or returns strings, which XLA cannot compile")
+        return _CannotSplit(
+            "takes or returns strings, which XLA cannot compile. To keep XLA, drop them or convert "
+            "them to numbers in the dataset"
+        )
     if splitting.has_an_unbounded_list(index):
-        return _CannotSplit("differentiates a loop that has no `maximum_iterations`")
+        return _CannotSplit(
+            "differentiates a `tf.while_loop` that has no bound. To keep XLA, give the loop "
+            "`maximum_iterations`"
+        )
     if variable := splitting.variable_on_another_device(compiled):
-        return _CannotSplit(f"uses '{variable}', which lies on another device")
-    operands = [deferred_sum.operand for deferred_sum in later.sums]
-    stand_ins = [deferred_sum.stand_in for deferred_sum in later.sums]
+        return _CannotSplit(
+            f"uses '{variable}', which lies on another device. To keep XLA, create that variable "
+            "in the strategy's scope"
+        )
+    # The all-reduces that weight the loss must run before the compiled part. Until they have,
+    # stand-ins take the place of their results.
+    operands = [deferred_sum.operand for deferred_sum in deferral.sums]
+    stand_ins = [deferred_sum.stand_in for deferred_sum in deferral.sums]
     if op_types or not splitting.can_run_ahead(compiled.graph, operands, stand_ins):
         return _Communicates()
     return None
@@ -230,6 +257,7 @@ def _obstacle_in(compiled: Any, later: Deferral) -> Exception | None:
 def _decide(traces: Sequence[_Trace]) -> _Decision:
     """Decides whether the step can be split, without adding ops to the caller's graph."""
     if obstacles := [t.obstacle for t in traces if t.obstacle]:
+        # If one replica cannot use XLA at all, that decides for the others too.
         return _Decision(
             obstacle=max(obstacles, key=lambda obstacle: isinstance(obstacle, _CannotSplit))
         )
@@ -240,20 +268,28 @@ def _decide(traces: Sequence[_Trace]) -> _Decision:
     except TypeError as error:
         if "out of scope" not in str(error):
             raise
-        reason = "hands one of its tensors to the optimizer through a callable"
+        reason = (
+            "computes a tensor that the optimizer reads through a callable, such as a learning "
+            "rate. To keep XLA, assign the tensor to a variable, and let the callable read that"
+        )
         return _Decision(obstacle=_CannotSplit(reason))
     for trace, replica_op_ranges in zip(traces, op_ranges, strict=True):
         starts = [call.position for call in trace.deferral.calls]
         if variable := splitting.shared_variable(
             trace.compiled, updates, starts, replica_op_ranges
         ):
-            reason = f"uses '{variable}' after `apply`, which would have to run last"
+            reason = (
+                f"uses '{variable}' after `apply`. With XLA, `apply` runs last, which would change "
+                "the result. To keep XLA, use that variable before `apply` or outside the step"
+            )
             return _Decision(obstacle=_CannotSplit(reason))
     return _Decision(updates)
 
 
 def _trace_updates(calls: Sequence[Sequence[Deferred]]) -> tuple[Any, list[list[slice]]]:
-    """Traces all replicas' updates as one function, so collectives keep their names without XLA.
+    """Traces all replicas' updates as one function.
+
+    That gives the collectives the same names as in a process that runs the step without XLA.
 
     Args:
         calls: Each replica's deferred calls of `apply`.
@@ -273,12 +309,12 @@ def _trace_updates(calls: Sequence[Sequence[Deferred]]) -> tuple[Any, list[list[
 
         @tf.autograph.experimental.do_not_convert
         def on_replica() -> None:
-            position = len(op_ranges)  # The replicas begin in their order.
+            replica = len(op_ranges)  # The replicas start in order, and each appends one list.
             op_ranges.append([])
-            for call, call_grads in zip(calls[position], grads[position], strict=True):
+            for call, call_grads in zip(calls[replica], grads[replica], strict=True):
                 start = len(graph.get_operations())
                 call.apply(call_grads)
-                op_ranges[position].append(slice(start, len(graph.get_operations())))
+                op_ranges[replica].append(slice(start, len(graph.get_operations())))
 
         tf.distribute.get_strategy().extended.call_for_each_replica(on_replica)
 
@@ -292,6 +328,7 @@ def _trace_updates(calls: Sequence[Sequence[Deferred]]) -> tuple[Any, list[list[
 
 
 def _run_in_two_parts(trace: _Trace, updates: Any) -> Any:
+    """Runs the all-reduces that weight the loss, then the compiled part, then the updates."""
     sums = trace.deferral.sums
     operands = splitting.run_ahead(trace.compiled.graph, [item.operand for item in sums])
     totals = [item.total(operand) for item, operand in zip(sums, operands, strict=True)]
