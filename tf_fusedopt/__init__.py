@@ -16,7 +16,9 @@ if _keras.backend.backend() != "tensorflow":
 from tf_fusedopt._backends.rule import Slot
 from tf_fusedopt._core.elementwise import ElementwiseOptimizer
 from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
-from tf_fusedopt._distributed import batch_statistics as _layers  # noqa: F401  Models hold them.
+
+# Imported to register its layers with Keras, so that saved models which contain them load.
+from tf_fusedopt._distributed import batch_statistics as _layers  # noqa: F401
 from tf_fusedopt._distributed.exchanges.local_updates import LocalUpdates
 from tf_fusedopt._distributed.exchanges.quantized import Quantized
 from tf_fusedopt._distributed.workers import MultiWorkerMirroredStrategy

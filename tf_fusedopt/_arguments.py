@@ -1,4 +1,7 @@
-"""Checks of arguments. Each returns the value as a plain Python type."""
+"""Checks of arguments.
+
+A check takes a name and a value. It returns the value as a plain Python type, or raises ValueError.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,8 @@ def refusal(name: str, wanted: str, value: Any) -> ValueError:
 class Real:
     """Checks a real number. An optimizer lets a variable or a schedule bypass this check."""
 
-    wanted: str
-    holds: Callable[[float], bool]
+    wanted: str  # Completes "`name` must be ..." in the error.
+    is_valid: Callable[[float], bool]
     may_be_none: bool = False
 
     def __call__(self, name: str, value: Any) -> Any:
@@ -35,7 +38,7 @@ class Real:
         number = np.asarray(value).item() if is_array and value.shape == () else value
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise refusal(name, self.wanted, value)
-        if not self.holds(float(number)):
+        if not self.is_valid(float(number)):
             raise refusal(name, self.wanted, value)
         return float(number)
 
@@ -46,7 +49,7 @@ at_most_zero = Real("a finite number that is not above 0", lambda x: -math.inf <
 positive = Real("a finite number above 0", lambda x: 0 < x < math.inf)
 fraction = Real("a number in [0, 1]", lambda x: 0 <= x <= 1)
 below_one = Real("a number in [0, 1)", lambda x: 0 <= x < 1)
-# Infinity is a common way to get the norm without clipping.
+# A clipping limit. Infinity is allowed, as a common way to get the norm without clipping.
 limit = Real("a number that is not negative", lambda x: x >= 0)
 
 
@@ -69,7 +72,7 @@ def at_least(least: int) -> Check:
 
 def fixed(check: Real) -> Check:
     """The same check, but for a constant: a variable or a schedule is not allowed."""
-    return check.__call__
+    return check.__call__  # Only an instance of `Real` may be bypassed, and this is not one.
 
 
 def optional(check: Check) -> Check:
@@ -95,7 +98,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def like(default: Any) -> Check:
-    """The check for an argument of which only the default is known."""
+    """Picks a check by the type of an argument's default: True or False, or a finite number."""
     return flag if isinstance(default, bool) else finite
 
 

@@ -39,7 +39,8 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Defers Ctrl-C until the block ends. Python already does so within one op or function."""
-    is_main = threading.current_thread() is threading.main_thread()  # Only it gets signals.
+    # Only the main thread receives signals.
+    is_main = threading.current_thread() is threading.main_thread()
     if not (is_main and tf.executing_eagerly() and callable(signal.getsignal(signal.SIGINT))):
         yield
         return

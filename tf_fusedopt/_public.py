@@ -13,7 +13,7 @@ Class = TypeVar("Class", bound=type)
 
 def serializable(cls: Class) -> Class:
     """Lets Keras save and load the class and, if it is an optimizer, find it by its name."""
-    # Saved models and pickles name the module, and must not depend on the inner ones.
+    # Saved models and pickles record the class's module, so it must not be a private one.
     cls.__module__ = "tf_fusedopt"
     is_wrapper = issubclass(cls, keras.optimizers.LossScaleOptimizer)
     if issubclass(cls, keras.optimizers.Optimizer) and not is_wrapper:

@@ -1,7 +1,8 @@
 """Treats fused optimizers, Keras's built-in ones and their wrappers alike.
 
 An `Engine` is the object inside a fused optimizer that holds its state. A communicator runs the
-collectives between replicas, like a process group. An exchange decides what they send.
+collectives between replicas, like a process group. An exchange decides what they send. The "parts"
+of an optimizer are those that update weights: itself, or the optimizers inside its wrappers.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def engines_in(*optimizers: Optimizer | None) -> list[Engine]:
 def may_hold_fused(optimizer: Any) -> bool:
     """Whether it is or wraps a fused optimizer, or may do so once it is built.
 
-    A `MultiOptimizer` whose map is a function shows its inner optimizers only then.
+    A `MultiOptimizer` that picks optimizers with a function lists none until it is built.
     """
     nested = keras_internals.optimizers_in(optimizer)
     return any(is_fused(inner) or getattr(inner, "optimizers", None) == [] for inner in nested)
@@ -61,7 +62,7 @@ def parts_of(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def trained_by_parts(optimizer: Optimizer) -> list[list[int]]:
-    """For each of `parts_of`, the positions of its variables among the optimizer's."""
+    """For each part, the positions of its variables among the optimizer's, or -1 if absent."""
     trained = keras_internals.trained_variables(optimizer)
     positions = {id(backing(variable)): position for position, variable in enumerate(trained)}
     return [
@@ -74,7 +75,7 @@ def trained_by_parts(optimizer: Optimizer) -> list[list[int]]:
 
 
 def communicator_of(optimizer: Optimizer | None) -> Communicator | None:
-    """The communicator of the optimizer or of one that it wraps, if it has replicas."""
+    """The communicator of the optimizer or of one that it wraps, if it is distributed."""
     for nested in keras_internals.optimizers_in(optimizer) if optimizer else ():
         found = (
             engine_of(nested).communicator if is_fused(nested) else vars(nested).get(_COMMUNICATOR)
@@ -128,11 +129,12 @@ def state_tensors_in(optimizer: Optimizer) -> list[StateTensor]:
 def keras_state_of(optimizer: Optimizer) -> list[keras.Variable]:
     """The part of `optimizer.variables` that Keras's built-in optimizers would have too."""
     states = map(live_state_of, keras_internals.optimizers_in(optimizer))
-    of_keras = {id(variable) for state in states for variable in state.keras_order.values()}
-    return [variable for variable in optimizer.variables if id(variable) in of_keras]
+    keras_ids = {id(variable) for state in states for variable in state.keras_order.values()}
+    return [variable for variable in optimizer.variables if id(variable) in keras_ids]
 
 
 def slots_that_hold_the_learning_rate(part: Optimizer) -> list[tf.Variable]:
+    """The slots that sum steps already multiplied by the learning rate, such as SGD's momentum."""
     if is_fused(part):
         engine = engine_of(part)
         names = {name for name, slot in engine.algorithm.rule().slots.items() if slot.holds_rate}

@@ -21,6 +21,7 @@ from tf_fusedopt._core.any_optimizer import (
     set_communicator,
     trained_by_parts,
 )
+from tf_fusedopt._core.engine import unknown_variable
 from tf_fusedopt._distributed import first_step
 from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._distributed.exchanges.reduction import Reduced, Sender, reduce_gradients
@@ -45,24 +46,24 @@ def begin_step(
     grads: Sequence[Any],
     variables: Sequence[Any],
 ) -> None:
-    """Does what `first_step.begin_step` does, and also takes a `MultiOptimizer`.
+    """Begins a step. At the first one, checks that all processes have the same setup.
 
-    At the first step, that checks that all processes have the same setup.
+    Unlike `first_step.begin_step`, it also takes a `MultiOptimizer`.
     """
     if not is_multi(optimizer):
         first_step.begin_step(communicator, optimizer, grads, variables)
         return
     if communicator in map(communicator_of, parts_of(optimizer)):
-        return  # Only its parts were distributed, and each begins its own step.
+        return  # Only the inner optimizers were distributed, and each begins its own step.
     communicator.begin_step(grads, variables)
     if first_step.is_first_step(communicator):
-        # Each part goes on to compare its own arguments and weights.
+        # Each inner optimizer goes on to compare its own arguments and weights.
         facts = {"the variables of each optimizer": trained_by_parts(optimizer)}
         first_step.agree(communicator, facts, [])
 
 
 class _ReducingApply:
-    """Takes the place of one optimizer's `apply`. Its class stays, so it is saved as before."""
+    """Replaces one optimizer's `apply`. The optimizer keeps its class, so it saves as before."""
 
     def __init__(
         self, optimizer: keras.optimizers.Optimizer, communicator: Communicator, sums: bool
@@ -89,8 +90,9 @@ class _ReducingApply:
         if len(grads) == len(variables) > 0:
             if not optimizer.built:
                 optimizer.build(variables)
-            if later := deferred_apply.current(self._communicator.size):
-                later.add(lambda gradients: self(gradients, variables), grads, variables)
+            if deferred := deferred_apply.current(self._communicator.size):
+                # XLA cannot run collectives, so the call is made after the compiled part.
+                deferred.add(lambda gradients: self(gradients, variables), grads, variables)
                 return
             first_step.begin_step(self._communicator, optimizer, grads, variables)
             grads = self._reduced(grads, variables)
@@ -101,6 +103,7 @@ class _ReducingApply:
     def _reduced(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         checks: list[tf.Tensor] = []
         parameters = self._parameters_of(variables)
+        # Variables with `overwrite_with_gradient`, whose gradients combine by their maximum.
         overwritten = {i for i, variable in enumerate(variables) if is_overwritten(variable)}
         gradients = [
             checked_gradient(gradient, parameters[i], checks)
@@ -112,15 +115,15 @@ class _ReducingApply:
         if self._communicator.sparse_as_dense or self._accumulation_steps > 1:
             gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
 
-        def local() -> list[tf.Tensor]:
+        def local_gradients() -> list[tf.Tensor]:
             return [
-                _like(as_dense(grad, parameters[grad.index]), parameters[grad.index])
+                _in_weight_dtype(as_dense(grad, parameters[grad.index]), parameters[grad.index])
                 for grad in gradients
             ]
 
-        def accumulated() -> list[tf.Tensor]:
+        def reduced_totals() -> list[tf.Tensor]:
             totals = []
-            for gradient, values in zip(gradients, local(), strict=True):
+            for gradient, values in zip(gradients, local_gradients(), strict=True):
                 parameter = parameters[gradient.index]
                 combine = tf.maximum if gradient.index in overwritten else tf.add
                 totals.append(
@@ -133,10 +136,11 @@ class _ReducingApply:
             if self._accumulation_steps == 1:
                 results = self._sum(gradients, parameters, overwritten)
             else:
-                closes = (
+                # Keras accumulates locally. Only the call that updates reduces across replicas.
+                is_update = (
                     keras_internals.micro_step_of(self._optimizer) + 1
                 ) % self._accumulation_steps == 0
-                results = tf.nest.flatten(tf.cond(closes, accumulated, local))
+                results = tf.nest.flatten(tf.cond(is_update, reduced_totals, local_gradients))
         by_position = dict(zip((grad.index for grad in gradients), results, strict=True))
         return [by_position.get(position) for position in range(len(grads))]
 
@@ -147,10 +151,7 @@ class _ReducingApply:
         indices, parameters = keras_internals.indices_in(optimizer, variables), []
         for position, (variable, index) in enumerate(zip(variables, indices, strict=True)):
             if index is None:
-                raise ValueError(
-                    f"Unknown variable '{variable.name}': optimizer '{optimizer.name}' was built "
-                    "for others. Call `build` with all variables first, or create a new optimizer."
-                )
+                raise unknown_variable(variable, optimizer)
             weight = copies_of(variable)[replica]
             parameter = Parameter(path_of(variable), weight, position, weight.device)
             if accumulators:
@@ -162,6 +163,7 @@ class _ReducingApply:
         self, gradients: Sequence[Gradient], parameters: Sequence[Parameter], overwritten: set[int]
     ) -> list[Any]:
         optimizer, communicator = self._optimizer, self._communicator
+        # The reduction checks that these values are the same on all replicas.
         facts = {
             "number of steps": tf.convert_to_tensor(keras_internals.micro_step_of(optimizer)),
             "learning rate": tf.convert_to_tensor(getattr(optimizer, "learning_rate", 0.0)),
@@ -202,11 +204,13 @@ def reduced_tensors(
             if gradient.source == Source.SPARSE:
                 rows, values = gradient.rows, tf.convert_to_tensor(gradient.values)
                 shape = tf.constant(parameter.weight.shape.as_list(), tf.int64)
-                results.append(tf.IndexedSlices(_like(values * scale, parameter), rows, shape))
+                results.append(
+                    tf.IndexedSlices(_in_weight_dtype(values * scale, parameter), rows, shape)
+                )
             else:
-                results.append(_like(as_dense(gradient, parameter) * scale, parameter))
+                results.append(_in_weight_dtype(as_dense(gradient, parameter) * scale, parameter))
     return results
 
 
-def _like(values: tf.Tensor, parameter: Parameter) -> tf.Tensor:
+def _in_weight_dtype(values: tf.Tensor, parameter: Parameter) -> tf.Tensor:
     return tf.cast(values, parameter.weight.dtype)

@@ -1,6 +1,7 @@
-"""Gives an optimizer replicas or accumulation after its construction.
+"""Makes an existing optimizer distributed, or makes it accumulate gradients.
 
-A built optimizer cannot always be changed so. A clone with its state then takes its place.
+A built optimizer cannot always be changed in place. A clone with its state is then returned. A
+communicator runs the collectives between replicas, like a process group.
 """
 
 from __future__ import annotations
@@ -37,27 +38,26 @@ def with_communicator(optimizer: Optimizer, communicator: Communicator) -> Optim
 
 
 def with_accumulation(optimizer: Optimizer, steps: int, sums: bool) -> Optimizer:
+    """The optimizer, or a clone, that accumulates `steps` gradients: their sum, or their mean."""
     arguments: dict[str, Any] = {"gradient_accumulation_steps": steps}
     if is_fused(optimizer):
         arguments["accumulation_reduction"] = "sum" if sums else "mean"
     source = live_state_of(optimizer)
-    if not optimizer.built or any(
-        tensor.spec.role == ACCUMULATOR for tensor in source.tensors.values()
-    ):
+    has_accumulators = any(tensor.spec.role == ACCUMULATOR for tensor in source.tensors.values())
+    if not optimizer.built or has_accumulators:
         for name, value in arguments.items():
             setattr(optimizer, name, value)
         return optimizer
 
-    # Accumulators lie in the middle of Keras's order, so a built optimizer cannot gain them.
+    # Accumulators lie in the middle of `optimizer.variables`, so a built optimizer cannot add them.
     clone = _clone_of(optimizer, **arguments)
     clone.build(source.trained)
     tensors = live_state_of(clone).saved_tensors
     targets = {name: tensor for name, tensor in tensors.items() if tensor.spec.role != ACCUMULATOR}
-    saved, numbers = (
-        source.state_dict(),
-        {name: str(i) for i, name in enumerate(source.keras_order)},
-    )
-    numbered = {numbers.get(key, key): tensor for key, tensor in saved.tensors.items()}
+    # Match the old state to the clone's by position in Keras's order, leaving out the accumulators.
+    saved = source.state_dict()
+    positions = {name: str(i) for i, name in enumerate(source.keras_order)}
+    numbered = {positions.get(key, key): tensor for key, tensor in saved.tensors.items()}
     order = [name for name in live_state_of(clone).keras_order if name in targets]
     saved = file_format.named_in_order(dataclasses.replace(saved, tensors=numbered), order)
     loading.plan_load(targets.values(), saved, loading.VariableMatch.in_order(source.trained)).run()
@@ -69,8 +69,8 @@ def _clone_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
     """An unbuilt clone that shares the parameter groups and the hyperparameters' variables."""
     config = optimizer.get_config()
     values = engine_of(optimizer).config.values if is_fused(optimizer) else vars(optimizer)
-    sources = {name: values[name] for name in config if is_source(values.get(name))}
-    clone = type(optimizer).from_config(config | sources | changes)
+    variables_and_callables = {name: values[name] for name in config if is_source(values.get(name))}
+    clone = type(optimizer).from_config(config | variables_and_callables | changes)
     if is_fused(optimizer):
         engine_of(clone).groups = engine_of(optimizer).groups
         engine_of(clone).model = engine_of(optimizer).model

@@ -15,7 +15,7 @@ from tf_fusedopt._graph import regularizers
 
 
 class FusedOptions(TypedDict, total=False):
-    """The keyword arguments that all fused optimizers take, and Keras's lack."""
+    """The keyword arguments that all fused optimizers take, beyond those of Keras's."""
 
     regularizer: keras.Regularizer | str | None
     decay_regularized: bool
@@ -48,7 +48,7 @@ name: The optimizer's name.
 regularizer: An `L1`, `L2` or `L1L2` for all variables, whose gradient the kernels add.
 decay_regularized: Whether `weight_decay` and `regularizer` also apply to a variable whose
     layer gives it a regularizer. The default is False.
-accumulation_reduction: "mean", the default, or "sum": of the accumulated gradients.
+accumulation_reduction: How accumulated gradients combine: "mean", the default, or "sum".
 skip_nonfinite: Whether to skip an update with inf or NaN. The default, None, means yes with
     loss scaling, `global_clipnorm`, several replicas or an `exchange`.
 implementation: "native" takes the custom ops, or raises. "portable" takes plain TensorFlow
@@ -62,8 +62,8 @@ shard_state: Whether each replica holds only its shard of the slots and the mast
     in ZeRO-1. The default is False.
 exchange: `Quantized` or `LocalUpdates`, to send less between replicas. The default, None, sums
     the gradients.
-exclusions: What `get_config` gives for the exclusions. Call `exclude_from_weight_decay`.
-groups: What `get_config` gives for the parameter groups. Call `add_group`."""
+exclusions: Only for `from_config`. To exclude variables, call `exclude_from_weight_decay`.
+groups: Only for `from_config`. To make a parameter group, call `add_group`."""
 
 
 def check_regularizer(name: str, value: Any) -> keras.Regularizer | None:
@@ -80,7 +80,7 @@ def check_regularizer(name: str, value: Any) -> keras.Regularizer | None:
 def check_exchange(name: str, value: Any) -> Exchange | None:
     if value is None or isinstance(value, Exchange):
         return value
-    raise _arguments.refusal(name, "None, or an exchange such as `Quantized()`", value)
+    raise _arguments.refusal(name, "None, `Quantized(...)` or `LocalUpdates(...)`", value)
 
 
 class Config:
@@ -104,10 +104,11 @@ class Config:
         return self.values.get("lazy", False)
 
     def is_real(self, name: str) -> bool:
-        """Whether it is a real number, which can change during training."""
+        """Whether the argument is real-valued. Such an argument can change during training."""
         return isinstance(self.checks.get(name), _arguments.Real)
 
     def checked(self, name: str, value: Any) -> Any:
+        """The validated value. A real-valued argument may also be a variable or a callable."""
         if name not in self.checks or (self.is_real(name) and is_source(value)):
             return value
         return self.checks[name](name, value)

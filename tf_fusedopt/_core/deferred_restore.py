@@ -4,7 +4,9 @@ A built optimizer loads it at once. Otherwise it is pending: it is applied at th
 from a `tf.train.Checkpoint`, or if `fit` has an `initial_epoch` above 0, and is else dropped.
 
 The "head" is the step count and the learning rate, which exist before the build. A "wrapper" is an
-optimizer around this one, such as a `LossScaleOptimizer`.
+optimizer around this one, such as a `LossScaleOptimizer`. "Assignments" are the hyperparameters
+that were assigned during training, which are saved with the state. A `Run` bundles what is saved of
+the optimizer, and a `Restoration` is a restore from a `tf.train.Checkpoint` that is in progress.
 """
 
 from __future__ import annotations
@@ -63,21 +65,25 @@ class Restorable(Protocol):
 class _Pending:
     saved: StateDict
     restoration: Restoration | None
-    # The step count and the learning rate, before the load and after it. A later value wins.
+    # The step count and the learning rate, before the load and after it. If the optimizer's value
+    # differs from `head`, the user has assigned it since, and it wins over the saved one.
     earlier_head: dict[str, np.ndarray]
     head: dict[str, np.ndarray]
-    resumes: bool = False  # Otherwise the next `fit` decides.
+    resumes: bool = False  # Whether it is certain to be applied. If not, the next `fit` decides.
     has_new_learning_rate: bool = False  # Assigned since the load, even to the same value.
-    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)  # Applied so far.
+    # The saved hyperparameters that were already applied, before the build.
+    hyperparameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class DeferredRestore:
     def __init__(self, optimizer: Restorable) -> None:
         self._optimizer = optimizer
-        # The values of the wrappers' own variables. They are used only together with ours.
+        # The saved values of each wrapper's own variables. They are loaded only if this
+        # optimizer's state is.
         self.of_wrappers: dict[Any, Mapping[int, np.ndarray]] = {}
         self._is_loading = False
         self._pending: _Pending | None = None
+        # The cached objects to checkpoint, after the state (pending or live) that they stand for.
         self._tree: tuple[object, tf_checkpoint.Tree] | None = None
 
     @property
@@ -90,12 +96,12 @@ class DeferredRestore:
         if self._pending is None:
             return resuming.state_dict_of(self._optimizer.run())
         saved, keys = self._pending.saved, file_format.head_keys(self._pending.saved)
-        later = {
+        reassigned = {
             keys[name]: SavedTensor.holding(value_of(variable))
-            for name, variable in self._later_head(self._pending).items()
+            for name, variable in self._reassigned_head(self._pending).items()
             if name in keys
         }
-        return dataclasses.replace(saved, tensors={**saved.tensors, **later})
+        return dataclasses.replace(saved, tensors={**saved.tensors, **reassigned})
 
     def load_state_dict(self, saved: StateDict) -> None:
         """Loads `saved`, or keeps it pending. Warns, and loads nothing, if it does not fit."""
@@ -177,7 +183,7 @@ class DeferredRestore:
         with tf.init_scope():
             if resumes:
                 pending.resumes = True
-                self._keeping_later_values(pending, lambda: self._load_head(pending))
+                self._keeping_reassigned(pending, lambda: self._load_head(pending))
                 self.finish_build()
                 return
             self.forget()
@@ -202,9 +208,7 @@ class DeferredRestore:
                 raise _for_checkpoint(mismatch) from None
             self._skip(mismatch)
         else:
-            self._keeping_later_values(
-                pending, lambda: self._apply(saved, plan, match, restoration)
-            )
+            self._keeping_reassigned(pending, lambda: self._apply(saved, plan, match, restoration))
 
     def build_to_resume(self) -> None:
         """Builds the optimizer if pending state waits for that, and its variables are known."""
@@ -232,9 +236,9 @@ class DeferredRestore:
     def _drop_pending(self) -> None:
         """Discards pending state, and undoes what was applied of it before the build."""
         if (pending := self._pending) and pending.resumes:
-            later = self._later_head(pending)
+            reassigned = self._reassigned_head(pending)
             for name, variable in self._optimizer.live_state().head.items():
-                if name in pending.earlier_head and name not in later:
+                if name in pending.earlier_head and name not in reassigned:
                     assign_copies(variable, pending.earlier_head[name])
             self._optimizer.begin_run().take_back(pending.hyperparameters)
         self._pending = None
@@ -244,7 +248,7 @@ class DeferredRestore:
             name: value_of(variable) for name, variable in self._optimizer.live_state().head.items()
         }
 
-    def _later_head(self, pending: _Pending) -> dict[str, keras.Variable]:
+    def _reassigned_head(self, pending: _Pending) -> dict[str, keras.Variable]:
         """The step count and the learning rate, each only if it was assigned since the load."""
         return {
             name: variable
@@ -253,11 +257,14 @@ class DeferredRestore:
             or (name == LEARNING_RATE and pending.has_new_learning_rate)
         }
 
-    def _keeping_later_values(self, pending: _Pending, load: Callable[[], None]) -> None:
-        later = [(variable, value_of(variable)) for variable in self._later_head(pending).values()]
+    def _keeping_reassigned(self, pending: _Pending, load: Callable[[], None]) -> None:
+        """Calls `load`, and then puts back the values that the user assigned after loading."""
+        reassigned = [
+            (variable, value_of(variable)) for variable in self._reassigned_head(pending).values()
+        ]
         self._optimizer.keeping_assignments(load)
         pending.head = self._head_values()
-        for variable, value in later:
+        for variable, value in reassigned:
             assign_copies(variable, value)
 
     def _load_head(self, pending: _Pending) -> None:
@@ -278,9 +285,10 @@ class DeferredRestore:
             raise MismatchError(conflict)
 
     def _check_assignments(self, saved: StateDict) -> None:
-        # Another rule may have other limits for an argument of that name.
-        is_ours = saved.header and saved.header.rule == self._optimizer.run().header.rule
-        if is_ours and (table := saved.tensors.get(assignments.ROLE)):
+        # State of another update rule is not checked: an argument of the same name may have another
+        # valid range there.
+        is_same_rule = saved.header and saved.header.rule == self._optimizer.run().header.rule
+        if is_same_rule and (table := saved.tensors.get(assignments.ROLE)):
             self._optimizer.begin_run().values_in(table.read())
 
     @tf_internals.unchecked_numerics()
@@ -328,6 +336,7 @@ class DeferredRestore:
         return self._tree[1]
 
     def _skip(self, mismatch: MismatchError) -> None:
+        """Discards saved state that does not fit, with a warning."""
         self.forget()
         name = self._optimizer.run().name
         warnings.warn(

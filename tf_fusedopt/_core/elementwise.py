@@ -22,12 +22,12 @@ from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, declare
 from tf_fusedopt._graph.formulas import require_elementwise
 
 # Names that a user's hyperparameter cannot have, as the step or the optimizer uses them.
-_TAKEN = ("clip_limit", "l1", "l2", "built", "legacy", "formula", "min_scale", "inner_optimizer")
-_COMMON = inspect.signature(FusedOptimizer).parameters
+_RESERVED = ("clip_limit", "l1", "l2", "built", "legacy", "formula", "min_scale", "inner_optimizer")
+_COMMON_ARGUMENTS = inspect.signature(FusedOptimizer).parameters
 
 
 class ElementwiseOptimizer(FusedOptimizer):
-    """The base of a rule that updates each element alone. It gets every feature of the others.
+    """The base for your own elementwise update rule, with every feature of the fused optimizers.
 
     The constructor takes the learning rate, the names in `defaults` and the common arguments. XLA
     fuses the formula, also in a model that it does not compile. docs/own-rule.md tells more.
@@ -48,7 +48,8 @@ class ElementwiseOptimizer(FusedOptimizer):
         defaults: The hyperparameters, each a number or a flag.
         formula: A static method. It takes the step and any of the hyperparameters, assigns every
             slot, and returns the new weight. The step has `weight` after its decay, `gradient`
-            after unscaling, regularizers and clipping, `slots`, `rate`, and `number` from 1.
+            after unscaling, regularizers and clipping, `slots`, the learning rate as `rate`, and
+            the update's `number`, which starts at 1.
     """
 
     __module__ = "tf_fusedopt"
@@ -57,34 +58,34 @@ class ElementwiseOptimizer(FusedOptimizer):
     slots: ClassVar[Mapping[str, Slot]] = {}
     defaults: ClassVar[Mapping[str, Any]] = {}
     formula: ClassVar[Callable[..., tf.Tensor]]
-    _checked_flags = ""
+    _checked_flags = ""  # The `repr` of the flags with which the formula was last checked.
     lazy = Argument(_arguments.flag)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "defaults" in vars(cls) and "formula" not in vars(cls):
             inherited = super(cls, cls).defaults
-            is_reordered = inherited.keys() <= cls.defaults.keys()
-            cls.defaults = cls.defaults if is_reordered else {**inherited, **cls.defaults}
+            lists_all_inherited = inherited.keys() <= cls.defaults.keys()
+            cls.defaults = cls.defaults if lists_all_inherited else {**inherited, **cls.defaults}
         for name in _hyperparameters_of(cls):
-            if _is_free(cls, name):
+            if _is_name_available(cls, name):
                 declare(cls, name, _arguments.like(cls.defaults[name]))
         has_constructor = cls.__init__ is not ElementwiseOptimizer.__init__
         cls.__signature__ = None if has_constructor else _signature_of(cls)  # For `help`.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         cls = type(self)
-        _require_whole(cls)
+        _require_valid_subclass(cls)
         try:
             call = _signature_of(cls).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{cls.__name__}(): {error}") from None
         call.apply_defaults()
         values = dict(call.arguments)
-        values |= values.pop("legacy")
-        of_rule = {name: values.pop(name) for name in ("lazy", *_hyperparameters_of(cls))}
+        values |= values.pop("legacy")  # The `**legacy` keywords, which go on to Keras.
+        rule_arguments = {name: values.pop(name) for name in ("lazy", *_hyperparameters_of(cls))}
         super().__init__(**values)
-        for name, value in of_rule.items():
+        for name, value in rule_arguments.items():
             setattr(self, name, value)
 
     def _rule(self, variable: Any = None) -> Rule:
@@ -104,37 +105,43 @@ class ElementwiseOptimizer(FusedOptimizer):
 
 def _hyperparameters_of(cls: type[ElementwiseOptimizer]) -> list[str]:
     """The formula's hyperparameters. The other `defaults` only override a common argument's."""
-    return [name for name in cls.defaults if name == "legacy" or name not in (*_COMMON, "lazy")]
+    return [
+        name
+        for name in cls.defaults
+        if name == "legacy" or name not in (*_COMMON_ARGUMENTS, "lazy")
+    ]
 
 
-def _is_free(cls: type, name: str) -> bool:
+def _is_name_available(cls: type, name: str) -> bool:
     is_other_attribute = hasattr(cls, name) and not isinstance(getattr(cls, name), Argument)
-    return not (name in _TAKEN or name.startswith("_") or is_other_attribute)
+    return not (name in _RESERVED or name.startswith("_") or is_other_attribute)
 
 
 def _signature_of(cls: type[ElementwiseOptimizer]) -> inspect.Signature:
-    """The learning rate and the `defaults`, Keras's arguments in its order, and then ours."""
-    common = {name: parameter.default for name, parameter in _COMMON.items() if name != "legacy"}
+    """The constructor's signature: learning rate, `defaults`, Keras's arguments, and then ours."""
+    common = {
+        name: parameter.default for name, parameter in _COMMON_ARGUMENTS.items() if name != "legacy"
+    }
     by_keyword = {name: common.pop(name) for name in FusedOptions.__annotations__} | {"lazy": False}
-    in_order = {"learning_rate": 0.001, **cls.defaults}
-    in_order |= {name: default for name, default in common.items() if name not in in_order}
-    in_order.pop("legacy", None)
+    positional = {"learning_rate": 0.001, **cls.defaults}
+    positional |= {name: default for name, default in common.items() if name not in positional}
+    positional.pop("legacy", None)
     parameters = [
         Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
-        for name, default in in_order.items()
+        for name, default in positional.items()
     ]
     parameters += (
         Parameter(name, Parameter.KEYWORD_ONLY, default=default)
         for name, default in by_keyword.items()
-        if name not in in_order
+        if name not in positional
     )
     return inspect.Signature([*parameters, Parameter("legacy", Parameter.VAR_KEYWORD)])
 
 
 def _rule_of(cls: type[ElementwiseOptimizer]) -> Rule:
     """The class's rule, named after the last class to change the formula or the slots."""
-    author = next(base for base in cls.__mro__ if vars(base).keys() & {"formula", "slots"})
-    return _declared_by(author if issubclass(author, ElementwiseOptimizer) else cls)  # type: ignore[arg-type]
+    defining_class = next(base for base in cls.__mro__ if vars(base).keys() & {"formula", "slots"})
+    return _declared_by(defining_class if issubclass(defining_class, ElementwiseOptimizer) else cls)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -142,7 +149,7 @@ def _declared_by(cls: type[ElementwiseOptimizer]) -> Rule:
     return Rule(cls.__name__, cls.formula, cls.slots, kernel=None)
 
 
-def _require_whole(cls: type[ElementwiseOptimizer]) -> None:
+def _require_valid_subclass(cls: type[ElementwiseOptimizer]) -> None:
     def refuse(fault: str) -> NoReturn:
         raise TypeError(f"{cls.__name__} {fault}. docs/own-rule.md shows how to write a rule.")
 
@@ -152,14 +159,20 @@ def _require_whole(cls: type[ElementwiseOptimizer]) -> None:
         refuse("needs `slots` as a dict of names and `Slot`s")
     for name, slot in cls.slots.items():
         if not (isinstance(slot, Slot) and isinstance(name, str) and name.isidentifier()):
-            refuse(f"has slot {name!r}: {slot!r}, where it needs a plain name and a `Slot`")
+            refuse(
+                f"has {name!r}: {slot!r} in `slots`, but each entry needs a plain name and a "
+                "`Slot`, as in `'momentum': Slot()`"
+            )
         if isinstance(slot.initial, str) and slot.initial not in cls.defaults:
-            refuse(f"starts slot {name!r} at {slot.initial!r}, which is not in its `defaults`")
+            refuse(
+                f"takes the initial value of slot {name!r} from {slot.initial!r}, which is not in "
+                "its `defaults`"
+            )
     for name in _hyperparameters_of(cls):
-        if not _is_free(cls, name):
+        if not _is_name_available(cls, name):
             refuse(f"cannot name a hyperparameter `{name}`, as the optimizer uses that name")
     if not (parameters := list(inspect.signature(cls.formula).parameters)):
-        refuse("needs a `formula` that takes the step")
+        refuse("needs a `formula` whose first parameter is `step`")
     for name in parameters[1:]:
         if name not in (*_hyperparameters_of(cls), "lazy"):
             refuse(f"has a `formula` that takes `{name}`, which is none of its own `defaults`")

@@ -4,7 +4,10 @@ The Keras class in optimizer.py owns one engine, and the rest of the package wor
 stepping.py takes its steps, and deferred_restore.py decides when saved state is loaded into it.
 
 A rule is an update formula with its slots, the state of each variable. An exchange decides what
-replicas send each other, and a communicator runs the collectives, like a process group.
+replicas send each other, and a communicator runs the collectives, like a process group. A `Layout`
+says which state exists, a `StateSpec` describes one tensor of it, and its "role" is that tensor's
+name, such as "momentum". A `Plan` holds the settings of one step. A "source" is a hyperparameter
+that is a variable, a callable or a schedule.
 """
 
 from __future__ import annotations
@@ -50,6 +53,25 @@ from tf_fusedopt._step.token_counts import CountSources
 # All live engines. A layer's `set_weights` searches them for the optimizers of its weights.
 ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 
+# How an error describes the fields of `Layout` that do not simply match an argument.
+_LAYOUT_FIELD_WORDS = {
+    "rule": "formula or set of slots",
+    "variable_rules": "formula or set of slots",
+    "initial_values": "initial value of a slot",
+    "accumulation_steps": "`gradient_accumulation_steps`",
+    "exchange": "`exchange` or `shard_state`",
+    "has_replica_state": "`exchange`",
+    "has_replica_weights": "`exchange`",
+    "sharding": "division into shards",
+}
+
+
+def unknown_variable(variable: Any, optimizer: keras.optimizers.Optimizer) -> ValueError:
+    return ValueError(
+        f"Unknown variable '{path_of(variable)}': optimizer '{optimizer.name}' was built for other "
+        "variables. Call `build` with all variables first, or create a new optimizer."
+    )
+
 
 class Algorithm(Protocol):
     """What an optimizer's class decides, from its present arguments."""
@@ -73,7 +95,7 @@ class EvalWeights(Protocol):
     def enter(self, keeps_bits: bool) -> bool:
         """Switches to the weights for evaluation, and returns whether any changed.
 
-        With `keeps_bits`, `leave` undoes it exactly.
+        With `keeps_bits`, `leave` restores the training weights bit for bit.
         """
 
     def leave(self) -> None: ...
@@ -95,15 +117,19 @@ class Built:
     index_of: dict[Hashable, int]
     layout: Layout
     hyperparameter_names: list[str]  # In their order in the state.
-    choices: list[tuple[Choice, Choice]]  # Per variable: see `planning.choices_for`.
-    formats_are_open: bool  # Until the first step: see `Engine.settle_formats`.
+    # Per variable: whether native kernels or plain ops run its rule, and which run its exchange.
+    choices: list[tuple[Choice, Choice]]
+    formats_are_open: bool  # Whether the first step has yet to pick some slots' storage format.
     under_xla: bool = False  # Whether `choices` are those for XLA.
     traced: bool = False
     measures: bool = False  # Whether steps compute the gradients' norm.
     skips_alone: bool = False  # Whether a replica skips a local update without the others.
+    # The indices of the variables that have had a sparse gradient.
     sparse: set[int] = dataclasses.field(default_factory=set)
+    # For `summary()`: whether each variable's regularizer was fused, or why not.
     regularizer_paths: dict[int, str] = dataclasses.field(default_factory=dict)
     synchronize: Callable[[], None] | None = None  # Traced at its first use.
+    # Variables that keep large CPU gradients in the same memory from step to step, under XLA.
     resident: ResidentGradients = dataclasses.field(default_factory=ResidentGradients)
 
 
@@ -132,11 +158,12 @@ class Engine:
         self.weight_tracker = weight_tracking.WeightTracker(self._is_in_eval_mode)
         self.token_counts = CountSources()
         self.model: Callable[[], keras.Model | None] = lambda: None  # The model compiled with it.
-        self.fit: RunningFit | None = None  # The call that is training it.
-        # Whether Keras's loss-scale wrapper is around it. That wrapper passes on 0/0 once the scale
-        # is zero, and checks only one replica.
+        self.fit: RunningFit | None = None  # The call of `Model.fit` that is training it.
+        # Whether Keras's loss-scale wrapper is around it. The step must then check for NaN itself:
+        # that wrapper checks only one replica, and passes on 0/0 once its scale has fallen to zero.
         self.is_scaled_by_keras = False
-        self.skips_in_a_row = 0.0  # Seen by `fit`, and not explained by a loss scale.
+        # Consecutive skipped updates in `fit`, other than those that lowered the loss scale.
+        self.skips_in_a_row = 0.0
         self._assignments: Assignments | None = None
         ENGINES.add(self)
 
@@ -161,11 +188,7 @@ class Engine:
     def index_of(self, variable: Any) -> int:
         index = self.require_built().index_of.get(self.base.key_of(variable))
         if index is None:
-            raise ValueError(
-                f"Unknown variable '{path_of(variable)}': optimizer '{self.optimizer.name}' was "
-                "built for others. Call `build` with all variables first, or create a new "
-                "optimizer."
-            )
+            raise unknown_variable(variable, self.optimizer)
         return index
 
     def _is_in_eval_mode(self) -> bool:
@@ -188,14 +211,15 @@ class Engine:
         if is_set(old):
             config.once_set.add(name)
         is_plain_number = config.is_real(name) and not (is_source(old) or is_source(value))
+        # A traced step reads numbers from a variable, but may lack the ops for one that was 0.
         is_harmless = not built.traced or (is_plain_number and old)
         before = None if is_harmless else self._constants_of_traces()
         config.values[name] = value
         try:
             if before is not None and self._constants_of_traces() != before:
                 raise ValueError(
-                    "The step was traced without it, and would ignore the new value. Create a new "
-                    "optimizer."
+                    "The training step was already traced with the old value, and would ignore the "
+                    "new one. Create a new optimizer."
                 )
         except ValueError as error:
             config.values[name] = old
@@ -255,15 +279,22 @@ class Engine:
         """The state's layout under the present arguments."""
         config, rule, exchange = self.config, self.algorithm.rule(), self.algorithm.exchange()
         sharding = exchange.sharding(communicator or self.communicator)
-        by_rows = "`lazy=True` goes by rows, which shards cut through" if config.lazy else None
-        if sharding and (obstacle := by_rows or rule.cannot_shard):
+        obstacle = rule.cannot_shard
+        if config.lazy:
+            obstacle = "`lazy=True` updates whole rows, and a shard may hold only part of a row"
+        if sharding and obstacle:
             name = type(self.optimizer).__name__
-            raise ValueError(f"{name} cannot take `shard_state=True`: {obstacle}.")
-        starts = (slot.initial for slot in rule.slots.values() if isinstance(slot.initial, str))
+            raise ValueError(
+                f"{name} cannot take `shard_state=True`: {obstacle}. Train it without sharding."
+            )
+        # The arguments that give slots their initial values.
+        initial_names = (
+            slot.initial for slot in rule.slots.values() if isinstance(slot.initial, str)
+        )
         return Layout(
             rule=rule,
             variable_rules=list(map(self.algorithm.rule, variables)),
-            initial_values={name: _arguments.finite(name, config[name]) for name in starts},
+            initial_values={name: _arguments.finite(name, config[name]) for name in initial_names},
             use_ema=config["use_ema"],
             accumulation_steps=config.accumulation_steps,
             lazy=config.lazy,
@@ -283,16 +314,17 @@ class Engine:
             changed = next(
                 name for name, value in vars(layout).items() if value != vars(built.layout)[name]
             )
+            setting = _LAYOUT_FIELD_WORDS.get(changed, f"`{changed}`")
             raise ValueError(
-                "An argument that decides the optimizer's state was changed after it was built. "
-                f"It would change the state's {changed.replace('_', ' ')}. Create a new optimizer."
+                "One of the optimizer's arguments was changed after it was built, but its state "
+                f"was created for a different {setting}. Create a new optimizer."
             )
         clip, skip_nonfinite = planning.clip_of(config), config["skip_nonfinite"]
         is_scaled = bool(loss_scale or config["loss_scale_factor"] or self.is_scaled_by_keras)
         may_overflow = is_scaled or bool(skip_nonfinite)
         if skip_nonfinite is None:
-            is_spread = communicator.size > 1 or layout.has_replica_state
-            skip_nonfinite = is_spread or is_scaled or clip == Clip.GLOBAL_NORM
+            is_distributed = communicator.size > 1 or layout.has_replica_state
+            skip_nonfinite = is_distributed or is_scaled or clip == Clip.GLOBAL_NORM
         divisor = config["loss_scale_factor"] or 1.0
         if config["accumulation_reduction"] == "mean":
             divisor *= layout.accumulation_steps
@@ -320,7 +352,7 @@ class Engine:
         # Inside a replica, a checkpoint that waits for the slots would restore one copy only.
         if replica is None or replica.num_replicas_in_sync == 1:
             self._build(variables)
-        elif deferred_apply.is_active():  # A compiled part cannot wait for the other replicas.
+        elif deferred_apply.is_active():  # XLA-compiled code cannot wait for other replicas.
             with tf_internals.across_replicas(replica.strategy):
                 self._build(variables)
         else:
@@ -334,7 +366,7 @@ class Engine:
         variables = list(distinct.values())
         variable_state.require_mirrored(variables, self.strategy)
         self.algorithm.check(variables)
-        # Asked before `init_scope` hides a scope that is open.
+        # This comes first because `init_scope` hides any strategy scope that is open.
         in_strategy = keras_internals.in_strategy_of(self.optimizer)
         with tf.init_scope(), in_strategy:
             layout = self.layout(variables)
@@ -362,21 +394,25 @@ class Engine:
                 choices=choices,
                 formats_are_open=any(spec.dense_format is not None for spec in specs),
             )
-            # So far nothing has changed. The rest has no way back, so an interrupt waits for it.
+            # `_install` cannot be undone, so after Ctrl-C it is run again to completion.
             try:
-                self._take_over(built, state)
+                self._install(built, state)
             except KeyboardInterrupt:
-                self._take_over(built, state)
+                self._install(built, state)
                 raise
-        excluded = self.groups.excluded[:, 0]
+        excluded = self.groups.excluded[:, 0]  # Column 0 is the exclusion from weight decay.
         planning.explain_regularizers(self.optimizer.name, self.config, variables, excluded)
 
     def _specs_for(self, layout: Layout, variables: Sequence[Any]) -> list[StateSpec]:
-        sends = bool(not self.communicator.is_alone or layout.has_replica_state or layout.sharding)
+        sends_gradients = bool(
+            not self.communicator.is_alone or layout.has_replica_state or layout.sharding
+        )
         dtypes = list(map(self.usable_state_dtype, self.groups.state_dtypes(layout.state_dtype)))
-        of_variables = layouts.specs_of(layout, variables, dtypes, sends_gradients=sends)
+        variable_specs = layouts.specs_of(
+            layout, variables, dtypes, sends_gradients=sends_gradients
+        )
         specs = [
-            *self.algorithm.exchange().state_specs(of_variables, variables),
+            *self.algorithm.exchange().state_specs(variable_specs, variables),
             *layouts.scalar_specs(layout.rule, variables),
             hyperparameters.spec_for(self.hyperparameters(layout)),
             *self.groups.specs(),
@@ -386,44 +422,49 @@ class Engine:
             specs.append(layouts.TOKEN_COUNTS)
         return [*specs, self.begin_run().spec()]
 
-    def _take_over(self, built: Built, state: State) -> None:
+    def _install(self, built: Built, state: State) -> None:
+        """Switches the optimizer over to the newly created state, and marks it as built."""
         self.state = state
         self.weight_tracker.bind(state, built.variables)
         self.groups.bind(state)
         self.begin_run().variable = state[assignments.ROLE]
         if built.layout.use_ema:
             keras_internals.set_averages(self.optimizer, state.of_each_variable("average"))
-        of_keras = (
+        keras_tensors = (
             tensor for tensor in state.tensors.values() if tensor.spec.saved is Saved.AS_IN_KERAS
         )
         self.built = built
-        self.base.finish_build(built.variables, [tensor.listed[0] for tensor in of_keras])
+        self.base.finish_build(built.variables, [tensor.listed[0] for tensor in keras_tensors])
         self.restore.finish_build()
 
     def settle_formats(self, gradients: dict[int, Any]) -> None:
-        """Picks the slots' formats at the first step.
+        """With `lazy=True`, picks bfloat16 or 8 bits for each low-precision slot at the first step.
 
-        8-bit blocks straddle rows, and only the gradients tell which variables are updated by rows.
+        A variable with sparse gradients is updated row by row, which 8-bit slots do not allow, as
+        their blocks straddle rows. Only the first gradients tell which variables those are.
         """
         built, sparse = self.require_built(), set()
         if not self.communicator.sparse_as_dense:
             sparse = {i for i, grad in gradients.items() if isinstance(grad, tf.IndexedSlices)}
 
         def settle(by_replica: Sequence[tuple[set[int], set[int]]]) -> None:
-            tables, seen = (set().union(*sets) for sets in zip(*by_replica, strict=True))
+            any_sparse, any_present = (set().union(*sets) for sets in zip(*by_replica, strict=True))
             in_strategy = keras_internals.in_strategy_of(self.optimizer)
             with tf.init_scope(), in_strategy:
-                settle_formats(list(self.state.tensors.values()), built.variables, tables, seen)
+                settle_formats(
+                    list(self.state.tensors.values()), built.variables, any_sparse, any_present
+                )
             built.formats_are_open = False
 
         if built.formats_are_open:
             present = {index for index, gradient in gradients.items() if gradient is not None}
             self.communicator.merge_call(settle, (sparse, present))
-        if built.layout.lazy and (late := sparse & self.state.with_8_bit_slots()):
+        if built.layout.lazy and (conflicting := sparse & self.state.with_8_bit_slots()):
             raise ValueError(
-                f"Variable '{path_of(built.variables[min(late)])}' has 8-bit slots and now a "
-                "sparse gradient, so `lazy=True` cannot update its rows alone. Put it in a group "
-                "with `state_dtype='bfloat16'`."
+                f"Variable '{path_of(built.variables[min(conflicting)])}' got a sparse "
+                "gradient after it had been given 8-bit slots, which `lazy=True` cannot update row "
+                "by row. Call `add_group([variable], state_dtype='bfloat16')` before the optimizer "
+                "is built."
             )
 
     def live_state(self) -> LiveState:
@@ -434,6 +475,7 @@ class Engine:
         )
 
     def run(self) -> Run:
+        """Bundles what saving and loading need of this optimizer."""
         with tf.init_scope():
             # `tf.saved_model.save` asks from inside a graph, where there are no values.
             micro_step = int(copies_of(self.base.micro_step)[0]) if tf.executing_eagerly() else 0
@@ -445,7 +487,10 @@ class Engine:
 
 
 def _start_at_weights(state: State, rule: Rule) -> None:
-    """Copies the weights into state that starts at them, unless a kernel or an exchange will."""
+    """Initializes state that starts as a copy of its weight, such as the moving average.
+
+    State that a native kernel or an exchange initializes later is left alone.
+    """
     for tensor in state.tensors.values():
         spec = tensor.spec
         if spec.on_new_weight is not THE_WEIGHT or spec.index is None:

@@ -1,7 +1,8 @@
 """Parameter groups: which variables have options of their own.
 
 An exclusion, from weight decay or from the trust ratio, is kept like a group. "The script" is the
-user's code, as opposed to saved state.
+user's code, as opposed to saved state. A `Selector` holds the variables and patterns that choose
+the members of one group or exclusion.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ from tf_fusedopt._state.state import State
 from tf_fusedopt._state.variables import assign_copies, value_of
 
 SCALES = ("learning_rate_scale", "weight_decay_scale")
-# By their keys in the config: the methods that exclude variables.
+# Maps each exclusion's key in the config to the optimizer's method that adds to it.
 _EXCLUSIONS = {"decay": "exclude_from_weight_decay", "adaptation": "exclude_from_layer_adaptation"}
 
 
 class _NotGiven(float):
-    """A default that leaves the option to an earlier group."""
+    """A scale that was not passed. An earlier group's scale applies, or else 1."""
 
 
 ONE = _NotGiven(1.0)
@@ -68,11 +69,15 @@ class Group:
 
 
 class ParameterGroups:
-    """One table says which variables are members: of the two exclusions, and of each group.
+    """An optimizer's groups and its two exclusions.
 
-    The state holds the exclusions' columns as `exclusions`, and the others as `groups`, each with
-    its scales below it. A saved column without members, such as one of zeros, says nothing. The
-    kernels read `scales`, which follows from the groups.
+    A boolean table of members has a row per variable, and a column per exclusion and per group.
+    The optimizer's state has three tensors for it:
+
+    - `exclusions`: the exclusions' two columns.
+    - `groups`: the groups' columns, with two more rows for their scales. A load ignores a saved
+      column that has no members.
+    - `scales`: each variable's resulting two scales, which the kernels read. It is not saved.
     """
 
     def __init__(
@@ -80,7 +85,10 @@ class ParameterGroups:
     ) -> None:
         """`groups` and `exclusions` have the form that `get_config` returns."""
         if not isinstance(groups, Sequence | None):
-            raise ValueError(f"`groups` needs a list, not {groups!r}. Call `add_group` instead.")
+            raise ValueError(
+                f"`groups` needs a list, as `get_config` writes it, not {groups!r}. To make a "
+                "parameter group, call `add_group` on the optimizer."
+            )
         keys = (*KEYS, *SCALES, "state_dtype")
         configs = [checked_config("groups", "add_group", config, keys) for config in groups or ()]
         self.groups = [
@@ -92,10 +100,11 @@ class ParameterGroups:
             key: Selector(method, checked_config("exclusions", method, exclusions.get(key), KEYS))
             for key, method in _EXCLUSIONS.items()
         }
-        # [groups, scales], with NaN for a scale that a group does not give.
+        # A row per group and a column per scale, with NaN for a scale that was not given.
         rows = [[config.get(name, math.nan) for name in SCALES] for config in configs]
-        self._of_script = np.array(rows).reshape(-1, len(SCALES))
-        # The scales assigned since the build, a load or `fit`, by group and column. None before.
+        self._script_scales = np.array(rows).reshape(-1, len(SCALES))
+        # The scales assigned during training, by (group number, column). It is None until the
+        # optimizer is built, loaded or passed to `fit`.
         self.assigned: dict[tuple[int, int], float] | None = None
         self._state: State | None = None
 
@@ -121,14 +130,14 @@ class ParameterGroups:
             math.nan if scale is ONE else _arguments.at_least_zero(name, scale)
             for name, scale in zip(SCALES, scales, strict=True)
         ]
-        self._of_script = np.vstack([self._of_script, row])
+        self._script_scales = np.vstack([self._script_scales, row])
         self.groups.append(Group(self, selector, state_dtype))
         return self.groups[-1]
 
     def scales(self) -> np.ndarray:
         """Each group's present scales of the learning rate and of the decay."""
         if self._state is None or not self.groups:
-            return self._of_script
+            return self._script_scales
         return value_of(self._state["groups"])[-len(SCALES) :].T
 
     def assign(self, number: int, column: int, scale: float) -> None:
@@ -143,28 +152,28 @@ class ParameterGroups:
         columns = [selector.match(variables, key_of) for selector in self.selectors]
         members = np.array(columns, bool).reshape(len(columns), len(variables)).T
         self._variables = variables
-        # Views of the one table.
+        # Both are views of `members`.
         self.excluded, self._members = np.hsplit(members, [len(self.exclusions)])
         for number, group in enumerate(self.groups):
             if not self._members[:, number].any() and not group.selector.was_matched:
-                self._of_script = np.delete(self._of_script, number, axis=0)
+                self._script_scales = np.delete(self._script_scales, number, axis=0)
                 raise ValueError(
                     f"The group of {self.groups.pop(number).selector} holds none of the "
                     "optimizer's variables, and has been removed. A pattern is searched in "
-                    "`variable.name`, or in `variable.path` if it holds a '/'. Frozen variables "
-                    "are not among them."
+                    "`variable.name`, or in `variable.path` if the pattern has a '/'. Frozen "
+                    "variables never match, as the optimizer does not train them."
                 )
 
     def state_dtypes(self, default: str) -> list[str]:
         """Each variable's `state_dtype`: that of its last group which gives one."""
         dtypes = [group.state_dtype for group in self.groups]
         chosen = (list(filter(None, itertools.compress(dtypes, row))) for row in self._members)
-        return [of_groups[-1] if of_groups else default for of_groups in chosen]
+        return [candidates[-1] if candidates else default for candidates in chosen]
 
     def specs(self) -> list[StateSpec]:
-        def table(role: str, value: np.ndarray, **options: Any) -> StateSpec:
+        def table(name: str, value: np.ndarray, **options: Any) -> StateSpec:
             dtype = tf.as_dtype(value.dtype)
-            return StateSpec(role, shape=value.shape, dtype=dtype, initial=value, **options)
+            return StateSpec(name, shape=value.shape, dtype=dtype, initial=value, **options)
 
         specs = [
             table(
@@ -209,31 +218,34 @@ class ParameterGroups:
         if any(exclusions.values()):
             config["exclusions"] = exclusions
         for group, scales in zip(self.groups, self.scales().tolist(), strict=True):
-            of_group = group.selector.get_config() or {}
+            group_config = group.selector.get_config() or {}
             for name, scale in zip(SCALES, scales, strict=True):
                 if not math.isnan(scale):
-                    of_group[name] = scale
+                    group_config[name] = scale
             if group.state_dtype:
-                of_group["state_dtype"] = group.state_dtype
-            config.setdefault("groups", []).append(of_group)
+                group_config["state_dtype"] = group.state_dtype
+            config.setdefault("groups", []).append(group_config)
         return config
 
     def _by_variable(self, scales: np.ndarray) -> np.ndarray:
         """Each variable's scales. A later group wins, for each scale that it gives."""
         result = np.ones((len(self._members), len(SCALES)))
-        for members, of_group in zip(self._members.T, scales, strict=True):
-            result = np.where(members[:, None] & ~np.isnan(of_group), of_group, result)
+        for members, group_scales in zip(self._members.T, scales, strict=True):
+            result = np.where(members[:, None] & ~np.isnan(group_scales), group_scales, result)
         return result
 
     def _write(self, scales: np.ndarray) -> None:
         if self._state is None:
-            self._of_script = scales
+            self._script_scales = scales
             return
         assign_copies(self._state["groups"], np.vstack([self._members, scales.T]))
         assign_copies(self._state["scales"], self._by_variable(scales))
 
     def _adopt(self, selectors: Iterable[Selector], members: np.ndarray, saved: np.ndarray) -> None:
-        """A selector that came from a config may know its members only from saved state."""
+        """Gives the saved members to selectors that a config restored with only variable paths.
+
+        Those paths may have changed since the model was saved.
+        """
         for column, selector in enumerate(selectors):
             if selector.needs_saved_members:
                 members[:, column] = saved[:, column]
@@ -243,27 +255,30 @@ class ParameterGroups:
         """Takes the saved exclusions where the script gives none."""
         assert self._state is not None
         self._adopt(self.exclusions.values(), self.excluded, saved)
-        is_open = [selector.is_empty for selector in self.exclusions.values()]
-        assign_copies(self._state["exclusions"], np.where(is_open, saved, self.excluded))
+        is_unset = [selector.is_empty for selector in self.exclusions.values()]
+        assign_copies(self._state["exclusions"], np.where(is_unset, saved, self.excluded))
 
     def _load_groups(self, saved: np.ndarray) -> None:
-        """Saved scales go to the group that has the same members. The others are the script's."""
+        """Loads saved scales into the group with the same members. Others keep the script's."""
         members, saved_scales = saved[: -len(SCALES)] != 0, saved[-len(SCALES) :].T
         if members.shape == self._members.shape and members.any():
             self._adopt((group.selector for group in self.groups), self._members, members)
-        scales, free = self._of_script.copy(), dict(enumerate(self._members.T))
+        scales, unmatched = self._script_scales.copy(), dict(enumerate(self._members.T))
         for number in np.flatnonzero(members.any(axis=0)).tolist():
-            theirs = saved_scales[number]
-            alike = (
-                group for group, ours in free.items() if np.array_equal(ours, members[:, number])
+            saved_row = saved_scales[number]
+            with_same_members = (
+                group
+                for group, column in unmatched.items()
+                if np.array_equal(column, members[:, number])
             )
-            if (match := next(alike, None)) is not None:
-                scales[match] = np.where(np.isnan(theirs), scales[match], theirs)
-                del free[match]
-            elif not any(np.array_equal(theirs, ours, equal_nan=True) for ours in scales):
+            if (match := next(with_same_members, None)) is not None:
+                scales[match] = np.where(np.isnan(saved_row), scales[match], saved_row)
+                del unmatched[match]
+            elif not any(np.array_equal(saved_row, row, equal_nan=True) for row in scales):
                 warnings.warn(
-                    f"No parameter group has the members of the saved group {number}, so the "
-                    "scales that were saved for it are not used.",
+                    f"No parameter group has the members of the saved group {number}, so its "
+                    "saved `learning_rate_scale` and `weight_decay_scale` are not used. To use "
+                    "them, call `add_group` with the same variables as in the saved run.",
                     stacklevel=2,
                 )
         self._write(scales)

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tf_fusedopt._backends.interface import Hyperparameters
 from tf_fusedopt._state.specs import Saved, StateSpec
 
-ROLE = "hyperparameters"
+ROLE = "hyperparameters"  # The name of that variable in the optimizer's state.
 
 
 def is_source(value: Any) -> bool:
@@ -28,11 +28,12 @@ def is_set(value: Any) -> bool:
 
 
 def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
-    """Flags and counts, which a traced step holds as constants. A real number is a float."""
+    """The bools and ints, which a traced step holds as constants. Real values are all floats."""
     return {name: value for name, value in values.items() if isinstance(value, int)}
 
 
 def numbers_in(values: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
+    """The values of `names` as an array, with 0 for None and for a source."""
     ordered = map(values.get, names)
     return np.array([0 if is_source(value) else value or 0 for value in ordered], np.float64)
 
@@ -48,15 +49,16 @@ def read(
     values: Mapping[str, Any], names: Sequence[str], stored: tf.Variable, micro_step: Any
 ) -> Hyperparameters:
     numbers = Hyperparameters(names, stored.read_value(), flags_in(values))
-    asked = {
+    from_sources = {
         name: scalar_from(name, value, micro_step)
         for name, value in values.items()
         if is_source(value)
     }
-    return numbers.replace(**asked) if asked else numbers
+    return numbers.replace(**from_sources) if from_sources else numbers
 
 
 def scalar_from(name: str, source: Any, micro_step: Any) -> tf.Tensor:
+    """Evaluates a source. A schedule gets `micro_step`, Keras's count of calls of `apply`."""
     if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
         source = source(micro_step)
     elif callable(source):

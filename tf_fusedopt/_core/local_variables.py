@@ -15,7 +15,7 @@ from tf_fusedopt._compat import (
 from tf_fusedopt._core.any_optimizer import is_fused, parts_of, state_tensors_in
 from tf_fusedopt._state.variables import backing, path_of
 
-# By their `id`, the layers and variables that anything has registered. No broadcast sends them.
+# All layers and variables that were registered as local, by `id`. Broadcasts leave them out.
 _registered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -53,7 +53,7 @@ def checked_layers(local_layers: Any) -> list[keras.Layer]:
 
 
 def ids_with_state(optimizers: Iterable[keras.optimizers.Optimizer]) -> set[int]:
-    """The `id` of every local `tf.Variable`, and of what these optimizers keep for them."""
+    """The `id` of every local `tf.Variable`, and of the optimizers' state for those variables."""
     local = set(map(id, _weights_of(_registered.values())))
     state = set()
     for optimizer in (part for outer in optimizers for part in parts_of(outer)):
@@ -79,18 +79,22 @@ def _builtin_slots(optimizer: keras.optimizers.Optimizer, indices: set[int]) -> 
 
     Only a slot's name tells whose it is: it begins with that variable's path.
     """
-    owners: dict[str, set[bool]] = {}
+    # For each prefix: whether its variables are local. It has both values if names collide.
+    is_local_by_prefix: dict[str, set[bool]] = {}
     for index, variable in enumerate(keras_internals.trained_variables(optimizer)):
         prefix = path_of(variable).replace("/", "_").replace(":", "_") + "_"
-        owners.setdefault(prefix, set()).add(index in indices)
+        is_local_by_prefix.setdefault(prefix, set()).add(index in indices)
     for slot in optimizer.variables:
         prefix = max(
-            (start for start in owners if slot.name.startswith(start)), key=len, default=""
+            (start for start in is_local_by_prefix if slot.name.startswith(start)),
+            key=len,
+            default="",
         )
-        if owners.get(prefix) == {True}:
+        if is_local_by_prefix.get(prefix) == {True}:
             yield slot
-        elif owners.get(prefix) != {False} and (prefix or len(slot.shape)):
+        elif is_local_by_prefix.get(prefix) != {False} and (prefix or len(slot.shape)):
             raise ValueError(
                 f"Cannot tell whether the built-in optimizer's slot '{slot.name}' belongs to a "
-                "local variable. Give the variables distinct names, or use its fused replacement."
+                "local variable, which each rank trains by itself. Give the variables distinct "
+                "names, or use a fused optimizer."
             )

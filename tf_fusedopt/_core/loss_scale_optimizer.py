@@ -1,6 +1,9 @@
 """Our `LossScaleOptimizer`, which is like PyTorch's `GradScaler`, and a patch for Keras's.
 
 The patch lets Keras's class wrap a fused optimizer, and refuses it across several processes.
+
+An `Engine` is the object inside a fused optimizer that holds its state. A communicator runs the
+collectives between replicas, like a process group.
 """
 
 from __future__ import annotations
@@ -30,10 +33,11 @@ from tf_fusedopt._state.variables import value_of
 from tf_fusedopt._step import deferred_apply
 from tf_fusedopt._step.loss_scale import MAX_SCALE, DynamicLossScale
 
-_PASSED_ON = frozenset(
+# Attributes that the wrapper reads from the inner optimizer.
+_FORWARDED = frozenset(
     {"exclude_from_layer_adaptation", "add_group", "groups", "summary", "synchronize"}
     | {"skipped_steps", "grad_norm", "bytes_sent", "register_local_var", "train", "eval"}
-    | {"optimizers"}  # Keras's callbacks know a `MultiOptimizer` by it.
+    | {"optimizers"}  # Keras's callbacks recognize a `MultiOptimizer` by this attribute.
 )
 
 
@@ -62,7 +66,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         **legacy: What Keras's class takes from older configs, such as `dynamic=True`.
     """
 
-    _is_unasked = _awaits_scaled_loss = False
+    _is_automatic = _awaits_scaled_loss = False
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     ) -> None:
         initial_scale = _arguments.positive("initial_scale", initial_scale)
         min_scale = _arguments.positive("min_scale", min_scale)
-        growth = _arguments.whole_number("dynamic_growth_steps", dynamic_growth_steps, 1)
+        growth_steps = _arguments.whole_number("dynamic_growth_steps", dynamic_growth_steps, 1)
         if not 1 / MAX_SCALE <= min_scale <= initial_scale <= MAX_SCALE:
             raise ValueError(
                 "`min_scale` must not exceed `initial_scale`, and both must lie in "
@@ -84,11 +88,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         _check_inner(inner_optimizer)
         for engine in engines_in(inner_optimizer):
             engine.is_scaled_by_keras = False
-        super().__init__(inner_optimizer, initial_scale, growth, name=name, **legacy)
+        super().__init__(inner_optimizer, initial_scale, growth_steps, name=name, **legacy)
         self.min_scale = min_scale
-        for name in [name for name in vars(self) if self._is_the_inners(name)]:
-            delattr(self, name)  # The base class's own, which nothing reads.
-        # Not in `build`, so that a scale loaded before the first step is kept.
+        # The base class has set its own unused copies, which would hide the inner optimizer's.
+        for argument in list(filter(self._is_inner_argument, vars(self))):
+            delattr(self, argument)
+        # These are created before `build`, so that a scale loaded before the first step is kept.
         self.step_counter = self.add_variable((), "zeros", "int", name="step_counter")
         self.dynamic_scale = self.add_variable(
             (), keras.initializers.Constant(initial_scale), "float32", name="dynamic_scale"
@@ -104,11 +109,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
         """Makes the wrapper that is added automatically under `mixed_float16`.
 
-        A custom step may not know of it, so `apply` raises until `scale_loss` has been called.
+        A custom `train_step` may not expect a loss scale, so `apply` raises until `scale_loss` has
+        been called.
         """
         with keras_internals.in_strategy_of(inner):
             wrapper = cls(inner, name="loss_scale_optimizer")
-        wrapper._is_unasked = wrapper._awaits_scaled_loss = True
+        wrapper._is_automatic = wrapper._awaits_scaled_loss = True
         return wrapper
 
     @classmethod
@@ -119,14 +125,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             return wrapper
         floor = getattr(wrapper, "min_scale", min(1.0, wrapper.initial_scale))
         with keras_internals.in_strategy_of(inner):
-            ours = cls(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, floor)
+            replacement = cls(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, floor)
             if hasattr(wrapper, "dynamic_scale"):
-                ours.dynamic_scale.assign(max(float(value_of(wrapper.dynamic_scale)), floor))
-                ours.step_counter.assign(wrapper.step_counter)
+                replacement.dynamic_scale.assign(max(float(value_of(wrapper.dynamic_scale)), floor))
+                replacement.step_counter.assign(wrapper.step_counter)
             if inner.built:
-                ours.build(keras_internals.trained_variables(inner))
-        ours._is_unasked = ours._awaits_scaled_loss = getattr(wrapper, "_is_unasked", False)
-        return ours
+                replacement.build(keras_internals.trained_variables(inner))
+        replacement._is_automatic = replacement._awaits_scaled_loss = getattr(
+            wrapper, "_is_automatic", False
+        )
+        return replacement
 
     def __str__(self) -> str:
         return keras_2.describe(self)
@@ -136,18 +144,18 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         refuse_horovods_wrapper(cls)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PASSED_ON or self._is_the_inners(name):
+        if name in _FORWARDED or self._is_inner_argument(name):
             return getattr(self.inner_optimizer, name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_the_inners(name):
-            _refuse_beside_a_scale(name, value)
+        if self._is_inner_argument(name):
+            _refuse_conflicting_argument(name, value)
             setattr(self.inner_optimizer, name, value)
         else:
             super().__setattr__(name, value)
 
-    def _is_the_inners(self, name: str) -> bool:
+    def _is_inner_argument(self, name: str) -> bool:
         inner = vars(self).get("inner_optimizer")
         return inner is not None and name in _arguments_of(inner.__class__)
 
@@ -167,7 +175,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         self._awaits_scaled_loss = False
         for engine in engines_in(self):
-            engine.restore.settle()  # Pending saved state may hold the scale.
+            engine.restore.settle()  # State loaded before the build may hold the scale.
         return keras.ops.multiply(loss, self.dynamic_scale)
 
     @tf.autograph.experimental.do_not_convert
@@ -180,13 +188,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         inner = self.inner_optimizer
         if self._awaits_scaled_loss:
             raise ValueError(
-                "The `mixed_float16` policy has brought a loss scale, but this step never called "
-                "`optimizer.scale_loss(loss)`, so its gradients would be divided by that scale. "
-                "Call it inside the tape, or pass `auto_scale_loss=False` to `compile`, or to "
-                "`hvd.DistributedOptimizer`."
+                "The optimizer was wrapped in a LossScaleOptimizer because of the `mixed_float16` "
+                "policy, but this step never called `optimizer.scale_loss(loss)`, so unscaled "
+                "gradients would be divided by the loss scale. Call it inside the tape, or pass "
+                "`auto_scale_loss=False` to `compile`, or to `hvd.DistributedOptimizer`."
             )
         if count is not None and not isinstance(inner, FusedOptimizer):
-            raise ValueError(f"Only a fused optimizer takes a `count`, not {type(inner).__name__}.")
+            raise ValueError(
+                "`apply` takes `count`, the number of tokens that the loss was averaged over, only "
+                f"with a fused optimizer, and {type(inner).__name__} is not one. Leave out `count`."
+            )
         variables = None if trainable_variables is None else list(trainable_variables)
         if variables is not None and len(grads) > 0:
             self.build(variables)
@@ -197,11 +208,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             )
             stepping.apply(engine_of(inner), grads, variables, count, loss_scale)
             return
-        sources = engine_of(inner).token_counts if is_fused(inner) else None
-        count, communicator = sources and sources.resolve(count), communicator_of(inner)
+        token_counts = engine_of(inner).token_counts if is_fused(inner) else None
+        count, communicator = token_counts and token_counts.resolve(count), communicator_of(inner)
         trained = variables or keras_internals.trained_variables(inner)
-        if communicator and (later := deferred_apply.current(communicator.size)):
-            later.add(
+        if communicator and (deferred := deferred_apply.current(communicator.size)):
+            # XLA cannot run collectives, so the call is made after the compiled part.
+            deferred.add(
                 lambda inputs: LossScaleOptimizer.apply(
                     self, inputs[:-1], variables, count=inputs[-1]
                 ),
@@ -211,7 +223,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             return
         if communicator and not communicator.shares_batches:
             builtin_optimizers.begin_step(communicator, inner, grads, trained)
-        with sources.offering(lambda _: count) if sources else contextlib.nullcontext():
+        # Keras's `apply` has no `count`, so the inner optimizer gets it through this context.
+        with token_counts.offering(lambda _: count) if token_counts else contextlib.nullcontext():
             super().apply(grads, variables)
         self.dynamic_scale.assign(tf.clip_by_value(self.dynamic_scale, self.min_scale, MAX_SCALE))
 
@@ -237,16 +250,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "min_scale": self.min_scale}
-        if self._is_unasked:
+        if self._is_automatic:
             config["automatic"] = True
         return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> LossScaleOptimizer:
         config = dict(config)
-        is_unasked = config.pop("automatic", False)
+        is_automatic = config.pop("automatic", False)
         wrapper = super().from_config(config, custom_objects)
-        wrapper._is_unasked = wrapper._awaits_scaled_loss = is_unasked
+        wrapper._is_automatic = wrapper._awaits_scaled_loss = is_automatic
         return wrapper
 
 
@@ -268,14 +281,14 @@ def _check_inner(inner: Any) -> None:
             "`inner_optimizer` must be a Keras optimizer, and not a loss-scale wrapper. "
             f"Received: inner_optimizer={inner!r}"
         )
-    _refuse_beside_a_scale("skip_nonfinite", getattr(inner, "skip_nonfinite", None))
+    _refuse_conflicting_argument("skip_nonfinite", getattr(inner, "skip_nonfinite", None))
 
 
-def _refuse_beside_a_scale(name: str, value: Any) -> None:
+def _refuse_conflicting_argument(name: str, value: Any) -> None:
     if name == "loss_scale_factor" and value is not None:
         raise ValueError(
-            "A dynamic loss scale cannot be combined with `loss_scale_factor`. Remove that from "
-            "the inner optimizer."
+            "A dynamic loss scale cannot be combined with `loss_scale_factor`. For a fixed scale, "
+            "set it on an optimizer that is not wrapped in a LossScaleOptimizer."
         )
     if name == "skip_nonfinite" and value is not None and not value:
         raise ValueError(
@@ -286,8 +299,8 @@ def _refuse_beside_a_scale(name: str, value: Any) -> None:
 
 def decides_alone(optimizer: Any) -> bool:
     """Whether it is Keras's loss-scale wrapper, which sees the gradients of one process only."""
-    is_scale = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    return is_scale and not isinstance(optimizer, LossScaleOptimizer)
+    is_wrapper = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return is_wrapper and not isinstance(optimizer, LossScaleOptimizer)
 
 
 def refuse_keras_scale(communicator: Communicator | None, optimizer: Any) -> None:
@@ -295,21 +308,21 @@ def refuse_keras_scale(communicator: Communicator | None, optimizer: Any) -> Non
     if is_scaled and communicator and communicator.processes > 1:
         noun = communicator.noun
         raise ValueError(
-            f"Keras's LossScaleOptimizer decides on one {noun}'s gradients alone, so the {noun}s "
-            "would fall out of step. Use `tf_fusedopt.LossScaleOptimizer`. `compile` adds Keras's "
-            "by itself if the optimizer has `skip_nonfinite=False`, or if it is a built-in one "
-            "that was passed to `hvd.DistributedOptimizer` before the `mixed_float16` policy was "
-            "set."
+            f"Keras's LossScaleOptimizer looks for overflow in one {noun}'s gradients alone, so "
+            f"one {noun} could skip an update that the others make. Use "
+            "`tf_fusedopt.LossScaleOptimizer`. If you did not add Keras's wrapper, `compile` did: "
+            "it does so if the optimizer has `skip_nonfinite=False`, or is a built-in one that was "
+            "passed to `hvd.DistributedOptimizer` before the `mixed_float16` policy was set."
         )
 
 
 def hook_keras_scale() -> None:
-    """Patches Keras's `LossScaleOptimizer.apply`: an optimizer cannot tell that it is wrapped."""
+    """Patches Keras's `LossScaleOptimizer.apply` to tell a fused optimizer that it is wrapped."""
     cls = keras.optimizers.LossScaleOptimizer
     keras_apply = cls.apply
 
     @tf.autograph.experimental.do_not_convert
-    def notice(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+    def prepare(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
         if not decides_alone(wrapper):
             return
         refuse_keras_scale(communicator_of(wrapper), wrapper)
@@ -320,7 +333,7 @@ def hook_keras_scale() -> None:
 
     @functools.wraps(keras_apply)
     def apply(wrapper: keras.optimizers.LossScaleOptimizer, *args: Any, **kwargs: Any) -> Any:
-        notice(wrapper)
+        prepare(wrapper)
         return keras_apply(wrapper, *args, **kwargs)
 
     cls.apply = apply

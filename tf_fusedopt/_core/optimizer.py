@@ -38,7 +38,7 @@ Real: TypeAlias = (
     | Callable[[], Any]
     | keras.optimizers.schedules.LearningRateSchedule
 )
-# The line of a docstring that `public_optimizer` replaces.
+# `public_optimizer` replaces this line of a class's docstring with the full list of arguments.
 _COMMON_LINE = "**options: The arguments that all fused optimizers share. See docs/api.md."
 
 
@@ -79,7 +79,7 @@ class _Algorithm(NamedTuple):
 class FusedOptimizer(keras.optimizers.Optimizer):
     """The base of all fused optimizers. A subclass declares its `Argument`s, and gives its rule."""
 
-    # The steps of Keras's built-in optimizers are made of these, and ours never call them.
+    # Keras's own step calls these methods. A fused step does not, so overriding one is an error.
     _UNUSED_METHODS: ClassVar[Sequence[str]] = (
         "update_step",
         "_backend_update_step",
@@ -91,6 +91,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         "assign_add",
         "assign_sub",
     )
+    # Whether a subclass gives its rule as `formula`, `slots` and `defaults`.
     _DECLARED_BY_ATTRIBUTES: ClassVar[bool] = False
     _config: Config
     _engine: Engine
@@ -147,10 +148,10 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         groups: Sequence[Mapping[str, Any]] | None = None,
         **legacy: Any,
     ) -> None:
-        """Keras refuses or ignores the `legacy` arguments."""
+        """Other keywords (`legacy`) go to Keras's constructor, which refuses or ignores them."""
         self._refuse_overrides()
         config = self._config = Config(checks_of(type(self)))
-        of_keras = {
+        keras_arguments = {
             "weight_decay": weight_decay,
             "clipnorm": clipnorm,
             "clipvalue": clipvalue,
@@ -160,9 +161,13 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             "loss_scale_factor": loss_scale_factor,
             "gradient_accumulation_steps": gradient_accumulation_steps,
         }
-        of_keras = {key: config.checked(key, value) for key, value in of_keras.items()}
-        super().__init__(_arguments.learning_rate(learning_rate), name=name, **of_keras, **legacy)
-        self.ema_momentum = ema_momentum  # Keras takes only a number.
+        keras_arguments = {
+            key: config.checked(key, value) for key, value in keras_arguments.items()
+        }
+        super().__init__(
+            _arguments.learning_rate(learning_rate), name=name, **keras_arguments, **legacy
+        )
+        self.ema_momentum = ema_momentum  # Keras's constructor would refuse a schedule.
         self.regularizer = regularizer
         self.decay_regularized = decay_regularized
         self.accumulation_reduction = accumulation_reduction
@@ -180,7 +185,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self._engine = engine
         saving_internals.hook_checkpoints(self, self._in_checkpoint, engine.restore.restore)
 
-    # For subclasses. `engine.Algorithm` describes these three.
+    # Subclasses override the next three methods. `engine.Algorithm` describes them.
 
     def _rule(self, variable: Any = None) -> Rule:
         raise NotImplementedError
@@ -195,13 +200,13 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def _require_one_exchange(self) -> None:
         if self.exchange and self.shard_state:
             raise ValueError(
-                f"`{self.exchange.name}` cannot be combined with sharded state, which has an "
-                "exchange of its own. Leave out `shard_state`, or `exchange`."
+                f"`{self.exchange.name}` cannot be combined with sharded state, which sends "
+                "gradients between replicas in its own way. Leave out `shard_state` or `exchange`."
             )
         if self.exchange and self.exchange.has_replica_weights and self.use_ema:
             raise ValueError(
-                f"`{self.exchange.name}` cannot be combined with `use_ema`: each replica would "
-                "average weights of its own."
+                f"`{self.exchange.name}` cannot be combined with `use_ema`: the replicas' weights "
+                "differ, so their moving averages would too. Leave out `use_ema` or `exchange`."
             )
 
     def _refuse_overrides(self) -> None:
@@ -209,8 +214,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         for name in () if cls._DECLARED_BY_ATTRIBUTES else ("formula", "slots", "defaults"):
             if hasattr(cls, name):
                 raise TypeError(
-                    f"{cls.__name__} has a `{name}`, but is no `ElementwiseOptimizer`. "
-                    "docs/own-rule.md shows how to write a rule."
+                    f"{cls.__name__} defines `{name}`, which only a subclass of "
+                    "`ElementwiseOptimizer` can use. Subclass that to write your own update rule, "
+                    "as docs/own-rule.md shows."
                 )
         for name in cls._UNUSED_METHODS:
             owner = next((base for base in cls.__mro__ if name in vars(base)), None)
@@ -225,10 +231,11 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(argument := getattr(type(self), name, None), Argument):
-            # Untracked: Keras would take a hyperparameter's variable for a part of the state.
+            # Bypass Keras's tracking, which would add a hyperparameter's variable to the state.
             argument.__set__(self, value)
         elif name in ("_config", "_engine"):
-            object.__setattr__(self, name, value)  # Keras refuses these before its constructor.
+            # Keras's `__setattr__` raises if Keras's constructor has not run yet.
+            object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -346,13 +353,13 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         trainable_variables: Iterable[Any] | None = None,
         count: Any = None,
     ) -> None:
-        """Takes one step. With gradient accumulation, only every so many steps update.
+        """Takes one step. With accumulation, only the last of each set of steps updates weights.
 
         Args:
             grads: One for each variable.
-            trainable_variables: They default to those that it was built for.
-            count: The token count: what this replica's loss was averaged over. The mean of
-                accumulated gradients weighs each by it.
+            trainable_variables: By default, those that the optimizer was built for.
+            count: The number of tokens or samples that this replica's loss was averaged over.
+                Accumulated gradients are weighted by it in their mean.
         """
         stepping.apply(self._engine, grads, trainable_variables, count)
 
@@ -376,7 +383,8 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             return
         indices = list(map(engine.index_of, var_list))
         if engine.fit is None:
-            engine.weight_tracker.note(indices)  # A custom loop may put the present weights back.
+            # A custom loop may put the present weights back, which must not reset their state.
+            engine.weight_tracker.note(indices)
         with _contexts.uninterrupted(), engine.weight_tracker.own_change():
             for replica in engine.state.replicas:
                 has_averages = replica["micro_step"] >= built.layout.accumulation_steps
@@ -420,16 +428,17 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self._engine.restore.load(store)
 
     def _in_checkpoint(self, is_exported: bool) -> Mapping[str, Any]:
+        """The objects that a `tf.train.Checkpoint` holds, or a SavedModel if `is_exported`."""
         engine = self._engine
         if not is_exported:
             return engine.restore.in_checkpoint()
         values = engine.config.values.items()
-        used = {
+        used_by_step = {
             name: value for name, value in values if isinstance(value, keras.Variable | tf.Variable)
         }
         if engine.built:
-            used |= engine.built.resident.variables
-        return tf_checkpoint.exported(engine.run(), used)
+            used_by_step |= engine.built.resident.variables
+        return tf_checkpoint.exported(engine.run(), used_by_step)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self._config.values

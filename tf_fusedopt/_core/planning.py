@@ -28,7 +28,7 @@ _CLIPS = {Clip.NORM: "clipnorm", Clip.GLOBAL_NORM: "global_clipnorm", Clip.VALUE
 
 
 def clip_of(config: Config) -> Clip:
-    """The kind of clipping. One that was switched off stays in the step, so that it can return."""
+    """The kind of clipping. A kind that was switched off stays traced, so it can be set again."""
     present = [kind for kind, name in _CLIPS.items() if is_set(config[name])]
     if len(present) > 1:
         raise ValueError("Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set.")
@@ -63,7 +63,7 @@ def choose(requested: str, variable: Any, without_kernel: str | None, under_xla:
             return selection.without_kernel(requested, without_kernel, copy.device)
         return selection.choose(requested, name, copy.dtype, copy.device, under_xla)
 
-    # Replicas must round alike, so one on the portable path takes all of them there.
+    # Replicas must round alike, so if one needs the portable path, all of them take it.
     choices = list(map(for_copy, copies_of(variable)))
     return next((choice for choice in choices if not choice.is_native), choices[0])
 
@@ -75,11 +75,11 @@ def choices_for(
     requested, rule = config["implementation"], layout.rule
     choices = []
     for variable in variables:
-        of_rule = choose(requested, variable, None if rule.kernel else rule.name, under_xla)
+        rule_choice = choose(requested, variable, None if rule.kernel else rule.name, under_xla)
         if layout.has_replica_state and not rule.kernel:
-            choices.append((of_rule, choose(requested, variable, None, under_xla)))
+            choices.append((rule_choice, choose(requested, variable, None, under_xla)))
         else:
-            choices.append((of_rule, of_rule))
+            choices.append((rule_choice, rule_choice))
     return choices
 
 
@@ -92,23 +92,25 @@ def treatments_of(
 ) -> list[Treatment]:
     regularizes = any(regularizers.coefficients(config["regularizer"]))
     regularizes |= "regularizer" in config.once_set
-    # Then a row without a gradient does not change, and need not be visited.
+    # Under these conditions a row without a gradient does not change, and need not be visited.
     skips_zeros = (
         layout.rule.ignores_zero_gradients
         and layout.accumulation_steps == 1
         and not config.uses("weight_decay")
     )
     treatments = []
-    for index, (variable, (choice, of_exchange)) in enumerate(zip(variables, choices, strict=True)):
+    for index, (variable, (choice, exchange_choice)) in enumerate(
+        zip(variables, choices, strict=True)
+    ):
         rule, has_regularizer = layout.variable_rules[index], _has_regularizer(variable)
-        # Also at a decay of 0, which may change later.
+        # A variable counts as decayed even at a decay of 0, since the decay may be set later.
         decayed = not choice.overwrites and (config["decay_regularized"] or not has_regularizer)
         regularized = decayed and regularizes
         by_rows = layout.lazy or (skips_zeros and not regularized)
         treatments.append(
             Treatment(
                 choice,
-                of_exchange,
+                exchange_choice,
                 rule=None if rule is layout.rule else rule,
                 constraint=None if choice.overwrites else variable.constraint,
                 decayed=decayed,
@@ -138,14 +140,16 @@ def explain_regularizers(
             undecayed[0],
         )
     # Embedding tables have to be guessed: the regularizer has made their gradients dense.
-    tables = [
+    embeddings = [
         path_of(variable)
         for variable in variables
         if _has_regularizer(variable) and may_be_a_table(variable)
     ]
-    if tables and config.lazy:
+    if embeddings and config.lazy:
         warnings.warn(
-            f"`lazy=True` does not apply to {tables}: a regularizer makes the gradient dense.",
+            f"`lazy=True` does not apply to {embeddings}: a layer's regularizer makes the gradient "
+            "dense, so every row is updated. To update only the rows that a batch uses, remove "
+            "that regularizer.",
             stacklevel=2,
         )
 

@@ -1,7 +1,8 @@
 """Finds the variables that `add_group` or an `exclude_from_*` method selects.
 
-A saved config names them by `variable.path`, which may change when a model is rebuilt, and if it
-can by parameter path ("places"), which is a position in the model and does not change.
+A saved config names these variables, the "members", in two ways. Under "paths" it has
+`variable.path`, which may change when a model is rebuilt. Under "places" it has, where possible,
+parameter paths: positions in the model, such as `layers/dense:1/kernel`, which do not change.
 """
 
 from __future__ import annotations
@@ -23,12 +24,16 @@ from tf_fusedopt._state.variables import path_of
 described_model: ContextVar[keras.Model | None] = ContextVar("described_model", default=None)
 
 
-KEYS = ("patterns", "paths", "places", "matched")  # Of a selector's config.
+# The keys of a selector's config. "matched" is whether an optimizer was built with the selector.
+KEYS = ("patterns", "paths", "places", "matched")
 
 
 def checked_config(argument: str, method: str, config: Any, keys: Sequence[str]) -> dict[str, Any]:
-    """One dict in the optimizer's `argument`. None stands for an empty one."""
-    advice = f"It is for what `get_config` gives. Call `{method}` on the optimizer instead."
+    """Checks a dict within the optimizer's `groups` or `exclusions`. None counts as empty."""
+    advice = (
+        "This argument only takes the output of `get_config`. To select variables, call "
+        f"`{method}` on the optimizer."
+    )
     if config is None:
         return {}
     if not isinstance(config, Mapping):
@@ -53,7 +58,7 @@ class Selector:
         self._saved_parameter_paths: list[str] | None = config.get("places")
         self.was_matched: bool = config.get("matched", False)
         self._is_restored, self._closed = self.was_matched, False
-        self._lost: list[str] = []  # Paths that matched when the config was saved, and no longer.
+        self._lost_paths: list[str] = []  # They matched when the config was saved, but not now.
 
     @property
     def is_empty(self) -> bool:
@@ -92,20 +97,22 @@ class Selector:
         if self._saved_parameter_paths is not None and model is not None:
             weights = ParameterPaths(model).weights
             if weights.keys() >= set(self._saved_parameter_paths):
-                self._become([weights[path] for path in self._saved_parameter_paths])
+                self._replace_paths_with([weights[path] for path in self._saved_parameter_paths])
 
     def adopt(self, variables: Sequence[Any], members: Iterable[bool]) -> None:
-        self._become(list(itertools.compress(variables, members)))
+        """Takes the members from saved state. `members` has a flag for each of `variables`."""
+        self._replace_paths_with(list(itertools.compress(variables, members)))
 
-    def _become(self, variables: list[Any]) -> None:
+    def _replace_paths_with(self, variables: list[Any]) -> None:
         self._variables += variables
         self._patterns = [pattern for pattern in self._patterns if "/" not in pattern]
-        self._saved_paths, self._saved_parameter_paths, self._lost = [], None, []
+        self._saved_paths, self._saved_parameter_paths, self._lost_paths = [], None, []
 
     def _path_patterns(self) -> list[str]:
         return [pattern for pattern in self._patterns if "/" in pattern]
 
     def match(self, variables: Sequence[Any], key: Callable[[Any], Hashable]) -> list[bool]:
+        """Whether each variable is a member. `key` gives a variable's identity."""
         listed = {key(variable) for variable in self._variables}
         mask = [key(variable) in listed for variable in variables]
         paths = [path_of(variable) for variable in variables]
@@ -116,7 +123,7 @@ class Selector:
         ] + [(path, _find_path(path, paths)) for path in self._saved_paths]
         for wanted, found in searches:
             if not found and self.was_matched and "/" in wanted:
-                self._lost.append(wanted)
+                self._lost_paths.append(wanted)
             elif not found and not self.was_matched:
                 warnings.warn(f"`{self._method}`: '{wanted}' matches no variable.", stacklevel=2)
             for index in found:
@@ -128,15 +135,17 @@ class Selector:
 
         Call it at the first step. Until then, saved state may still name the members.
         """
-        if self._lost:
+        if self._lost_paths:
             warnings.warn(
-                f"`{self._method}`: {self._lost} in the optimizer's config match no variable of "
-                "this model, whose layers have other names. Make the call again, before the build.",
+                f"`{self._method}`: the paths {self._lost_paths} in the optimizer's config match "
+                "no variable, as the model's layers had other names when the config was saved. "
+                f"Call `{self._method}` with the present variables before the optimizer is built.",
                 stacklevel=2,
             )
-        self._lost = []
+        self._lost_paths = []
 
     def close(self) -> None:
+        """Refuses further calls of `add`, now that the optimizer is built."""
         self.was_matched = self._closed = True
 
     def __str__(self) -> str:
@@ -172,9 +181,9 @@ def _find_path(saved: str, paths: Sequence[str]) -> list[int]:
     """Finds a saved path among `paths`. A load may add the model's name to them, or drop it."""
     if saved in paths:
         return [paths.index(saved)]
-    near = [
+    by_suffix = [
         index
         for index, path in enumerate(paths)
         if path.endswith(f"/{saved}") or saved.endswith(f"/{path}")
     ]
-    return near if len(near) == 1 else []
+    return by_suffix if len(by_suffix) == 1 else []

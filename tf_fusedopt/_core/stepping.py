@@ -2,7 +2,8 @@
 
 A call of `apply` becomes a `Plan`, with the settings that all replicas share, and a `Request`, with
 one replica's gradients and hyperparameters. Both go to the exchange, which communicates between the
-replicas and runs the update.
+replicas and runs the update. An `Engine` is the object inside the optimizer that holds its state,
+and a communicator runs the collectives, like a process group.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ def apply(
     count: Any,
     loss_scale: DynamicLossScale | None = None,
 ) -> None:
+    """Takes one step. `count` is the number of tokens that the loss was averaged over, if known."""
     if len(grads) == 0:
         return
     communicator = engine.communicator
@@ -51,22 +53,25 @@ def apply(
     for selector in engine.groups.selectors:
         selector.warn_of_lost()
     built, exchange = engine.require_built(), engine.algorithm.exchange()
-    chosen = [built.variables[index] for index in indices]
+    trained = [built.variables[index] for index in indices]
 
-    if later := deferred_apply.current(communicator.size):
+    if deferred := deferred_apply.current(communicator.size):
+        # XLA cannot run collectives, so this call is recorded and made after the compiled part.
         built.measures = engine.plan(communicator, loss_scale).settings.measures
-        sent = [*for_another_graph(grads, chosen, later.will_write()), count]
-        later.add(
-            lambda inputs: apply(engine, inputs[:-1], chosen, inputs[-1], loss_scale), sent, chosen
+        call_inputs = [*for_another_graph(grads, trained, deferred.will_write()), count]
+        deferred.add(
+            lambda inputs: apply(engine, inputs[:-1], trained, inputs[-1], loss_scale),
+            call_inputs,
+            trained,
         )
         return
 
-    by_index = list(zip(indices, grads, strict=True))
-    engine.settle_formats(dict(by_index))
+    indexed_grads = list(zip(indices, grads, strict=True))
+    engine.settle_formats(dict(indexed_grads))
     if not driver.is_idle(exchange, communicator):
         first_step.require_exchange(communicator, engine.optimizer, built.variables)
     details = functools.partial(details_of, engine)
-    first_step.begin_step(communicator, engine.optimizer, grads, chosen, details)
+    first_step.begin_step(communicator, engine.optimizer, grads, trained, details)
     under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
     if under_xla != built.under_xla:
         built.choices = planning.choices_for(
@@ -77,7 +82,7 @@ def apply(
     plan = engine.plan(communicator, loss_scale)
     request = _request(engine, plan, engine.state.replicas[communicator.position()])
     request.token_count = count if engine.takes_token_count else None
-    _add_gradients(engine, plan, request, by_index)
+    _add_gradients(engine, plan, request, indexed_grads)
     built.traced |= not tf.executing_eagerly()
     built.sparse.update(grad.index for grad in request.gradients if grad.source == Source.SPARSE)
     built.regularizer_paths |= summary.regularizer_paths(request.gradients, built.variables)
@@ -85,11 +90,12 @@ def apply(
     built.skips_alone = exchange.has_replica_weights and not plan.may_overflow
     step = functools.partial(driver.run_step, plan, exchange, communicator)
     with _contexts.uninterrupted():
-        # A strategy runs it on another thread.
+        # A strategy runs `step` on another thread, which needs `unchecked_numerics` again.
         communicator.merge_call(tf_internals.unchecked_numerics()(step), request)
 
 
 def details_of(engine: Engine) -> first_step.Details:
+    """The settings that the processes compare at the first step, to check that they agree."""
     built, exchange = engine.require_built(), engine.algorithm.exchange()
     return first_step.Details(
         arguments=engine.config.values.items(),
@@ -101,8 +107,8 @@ def details_of(engine: Engine) -> first_step.Details:
 
 
 def _bring_state_up_to_date(engine: Engine) -> None:
-    is_eager_alone = tf.executing_eagerly() and engine.strategy.num_replicas_in_sync == 1
-    if engine.eval_weights and is_eager_alone:
+    is_eager_on_one_replica = tf.executing_eagerly() and engine.strategy.num_replicas_in_sync == 1
+    if engine.eval_weights and is_eager_on_one_replica:
         engine.eval_weights.leave()
     engine.restore.settle()
     engine.weight_tracker.follow()
@@ -133,17 +139,20 @@ def _request(engine: Engine, plan: Plan, state: ReplicaState) -> Request:
 
 
 def _add_gradients(
-    engine: Engine, plan: Plan, request: Request, by_index: Sequence[tuple[int, Any]]
+    engine: Engine, plan: Plan, request: Request, indexed_grads: Sequence[tuple[int, Any]]
 ) -> None:
     built, parameters, checks = engine.require_built(), request.parameters, request.checks
     accumulates = plan.settings.accumulation_steps > 1
-    gradients = take_gradients(by_index, built.variables, parameters, checks, accumulates)
+    gradients = take_gradients(indexed_grads, built.variables, parameters, checks, accumulates)
     if engine.communicator.sparse_as_dense:
         gradients = [densified(grad, parameters[grad.index], checks) for grad in gradients]
     if optimizer_in_backward.is_large(parameters, gradients):
-        # A check that a gradient flows through would hold all buckets back for the last.
+        # A large step updates buckets of variables during the backward pass. A check that is a
+        # tensor already lies on its gradient's path, and waiting for it here would delay every
+        # bucket until the last gradient is ready.
         request.checks = [check for check in checks if isinstance(check, tf.Operation)]
     if built.under_xla and plan.settings.needs_global_norm and not accumulates:
+        # Large CPU gradients go into variables, so that XLA reuses their memory in every step.
         built.resident.keep(parameters, gradients)
     request.gradients = gradients
 
@@ -160,8 +169,8 @@ def synchronize(engine: Engine) -> None:
         if engine.eval_weights:
             engine.eval_weights.leave()  # The training weights are what is exchanged.
         engine.weight_tracker.follow()
-        # As one op, it happens whole or not at all. Only once a step is traced can the arguments
-        # no longer change in a way that a trace would miss.
+        # A `tf.function` is not interrupted halfway. It is used only once a step has been traced,
+        # because until then the arguments may still change in ways that its trace would miss.
         if built.traced and built.synchronize is None:
             built.synchronize = tf.function(lambda: _synchronize(engine), autograph=False)
         with _contexts.uninterrupted():
@@ -180,7 +189,7 @@ def _synchronize(engine: Engine) -> None:
 
 
 def use_eval_weights(engine: Engine) -> None:
-    """Puts the weights for evaluation in the model, alike on all replicas."""
+    """Synchronizes the replicas, and switches a schedule-free model to its evaluation weights."""
     synchronize(engine)
     if engine.eval_weights:
         engine.eval_weights.enter(keeps_bits=False)

@@ -1,4 +1,9 @@
-"""The table that `summary()` prints."""
+"""The table that `summary()` prints, from the `Engine` that holds a fused optimizer's state.
+
+The column "Path" tells whether native kernels or plain TensorFlow ops update the variable, and
+"Sent" how its gradient travels between replicas. A "tape" regularizer is one that was not fused
+into the update, so `tf.GradientTape` computes its gradient.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +41,9 @@ def regularizer_paths(gradients: Sequence[Gradient], variables: Sequence[Any]) -
 
 
 def table(engine: Engine) -> str:
-    built, exchange, replica = (
-        engine.require_built(),
-        engine.algorithm.exchange(),
-        engine.state.replicas[0],
-    )
-    plan, excluded = engine.plan(Communicator()), replica["exclusions"].numpy()[:, 0]
+    built, exchange = engine.require_built(), engine.algorithm.exchange()
+    replica, plan = engine.state.replicas[0], engine.plan(Communicator())
+    excluded = replica["exclusions"].numpy()[:, 0]  # Column 0 is the exclusion from weight decay.
     decays = is_set(engine.config["weight_decay"])
     by_variable: list[list[StateTensor]] = [[] for _ in built.variables]
     for tensor in engine.state.tensors.values():
@@ -81,16 +83,17 @@ def table(engine: Engine) -> str:
 
 
 def _formats(tensors: Sequence[StateTensor]) -> str:
+    """How one variable's slots, master weight and 16-bit accumulator are stored."""
     slots: dict[str, Any] = {}
     others: list[Any] = []
     for tensor in tensors:
-        variable, role = tensor.copies[0], tensor.spec.role
+        variable, kind = tensor.copies[0], tensor.spec.role
         label = variable.format.label if isinstance(variable, LowPrecision) else variable.dtype.name
         if tensor.spec.slot:
             slots[label] = None
-        elif role == "master":
+        elif kind == "master":
             others.insert(0, f"{label} master")
-        elif role == ACCUMULATOR and label.endswith("16"):
+        elif kind == ACCUMULATOR and label.endswith("16"):
             others.append(f"{label} accumulator")
     return ", ".join([*slots, *others]) or "-"
 

@@ -2,7 +2,7 @@
 
 Such a wrapper is a `LossScaleOptimizer`, ours or Keras's, or a `MultiOptimizer`. Here it saves only
 its own variables. Keras's code would write the inner optimizers' state again in float32, and load
-it by position, unchecked.
+it by position, unchecked. An engine is the object inside a fused optimizer that holds its state.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from tf_fusedopt._state.layout import SQUARE_SUMS
 from tf_fusedopt._state.variables import value_of
 
 _VERSION = "format_version"
-_SCALE = 3  # The loss scale's index, after step count, learning rate and growth counter.
+_BASE_VARIABLE_COUNT = 2  # Every optimizer's variables begin with the step count and learning rate.
+_SCALE_INDEX = 3  # A loss-scale wrapper goes on with its growth counter, and then the scale.
 
 
 def file_methods_for(saveable: Any) -> dict[str, Any]:
@@ -45,7 +46,10 @@ def file_methods_for(saveable: Any) -> dict[str, Any]:
 
 @tf_internals.unchecked_numerics()
 def check_finite(wrapper: keras.optimizers.Optimizer, grads: Sequence[Any]) -> tf.Tensor:
-    """Whether all replicas' gradients are finite. Keras's check sees one, and counts no skip."""
+    """Whether all replicas' gradients are finite. If not, counts a skipped step.
+
+    It replaces Keras's check, which sees only one replica.
+    """
     communicator = communicator_of(wrapper) or world.communicator_under(
         tf.distribute.get_strategy()
     )
@@ -59,6 +63,7 @@ def check_finite(wrapper: keras.optimizers.Optimizer, grads: Sequence[Any]) -> t
         state = engine.state.replicas[communicator.position()]
         state["skipped_steps"].assign_add(tf.cast(~all_finite, tf.int64), read_value=False)
         if len(variables) == len(grads):
+            # Add a NaN that encodes the overflowing variable's index, so that it can be reported.
             indices = [
                 engine.built.index_of.get(engine.base.key_of(weight)) for weight in variables
             ]
@@ -86,19 +91,24 @@ def save(wrapper: keras.optimizers.Optimizer, store: Any) -> None:
 
 
 def load(wrapper: keras.optimizers.Optimizer, store: Any) -> None:
-    entries, scales = saving_internals.Entries(store), hasattr(wrapper, "inner_optimizer")
-    if scales and not entries.is_of_wrapper():
+    entries, is_loss_scale = saving_internals.Entries(store), hasattr(wrapper, "inner_optimizer")
+    if is_loss_scale and not entries.is_of_wrapper():
         return
+    # Prefer our own HDF5 group, which lies beside Keras's.
     readers = entries.readers(beside=True) or entries.readers(beside=False)
     if _VERSION in readers:
         require_known_version(int(readers[_VERSION]()))
-    # Keras's unbuilt wrapper has written the inner optimizer's variables in the scale's place.
-    has_scale = scales and (_VERSION in readers or len(readers) > _SCALE + 1)
-    wanted = [str(position) for position in range(_SCALE + 1 if has_scale else 2)]
+    # Keras's wrapper has no scale until it is built. Saved before that, it has an inner optimizer's
+    # variable at the scale's index, and nothing after it.
+    has_scale = is_loss_scale and (_VERSION in readers or len(readers) > _SCALE_INDEX + 1)
+    wanted = [
+        str(position) for position in range(_SCALE_INDEX + 1 if has_scale else _BASE_VARIABLE_COUNT)
+    ]
     values = {int(key): np.asarray(readers[key]()) for key in wanted if key in readers}
     values = {position: value for position, value in values.items() if value.shape == ()}
-    if _SCALE in values:
-        values[_SCALE] = np.maximum(values[_SCALE], getattr(wrapper, "min_scale", 0))
+    if _SCALE_INDEX in values:
+        values[_SCALE_INDEX] = np.maximum(values[_SCALE_INDEX], getattr(wrapper, "min_scale", 0))
+    # A fused optimizer assigns these values only if it also uses its own saved state.
     for engine in engines_in(wrapper):
         engine.restore.of_wrappers[wrapper] = values
     if not engines_in(wrapper):
