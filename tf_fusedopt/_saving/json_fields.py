@@ -1,4 +1,7 @@
-"""Checks the fields of a JSON record that was read from a file, so that later code can trust it."""
+"""Checks the fields of a JSON record that was read from a file, so that later code can trust it.
+
+A check is a function that tells whether a value is valid, such as `text` or `list_of(whole(0))`.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +24,19 @@ def parse(data: str | bytes) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         raise RecordError(str(error)) from None
     if not isinstance(record, dict):
-        raise RecordError(f"it is {reprlib.repr(record)}")
+        raise RecordError(f"it must be a JSON object, but is {reprlib.repr(record)}")
     return record
 
 
 def require(record: Mapping[str, Any], needed: Fields, optional: Fields | None = None) -> None:
+    """Raises `RecordError` if a `needed` field is missing, or a field fails its check."""
     for name, check in {**needed, **(optional or {})}.items():
         if name in needed and name not in record:
-            raise RecordError(f"`{name}` is missing")
+            raise RecordError(f"the required field `{name}` is missing")
         if name in record and not check(record[name]):
-            raise RecordError(f"`{name}` is {reprlib.repr(record[name])}")
+            raise RecordError(
+                f"the field `{name}` is {reprlib.repr(record[name])}, which is not a valid value"
+            )
 
 
 def anything(value: Any) -> bool:
@@ -46,6 +52,7 @@ def text(value: Any) -> bool:
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Check:
+    """Accepts an integer from `least` to `most`, which by default is the largest int64."""
     return lambda value: type(value) is int and least <= value <= most
 
 
@@ -62,12 +69,14 @@ def list_of(check: Check) -> Check:
 
 
 def tuple_of(*checks: Check) -> Check:
-    def holds(value: Any) -> bool:
+    """Accepts a list that has exactly one item for each check."""
+
+    def is_valid(value: Any) -> bool:
         if not isinstance(value, list) or len(value) != len(checks):
             return False
         return all(check(item) for check, item in zip(checks, value, strict=True))
 
-    return holds
+    return is_valid
 
 
 def dict_of(check: Check) -> Check:

@@ -2,6 +2,9 @@
 
 One is the flat list of `optimizer.variables` and `set_weights`. The other is the state tree, the
 nested dict of `model.get_state_tree`.
+
+`live` is always the optimizer's present variables. A `LoadPlan` holds checked assignments, which
+the caller runs.
 """
 
 from __future__ import annotations
@@ -23,6 +26,8 @@ from tf_fusedopt._state.specs import Saved, StateTensor
 
 
 class Listed(NamedTuple):
+    """One entry of `optimizer.variables` or of a state tree."""
+
     key: str  # The variable's key in a state dict.
     variable: keras.Variable
     tensor: StateTensor
@@ -47,28 +52,32 @@ def listed_in(live: LiveState, for_tree: bool = False) -> list[Listed]:
 def plan_list(optimizer_name: str, live: LiveState, values: Sequence[Any]) -> LoadPlan:
     """Plans `set_weights`.
 
-    The list may end after the state that Keras's built-in optimizer has too, or before the optional
-    tensors.
+    The list may be shorter than `optimizer.variables`. It may hold only the state of Keras's
+    built-in optimizer, or lack the optional tensors at the end, such as the parameter groups.
     """
-    listed, of_keras = listed_in(live), len(live.keras_order)
+    listed, keras_count = listed_in(live), len(live.keras_order)
     keys = [item.key for item in listed]
     required = sum(not item.tensor.spec.is_optional for item in listed)
-    if len(values) == required + 3 and np.asarray(values[-1]).dtype == bool:
+    # In format version 1, a list ends with the parameter groups' arrays, the last of them bool.
+    version_1_count = required + len(file_format.VERSION_1_GROUPS)
+    if len(values) == version_1_count and np.asarray(values[-1]).dtype == bool:
         keys[required:] = file_format.VERSION_1_GROUPS
     if len(values) not in (len(keys), required):
-        if len(values) > of_keras:
+        if len(values) > keras_count:
             warnings.warn(
-                f"Optimizer '{optimizer_name}' has {len(listed)} variables, but got {len(values)}. "
-                f"It takes the first {of_keras}, and ignores the rest, which were saved with other "
-                "dtypes, parameter groups or replicas. A `.weights.h5` file can convert those.",
+                f"Optimizer '{optimizer_name}' has {len(listed)} variables, but `set_weights` got "
+                f"{len(values)} values. It takes the first {keras_count}, and ignores the rest, "
+                "which were saved with other dtypes, parameter groups or replicas. To convert "
+                "those too, save and load the model as a `.weights.h5` file.",
                 stacklevel=3,
             )
-        keys = keys[:of_keras]
-    # A whole list replaces the run, so nothing may stay that belongs to the earlier gradients.
+        keys = keys[:keras_count]
+    # A complete list replaces the training run. Per-replica and optional state that the list lacks
+    # is therefore reset, as it would belong to the old run.
     stale = [
         tensor
         for tensor in live.saved_tensors.values()
-        if len(values) >= of_keras and (tensor.spec.per_replica or tensor.spec.is_optional)
+        if len(values) >= keras_count and (tensor.spec.per_replica or tensor.spec.is_optional)
     ]
     return _plan(optimizer_name, live, dict(zip(keys, values, strict=False)), listed, stale)
 
@@ -81,30 +90,30 @@ def plan_tree(
     by_name = {
         item.variable.name: item for item in listed if isinstance(item.variable, ListedVariable)
     }
-    of_keras = {item.variable.path: item.key for item in listed}
-    values, taken = {}, set()
+    key_by_path = {item.variable.path: item.key for item in listed}
+    values, used_paths = {}, set()
     for path, value in by_path.items():
         *scopes, name = path.split("/")
-        found = by_name.get(re.sub(r"^variable_\d+$", "variable", name))  # Keras numbers these.
-        if path in of_keras:
-            key = of_keras[path]
-        elif found and _is_in_scope(scopes, found.variable):
-            key = found.key
+        # Keras numbers unnamed variables, and the numbers change from one build to the next.
+        same_name = by_name.get(re.sub(r"^variable_\d+$", "variable", name))
+        if path in key_by_path:
+            key = key_by_path[path]
+        elif same_name and _is_in_scope(scopes, same_name.variable):
+            key = same_name.key
         elif name in file_format.VERSION_1_GROUPS and "groups" in live.tensors:
             key = name
         else:
             continue
         values[key] = value
-        taken.add(path)
-    return _plan(optimizer_name, live, values, listed, ()), taken
+        used_paths.add(path)
+    return _plan(optimizer_name, live, values, listed, ()), used_paths
 
 
 def _is_in_scope(scopes: list[str], variable: keras.Variable) -> bool:
     """Whether a tree's entry under `scopes` can be this variable.
 
-    Keras puts a slot under the name scopes that were open at the build.
-
-    Trees of format version 1 lack the optimizer's name.
+    The outer scopes are those that were open when the optimizer was built, so they may differ.
+    Trees of format version 1 lack the innermost scope, which is the optimizer's name.
     """
     *outer, optimizer_name, _ = variable.path.split("/")
     return scopes in ([], outer) or scopes[-1] == optimizer_name
@@ -121,7 +130,8 @@ def _plan(
     tensors = file_format.upgraded({key: _as_saved(value) for key, value in values.items()})
     assigned = [item for item in listed if item.key in tensors]
     targets = {tensor.spec.name: tensor for tensor in (*(item.tensor for item in assigned), *stale)}
-    if ranges := live.tensors.get(SHARD_RANGES.name):  # A list's shards are taken to be ours.
+    # Lists and trees do not record how they were sharded, so assume this optimizer's sharding.
+    if ranges := live.tensors.get(SHARD_RANGES.name):
         tensors |= {
             key: SavedTensor.of_variable(variable) for key, variable in ranges.by_key().items()
         }
@@ -139,5 +149,5 @@ def _plan(
 
 
 def _as_saved(value: Any) -> SavedTensor:
-    """A tree may hold the variables of another optimizer, which are read one at a time."""
+    """Defers the read, so that a tree of another optimizer's variables is not copied at once."""
     return SavedTensor(lambda: np.asarray(value))

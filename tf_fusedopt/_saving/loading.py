@@ -3,6 +3,10 @@
 The optimizer keeps the structure that the user's code gave it: a load only fills in values. Each
 saved tensor goes to the state of the variable it was saved for. Everything is checked before
 anything changes.
+
+A "target" is a tensor of the optimizer's state that is to be loaded. Its `spec` describes it:
+`spec.role` is the kind of state, such as `momentum`, and `spec.index` the index of its variable. A
+target has one "copy" for each replica in this process, and a `position` is an index among those.
 """
 
 from __future__ import annotations
@@ -25,8 +29,10 @@ from tf_fusedopt._state.layout import SHARD_RANGES
 from tf_fusedopt._state.specs import Merge, Saved, StateTensor, name_of
 from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of
 
+# This advice ends each message about a file that lacks the state of other processes.
 ALL_RANKS = (
-    "`hvd.callbacks.Checkpoint` saves all ranks, and `tf_fusedopt.MultiWorkerBackup` all workers"
+    "To save the state of all processes, use the callback `hvd.callbacks.Checkpoint` under "
+    "Horovod, or `tf_fusedopt.MultiWorkerBackup` under a `tf.distribute` strategy"
 )
 
 
@@ -47,9 +53,9 @@ class VariableMatch(NamedTuple):
 
 
 class World(NamedTuple):
-    """The replicas that take over from the saved ones."""
+    """All replicas that load the state. Their number may differ from the saved run's."""
 
-    first_rank: int  # That of this process's first replica.
+    first_rank: int  # The rank of this process's first replica.
     size: int
     sums: bool  # Whether their gradients are summed, and not averaged.
 
@@ -59,7 +65,7 @@ class LoadPlan:
     """The checked assignments of a load. Nothing changes until `run` is called."""
 
     actions: list[Callable[[], None]] = field(default_factory=list)
-    missing: list[StateTensor] = field(default_factory=list)  # They start afresh.
+    missing: list[StateTensor] = field(default_factory=list)  # The targets with no saved value.
     unexpected: list[str] = field(default_factory=list)  # The saved names that no tensor takes.
 
     def run(self) -> None:
@@ -70,12 +76,16 @@ class LoadPlan:
 def match_variables(saved: StateDict, variables: Sequence[Any]) -> VariableMatch:
     """Raises `MismatchError` unless each of `variables` was trained in the saved run."""
     shapes = saved.header.shapes if saved.header else None
+    # Each saved variable's "owner" is its counterpart in the present model, or None if unknown.
     owners = saved.owners() or [None] * len(variables if shapes is None else shapes)
     if shapes is not None and len(shapes) != len(owners):
-        raise MismatchError(f"has {len(owners)} variables, and the shapes of {len(shapes)}")
-    known = {id(backing(owner)): index for index, owner in enumerate(owners)}
-    indices = [known.get(id(backing(variable))) for variable in variables]
-    # Of variables outside the model nothing is known but their order.
+        raise MismatchError(
+            f"is inconsistent: it was saved for {len(owners)} variables, but records the shapes "
+            f"of {len(shapes)}"
+        )
+    index_by_id = {id(backing(owner)): index for index, owner in enumerate(owners)}
+    indices = [index_by_id.get(id(backing(variable))) for variable in variables]
+    # Variables that cannot be identified, such as those outside the model, are matched in order.
     unknown = [index for index, owner in enumerate(owners) if owner is None]
     if len(unknown) == indices.count(None):
         order = iter(unknown)
@@ -99,25 +109,27 @@ def plan_load(
 ) -> LoadPlan:
     """Matches saved tensors to their targets, and changes nothing.
 
-    Raises `MismatchError` if a tensor does not fit, or a slot that Keras has too is missing.
+    Raises `MismatchError` if a tensor does not fit, or if a slot that Keras's built-in optimizer
+    has too is missing. Most other missing tensors are reset to their initial values.
 
     Args:
-        targets: What is to be loaded. Any other tensor that is missing starts afresh.
-        saved: With all of its tensors named.
-        match: For the variables that the targets belong to.
-        world: The default is the replicas of this process.
+        targets: The tensors to load into.
+        saved: The saved state. Its keys must be names, and not a file's numbers.
+        match: The saved index of each variable that the targets belong to.
+        world: The replicas that load the state. By default they are those of this process.
     """
     matcher, plan, used = _Matcher(saved, match), LoadPlan(), set()
-    # Tensors with a `spec.load` come first: it may refuse a hyperparameter that differs from the
-    # one in an already traced step, and nothing else should have changed by then.
+    # Tensors with their own load function (`spec.load`) come first. Such a function may refuse a
+    # hyperparameter that differs from the one in an already traced step, and nothing else should
+    # have changed by then.
     for target in sorted(targets, key=lambda tensor: tensor.spec.load is None):
         spec = target.spec
         used.add(matcher.saved_name_of(target))
-        if spec.merge is Merge.LAYOUT:
+        if spec.merge is Merge.LAYOUT:  # Such a tensor only describes the saved state.
             continue
         if copies := matcher.copies_for(target):
             plan.actions += matcher.restore_actions(
-                target, copies, world or World(0, len(target.copies), True)
+                target, copies, world or World(first_rank=0, size=len(target.copies), sums=True)
             )
         elif spec.saved is Saved.AS_IN_KERAS and spec.index is not None:
             raise MismatchError(f"lacks the {matcher.describe(target)}")
@@ -140,6 +152,8 @@ def reset(target: StateTensor, variables: Sequence[Any]) -> None:
 
 
 class _Matcher:
+    """Finds the saved copies of a target, and checks that they fit it."""
+
     def __init__(self, saved: StateDict, match: VariableMatch) -> None:
         self._saved, self._match = saved, match
 
@@ -148,7 +162,10 @@ class _Matcher:
 
     def describe(self, target: StateTensor) -> str:
         role, index = target.spec.role, target.spec.index
-        return role if index is None else f"{role} of '{path_of(self._match.variables[index])}'"
+        tensor = f"state tensor '{role}'"
+        if index is None:
+            return tensor
+        return f"{tensor} of variable '{path_of(self._match.variables[index])}'"
 
     def copies_for(self, target: StateTensor) -> list[SavedCopy]:
         copies = []
@@ -165,15 +182,15 @@ class _Matcher:
     ) -> Iterator[Callable[[], None]]:
         spec = target.spec
         for position in range(len(target.copies) if spec.per_replica else 1):
-            to = Recipient(position, world.first_rank + position, world.size, world.sums)
+            recipient = Recipient(position, world.first_rank + position, world.size, world.sums)
             weight = None
             if spec.index is not None:
                 weight = copies_of(self._match.variables[spec.index])[position]
                 self._check_shards(target, copies, position, math.prod(weight.shape))
-            for copy in resharding.sources(target, copies, to):
+            for copy in resharding.sources(target, copies, recipient):
                 self._check_shape(target, copy)
             in_order = list(map(self._reordered, copies)) if spec.has_row_per_variable else copies
-            yield functools.partial(resharding.restore, target, in_order, to, weight)
+            yield functools.partial(resharding.restore, target, in_order, recipient, weight)
 
     def _saved_index_of(self, target: StateTensor) -> int | None:
         index = target.spec.index
@@ -185,9 +202,11 @@ class _Matcher:
         keys = self._saved.keys_of(SHARD_RANGES.role)
         tables = {replica: self._saved.tensors[key].read() for replica, key in keys.items()}
         shape = self._match.saved_count, 2
-        is_whole = len(tables) in (0, self._saved.replicas)
-        if not is_whole or any(table.shape != shape for table in tables.values()):
-            raise MismatchError("has the shards of other variables")
+        is_complete = len(tables) in (0, self._saved.replicas)
+        if not is_complete or any(table.shape != shape for table in tables.values()):
+            raise MismatchError(
+                "is sharded, but its record of the shards is incomplete or is for other variables"
+            )
         return tables
 
     def _check_shards(
@@ -197,13 +216,15 @@ class _Matcher:
         if not ends:
             return
         if max(ends) > size:
-            raise MismatchError(f"has another variable's shards for the {self.describe(target)}")
+            raise MismatchError(
+                f"has shards of the {self.describe(target)} that are too large for that variable"
+            )
         needed = target.shard_ranges[position] if target.shard_ranges else (0, size)
         if not resharding.covers(copies, needed):
             raise MismatchError(f"lacks the shards of other processes. {ALL_RANKS}")
 
     def _check_shape(self, target: StateTensor, copy: SavedCopy) -> None:
-        spec, found = target.spec, copy.tensor.shape
+        spec, saved_shape = target.spec, copy.tensor.shape
         shape: list[Any] = list(target.variable.shape)
         if copy.shard_range:
             shape = [copy.shard_range[1] - copy.shard_range[0]]
@@ -215,12 +236,17 @@ class _Matcher:
         if spec.has_row_per_variable:
             other_rows = target.variable.shape[0] - len(self._match.variables)
             shape[0] = self._match.saved_count + other_rows
-        if not tf.TensorShape(copy.tensor.format.stored_shape(shape)).is_compatible_with(found):
+        if not tf.TensorShape(copy.tensor.format.stored_shape(shape)).is_compatible_with(
+            saved_shape
+        ):
             raise MismatchError(
-                f"has shape {found} for the {self.describe(target)}, and not {tuple(shape)}"
+                f"has shape {saved_shape} for the {self.describe(target)}, but this optimizer "
+                f"needs {tuple(shape)}"
             )
 
     def _reordered(self, copy: SavedCopy) -> SavedCopy:
+        """Puts a tensor's per-variable rows in the present variables' order. Later rows stay."""
+
         def read() -> np.ndarray:
             table, (_, indices, count) = copy.tensor.read(), self._match
             return np.concatenate([table[list(indices)], table[count:]])

@@ -1,7 +1,8 @@
 """Names each weight by its parameter path in a model, as `layers/dense:1/kernel`.
 
 A Keras variable's `path` may repeat, and changes from one build to the next. A parameter path is
-made as a weights file names its layers: of attributes, and of classes numbered within their list.
+unique and stable. Like a layer's name in a weights file, it joins the attributes that lead to the
+weight. A layer in a list or a dict is named by its class, and a repeated name gets `:1`, `:2`, ...
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ def _weights_in(value: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, 
 def _children_of(value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, keras.Layer):
         layer_weights = saving_internals.own_weights(value)
+        # Keras numbers unnamed weights, and the numbers change from one build to the next.
         weights = [
             (re.sub(r"^variable_\d+$", "variable", weight.name), weight) for weight in layer_weights
         ]
@@ -62,7 +64,7 @@ def _may_hold_layers(value: Any) -> bool:
 
 
 def _numbered(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    earlier: Counter[str] = Counter()
+    times_seen: Counter[str] = Counter()
     for name, value in named:
-        yield f"{name}:{earlier[name]}" if earlier[name] else name, value
-        earlier[name] += 1
+        yield f"{name}:{times_seen[name]}" if times_seen[name] else name, value
+        times_seen[name] += 1

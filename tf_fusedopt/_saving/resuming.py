@@ -1,8 +1,11 @@
 """Saves and restores all that a fused optimizer needs to resume training exactly.
 
 Besides the slots, that is the accumulated gradients and the weights that the model's file lacks:
-each replica's own under `LocalUpdates`, and the training weights of a schedule-free optimizer whose
-model holds their average.
+each replica's own under `LocalUpdates` (local SGD), and the training weights of a schedule-free
+optimizer whose model holds their average.
+
+A tensor's "role" is the kind of state that it holds, such as `momentum`. `exchange` is the
+optimizer's argument that sets how replicas share gradients or weights.
 """
 
 from __future__ import annotations
@@ -32,10 +35,10 @@ class Run(NamedTuple):
     """The parts of a fused optimizer that saving and loading work on."""
 
     name: str
-    header: Header
-    layout: Layout
-    state: State
-    live: LiveState
+    header: Header  # The present setup, in the form in which a file records it.
+    layout: Layout  # The settings that decide which state exists.
+    state: State  # The tensors that this package has created.
+    live: LiveState  # All of the optimizer's variables, under their names in a state dict.
 
 
 def state_dict_of(run: Run) -> StateDict:
@@ -72,7 +75,10 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
     if not file_format.is_named(saved):
         saved = file_format.named_in_order(saved, list(live.keras_order))
         if list(match.saved_indices) != list(range(match.saved_count)):
-            raise MismatchError("has the variables in another order")
+            raise MismatchError(
+                "does not name its variables, and was saved for other variables or in another "
+                "order. Build the optimizer for the same variables, in the same order"
+            )
     targets = [tensor for tensor in live.tensors.values() if tensor.spec.saved is not Saved.NEVER]
     plan = loading.plan_load(targets, saved, match)
     training_weights = _training_weights_in(saved, match)
@@ -111,67 +117,84 @@ def warn_of_partial_file(name: str, saved: StateDict) -> None:
         return
     if header.built and header.lacks_shards:
         warnings.warn(
-            f"This file holds only this process's shard of the state of optimizer '{name}'. It "
-            f"resumes only if each process saves and loads a file of its own. {ALL_RANKS}.",
+            f"This file holds only this process's shard of the state of optimizer '{name}'. "
+            "Training can resume only if each process saves and loads a file of its own. "
+            f"{ALL_RANKS}.",
             stacklevel=2,
         )
     if header.local_replicas < header.replicas and _weights_differ(saved):
         warnings.warn(
-            f"Optimizer '{name}' is inside a round of local updates, and this file holds only this "
-            "process's progress in it. Call `optimizer.synchronize()` on all processes first, or "
-            f"save at the end of an epoch. {ALL_RANKS}.",
+            f"Optimizer '{name}' is inside a round of local updates: the replicas' weights have "
+            "diverged since they were last synchronized, and this file holds only this process's. "
+            "Call `optimizer.synchronize()` on all processes before saving, or save at the end of "
+            f"an epoch. {ALL_RANKS}.",
             stacklevel=2,
         )
 
 
 def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
     """Warns, after a load, of whatever keeps the run from resuming exactly."""
-    faults = []
+    problems = []
     if saved.header and saved.header.lacks_other_ranks(run.header):
-        faults.append(
-            f"is that of one process among {saved.header.replicas} replicas, and lacks the others' "
-            f"error feedback and accumulated gradients. To resume exactly, {ALL_RANKS}"
+        problems.append(
+            f"comes from one process of a run with {saved.header.replicas} replicas, and "
+            "lacks the others' error feedback and accumulated gradients, so training does not "
+            f"resume exactly. {ALL_RANKS}"
         )
     if "groups" in saved.tensors and "groups" not in run.live.tensors:
-        faults.append("was saved with parameter groups, which the optimizer lacks")
+        problems.append(
+            "was saved with parameter groups, which the optimizer lacks, so their scales of the "
+            "learning rate and the weight decay are dropped. To keep them, call `add_group` as "
+            "the saved run did, before loading"
+        )
     if _error_feedback_in(saved.tensors) - _error_feedback_in(run.live.tensors):
-        faults.append("was saved with another `exchange`, so its error feedback is dropped")
+        problems.append(
+            "was saved with another `exchange` argument, so its error feedback is dropped. To "
+            "keep it, give the optimizer the same `exchange` as in the saved run"
+        )
     has_lora = any(variable.name.startswith("lora_") for variable in run.live.trained)
     if has_lora and not is_tf_checkpoint:
-        faults.append(
-            "is of LoRA's factors, which Keras's files merge into the kernels and set to 0, so the "
-            "run does not go on as it would have. A `tf.train.Checkpoint` resumes it"
+        problems.append(
+            "belongs to LoRA matrices, but Keras's files merge those into the kernels and save "
+            "zeros for them. Training therefore does not continue as the saved run would have. "
+            "A `tf.train.Checkpoint` resumes it exactly"
         )
-    for fault in faults:
-        warnings.warn(f"The saved state of optimizer '{run.name}' {fault}.", stacklevel=2)
+    for problem in problems:
+        warnings.warn(f"The saved state of optimizer '{run.name}' {problem}.", stacklevel=2)
 
 
 def _error_feedback_in(keys: Iterable[str]) -> set[str]:
     """The names, without variable index, of the error feedback tensors among `keys`.
 
-    Those of an `exchange`, such as `Quantized`, end in `_residual`.
+    An `exchange`, such as `Quantized`, gives them roles that end in `_residual`. A `slot_` prefix
+    marks the slots of a user's own optimizer, which may have any name.
     """
     return {found[1] for key in keys if (found := re.match(r"(?!slot_)(\w+_residual)_\d", key))}
 
 
 def _training_weights_in(saved: StateDict, match: VariableMatch) -> dict[int, SavedTensor]:
-    found = {}
+    weights = {}
     for index, saved_index in enumerate(match.saved_indices):
         if tensor := saved.tensors.get(name_of(_TRAINING_WEIGHT, saved_index)):
             variable = match.variables[index]
             if tensor.shape != tuple(backing(variable).shape):
-                raise MismatchError(f"has a weight of another shape for '{path_of(variable)}'")
-            found[index] = tensor
-    return found
+                raise MismatchError(
+                    f"has a copy of the weight '{path_of(variable)}' with the wrong shape, "
+                    f"{tensor.shape}"
+                )
+            weights[index] = tensor
+    return weights
 
 
 def _settle_accumulation(run: Run, saved: StateDict, plan: LoadPlan) -> None:
+    """Repairs or restarts a gradient accumulation that was unfinished when it was saved."""
     header, replicas, steps = saved.header, run.state.replicas, run.layout.accumulation_steps
     if header and header.lacks_other_workers(run.header):
         warnings.warn(
             f"The state of optimizer '{run.name}' was saved by {header.worker or 'one process'} "
             "while it accumulated gradients, and lacks those of the other workers. That "
-            "accumulation starts again. To resume inside it, let each worker save and load a file.",
+            "accumulation starts again. To keep its gradients, let each worker save and load a "
+            "file of its own.",
             stacklevel=2,
         )
         for replica in replicas:
@@ -179,15 +202,18 @@ def _settle_accumulation(run: Run, saved: StateDict, plan: LoadPlan) -> None:
             for parameter in replica.parameters:
                 parameter.clear_accumulator()
     elif int(replicas[0]["micro_step"]) % steps:
-        # "marks" flags the rows that have a gradient. State saved without `lazy` has none, so all
-        # rows count.
+        # With `lazy=True`, "marks" flags the rows that have an accumulated gradient. State that was
+        # saved without `lazy` has no marks, so flag all rows.
         for marks in (tensor for tensor in plan.missing if tensor.spec.role == "marks"):
             for copy in marks.copies:
                 assign_copies(copy, np.ones(copy.shape))
 
 
 def _restore_other_weights(run: Run, saved: StateDict, match: VariableMatch) -> None:
-    """Call it after the model has loaded the first replica's weights into all replicas."""
+    """Gives each replica its own saved weights, or their mean if the replicas do not match.
+
+    Call it after the model has loaded the first replica's weights into all replicas.
+    """
     if not _weights_differ(saved):
         return
     for variable, index in zip(match.variables, match.saved_indices, strict=True):
@@ -202,6 +228,7 @@ def _restore_other_weights(run: Run, saved: StateDict, match: VariableMatch) -> 
 
 
 def _weights_differ(saved: StateDict) -> bool:
+    """Whether the replicas had made local updates since their weights were last synchronized."""
     updates = saved.tensors.get(LOCAL_UPDATES.name)
     return updates is not None and bool(updates.read())
 

@@ -23,9 +23,9 @@ from tf_fusedopt._state.specs import Saved, StateSpec, StateTensor, replica_key
 from tf_fusedopt._state.variables import backing, copies_of
 
 STEP_COUNT, LEARNING_RATE = "iteration", "learning_rate"
-GONE = object()  # For a saved variable whose parameter path the model no longer has.
+GONE = object()  # Stands for a saved variable that the model no longer has.
 _IN_EVERY_FILE = (Saved.AS_IN_KERAS, Saved.IN_LISTS, Saved.IN_TREES, Saved.IN_FILES)
-_SMALL_BYTES = 1 << 14  # Reading such an array again would cost more than keeping it.
+_SMALL_BYTES = 1 << 14  # An array up to this size is cheaper to keep than to read again.
 
 
 class SavedTensor:
@@ -81,12 +81,12 @@ class StateDict:
     """An optimizer's state, outside the optimizer.
 
     Attributes:
-        tensors: By key. Those of a file that does not name its tensors have numbers, until
+        tensors: The tensors by key. If a file does not name its tensors, the keys are numbers until
             `file_format.named_in_order` has been applied.
-        replicas: How many replicas have copies in it.
-        header: What a file of ours says of the optimizer.
-        owners: Gives, for each variable that was trained: the variable that has taken its place,
-            `GONE`, or None if that is unknown.
+        replicas: The number of replicas whose copies are among the tensors.
+        header: The setup of the optimizer that saved it. Keras's built-in optimizers have none.
+        owners: Returns, for each variable that the saved run trained, its counterpart in the
+            present model. An entry is `GONE` if there is none, and None if that is unknown.
     """
 
     tensors: Mapping[str, SavedTensor]
@@ -115,7 +115,7 @@ class LiveState:
     """The variables of one optimizer, fused or not, under the names that a state dict has for them.
 
     Attributes:
-        tensors: By name. An optimizer that it wraps has a `LiveState` of its own.
+        tensors: The state by name. A wrapped optimizer's state is in a `LiveState` of its own.
         keras_order: The variables that Keras's base class lists, by their tensors' names.
         trained: The variables that the optimizer was built for.
     """
@@ -140,6 +140,7 @@ class LiveState:
         tensors, keras_order = {}, {}
         for position, variable in enumerate(keras_variables):
             if (tensor := by_variable.get(id(backing(variable)))) is None:
+                # Keras lists the step count first, and then the learning rate.
                 role = (
                     (STEP_COUNT, LEARNING_RATE)[position]
                     if position < 2
@@ -160,12 +161,12 @@ class LiveState:
 
     @property
     def head(self) -> dict[str, keras.Variable]:
-        """The step count, and the learning rate unless it is a schedule. They need no build."""
+        """The step count, and the learning rate unless it is a schedule. Neither needs a build."""
         names = [name for name in (STEP_COUNT, LEARNING_RATE) if name in self.keras_order]
         return {name: self.keras_order[name] for name in names}
 
     def by_key(self, *more: Saved) -> dict[str, tf.Variable]:
-        """The variables that every kind of file holds, and those saved as `more`, by key."""
+        """The variables that every file holds, and those whose `spec.saved` is in `more`."""
         chosen = (
             tensor
             for tensor in self.tensors.values()

@@ -1,6 +1,11 @@
 """Writes and reads an optimizer's part of a `tf.train.Checkpoint` or a SavedModel.
 
-docs/saving.md has the format.
+The optimizer has three children in a checkpoint. `POSITIONAL` holds the state that Keras's built-in
+optimizer has too, under numbers. `NAMED` holds the other state and a JSON header. `TRAINED` holds
+the model's variables that the optimizer trains. docs/saving.md has the format.
+
+A `Run` is a fused optimizer's present state. The "owners" of saved state are the present variables
+that correspond to the saved run's variables.
 """
 
 from __future__ import annotations
@@ -25,7 +30,7 @@ from tf_fusedopt._state.specs import Saved
 from tf_fusedopt._state.variables import backing, copies_of
 
 _HEADER = "header"
-Describe = Callable[[], Header | None]
+Describe = Callable[[], Header | None]  # Returns the header at the moment of saving.
 
 
 class _HeaderState(tf.train.experimental.PythonState):
@@ -41,7 +46,7 @@ class _HeaderState(tf.train.experimental.PythonState):
 
 
 class Tree:
-    """The objects that TensorFlow saves in the place of the optimizer's own lists."""
+    """The objects that TensorFlow saves in place of the optimizer's lists of variables."""
 
     def __init__(self, leaves: Mapping[str, Any], describe: Describe) -> None:
         """`leaves` maps each key in the file to the object that is saved under it."""
@@ -60,12 +65,13 @@ class Tree:
     def of_state_dict(
         cls, saved: StateDict, replacements: Mapping[str, keras.Variable], describe: Describe
     ) -> Tree:
-        """`replacements` has the variables that take the place of some of its tensors."""
+        """Saves `saved` again, but with the variables in `replacements` under their keys."""
         numbers = file_format.numbers_in(saved.header)
         leaves = {key: Leaf(tensor.read) for key, tensor in saved.tensors.items()} | {
             **replacements
         }
         tree = cls({numbers.get(key, key): leaf for key, leaf in leaves.items()}, describe)
+        # An empty module stands in for an unknown variable, so that the later indices stay right.
         owners = [
             tf.Module() if owner is None or owner is GONE else owner for owner in saved.owners()
         ]
@@ -87,10 +93,11 @@ def read(restoration: Restoration, model: Callable[[], keras.Layer | None]) -> S
     arrays = {key: SavedTensor.checked(np.asarray(read()), read) for key, read in readers.items()}
 
     def owners() -> list[Any]:
-        # TensorFlow reaches layers that a model keeps in a list only through the optimizer.
+        # TensorFlow does not match the variables of layers that a model keeps in a list, as the
+        # checkpoint holds them only under the optimizer. Find those by their paths in the model.
         by_path = file_format.owners_in(model(), header)
         pairs = itertools.zip_longest(restoration.trained(), by_path)
-        return [restored if _is_variable(restored) else found for restored, found in pairs]
+        return [restored if _is_variable(restored) else at_path for restored, at_path in pairs]
 
     return file_format.from_file(header, arrays, owners)
 
@@ -110,8 +117,8 @@ def _variables_of(run: Run, *more: Saved) -> dict[str, Any]:
 
 
 def _leaf_for(variable: Any) -> Any:
-    # Our scalars and tables may hold NaN on purpose. A `Leaf` reads them without TensorFlow's check
-    # of numerics.
+    # Some of our state holds NaN on purpose. A `Leaf` saves a value as it is stored, and does not
+    # trigger `tf.debugging.enable_check_numerics`.
     if isinstance(variable, keras.Variable) and not as_stored(backing(variable)).format:
         return variable
     return Leaf(functools.partial(_stored_value, variable))

@@ -1,7 +1,8 @@
 """Writes and reads an optimizer's part of a `.keras` or `.weights.h5` file.
 
-Arrays go into the entry that Keras's built-in optimizer would read, or into a second entry beside
-it. docs/saving.md has the format.
+The state has two entries (HDF5 groups) in the file. Keras's built-in optimizer reads the first,
+whose keys are numbers, with "0" for the step count. All other arrays, a JSON header and the
+checksums go into a second entry beside it. docs/saving.md has the format.
 """
 
 from __future__ import annotations
@@ -25,34 +26,37 @@ _HEADER, _CHECKSUMS = "header", "checksums"
 
 
 def write(store: Any, state: StateDict, has_weight_slots: bool) -> None:
-    """`has_weight_slots` is whether a slot holds a copy of the weight, like schedule-free's z."""
+    """Writes `state` to `store`, the entry that Keras has opened for the optimizer.
+
+    `has_weight_slots` is whether a slot holds a copy of the weight, as in schedule-free optimizers.
+    """
     header, arrays = file_format.to_file(state, saving_internals.model_in_file())
     checksums = {}
 
     def put(entry: Any, key: str, value: np.ndarray) -> None:
         entry[key], checksums[key] = value, _checksum(value)
 
-    # Keras's built-in optimizer takes its entry only if that holds exactly its variables.
+    # The first entry stays empty unless Keras's built-in optimizer could resume from it.
     if header is None or _suits_keras(header, arrays, has_weight_slots):
         for key in filter(str.isdigit, list(arrays)):
             put(store, key, arrays.pop(key).read())
     if header is not None:
-        beside = saving_internals.entry_to_write(store)
+        second_entry = saving_internals.entry_to_write(store)
         for key, array in arrays.items():
-            put(beside, key, array.read())
-        put(beside, _HEADER, _as_array(header.to_json()))
-        beside[_CHECKSUMS] = _as_array(json.dumps(checksums))
+            put(second_entry, key, array.read())
+        put(second_entry, _HEADER, _as_array(header.to_json()))
+        second_entry[_CHECKSUMS] = _as_array(json.dumps(checksums))
 
 
 def read(entries: saving_internals.Entries, model: keras.Layer | None) -> StateDict:
     """Raises `ValueError` if the saved state is damaged, or of a later format version."""
     entries = entries.innermost()
-    of_keras, beside = entries.readers(beside=False), entries.readers(beside=True)
-    readers = beside | of_keras
+    first_entry, second_entry = entries.readers(beside=False), entries.readers(beside=True)
+    readers = second_entry | first_entry
     if "format_version" in readers:
         version = _readable("format_version", readers.pop("format_version"))
         if version.shape != () or version.dtype.kind not in "iu":
-            raise damaged("its format version is no number")
+            raise damaged("its format version is not an integer")
         require_known_version(int(version))
     header = None
     if _HEADER in readers:
@@ -63,7 +67,9 @@ def read(entries: saving_internals.Entries, model: keras.Layer | None) -> StateD
     for key, reader in readers.items():
         value = _readable(key, reader)
         if expected is not None and expected.get(key) != _checksum(value):
-            raise damaged(f"its array '{key}' is not what was written")
+            raise damaged(
+                f"its array '{key}' is not what was written (its checksum does not match)"
+            )
         arrays[key] = SavedTensor.checked(value, reader)
     arrays.pop(_HEADER, None)
     owners = file_format.owners_in(model, header)
@@ -71,11 +77,15 @@ def read(entries: saving_internals.Entries, model: keras.Layer | None) -> StateD
 
 
 def _suits_keras(header: Header, arrays: file_format.Arrays, has_weight_slots: bool) -> bool:
-    is_spread = header.sharding or header.own_slots or (header.replicas > 1 and header.mid_window)
+    """Whether Keras's built-in optimizer could resume from the numbered arrays alone."""
+    is_per_replica = (
+        header.sharding or header.own_slots or (header.replicas > 1 and header.mid_window)
+    )
     has_8_bits = any(array.format.has_blocks for array in arrays.values())
-    # Before the first update such a slot is not set. Keras would take 0, and lose the weights.
+    # A slot that copies the weight is still 0 before the first update, which takes `header.window`
+    # accumulation steps. Keras would load that 0, and lose the weights.
     is_unset = has_weight_slots and arrays["0"].read() < header.window
-    return not (is_spread or has_8_bits or is_unset)
+    return not (is_per_replica or has_8_bits or is_unset)
 
 
 def _checksums_in(readers: dict[str, Callable[[], Any]]) -> Mapping[str, int]:
@@ -94,7 +104,7 @@ def _readable(key: str, reader: Callable[[], Any]) -> np.ndarray:
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise damaged(f"its array '{key}' cannot be read ({error})") from None
     if value.dtype.hasobject:
-        raise damaged(f"its array '{key}' holds no numbers")
+        raise damaged(f"its array '{key}' is not numeric")
     return value
 
 

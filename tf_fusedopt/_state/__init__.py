@@ -1,1 +1,1 @@
-"""An optimizer's variables, and how they are saved and loaded."""
+"""Describes, creates and shards the variables that hold an optimizer's state."""

@@ -1,6 +1,9 @@
 """Creates the variables that hold an optimizer's state, from their descriptions (`StateSpec`).
 
 Each is a variable of its own, or a slice of a flat buffer that many small ones share.
+
+A spec's `role` is the kind of state, such as `momentum`, and its `weight` is the model's variable
+that the state belongs to. A "copy" is one replica's variable.
 """
 
 from __future__ import annotations
@@ -50,7 +53,7 @@ def allocate(
         {
             spec: weight
             for spec, weight in weights.items()
-            if spec.index in native and _fits(spec, weight)
+            if spec.index in native and _fits_flat_buffer(spec, weight)
         }
     )
     tensors = []
@@ -70,11 +73,13 @@ def allocate(
         if spec.format is not Format.FLOAT32:
             copies = _in_low_precision(spec, weight, copies, ranges)
             variable = copies[0] if len(copies) == 1 else MirroredLowPrecision(copies)
-        # A mirrored variable is saved as its first copy alone, so per-replica state has none.
+        # Only the first copy of a mirrored variable is saved, so per-replica state is not mirrored.
         variable = copies[0] if spec.per_replica else variable
-        owner = "" if spec.index is None else path_of(variables[spec.index])
+        weight_path = "" if spec.index is None else path_of(variables[spec.index])
         tensors.append(
-            _with_listed(StateTensor(spec, variable, copies, ranges), optimizer_name, owner)
+            _with_keras_variables(
+                StateTensor(spec, variable, copies, ranges), optimizer_name, weight_path
+            )
         )
     return tensors
 
@@ -87,18 +92,20 @@ def settle_formats(
 ) -> None:
     """With `lazy=True`, chooses between bfloat16 and 8 bits for each slot, before the first step.
 
-    `tables`, the variables with sparse gradients, get bfloat16, which can be written by row. A
-    variable that has not been `seen` with a gradient keeps the format of its current values.
+    `seen` has the indices of the variables that have a gradient, and `tables` of those whose
+    gradient is sparse. Their lazy update writes single rows, which bfloat16 allows and blocks of
+    8 bits do not. A variable without a gradient keeps the format of its current values.
     """
     for tensor in tensors:
         spec = tensor.spec
+        # A slot "is open" until its format has been chosen.
         slots = [
             copy for copy in tensor.copies if isinstance(copy, LowPrecisionSlot) and copy.is_open
         ]
         if not slots or spec.index is None or spec.dense_format is None:
             continue
-        has_rows = spec.index in tables if spec.index in seen else slots[0].holds_bfloat16
-        format = Format.BFLOAT16 if has_rows else spec.dense_format
+        needs_bfloat16 = spec.index in tables if spec.index in seen else slots[0].holds_bfloat16
+        format = Format.BFLOAT16 if needs_bfloat16 else spec.dense_format
         if format is not slots[0].format:
             for slot, weight in zip(slots, copies_of(variables[spec.index]), strict=True):
                 slot.move_to(_create_copy(replace(spec, format=format), weight, spec.shape), format)
@@ -112,6 +119,7 @@ def _in_low_precision(
     stored: Sequence[tf.Variable],
     shard_ranges: Sequence[ShardRange] | None,
 ) -> list[LowPrecision]:
+    """Wraps each replica's stored bits in a variable that is read and written as float32."""
     wrapped: list[LowPrecision] = []
     for position, variable in enumerate(stored):
         shard_range = shard_ranges[position] if shard_ranges else None
@@ -128,7 +136,9 @@ def _in_low_precision(
     return wrapped
 
 
-def _with_listed(tensor: StateTensor, optimizer_name: str, owner: str) -> StateTensor:
+def _with_keras_variables(
+    tensor: StateTensor, optimizer_name: str, weight_path: str
+) -> StateTensor:
     """Wraps the tensor in Keras variables, if `spec.saved` says that Keras lists it."""
     spec = tensor.spec
     if spec.saved not in (Saved.AS_IN_KERAS, Saved.IN_LISTS, Saved.IN_TREES):
@@ -137,7 +147,7 @@ def _with_listed(tensor: StateTensor, optimizer_name: str, owner: str) -> StateT
     if spec.saved is Saved.AS_IN_KERAS:
         names[0] = spec.keras_name or spec.role
     listed = [
-        ListedVariable(variable, optimizer_name, f"{owner}_{name}" if owner else name)
+        ListedVariable(variable, optimizer_name, f"{weight_path}_{name}" if weight_path else name)
         for name, variable in zip(names, tensor.by_key().values(), strict=True)
     ]
     listed[0].load = spec.load
@@ -154,8 +164,8 @@ def initial_value(spec: StateSpec, weight: tf.Variable, shape: Any) -> tf.Tensor
 def _stored_value(spec: StateSpec, weight: tf.Variable | None, shape: Any) -> tf.Tensor:
     if spec.format is Format.FLOAT32:
         return initial_value(spec, weight, shape)
-    whole = _shape_of(spec, weight) if shape is None else shape
-    return tf.zeros(spec.format.stored_shape(whole), spec.format.dtype)
+    value_shape = _shape_of(spec, weight) if shape is None else shape
+    return tf.zeros(spec.format.stored_shape(value_shape), spec.format.dtype)
 
 
 def _create_copy(spec: StateSpec, weight: tf.Variable, shape: Any) -> tf.Variable:
@@ -184,7 +194,7 @@ def _shape_of(spec: StateSpec, weight: tf.Variable) -> Any:
     return weight.shape if spec.shape is None else spec.shape
 
 
-def _fits(spec: StateSpec, weight: tf.Variable) -> bool:
+def _fits_flat_buffer(spec: StateSpec, weight: tf.Variable) -> bool:
     """Whether the state may lie in a flat buffer."""
     # A strategy's `update` and `reduce` need its own kind of variable.
     is_plain = not isinstance(weight, tf.distribute.DistributedValues)
@@ -194,11 +204,12 @@ def _fits(spec: StateSpec, weight: tf.Variable) -> bool:
 
 
 def _slices_for(weights: dict[StateSpec, tf.Variable]) -> dict[StateSpec, flat_buffer.Slice]:
-    sharing: dict[tuple[str, Format, str], list[StateSpec]] = {}
+    """Allocates one flat buffer for each role, format and device. Returns each spec's slice."""
+    by_buffer: dict[tuple[str, Format, str], list[StateSpec]] = {}
     for spec, weight in weights.items():
-        sharing.setdefault((spec.role, spec.format, weight.device), []).append(spec)
+        by_buffer.setdefault((spec.role, spec.format, weight.device), []).append(spec)
     slices: dict[StateSpec, flat_buffer.Slice] = {}
-    for (role, format, _), specs in sharing.items():
+    for (role, format, _), specs in by_buffer.items():
         with tf.distribute.get_strategy().extended.colocate_vars_with(weights[specs[0]]):
             shapes = [
                 tf.TensorShape(format.stored_shape(_shape_of(spec, weights[spec])))

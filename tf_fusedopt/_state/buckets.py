@@ -11,9 +11,11 @@ Item = TypeVar("Item")
 def fill_buckets(items: Iterable[tuple[Item, Hashable, int, float]]) -> list[list[Item]]:
     """Packs (item, kind, size, capacity) tuples, in order, into buckets of one kind each.
 
-    Items of size 0 are left out.
+    An item starts a new bucket if it would take its kind's latest one over `capacity`. Items of
+    size 0 are left out.
     """
     buckets: list[list[Item]] = []
+    # This has each kind's latest bucket, and the total size of its items.
     filling: dict[Hashable, tuple[list[Item], int]] = {}
     for item, kind, size, capacity in items:
         if size > 0:

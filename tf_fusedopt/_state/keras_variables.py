@@ -12,7 +12,7 @@ import tensorflow as tf
 
 
 class ListedVariable(keras.Variable):
-    """Wraps a variable of the state, and makes no copy of it.
+    """An entry of `optimizer.variables`. It wraps a `tf.Variable`, and makes no copy of it.
 
     Programs copy or reset an optimizer by assigning these one by one. The hooks `before_assign`
     and `after_assign` then update other state that depends on the assigned value.
@@ -20,10 +20,15 @@ class ListedVariable(keras.Variable):
 
     def __init__(self, value: tf.Variable, optimizer_name: str, name: str) -> None:
         super().__init__(value, trainable=False, autocast=False, name=re.sub("[/:]", "_", name))
-        assert self.value is value, "Keras has made a copy, which would be saved in its place"
+        assert self.value is value, (
+            "Keras copied an optimizer variable instead of wrapping it, so it would save stale "
+            "values. tf_fusedopt does not support this version of Keras."
+        )
         scopes = super().path.removesuffix(self.name)
+        # `model.get_state_tree` nests variables by their paths.
         self._path_in_tree = f"{scopes}{optimizer_name}/{self.name}"
-        self.load: Callable[[np.ndarray], None] | None = None  # If set, replaces assignment.
+        # If `load` is set, an eager `assign` calls it instead of writing the variable.
+        self.load: Callable[[np.ndarray], None] | None = None
         self.before_assign: list[Callable[[tf.Tensor], None]] = []
         self.after_assign: list[Callable[[], None]] = []
 

@@ -1,7 +1,8 @@
 """Decides which state an optimizer has, and in which formats. docs/saving.md lists it.
 
 A "rule" is the optimizer's formula, and its "slots" are its state for each variable, such as
-momentum. An "exchange" is the way in which replicas share gradients or weights.
+momentum. An "exchange" is the way in which replicas share gradients or weights. A tensor's
+"role" is the kind of state that it holds, and is the first argument of its `StateSpec`.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from tf_fusedopt._state.variables import backing, is_named_as_a_table, is_overwr
 
 ACCUMULATOR_DTYPES = ("float32", "bfloat16")
 MASTER_WEIGHTS = ("float32", "remainder", "none")
-MIN_ELEMENTS_IN_BYTES = 4096  # Smaller variables keep float32 slots. See docs/memory.md.
+# With `state_dtype="int8"`, a variable with fewer elements keeps float32 slots.
+MIN_ELEMENTS_IN_BYTES = 4096
 
 ACCUMULATOR = "gradient_accumulator"
 # Weighs accumulated micro-batches by their token counts. See `_step/token_counts.py`.
@@ -35,8 +37,9 @@ TOKEN_COUNTS = StateSpec(
     saved=Saved.IN_LISTS,
     is_optional=True,
 )
+# Records where a replica's ZeRO-1 shard begins and ends in each flattened variable.
 SHARD_RANGES = StateSpec("spans", dtype=tf.int64, placement=Placement.REPLICA, merge=Merge.LAYOUT)
-# For an exchange that lets the replicas' weights differ: the updates since they were equal.
+# Counts the updates since the replicas' weights were last equal, if the exchange lets them differ.
 LOCAL_UPDATES = StateSpec(
     "updates_in_round", shape=(), dtype=tf.int64, saved=Saved.IN_LISTS, is_optional=True
 )
@@ -45,7 +48,7 @@ LOCAL_UPDATES = StateSpec(
 SQUARE_SUMS = StateSpec(
     "square_sums", shape=(), dtype=tf.float64, placement=Placement.REPLICA, saved=Saved.NEVER
 )
-# These exist before the build.
+# The statistics exist before the optimizer is built.
 STATISTICS = (
     StateSpec("skipped_steps", shape=(), dtype=tf.int64),
     StateSpec(
@@ -60,7 +63,7 @@ class Layout:
     """All that decides which state exists. None of it can change after the build."""
 
     rule: Rule
-    variable_rules: Sequence[Rule]  # Empty before the build.
+    variable_rules: Sequence[Rule]  # Each variable's own rule. Empty before the build.
     initial_values: Mapping[str, float]  # The arguments that give slots' initial values.
     use_ema: bool
     accumulation_steps: int
@@ -70,11 +73,12 @@ class Layout:
     accumulator_dtype: str
     exchange: str
     has_replica_state: bool  # Whether the exchange lets state differ between replicas.
-    has_replica_weights: bool  # Whether it lets the weights differ too.
-    sharding: Sharding | None  # Of the slots and the master weights.
+    has_replica_weights: bool  # Whether the exchange lets their weights differ too.
+    sharding: Sharding | None  # How the slots and the master weights are sharded, if they are.
 
     @property
     def holds_weights(self) -> bool:
+        """Whether some state, such as a moving average, is a copy of the weights."""
         return self.use_ema or self.has_replica_weights or bool(self.rule.weight_slots)
 
     @property
@@ -86,6 +90,7 @@ def specs_of(
     layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str], sends_gradients: bool
 ) -> Iterator[StateSpec]:
     """The state specs. State that Keras's built-in optimizer also has comes in Keras's order."""
+    # A variable with `overwrite_with_gradient` is set to its gradient, so no rule trains it.
     trained = {i: variable for i, variable in enumerate(variables) if not is_overwritten(variable)}
     for index in trained if layout.use_ema else ():
         yield StateSpec(
@@ -96,7 +101,8 @@ def specs_of(
     yield from _slots(layout, variables, state_dtypes)
     for index, variable in trained.items():
         if (format := _master_format(layout.master_weights, variable)) is not None:
-            # Zeros will do: a master weight follows its variable wherever the two disagree.
+            # A master weight may start as zeros: wherever it does not round to its variable, the
+            # step takes the variable's value.
             yield StateSpec(
                 "master",
                 index,
@@ -104,15 +110,17 @@ def specs_of(
                 saved=Saved.IN_LISTS,
                 in_flat_buffer=True,
                 format=format,
-                # A remainder (only the master's lower 16 bits) cannot tell that it is stale.
+                # A remainder holds only the master's low 16 bits, so it cannot be compared with
+                # the variable. It is zeroed when the weight is replaced.
                 on_new_weight=0 if format is Format.REMAINDER else None,
             )
-    # Whether each variable has had a gradient in this accumulation. It starts as True, which is
-    # right for a checkpoint that Keras's own optimizer saved in the middle of one.
+    # "active" says whether each variable has had a gradient in this accumulation. It starts as
+    # True, as Keras's built-in optimizer may save in mid-accumulation and has no such flags.
     yield flags("active", variables, initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
 
 
 def scalar_specs(rule: Rule, variables: Sequence[Any]) -> Iterator[StateSpec]:
+    """The specs of the rule's scalar state, which all variables share."""
     for name, scalar in rule.scalars.items():
         spec = StateSpec(name, shape=(), initial=scalar.initial, on_new_weight=scalar.on_new_weight)
         if scalar.keras_has_it:
@@ -149,6 +157,7 @@ def _accumulators(
             accumulator_spec(index, variable), in_flat_buffer=in_flat_buffer, format=format
         )
         if layout.lazy and len(variable.shape) > 0 and has_rule:
+            # "marks" flags the rows that have had a gradient in this accumulation.
             yield StateSpec(
                 "marks",
                 index,
@@ -171,6 +180,7 @@ def _slots(
                 if name in rule.slots and not is_overwritten(variable):
                     yield _slot(layout, name, index, variable, state_dtypes[index])
                 elif name not in rule.slots and rule.keras_pads_slots:
+                    # Keras's optimizer lists a placeholder for a slot that the variable lacks.
                     role = f"no_{name}_{index}"
                     yield StateSpec(role, shape=(), dtype=tf.int32, saved=Saved.AS_IN_KERAS)
 
@@ -196,7 +206,8 @@ def _slot(layout: Layout, name: str, index: int, variable: Any, state_dtype: str
         format=format,
     )
     if layout.lazy and format.has_blocks:
-        # The first gradient will tell whether it must be writable by row, unlike 8-bit blocks.
+        # A lazy update writes single rows of a variable with a sparse gradient, which 8-bit blocks
+        # do not allow. Guess from the variable's name until the first gradient decides.
         guess = Format.BFLOAT16 if is_named_as_a_table(variable) else format
         return replace(spec, format=guess, dense_format=format)
     return spec

@@ -1,8 +1,8 @@
-"""Where each variable lies in the flat space that is sharded over a group of replicas.
+"""Decides which range of each variable belongs to which replica's shard, for ZeRO-1.
 
-The space has a part for each dtype, and is cut into buckets of whole variables, so that no buffer
-of a step is much larger than a bucket. Each bucket is cut into equal shards, straight through its
-variables. A replica therefore holds at most one contiguous range of a variable.
+Variables of one dtype are flattened and laid end to end in buckets, so that no buffer of a step is
+much larger than a bucket. Each bucket is cut into equal shards, without regard to where its
+variables end. A replica therefore holds at most one contiguous range of a variable.
 """
 
 from __future__ import annotations
@@ -25,18 +25,19 @@ _GPU_BUCKET_ELEMENTS = 1 << 23
 
 @dataclass(frozen=True)
 class Sharding:
-    group_size: int
+    group_size: int  # The number of replicas that share one full copy of the state.
     first_rank: int  # The rank of this process's first replica.
-    alignment: int = 128  # In bytes.
+    alignment: int = 128  # Variables and shards begin at multiples of this many bytes in a bucket.
 
     def shard_of(self, position: int) -> int:
+        """The shard that belongs to the replica with this index in its process."""
         return (self.first_rank + position) % self.group_size
 
 
 class Placed(NamedTuple):
     """Where a whole variable lies in its bucket."""
 
-    variable: int
+    variable: int  # The variable's index.
     offset: int
     size: int
 
@@ -44,10 +45,10 @@ class Placed(NamedTuple):
 class Part(NamedTuple):
     """The range of a variable that falls in one shard."""
 
-    variable: int
-    begin: int  # In the flattened variable.
+    variable: int  # The variable's index.
+    begin: int  # `begin` and `end` are positions in the flattened variable.
     end: int
-    offset: int  # In the shard.
+    offset: int  # Where the range begins in the shard.
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,9 @@ def lay_out(weights: Mapping[int, tf.Variable], sharding: Sharding) -> tuple[Buc
 
 
 def ranges_in(buckets: Sequence[Bucket], shard: int, variables: int) -> list[ShardRange]:
-    found = {p.variable: (p.begin, p.end) for bucket in buckets for p in bucket.parts_in(shard)}
-    return [found.get(index, (0, 0)) for index in range(variables)]
+    """Each variable's (begin, end) in this shard, or (0, 0). `variables` is their number."""
+    ranges = {p.variable: (p.begin, p.end) for bucket in buckets for p in bucket.parts_in(shard)}
+    return [ranges.get(index, (0, 0)) for index in range(variables)]
 
 
 def _capacity_on(device: str) -> int:

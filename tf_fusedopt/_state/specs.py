@@ -1,7 +1,8 @@
 """Describes each tensor of an optimizer's state. The build, files and broadcasts all read this.
 
-A "rule" is the optimizer's formula. An "exchange" is the way in which replicas share gradients or
-weights. A "state tree" is the nested dict of Keras's `get_state_tree`.
+A tensor's "role" is the kind of state that it holds, such as `momentum`. A "rule" is the
+optimizer's formula. An "exchange" is the way in which replicas share gradients or weights. A "state
+tree" is the nested dict of Keras's `get_state_tree`.
 """
 
 from __future__ import annotations
@@ -19,10 +20,12 @@ from tf_fusedopt._state.keras_variables import ListedVariable
 from tf_fusedopt._state.variables import backing, copies_of
 
 ShardRange = tuple[int, int]  # Where a shard begins and ends in its flattened variable.
-THE_WEIGHT: Final = "the weight"
+THE_WEIGHT: Final = "the weight"  # As `on_new_weight`, it resets a tensor to the new weight.
 
 
 class Placement(enum.Enum):
+    """Which replicas hold the same value of a tensor."""
+
     SHARED = "the same everywhere"
     PROCESS = "each process's own"
     REPLICA = "each replica's own"
@@ -31,25 +34,25 @@ class Placement(enum.Enum):
 
 
 class Merge(enum.Enum):
-    """How a tensor is loaded by another number of replicas. A sharded one is cut anew."""
+    """How saved values are combined if the number of replicas has changed. Shards are recut."""
 
-    FIRST = enum.auto()
+    FIRST = enum.auto()  # Every replica takes the first saved replica's value.
     TOTAL = enum.auto()  # The result of reducing over the replicas is preserved.
     MEAN = enum.auto()
     MAX = enum.auto()
-    KEEP = enum.auto()  # The present value stays.
-    LAYOUT = enum.auto()  # It only describes the saved state, and is never loaded.
+    KEEP = enum.auto()  # The saved values are ignored, and the present one stays.
+    LAYOUT = enum.auto()  # The tensor only describes the saved state, and is never loaded.
 
 
 class Saved(enum.Enum):
     """Where a tensor is exposed or saved. All but the last two kinds are in every saved file."""
 
-    # Exactly the state of Keras's built-in optimizer. Files number it in Keras's order.
+    # Keras's built-in optimizer has this tensor too. Files number such tensors in Keras's order.
     AS_IN_KERAS = enum.auto()
-    IN_LISTS = enum.auto()  # After Keras's state in `optimizer.variables`, so also in state trees.
-    IN_TREES = enum.auto()
-    IN_FILES = enum.auto()
-    IN_TF_CHECKPOINTS = enum.auto()
+    IN_LISTS = enum.auto()  # It is in state trees, and after Keras's in `optimizer.variables`.
+    IN_TREES = enum.auto()  # It is in state trees, but not in `optimizer.variables`.
+    IN_FILES = enum.auto()  # It is only in files.
+    IN_TF_CHECKPOINTS = enum.auto()  # It is only in TensorFlow's checkpoints.
     NEVER = enum.auto()  # It follows from the arguments, and from other tensors.
 
 
@@ -58,16 +61,16 @@ class StateSpec:
     """One tensor of state, of one variable or of the whole optimizer.
 
     Attributes:
-        role: What it is, such as `momentum`. Saved state has this name, so it must not change.
+        role: The kind of state, such as `momentum`. Saved keys contain it, so it must not change.
         index: The index of its variable, or None for state of the whole optimizer.
-        shape: None stands for the variable's.
-        dtype: None stands for the dtype in which the variable's update is computed.
-        initial: A number or an array.
+        shape: Its shape, or None for its variable's shape.
+        dtype: Its dtype, or None for the dtype in which the variable's update is computed.
+        initial: Its initial value, a number or an array.
         slot: Its name in the rule's formula, if it is the rule's own state, such as momentum.
         keras_name: Its role in Keras's built-in optimizer, if that differs.
-        is_error_feedback: Whether it holds what its replica has yet to send.
-        on_new_weight: The value it is reset to when the weight is replaced.
-            See weight_tracking.py.
+        is_error_feedback: Whether it holds what compression has left unsent on its replica.
+        on_new_weight: The value it is reset to when other code replaces the weight, as
+            `set_weights` does. With None it is not reset. See weight_tracking.py.
         has_row_per_variable: Whether its first axis begins with a row for each variable.
         is_optional: Whether saved state may lack it, as it was added in a later version, or
             exists only with some training code.
@@ -76,7 +79,7 @@ class StateSpec:
         in_flat_buffer: Whether it may share one buffer with other tensors, if its variable is
             small and a native kernel updates it.
         format: How it is stored. A low-precision format is still read and written as float32.
-        dense_format: With `lazy`: the format that it takes unless the first gradient is sparse.
+        dense_format: With `lazy=True`, the format that it takes if the first gradient is dense.
     """
 
     role: str
@@ -131,10 +134,10 @@ class StateTensor:
     """A spec, and the variables that hold it."""
 
     spec: StateSpec
-    variable: tf.Variable  # Mirrored, unless it is per replica. Then it is the first replica's.
+    variable: tf.Variable  # The mirrored variable, or the first copy of per-replica state.
     copies: Sequence[tf.Variable]  # One for each local replica.
     shard_ranges: Sequence[ShardRange] | None = None  # One for each copy, if it is sharded.
-    listed: Sequence[ListedVariable] = ()  # What Keras sees of `by_key()`, in the same order.
+    listed: Sequence[ListedVariable] = ()  # Keras variables that wrap those of `by_key()`.
 
     @classmethod
     def around(cls, variable: Any, spec: StateSpec) -> StateTensor:
@@ -142,5 +145,6 @@ class StateTensor:
         return cls(spec, backing(variable), copies_of(variable))
 
     def by_key(self) -> dict[str, tf.Variable]:
+        """The variables that hold this tensor, by their keys in a state dict."""
         variables = self.copies if self.spec.per_replica else [self.variable]
         return {self.spec.key_on(replica): variable for replica, variable in enumerate(variables)}

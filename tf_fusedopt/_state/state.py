@@ -1,7 +1,9 @@
 """An optimizer's state as a whole, and each replica's view of it.
 
-Each tensor has a "role", such as `master`. "Slots" are the update rule's own state, such as
-momentum. An "exchange" is the way in which replicas share gradients or weights.
+A tensor's "role" is the kind of state that it holds, such as `master` for a master weight. "Slots"
+are the update rule's own state, such as momentum. An "exchange" is the way in which replicas share
+gradients or weights. A `Parameter` is one variable on one replica, with its state. `micro_step`
+counts the calls of `apply`, including those that only accumulate gradients.
 """
 
 from __future__ import annotations
@@ -31,17 +33,19 @@ from tf_fusedopt._state.variables import (
     value_of,
 )
 
-# The field of a `Parameter` that holds a role. All other roles are slots, or an exchange's.
+# Maps a role to the field of `Parameter` that holds it. Other roles are slots, or an exchange's.
+# With `lazy=True`, "marks" flags the rows that have an accumulated gradient.
 _FIELDS = {"master": "master", "average": "average", ACCUMULATOR: "accumulator", "marks": "marks"}
 
 
 @dataclass(frozen=True, eq=False)
 class ReplicaState:
-    position: int  # Among this process's replicas.
+    position: int  # The replica's index among this process's replicas.
     device: str
     by_role: Mapping[str, tf.Variable]  # The tensors that belong to no one variable.
     parameters: Sequence[Parameter]
-    # With sharding, the slots and the master weights lie in these. Most of them are empty.
+    # With sharding, this has the replica's shard of each variable, with its slots and its master
+    # weight. Most shards are empty, as most variables lie wholly on other replicas.
     shards: Sequence[Parameter]
     buckets: Sequence[Bucket]
 
@@ -53,7 +57,8 @@ class ReplicaState:
 class State:
     tensors: Mapping[str, StateTensor]  # By name.
     replicas: Sequence[ReplicaState] = ()  # Empty before the build.
-    # The exact training weights by variable index, while the model holds others, as in eval mode.
+    # While the model holds a schedule-free optimizer's averaged weights, this keeps the exact
+    # training weights, by variable index.
     training_weights: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
@@ -75,7 +80,7 @@ class State:
                 tensor.spec.load(value_of(tensor.variable))
 
     def with_8_bit_slots(self) -> set[int]:
-        """The variables whose rows cannot be updated one by one, as blocks cut through them."""
+        """The indices of the variables with 8-bit slots, whose blocks rule out updates by row."""
         return {
             parameter.index
             for parameter in self.replicas[0].parameters
@@ -100,7 +105,8 @@ def build_state(
 ) -> State:
     """Returns a new state: the tensors of `existing`, which is unchanged, and those of `specs`.
 
-    Call it in `tf.init_scope()`, and in the strategy's scope.
+    `native` has the indices of the variables that the native kernels update. Call this function in
+    `tf.init_scope()`, and in the strategy's scope.
     """
     counters, tensors = copies_of(micro_step), list(existing.tensors.values())
     buckets: Sequence[Bucket] = ()
@@ -112,8 +118,8 @@ def build_state(
             if not is_overwritten(variable)
         }
         buckets = shards.lay_out(weights, sharding)
-        owned = map(sharding.shard_of, range(len(counters)))
-        ranges = [shards.ranges_in(buckets, shard, len(variables)) for shard in owned]
+        local_shards = map(sharding.shard_of, range(len(counters)))
+        ranges = [shards.ranges_in(buckets, shard, len(variables)) for shard in local_shards]
         tensors += allocate([replace(SHARD_RANGES, shape=(len(variables), 2))])
         for copy, table in zip(tensors[-1].copies, ranges, strict=True):
             assign_copies(copy, tf.reshape(tf.constant(table, tf.int64), copy.shape))
@@ -123,9 +129,9 @@ def build_state(
 
     replicas = []
     for position, counter in enumerate(counters):
-        whole = _parameters(layout, variables, position)
-        cut = _parameters(layout, variables, position) if ranges else []
-        for shard in cut:
+        parameters = _parameters(layout, variables, position)
+        sharded = _parameters(layout, variables, position) if ranges else []
+        for shard in sharded:
             shard.shard_range = ranges[position][shard.index]
         by_role = {"micro_step": counter}
         for tensor in tensors:
@@ -133,8 +139,10 @@ def build_state(
             if spec.index is None:
                 by_role[spec.role] = copy
             else:
-                _fill_in((cut if tensor.shard_ranges else whole)[spec.index], spec, copy)
-        replicas.append(ReplicaState(position, counter.device, by_role, whole, cut, buckets))
+                _fill_in((sharded if tensor.shard_ranges else parameters)[spec.index], spec, copy)
+        replicas.append(
+            ReplicaState(position, counter.device, by_role, parameters, sharded, buckets)
+        )
     return State(by_name, replicas)
 
 
@@ -142,6 +150,7 @@ def _parameters(layout: Layout, variables: Sequence[Any], position: int) -> list
     parameters = []
     for index, variable in enumerate(variables):
         weight = copies_of(variable)[position]
+        # Without a master weight, each update of a 16-bit weight is rounded stochastically.
         rounds = layout.master_weights == "none" and weight.dtype.size == 2
         parameters.append(
             Parameter(path_of(variable), weight, index, weight.device, rounds_weight=rounds)

@@ -21,6 +21,7 @@ def path_of(variable: Any) -> str:
 
 
 def is_overwritten(variable: Any) -> bool:
+    """Whether a step sets the variable to its gradient, as Keras does for float8 scales."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
@@ -30,11 +31,12 @@ def is_named_as_a_table(variable: Any) -> bool:
 
 
 def may_be_a_table(variable: Any) -> bool:
-    """Guesses more loosely: it rules out only the names of Keras's usual dense weights."""
+    """Whether it may be an embedding table: its name is not that of a usual dense weight."""
     return not variable.name.endswith(("kernel", "bias", "gamma", "beta"))
 
 
 def backing(variable: Any) -> tf.Variable:
+    """The `tf.Variable` inside a Keras variable. Any other variable is returned as it is."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
@@ -54,6 +56,7 @@ def value_of(variable: Any) -> np.ndarray:
 
 
 def checked(variable: Any) -> Any:
+    """Returns the variable, or raises `ValueError` if its dtype cannot be trained."""
     dtype = backing(variable).dtype
     if dtype not in (tf.float16, tf.bfloat16, tf.float32, tf.float64) and not dtype.is_complex:
         raise ValueError(
@@ -64,22 +67,26 @@ def checked(variable: Any) -> Any:
 
 
 def require_fixed_shapes(variables: Sequence[Any], with_state: Collection[int | None]) -> None:
+    """`with_state` has the indices of the variables that the optimizer keeps state for."""
     for index, variable in enumerate(variables):
         shape = backing(variable).shape
         if not shape.is_fully_defined() and (index in with_state or shape.rank is None):
             raise ValueError(
-                f"Variable '{path_of(variable)}' has no fixed shape: {shape}. As in Keras, it "
-                "needs a known rank, and an optimizer that keeps no state for it."
+                f"Variable '{path_of(variable)}' has no fixed shape: {shape}. Give it one. As in "
+                "Keras, such a variable can be trained only if its rank is known and the optimizer "
+                "keeps no state, such as momentum, for it."
             )
 
 
 def require_sendable(variables: Sequence[Any]) -> None:
+    """Raises unless each variable's gradient can be sent between replicas."""
     for variable in variables:
         weight = backing(variable)
         if weight.dtype.is_complex or not weight.shape.is_fully_defined():
             raise ValueError(
                 f"Variable '{path_of(variable)}' is {weight.dtype.name} of shape {weight.shape}. "
-                "Replicas, DGC and sharding take only real variables of a fixed shape."
+                "Training on several replicas, gradient compression and `shard_state=True` need "
+                "variables that have a fixed shape and are not complex."
             )
 
 
@@ -113,9 +120,10 @@ def initialized_at_once() -> contextlib.AbstractContextManager[None]:
 
 
 def _outside_the_trace(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-    # TypeError: the initial value is a tensor of the step, and so cannot be known yet.
+    # A TypeError means that the initial value is a tensor of the traced function. Such a variable
+    # has to be created inside the trace.
     with contextlib.suppress(TypeError), tf.init_scope():
-        # A `tf.function` that knows of a new variable traces twice. And if the first trace is
-        # interrupted, it does nothing at all from then on.
+        # Turning off lifting hides the variable from `tf.function`. Otherwise the function would be
+        # traced twice, and would do nothing at all after an interrupted first trace.
         return create(**arguments | {"experimental_enable_variable_lifting": False})
     return create(**arguments)

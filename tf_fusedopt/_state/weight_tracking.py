@@ -3,6 +3,10 @@
 Such state is, for example, a moving average. Checksums detect the replacement: the weight has
 changed, and its state has not. A step or a load of saved state changes both, so neither needs to
 report here.
+
+`note` records the checksums, and `follow` later compares them and resets the state. If the old
+weights are put back before the next step, the old state is put back too. An `index` is a variable's
+index in the optimizer.
 """
 
 from __future__ import annotations
@@ -28,11 +32,14 @@ from tf_fusedopt._state.variables import assign_copies, backing, value_of
 class _Record:
     """One variable's checksums, from when its weight and its state belonged together."""
 
-    weights: set[int]  # The optimizer may have put others there itself, such as the average.
-    state: int
-    # After a reset: the record and the state from before, in case that weight comes back.
+    # The weight may have several valid checksums, as the optimizer itself may swap in another
+    # value, such as the moving average.
+    weight_checksums: set[int]
+    state_checksum: int
+    # After a reset, `earlier` is the record from before it, and `earlier.state_values` is the old
+    # state. Both are kept in case the old weight comes back.
     earlier: _Record | None = None
-    values: list[tuple[tf.Variable, np.ndarray]] = field(default_factory=list)
+    state_values: list[tuple[tf.Variable, np.ndarray]] = field(default_factory=list)
 
 
 class WeightTracker:
@@ -41,19 +48,21 @@ class WeightTracker:
     def __init__(self, is_in_eval_mode: Callable[[], bool]) -> None:
         """`is_in_eval_mode` tells whether the model holds evaluation weights for the moment."""
         self._is_in_eval_mode = is_in_eval_mode
-        self._tensors: Mapping[int, Sequence[StateTensor]] = {}
+        self._tensors: Mapping[int, Sequence[StateTensor]] = {}  # The state to reset, by index.
         self._indices: dict[int, int] = {}  # By the `id` of the weight.
         self._step: int | None = None  # The step at which the records were taken.
         self._records: dict[tuple[bool, int], _Record] = {}  # By `_is_in_eval_mode()` and index.
-        self._shared_values: list[tuple[tf.Variable, np.ndarray]] = []
-        self._assigned_at: int | None = None
+        # "Global" tensors belong to no one variable. These are their values from before a reset.
+        self._earlier_global_values: list[tuple[tf.Variable, np.ndarray]] = []
+        self._assigned_at: int | None = None  # The step at which user code last assigned the state.
 
     def bind(self, state: State, variables: Sequence[Any]) -> None:
+        """Starts tracking the state of a built optimizer."""
         tensors: dict[int | None, list[StateTensor]] = defaultdict(list)
         for tensor in state.tensors.values():
             if tensor.spec.on_new_weight is not None:
                 tensors[tensor.spec.index].append(tensor)
-        self._state, self._shared = state, tensors.pop(None, [])
+        self._state, self._global_tensors = state, tensors.pop(None, [])
         self._tensors = {index: group for index, group in tensors.items() if index is not None}
         self._indices = {id(backing(variables[index])): index for index in self._tensors}
         for tensor in (member for group in self._tensors.values() for member in group):
@@ -88,11 +97,11 @@ class WeightTracker:
         mode = self._is_in_eval_mode()
         for index in self._tensors if indices is None else indices:
             if record := self._records.get((mode, index)):
-                self._records[mode, index] = self._followed(index, record)
+                self._records[mode, index] = self._updated_record(index, record)
         records = self._records.values()
-        if not any(r.earlier for r in records):
-            _assign(self._shared_values)
-            self._shared_values = []
+        if not any(record.earlier for record in records):
+            _assign(self._earlier_global_values)
+            self._earlier_global_values = []
 
     def awaits_earlier_weights(self) -> bool:
         """Whether some weights were swapped out since the last step."""
@@ -100,7 +109,7 @@ class WeightTracker:
         return is_swapped and self._step == self._present_step()
 
     def forget(self) -> None:
-        self._records, self._shared_values = {}, []
+        self._records, self._earlier_global_values = {}, []
 
     @contextlib.contextmanager
     def own_change(self) -> Iterator[None]:
@@ -112,31 +121,33 @@ class WeightTracker:
             for index in {index for _, index in self._records}:
                 present = self._record_of(index)
                 record = self._records.setdefault((mode, index), present)
-                record.weights |= present.weights
-                record.state = present.state
+                record.weight_checksums |= present.weight_checksums
+                record.state_checksum = present.state_checksum
 
-    def _followed(self, index: int, record: _Record) -> _Record:
+    def _updated_record(self, index: int, record: _Record) -> _Record:
+        """Resets or restores a variable's state if its weight was replaced. Returns the record."""
         present = self._record_of(index)
-        # A program that copies both may assign the state first.
-        if present.state != record.state or self._assigned_at == self._step:
+        # State that has changed or was assigned stays: a program that copies both the weights and
+        # the state may assign the state first.
+        if present.state_checksum != record.state_checksum or self._assigned_at == self._step:
             return present
-        if present.weights <= record.weights:
+        if present.weight_checksums <= record.weight_checksums:
             return record
         earlier = record.earlier
-        if earlier and present.weights <= earlier.weights:
-            _assign(earlier.values)
-            earlier.values = []
+        if earlier and present.weight_checksums <= earlier.weight_checksums:
+            _assign(earlier.state_values)
+            earlier.state_values = []
             return earlier
         if earlier is None:
-            earlier, record.values = record, _values_of(self._tensors[index])
-        if not self._shared_values:
-            self._shared_values = _values_of(self._shared)
-        # The master weight goes first, as the other tensors copy the weight through it.
+            earlier, record.state_values = record, _values_of(self._tensors[index])
+        if not self._earlier_global_values:
+            self._earlier_global_values = _values_of(self._global_tensors)
+        # Reset the master weight first, as the other tensors read the new weight through it.
         for tensor in sorted(self._tensors[index], key=lambda t: t.spec.role != "master"):
             restart(tensor, self._state)
-        for tensor in self._shared:
+        for tensor in self._global_tensors:
             restart(tensor, self._state)
-        return _Record(present.weights, self._record_of(index).state, earlier)
+        return _Record(present.weight_checksums, self._record_of(index).state_checksum, earlier)
 
     def _record_of(self, index: int) -> _Record:
         weights = [replica.parameters[index].weight for replica in self._state.replicas]
@@ -147,7 +158,7 @@ class WeightTracker:
 
     def _note_assignment(self) -> None:
         if tf.executing_eagerly():
-            self._assigned_at, self._shared_values = self._present_step(), []
+            self._assigned_at, self._earlier_global_values = self._present_step(), []
 
 
 def restart(tensor: StateTensor, state: State) -> None:
