@@ -126,7 +126,7 @@ def test_custom_classes_come_from_a_named_module(run, tmp_path):
         ("model.keras --data damaged.keras", "must be written by `np.savez"),
         ("model.keras --data uneven.npz", "x has 32 samples, and y has 3"),
         ("model.keras --data narrow.npz", "Keras's built-in optimizer cannot train"),
-        ("model.keras --width 8", "brings its own --width"),
+        ("model.keras --width 8", "apply only to the built-in transformer"),
         ("--data data.npz", "go with a .keras file"),
     ],
 )

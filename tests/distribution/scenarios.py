@@ -238,7 +238,9 @@ def a_backup_resumes_exactly(world, case):
             models[name] = compiled(world, lambda: fo.FusedAdam(**options), build=build)
         folder = world.folder / f"{case}{world.process * (case == 'separate')}"
         callbacks = [fo.SwapEMAWeights(swap_on_epoch=True), slower, world.backup(folder)]
-        return world.fit(models[name], regression_data(24), 8, epochs, callbacks).epoch
+        history = world.fit(models[name], regression_data(24), 8, epochs, callbacks)
+        assert callbacks[0].params["epochs"] == epochs  # The backup has undone its change.
+        return history.epoch
 
     def halve(epoch, logs):
         slower.model.optimizer.learning_rate = slower.model.optimizer.learning_rate / 2

@@ -1,5 +1,9 @@
 """Broadcasts, metrics and learning rates."""
 
+import contextlib
+import io
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -167,6 +171,17 @@ def test_momentum_correction_takes_the_rate_out_of_the_momentum(make):
         fit_shard(model, hvd.DistributedOptimizer(optimizer), callbacks=[schedule])
         results.append(model.weights)
     assert_close(*results)
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("epochs", [1.5, 2])
+def test_a_verbose_warm_up_reports_its_end_once(epochs):
+    warm_up = hvd.callbacks.LearningRateWarmupCallback(0.08, epochs, verbose=1)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        optimizer = hvd.DistributedOptimizer(fo.FusedSGD())
+        fit_shard(small_model(), optimizer, callbacks=[warm_up], epochs=3)
+    reports = re.findall(r"Epoch (\d): the warm-up has ended", output.getvalue())
+    assert reports == (["2"] if RANK == 0 else [])
 
 
 def test_a_rate_callback_needs_a_rate_that_can_be_set():

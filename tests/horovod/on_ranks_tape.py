@@ -147,6 +147,8 @@ def test_a_custom_train_step_in_fit_runs_compiled(caplog):
 def test_bad_arguments():
     with pytest.raises(ValueError, match="must be a plain"):
         hvd.DistributedGradientTape(hvd.DistributedGradientTape(tf.GradientTape()))
+    with pytest.raises(ValueError, match="`device_dense` must"):
+        hvd.DistributedGradientTape(tf.GradientTape(), device_dense="nowhere")
     with pytest.raises(ValueError, match="`op` must be"):
         hvd.DistributedGradientTape(tf.GradientTape(), op="mean")
     with pytest.raises(ValueError, match="`local_layers` must be"):

@@ -179,7 +179,7 @@ def test_a_rule_without_slots_reaches_the_absent_rows():
 
 @pytest.mark.parametrize("name", ["formula", "slots", "defaults"])
 def test_a_built_in_rule_refuses_what_its_kernel_would_ignore(name):
-    with pytest.raises(TypeError, match=f"Other has a `{name}`, but is no `ElementwiseOptimizer`"):
+    with pytest.raises(TypeError, match=f"Other defines `{name}`, which only a subclass of"):
         type("Other", (fo.FusedLion,), {name: getattr(AdEMAMix, name)})()
 
 

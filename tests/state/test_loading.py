@@ -58,7 +58,7 @@ def test_a_variable_that_was_not_trained_is_named():
 def test_nothing_changes_before_the_plan_runs_nor_if_a_later_tensor_does_not_fit():
     targets, match = [target("a"), target("b")], VariableMatch.in_order([])
     plan_load(targets, state_dict(a=[1, 1], b=[2, 2]), match)
-    with pytest.raises(MismatchError, match=r"shape \(3,\) for the b"):
+    with pytest.raises(MismatchError, match=r"shape \(3,\) for the state tensor 'b'"):
         plan_load(targets, state_dict(a=[1, 1], b=[2, 2, 2]), match)
     assert targets[0].variable.numpy().tolist() == [-1, -1]
 
@@ -72,7 +72,7 @@ def test_the_plan_lists_what_is_missing_and_what_is_unexpected():
 
 
 def test_a_slot_that_keras_has_too_must_be_there():
-    with pytest.raises(MismatchError, match="lacks the m of 'kernel"):
+    with pytest.raises(MismatchError, match="lacks the state tensor 'm' of variable 'kernel"):
         loaded([target("m", 0, saved=Saved.AS_IN_KERAS)], state_dict(), [variable(0, 0)])
 
 

@@ -374,3 +374,54 @@ def test_the_config_holds_every_argument(optimizer):
     for name, value in vars(optimizer).items():
         if not name.startswith("_") and isinstance(value, plain):
             assert getattr(restored, name) == value, name
+
+
+class WithOwnVariable(fo.FusedAdam):
+    """With a schedule, its variable stands where the learning rate would."""
+
+    shape = ()
+
+    def build(self, variables):
+        self.extra = self.add_variable(self.shape, name="extra")
+        super().build(variables)
+
+
+def scheduled(cls):
+    return cls(keras.optimizers.schedules.CosineDecay(0.1, 99))
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("shape", [(), (3,)], ids=["scalar", "vector"])
+@pytest.mark.parametrize("role", ["variable_1", "learning_rate"])  # Release 0.3 wrote the second.
+def test_a_subclass_with_a_schedule_resumes_its_own_variable(role, shape, path, monkeypatch):
+    monkeypatch.setattr(WithOwnVariable, "shape", shape)
+    model = compiled(scheduled(WithOwnVariable))
+    model.optimizer.extra.assign(np.full(shape, 7))
+    model.save_weights(path)
+    with h5py.File(path, "r+") as file:
+        header = file["optimizer/vars/header"][()].tobytes().decode()
+        assert '"variable_1"' in header
+        replaced(file, "optimizer/vars/header", as_array(header.replace("variable_1", role)))
+    resumed = compiled(scheduled(WithOwnVariable), built=False)
+    resumed.load_weights(path)
+    resumed.fit(*regression_data(8), initial_epoch=1, epochs=2, verbose=0)
+    assert np.all(resumed.optimizer.extra.numpy() == 7)
+
+
+def test_a_subclass_variable_is_not_loaded_as_the_learning_rate(path):
+    model = compiled(scheduled(WithOwnVariable))
+    model.optimizer.extra.assign(7)
+    model.save_weights(path)
+    other = compiled(fo.FusedAdam(0.5))
+    other.load_weights(path)
+    assert float(other.optimizer.learning_rate) == 0.5
+
+
+def test_state_that_lacks_a_subclass_variable_is_skipped_whole(path):
+    model = compiled(fo.FusedAdam())
+    model.optimizer.iterations.assign(5)
+    model.save_weights(path)
+    other = compiled(WithOwnVariable())
+    with pytest.warns(UserWarning, match="lacks the state tensor 'variable_2'"):
+        other.load_weights(path)
+    assert int(other.optimizer.iterations) == 0

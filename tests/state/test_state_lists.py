@@ -116,7 +116,7 @@ def test_masters_keep_what_bfloat16_cannot_hold(copy):
 def test_a_list_of_other_shapes_changes_nothing():
     model = step(built(fo.FusedAdam))
     before = snapshot(model.optimizer.variables)
-    with pytest.raises(ValueError, match=r"has shape .* velocity of '.*head/bias'"):
+    with pytest.raises(ValueError, match=r"has shape .* 'velocity' of variable '.*head/bias'"):
         model.optimizer.set_weights([*map(np.zeros_like, before[:-1]), np.zeros(5)])
     assert_same_bits(model.optimizer.variables, before)
 

@@ -34,6 +34,10 @@ _ADVICE = {
         "device everywhere, and for plain TensorFlow ops on a CPU the same "
         "`tf.config.threading.set_intra_op_parallelism_threads`."
     ),
+    "the variables with 8-bit slots": (
+        "These are indices of variables. Give each the same `state_dtype` everywhere. With "
+        "`lazy=True`, its first gradient must also be dense everywhere, or sparse everywhere."
+    ),
     "the gradient": (
         "Each variable's gradient must be of the same kind everywhere: dense, sparse or None. "
         "Pass zeros in place of a None that only some processes have."
@@ -193,9 +197,7 @@ def _describe(
         kinds = dict.fromkeys(_arithmetic(copies_of(weight)[0], choice) for choice in choices)
         facts[f"the arithmetic of variable {index}"] = ", and ".join(kinds)
     # With `lazy=True`, a variable's first gradient decides: a sparse one rules out 8-bit state.
-    facts["the gradients that are dense, so that their variables get 8-bit slots"] = sorted(
-        shared.keys() & details.with_8_bit_slots
-    )
+    facts["the variables with 8-bit slots"] = sorted(shared.keys() & details.with_8_bit_slots)
     # The step count may decide which collectives run, or show that some shards were not loaded.
     step_count_matters = optimizer.gradient_accumulation_steps or details.step_count_matters
     if step_count_matters or communicator.grace is Grace.NONE:

@@ -138,7 +138,7 @@ def shared_variable(
                 matches = (
                     variable for variable in compiled.variables if id(variable.handle) == key
                 )
-                return next(map(_name_of, matches), "a variable")
+                return next(map(_name_of, matches), "<unnamed>")
     return None
 
 

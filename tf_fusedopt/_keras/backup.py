@@ -14,6 +14,7 @@ from tf_fusedopt._compat import (
 )
 from tf_fusedopt._keras import model_optimizers
 from tf_fusedopt._keras.checkpoint import collective
+from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt._keras.replicated import DistributedCallback
 
 
@@ -35,9 +36,8 @@ class Checkpoint(DistributedCallback):
         # An earlier callback that swaps the moving averages in at the end of each epoch.
         self._swap: keras.callbacks.SwapEMAWeights | None = None
 
-    def prepare(
-        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
-    ) -> None:
+    def prepare(self, fit: Fit) -> None:
+        callbacks = fit.callbacks.callbacks
         earlier = callbacks[: callbacks.index(self)]
         swaps = (
             callback for callback in earlier if isinstance(callback, keras.callbacks.SwapEMAWeights)
@@ -46,6 +46,7 @@ class Checkpoint(DistributedCallback):
         if self._swap:
             # After the last epoch, that callback would discard the training weights before we save
             # them. So it is told of no last epoch, and `on_epoch_end` does that work after saving.
+            fit.on_exit.callback(self._swap.set_params, self._swap.params)
             self._swap.set_params({**self._swap.params, "epochs": 0})
 
     def on_train_begin(self, logs: Any = None) -> None:

@@ -44,10 +44,8 @@ class DistributedCallback(keras.callbacks.Callback):
         keras_2.refuse(model)
         super().set_model(model)
 
-    def prepare(
-        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
-    ) -> None:
-        """Called at the start of `fit`, before any `on_train_begin`. May reorder `callbacks`."""
+    def prepare(self, fit: Fit) -> None:
+        """Called at the start of `fit`, before any `on_train_begin`. May reorder the callbacks."""
 
 
 class Replication(Plugin):
@@ -74,7 +72,7 @@ class Replication(Plugin):
             return
         self.on_compile()  # A custom `compile` may have added optimizers.
         for callback in ours:
-            callback.prepare(callbacks, fit.epochs)
+            callback.prepare(fit)
         communicator = self._training_communicator(may_communicate=bool(ours))
         if communicator and communicator.processes > 1:
             communicating = [type(callback).__name__ for callback in ours if callback.communicates]

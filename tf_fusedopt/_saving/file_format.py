@@ -127,7 +127,7 @@ def head_keys(state: StateDict) -> dict[str, str]:
 
 
 def upgraded(tensors: Arrays) -> dict[str, SavedTensor]:
-    """Converts tensors to the present format version. No other code knows the older ones."""
+    """Converts tensors to the present format version. Only this module knows the older ones."""
     tensors = dict(tensors)
     tensors.pop("origin", None)  # Only version 1 has this array, and nothing needs it.
     _, scales, members = (tensors.pop(key, None) for key in VERSION_1_GROUPS)
@@ -138,6 +138,20 @@ def upgraded(tensors: Arrays) -> dict[str, SavedTensor]:
             )
         tensors["groups"] = SavedTensor.holding(np.vstack([members.read(), scales.read().T]))
     return tensors
+
+
+def upgraded_for(state: StateDict, keras_order: Sequence[str]) -> StateDict:
+    """Renames a subclass's first variable, which release 0.3 saved as the learning rate.
+
+    It did so only with a schedule, where that variable comes second in Keras's order.
+    """
+    order = list(numbers_in(state.header))
+    is_misnamed = order[1:2] == [LEARNING_RATE] and "variable_1" in keras_order
+    if not is_misnamed or len(order) != len(keras_order):
+        return state
+    tensors = dict(state.tensors)
+    tensors["variable_1"] = tensors.pop(LEARNING_RATE)
+    return dataclasses.replace(state, tensors=tensors)
 
 
 def _require_dtype(key: str, array: SavedTensor, plain_dtypes: set[str]) -> None:

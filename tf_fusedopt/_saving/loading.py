@@ -109,8 +109,8 @@ def plan_load(
 ) -> LoadPlan:
     """Matches saved tensors to their targets, and changes nothing.
 
-    Raises `MismatchError` if a tensor does not fit, or if a slot that Keras's built-in optimizer
-    has too is missing. Most other missing tensors are reset to their initial values.
+    Raises `MismatchError` if a tensor does not fit, or if one is missing that Keras lists too,
+    such as a slot or a subclass's variable. Most other missing ones take their initial values.
 
     Args:
         targets: The tensors to load into.
@@ -131,9 +131,11 @@ def plan_load(
             plan.actions += matcher.restore_actions(
                 target, copies, world or World(first_rank=0, size=len(target.copies), sums=True)
             )
-        elif spec.saved is Saved.AS_IN_KERAS and spec.index is not None:
+        elif spec.role in (STEP_COUNT, LEARNING_RATE):
+            continue  # It keeps its value. A run with a schedule saves no learning rate.
+        elif spec.saved is Saved.AS_IN_KERAS:
             raise MismatchError(f"lacks the {matcher.describe(target)}")
-        elif spec.role not in (STEP_COUNT, LEARNING_RATE):
+        else:
             plan.missing.append(target)
             plan.actions.append(functools.partial(reset, target, match.variables))
     plan.unexpected = sorted({re.sub(r"_replica_\d+$", "", key) for key in saved.tensors} - used)

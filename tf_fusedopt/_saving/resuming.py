@@ -79,6 +79,7 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
                 "does not name its variables, and was saved for other variables or in another "
                 "order. Build the optimizer for the same variables, in the same order"
             )
+    saved = file_format.upgraded_for(saved, list(live.keras_order))
     targets = [tensor for tensor in live.tensors.values() if tensor.spec.saved is not Saved.NEVER]
     plan = loading.plan_load(targets, saved, match)
     training_weights = _training_weights_in(saved, match)

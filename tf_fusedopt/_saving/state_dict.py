@@ -140,12 +140,7 @@ class LiveState:
         tensors, keras_order = {}, {}
         for position, variable in enumerate(keras_variables):
             if (tensor := by_variable.get(id(backing(variable)))) is None:
-                # Keras lists the step count first, and then the learning rate.
-                role = (
-                    (STEP_COUNT, LEARNING_RATE)[position]
-                    if position < 2
-                    else f"variable_{position}"
-                )
+                role = _role_of(variable, position)
                 tensor = StateTensor.around(variable, StateSpec(role, saved=Saved.AS_IN_KERAS))
             tensors[tensor.spec.name], keras_order[tensor.spec.name] = tensor, variable
         return cls(tensors | {tensor.spec.name: tensor for tensor in known}, keras_order, trained)
@@ -181,3 +176,12 @@ class LiveState:
         }
         replicas = max(len(tensor.copies) for tensor in self.tensors.values())
         return StateDict(tensors, replicas, owners=lambda: self.trained)
+
+
+def _role_of(variable: keras.Variable, position: int) -> str:
+    """Keras lists the step count first, and then the learning rate unless that is a schedule."""
+    if position == 0:
+        return STEP_COUNT
+    if position == 1 and variable.name == LEARNING_RATE:
+        return LEARNING_RATE
+    return f"variable_{position}"

@@ -153,7 +153,7 @@ def with_distinct_rows(gradient: Gradient, parameter: Parameter) -> tuple[tf.Ten
 
 
 def range_check(rows: tf.Tensor, parameter: Parameter) -> tf.Operation | None:
-    count = parameter.weight.shape[0]
+    count = parameter.weight.shape[0] or "its number of rows"
     return tf.debugging.Assert(
         tf.reduce_all((rows >= 0) & (rows < row_count(parameter))),
         [f"Variable '{parameter.name}': its sparse gradient has an index not in [0, {count})"],

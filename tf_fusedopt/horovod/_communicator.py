@@ -84,10 +84,20 @@ def checked_options(
         compression=compression,
         predivide_factor=factor,
         sparse_as_dense=as_dense,
-        device_dense=devices[0],
-        device_sparse=devices[1],
+        device_dense=_checked_device("device_dense", devices[0]),
+        device_sparse=_checked_device("device_sparse", devices[1]),
         scales_local_gradients=scales,
     )
+
+
+def _checked_device(name: str, device: Any) -> str:
+    try:
+        tf.DeviceSpec.from_string(device or "")
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(
+            f"`{name}` must name a device, as '/CPU:0' does, not {device!r}."
+        ) from None
+    return device
 
 
 class HorovodCommunicator(Communicator):

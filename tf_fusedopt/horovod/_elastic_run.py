@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import horovod.tensorflow as hvd
-import keras
 import tensorflow as tf
 from horovod.common.elastic import State, notification_manager
 from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
@@ -120,10 +119,9 @@ class CommitStateCallback(_StateCallback):
             "batches_per_commit", batches_per_commit, 1
         )
 
-    def prepare(
-        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
-    ) -> None:
-        callbacks.sort(key=lambda callback: callback is self)  # Moves this callback to the end.
+    def prepare(self, fit: Fit) -> None:
+        # Moves this callback to the end.
+        fit.callbacks.callbacks.sort(key=lambda callback: callback is self)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._uncommitted = 0
@@ -152,10 +150,8 @@ class UpdateBatchStateCallback(_StateCallback):
     def __init__(self, state: State) -> None:
         super().__init__(state, "batch")
 
-    def prepare(
-        self, callbacks: list[keras.callbacks.Callback], epochs: keras_internals.Epochs
-    ) -> None:
-        epochs.filter(self._remaining)
+    def prepare(self, fit: Fit) -> None:
+        fit.epochs.filter(self._remaining)
 
     def _remaining(
         self, executions: Iterator[keras_internals.Execution]

@@ -198,6 +198,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch + 1 == self.end_epoch and hvd.rank() == 0:
+        has_ended = self.end_epoch is not None and epoch < self.end_epoch <= epoch + 1
+        if self.verbose and has_ended and hvd.rank() == 0:
             lr = self._largest_rate()
             print(f"\nEpoch {epoch + 1}: the warm-up has ended, at a learning rate of {lr:g}.")

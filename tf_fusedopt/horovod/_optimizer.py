@@ -8,7 +8,6 @@ from typing import Any
 
 import horovod.tensorflow as hvd
 import keras
-import tensorflow as tf
 
 from tf_fusedopt import _arguments
 from tf_fusedopt._compat import (
@@ -82,10 +81,7 @@ def DistributedOptimizer(
         compression,
         gradient_predivide_factor,
         sparse_as_dense,
-        (
-            _checked_device("device_dense", device_dense),
-            _checked_device("device_sparse", device_sparse),
-        ),
+        (device_dense, device_sparse),
         scale_local_gradients,
     )
     passes = _arguments.whole_number("backward_passes_per_step", backward_passes_per_step, 1)
@@ -165,16 +161,6 @@ def PartialDistributedOptimizer(
     assert communicator
     communicator.local.add_layers(layers)
     return distributed
-
-
-def _checked_device(name: str, device: Any) -> str:
-    try:
-        tf.DeviceSpec.from_string(device or "")
-    except (ValueError, TypeError, AttributeError):
-        raise ValueError(
-            f"`{name}` must name a device, as '/CPU:0' does, not {device!r}."
-        ) from None
-    return device
 
 
 def _inner_of(optimizer: Any) -> Optimizer:
