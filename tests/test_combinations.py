@@ -102,7 +102,7 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:`lazy=True` does not apply")
 @pytest.mark.parametrize(("case", "implementation"), CASES)
 def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 30)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 30)
     if case["calls"] == "early":
         monkeypatch.setattr("tf_fusedopt._graph.optimizer_in_backward.BUCKET_BYTES", 1)
     options = {

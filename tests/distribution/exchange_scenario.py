@@ -120,7 +120,7 @@ class _Run:
             self.optimizer = world.distributed(scaled)
         self.window = self.ours.gradient_accumulation_steps or 1
         # A strategy sums, and Horovod averages.
-        self._share, strategy = 1 / world.size if world.shares_batches else 1.0, world.strategy
+        self._share, strategy = 1 / world.size if world.splits_global_batch else 1.0, world.strategy
 
         def step(fed):
             factor = self.optimizer.scale_loss(tf.constant(self._share))
@@ -186,7 +186,7 @@ def _check_quantized(run):
                 ]
                 for own in fed
             ]
-            in_parts = size > 2 and not run.world.shares_batches
+            in_parts = size > 2 and not run.world.splits_global_batch
             sums = [sum(each) for each in zip(*means, strict=True)]
             factors = _residual_factors(case["clip"], means)
             given = [{i: own[i] * factors[i] for i in rounded} for own in means]

@@ -113,4 +113,4 @@ def test_votes_leave_nothing_behind():
     grown = memory_after(VOTES) - before
     assert max(world.of_each_process(grown)) < 200 * VOTES  # A record takes 1,000 bytes.
     for length in (3, 30, 3):  # The keys of texts recur too.
-        assert communicator.share("a" * length * world.process) == ["", "a" * length]
+        assert communicator.all_gather_json("a" * length * world.process) == ["", "a" * length]

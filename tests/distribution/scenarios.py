@@ -112,7 +112,7 @@ def a_batch_is_split_2_and_1(world, case):
     (loss, build, data), sgd = case_of_loss(case), functools.partial(fo.FusedSGD, 0.5)
     model = compiled(world, sgd, loss, build)
     logged = world.fit(model, data, 4).history["loss"]
-    parts = [slice(3)] if world.shares_batches else [slice(2), slice(2, 3)]
+    parts = [slice(3)] if world.splits_global_batch else [slice(2), slice(2, 3)]
     results = []
     for part in parts:
         own = [tf.nest.map_structure(lambda array, part=part: array[part], each) for each in data]
@@ -296,7 +296,7 @@ def a_mismatch_ends_in_an_error_that_names_it(world, case):
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=change)]
     callbacks += [world.backup(world.folder / "alone")] * (differs and case == "callbacks")
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=MISMATCHES[case]):
-        if case == "keras_scale" and not world.shares_batches:
+        if case == "keras_scale" and not world.splits_global_batch:
             model = small_model()
             model.compile(world.distributed(fo.FusedSGD(**options), auto_scale_loss=False), "mse")
         else:

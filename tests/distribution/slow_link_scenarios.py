@@ -98,7 +98,7 @@ def what_quantizing_holds_back_is_in_the_residuals(world):
 
 def _own_step(world, optimizer, weights):
     """`step(gradients)` takes a list for each of all replicas, whose mean the optimizer gets."""
-    share = 1 / world.size if world.shares_batches else 1
+    share = 1 / world.size if world.splits_global_batch else 1
     local = world.size // world.processes
 
     def apply(gradients):

@@ -46,7 +46,7 @@ def test_mirrored(scenario, mirrored, tmp_path):
 @pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", EVERY_RULE)
 def test_every_rule_meets_every_feature(name, mirrored, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 30)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 30)
     check_exchange(Mirrored(mirrored, None), EVERY_RULE[name])
 
 

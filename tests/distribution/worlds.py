@@ -14,7 +14,7 @@ from tests.helpers import as_array, copies
 
 
 class Mirrored:
-    shares_batches, process, processes = True, 0, 1
+    splits_global_batch, process, processes = True, 0, 1
 
     def __init__(self, strategy, folder):
         self.strategy, self.scope, self.folder = strategy, strategy.scope, folder
@@ -73,7 +73,7 @@ class Workers(Mirrored):
 
 
 class Ranks(Mirrored):
-    shares_batches, strategy, scope = False, None, contextlib.nullcontext
+    splits_global_batch, strategy, scope = False, None, contextlib.nullcontext
 
     def __init__(self):
         import tf_fusedopt.horovod as hvd

@@ -64,7 +64,7 @@ def test_under_xla_a_step_is_replayed_from_a_graph(feature):
     [(fo.FusedAdam, "portable"), (fo.FusedMuon, "native"), (fo.DGCMomentum, "portable")],
 )
 def test_narrow_state_stays_on_the_gpu(cls, implementation, master_weights, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 1)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 1)
     formats = {"state_dtype": "int8", "master_weights": master_weights}
     counted = counts_of(maker(cls, "value", implementation, **formats), sparse=True)
     assert waits_in(counted) == [0, 0]

@@ -287,7 +287,7 @@ def test_momentum_correction_reaches_narrow_state(make, dtype):
 
 
 def test_momentum_correction_leaves_the_first_lazy_step_its_choice_of_format(monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 3)
     model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(16, use_bias=False)])
     optimizer = hvd.DistributedOptimizer(fo.FusedSGD(1.0, 0.5, lazy=True, state_dtype="int8"))
     model.compile(optimizer, "mse")

@@ -63,7 +63,7 @@ def test_training_goes_on_from_a_commit_inside_a_window(optimizer):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("seed", range(len(drawn_runs.NAMES) - 1))  # The last one is sharded.
 def test_a_random_run_goes_on_from_a_commit(seed, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 3)
     model = drawn_runs.compiled(seed, wrap=hvd.DistributedOptimizer)
     state, stop = hvd.elastic.KerasState(model), drawn_runs.stop_of(seed)
     drawn_runs.train(model, seed, range(drawn_runs.STEPS))

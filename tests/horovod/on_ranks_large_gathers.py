@@ -49,6 +49,6 @@ def test_more_than_two_gibibytes():
     lengths = [(1 << 29) + 3, 5]
     vector = tf.pad(tf.constant([RANK + 1.0]), [[lengths[RANK] - 1, 0]])
     communicator = _communicator.HorovodCommunicator(_communicator.Options())
-    (whole,) = communicator.gather_words([vector], lengths)
+    (whole,) = communicator.gather_large([vector], lengths)
     assert whole.shape == [sum(lengths)]
     assert whole[-6:].numpy().tolist() == [1, 0, 0, 0, 0, 2]

@@ -50,9 +50,11 @@ def test_one_rank_stops_all_at_the_same_step(event, updates):
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("logs_each_step", [False, True])
 def test_all_ranks_or_none_vote_while_the_step_before_runs(logs_each_step, monkeypatch):
-    votes, cast, seen = [], uneven_inputs.UnevenInputs._cast, []
+    votes, cast, seen = [], uneven_inputs.UnevenInputs._start_all_reduce, []
     monkeypatch.setattr(
-        uneven_inputs.UnevenInputs, "_cast", lambda *given: votes.append(cast(*given)) or votes[-1]
+        uneven_inputs.UnevenInputs,
+        "_start_all_reduce",
+        lambda *given: votes.append(cast(*given)) or votes[-1],
     )
 
     class Watching(keras.Sequential):

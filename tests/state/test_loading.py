@@ -111,7 +111,7 @@ RANGES = {"spans_replica_0": [[0, 3]], "spans_replica_1": [[3, 5]]}
 )
 def test_shards_are_cut_anew(is_sharded, ranges, expected, mirrored):
     saved = state_dict(2, **SHARDS, **RANGES) if is_sharded else state_dict(m_0=[1, 2, 3, 4, 5])
-    placement = Placement.SHARDED if ranges else Placement.SHARED
+    placement = Placement.SHARDED if ranges else Placement.REPLICATED
     tensor = target("m", 0, 5, shard_ranges=ranges, slot="m", placement=placement)
     with mirrored.scope():
         weight = variable(*[0] * 5)

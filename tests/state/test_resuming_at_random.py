@@ -23,7 +23,7 @@ SEEDS = range(len(NAMES))
 
 @pytest.fixture(autouse=True)
 def _small_variables_take_bytes(monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 3)
 
 
 def checkpoint_of(model):

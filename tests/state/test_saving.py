@@ -266,7 +266,7 @@ def test_narrow_state_is_saved_and_loaded_as_it_is_stored(wrapper, path, monkeyp
 
 
 def test_a_stock_optimizer_skips_state_in_blocks_and_takes_the_weights(path, monkeypatch):
-    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_IN_BYTES", 3)
+    monkeypatch.setattr("tf_fusedopt._state.layout.MIN_ELEMENTS_FOR_INT8", 3)
     source, model = trained(fo.FusedAdam(state_dtype="int8")), compiled(keras.optimizers.Adam())
     source.save_weights(path)
     with pytest.warns(UserWarning, match="the saved optimizer has 0 variables"):
@@ -399,9 +399,9 @@ def test_a_subclass_with_a_schedule_resumes_its_own_variable(role, shape, path, 
     model.optimizer.extra.assign(np.full(shape, 7))
     model.save_weights(path)
     with h5py.File(path, "r+") as file:
-        header = file["optimizer/vars/header"][()].tobytes().decode()
+        header = file[HEADER][()].tobytes().decode()
         assert '"variable_1"' in header
-        replaced(file, "optimizer/vars/header", as_array(header.replace("variable_1", role)))
+        replaced(file, HEADER, as_array(header.replace("variable_1", role)))
     resumed = compiled(scheduled(WithOwnVariable), built=False)
     resumed.load_weights(path)
     resumed.fit(*regression_data(8), initial_epoch=1, epochs=2, verbose=0)

@@ -28,7 +28,7 @@ _MAX_ELEMENTS = 2**32 - 1  # The kernels count the selected values in 32 bits.
 
 
 def top_k_count(parameter: Parameter, sparsity: float) -> int:
-    if (size := wire_format.size_of(parameter)) > _MAX_ELEMENTS:
+    if (size := wire_format.sent_length_of(parameter)) > _MAX_ELEMENTS:
         raise ValueError(
             f"Variable '{parameter.name}' has 2**32 elements or more, which is too many for top-k "
             "compression. Split it into smaller variables."

@@ -153,7 +153,7 @@ def _call(
         layout.append(layout_bits | parameter.index << _INDEX_SHIFT)
         variables += [stored_of(parameter.get(name)) for name in state_names]
         inputs += [part for part in (gradient.values, gradient.rows) if part is not None]
-    ranges = (wire_format.span_of(p) if counts else p.shard_range for p in parameters)
+    ranges = (wire_format.sent_range_of(p) if counts else p.shard_range for p in parameters)
     # A `Slice` is a part of a larger variable, which the op takes once, with each slice's offset.
     holders = (
         variable.holder if isinstance(variable, Slice) else variable for variable in variables

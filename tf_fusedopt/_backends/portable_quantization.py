@@ -51,7 +51,10 @@ def _quantize_one(step: Step, parameter: Parameter, bits: int, square_sum: tf.Te
     The error feedback is `parameter.weight`. It keeps the rounding error.
     """
     is_sent = step.takes_part(parameter, square_sum)
-    tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
+    tiles, (begin, end) = (
+        wire_format.tiles_of(parameter, bits),
+        wire_format.sent_range_of(parameter),
+    )
     view = View(parameter, is_sent)
     error_feedback = _in_tiles(view.read_weight(), tiles)
     values = error_feedback[begin:end]
@@ -90,7 +93,10 @@ def _quantize_one(step: Step, parameter: Parameter, bits: int, square_sum: tf.Te
 
 def _dequantize_one(step: Step, parameter: Parameter, bits: int, words: tf.Tensor) -> tf.Tensor:
     """Decodes each replica's row of `words`, and returns their sum."""
-    tiles, (begin, end) = wire_format.tiles_of(parameter, bits), wire_format.span_of(parameter)
+    tiles, (begin, end) = (
+        wire_format.tiles_of(parameter, bits),
+        wire_format.sent_range_of(parameter),
+    )
     count, height, width = end - begin, tiles.height, tiles.width
 
     def add(replica: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

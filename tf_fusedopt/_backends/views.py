@@ -134,7 +134,7 @@ class View:
         return tf.math.unsorted_segment_sum(values, gradient.rows, shape[0])
 
 
-class MarkedRows(View):
+class TouchedRows(View):
     """The rows that had a gradient since the last update. Reads the whole variable."""
 
     def __init__(self, parameter: Parameter, gate: tf.Tensor | None = None) -> None:
@@ -211,7 +211,7 @@ def view_of(parameter: Parameter, gate: tf.Tensor | None = None) -> View:
         return View(parameter, gate)
     if parameter.gradient.source == Source.SPARSE:
         return GivenRows(parameter, parameter.gradient.rows, gate)
-    return MarkedRows(parameter, gate)
+    return TouchedRows(parameter, gate)
 
 
 def _rounds_to(master: tf.Tensor, stored: tf.Tensor) -> tf.Tensor:

@@ -63,19 +63,19 @@ def _ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
 
 
-def span_of(parameter: Parameter) -> tuple[int, int]:
+def sent_range_of(parameter: Parameter) -> tuple[int, int]:
     """Returns the range that is sent. It counts elements for top-k, and tiles for quantization."""
     return parameter.shard_range or (0, parameter.weight.shape.num_elements())
 
 
-def size_of(parameter: Parameter) -> int:
-    begin, end = span_of(parameter)
+def sent_length_of(parameter: Parameter) -> int:
+    begin, end = sent_range_of(parameter)
     return end - begin
 
 
 def words_of_top_k(parameter: Parameter, k: int) -> int:
     """One word for each value, and one for the start of each `SEGMENT` but the first."""
-    return k + (size_of(parameter) - 1) // SEGMENT
+    return k + (sent_length_of(parameter) - 1) // SEGMENT
 
 
 def tiles_of(parameter: Parameter, bits: int) -> Tiles:
@@ -85,7 +85,7 @@ def tiles_of(parameter: Parameter, bits: int) -> Tiles:
 
 def words_of_codes(parameter: Parameter, bits: int) -> int:
     """Returns the number of words for the quantized tiles in the parameter's `shard_range`."""
-    return size_of(parameter) * tiles_of(parameter, bits).words
+    return sent_length_of(parameter) * tiles_of(parameter, bits).words
 
 
 def padded_size(parameter: Parameter) -> int:

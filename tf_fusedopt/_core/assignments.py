@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_fusedopt._core.config import Config
-from tf_fusedopt._core.hyperparameters import is_set, is_source
+from tf_fusedopt._core.hyperparameters import is_dynamic, is_set
 from tf_fusedopt._graph import regularizers
 from tf_fusedopt._saving.header import damaged
 from tf_fusedopt._state.specs import Saved, StateSpec
@@ -49,7 +49,7 @@ class Assignments:
         return {
             name: self._config[name]
             for name in self._assigned_names
-            if name == _REGULARIZER or not is_source(self._config[name])
+            if name == _REGULARIZER or not is_dynamic(self._config[name])
         }
 
     def spec(self) -> StateSpec:
@@ -98,7 +98,7 @@ class Assignments:
         # Only one kind of clipping may be set at a time, so unset values go first.
         for name, value in sorted(values.items(), key=lambda item: is_set(item[1])):
             present = self._config[name]
-            if name != _REGULARIZER and (is_source(present) or is_source(value)):
+            if name != _REGULARIZER and (is_dynamic(present) or is_dynamic(value)):
                 continue  # Only the user's code may set or replace a schedule or a variable.
             if present == value:
                 self.note(name)

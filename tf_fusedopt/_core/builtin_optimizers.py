@@ -79,7 +79,7 @@ class _ReducingApply:
     ) -> None:
         optimizer = self._optimizer
         self._communicator.require_context()
-        if self._accumulation_steps > 1 and self._communicator.shares_batches:
+        if self._accumulation_steps > 1 and self._communicator.splits_global_batch:
             raise ValueError(
                 f"Keras's {type(optimizer).__name__} cannot take `gradient_accumulation_steps` "
                 "under a strategy with several replicas. Use its fused replacement."
@@ -168,8 +168,10 @@ class _ReducingApply:
             "number of steps": tf.convert_to_tensor(keras_internals.micro_step_of(optimizer)),
             "learning rate": tf.convert_to_tensor(getattr(optimizer, "learning_rate", 0.0)),
         }
-        device, is_compared = parameters[0].device, self._accumulation_steps == 1
-        sender = Sender(device, parameters, gradients, {}, facts, is_compared=is_compared)
+        device, compares_first_step = parameters[0].device, self._accumulation_steps == 1
+        sender = Sender(
+            device, parameters, gradients, {}, facts, compares_first_step=compares_first_step
+        )
         return reduced_tensors(communicator, sender, overwritten, self._factor)
 
 

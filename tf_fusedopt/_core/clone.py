@@ -12,14 +12,14 @@ from typing import Any
 from tf_fusedopt._compat import keras_internals
 from tf_fusedopt._compat.keras_internals import Optimizer
 from tf_fusedopt._core.any_optimizer import is_fused, live_state_of, set_communicator, sharding_of
-from tf_fusedopt._core.hyperparameters import is_source
+from tf_fusedopt._core.hyperparameters import is_dynamic
 from tf_fusedopt._core.optimizer import engine_of
 from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._saving import file_format, loading
 from tf_fusedopt._state.layout import ACCUMULATOR
 
 
-def require_fit(optimizer: Optimizer, communicator: Communicator) -> None:
+def require_shardable(optimizer: Optimizer, communicator: Communicator) -> None:
     """Raises if `with_communicator` could not shard the optimizer's state."""
     if optimizer.built and sharding_of(optimizer):
         engine_of(optimizer).layout(communicator=communicator)
@@ -69,7 +69,9 @@ def _clone_of(optimizer: Optimizer, **changes: Any) -> Optimizer:
     """An unbuilt clone that shares the parameter groups and the hyperparameters' variables."""
     config = optimizer.get_config()
     values = engine_of(optimizer).config.values if is_fused(optimizer) else vars(optimizer)
-    variables_and_callables = {name: values[name] for name in config if is_source(values.get(name))}
+    variables_and_callables = {
+        name: values[name] for name in config if is_dynamic(values.get(name))
+    }
     clone = type(optimizer).from_config(config | variables_and_callables | changes)
     if is_fused(optimizer):
         engine_of(clone).groups = engine_of(optimizer).groups

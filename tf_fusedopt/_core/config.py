@@ -9,7 +9,7 @@ import keras
 
 from tf_fusedopt import _arguments
 from tf_fusedopt._arguments import Checks
-from tf_fusedopt._core.hyperparameters import is_set, is_source
+from tf_fusedopt._core.hyperparameters import is_dynamic, is_set
 from tf_fusedopt._distributed.exchanges.base import Exchange
 from tf_fusedopt._graph import regularizers
 
@@ -109,7 +109,7 @@ class Config:
 
     def checked(self, name: str, value: Any) -> Any:
         """The validated value. A real-valued argument may also be a variable or a callable."""
-        if name not in self.checks or (self.is_real(name) and is_source(value)):
+        if name not in self.checks or (self.is_real(name) and is_dynamic(value)):
             return value
         return self.checks[name](name, value)
 

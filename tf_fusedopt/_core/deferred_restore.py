@@ -3,7 +3,7 @@
 A built optimizer loads it at once. Otherwise it is pending: it is applied at the build if it came
 from a `tf.train.Checkpoint`, or if `fit` has an `initial_epoch` above 0, and is else dropped.
 
-The "head" is the step count and the learning rate, which exist before the build. A "wrapper" is an
+Of the state, only the step count and the learning rate exist before the build. A "wrapper" is an
 optimizer around this one, such as a `LossScaleOptimizer`. "Assignments" are the hyperparameters
 that were assigned during training, which are saved with the state. A `Run` bundles what is saved of
 the optimizer, and a `Restoration` is a restore from a `tf.train.Checkpoint` that is in progress.
@@ -66,9 +66,9 @@ class _Pending:
     saved: StateDict
     restoration: Restoration | None
     # The step count and the learning rate, before the load and after it. If the optimizer's value
-    # differs from `head`, the user has assigned it since, and it wins over the saved one.
-    earlier_head: dict[str, np.ndarray]
-    head: dict[str, np.ndarray]
+    # differs from the second, the user has assigned it since, and it wins over the saved one.
+    earlier_step_and_rate: dict[str, np.ndarray]
+    step_and_rate: dict[str, np.ndarray]
     resumes: bool = False  # Whether it is certain to be applied. If not, the next `fit` decides.
     has_new_learning_rate: bool = False  # Assigned since the load, even to the same value.
     # The saved hyperparameters that were already applied, before the build.
@@ -95,10 +95,10 @@ class DeferredRestore:
         """The pending state dict if there is one, and otherwise the optimizer's."""
         if self._pending is None:
             return resuming.state_dict_of(self._optimizer.run())
-        saved, keys = self._pending.saved, file_format.head_keys(self._pending.saved)
+        saved, keys = self._pending.saved, file_format.step_and_rate_keys(self._pending.saved)
         reassigned = {
             keys[name]: SavedTensor.holding(value_of(variable))
-            for name, variable in self._reassigned_head(self._pending).items()
+            for name, variable in self._reassigned_step_and_rate(self._pending).items()
             if name in keys
         }
         return dataclasses.replace(saved, tensors={**saved.tensors, **reassigned})
@@ -146,13 +146,13 @@ class DeferredRestore:
 
     def restore(self, restoration: Restoration) -> None:
         """Restores from a `tf.train.Checkpoint`, which always resumes. Raises on a mismatch."""
-        earlier_head: dict[str, np.ndarray] = {}
+        earlier_step_and_rate: dict[str, np.ndarray] = {}
 
         def check() -> tuple[StateDict, tuple[LoadPlan, VariableMatch] | None]:
             saved = tf_checkpoint.read(restoration, self._optimizer.model)
             self._check_assignments(saved)
             self._drop_pending()
-            earlier_head.update(self._head_values())
+            earlier_step_and_rate.update(self._step_and_rate_values())
             with _raising_for_checkpoint():
                 self._require_same_kind(saved)
                 if not self._optimizer.is_built:
@@ -166,7 +166,9 @@ class DeferredRestore:
             if planned:
                 self._apply(saved, *planned, restoration)
             else:
-                self._defer(saved.in_memory(), restoration).earlier_head = earlier_head
+                self._defer(
+                    saved.in_memory(), restoration
+                ).earlier_step_and_rate = earlier_step_and_rate
                 self.settle(resumes=True)
                 restoration.count_as_restored(self._present_tree().leaves.values())
 
@@ -183,11 +185,11 @@ class DeferredRestore:
         with tf.init_scope():
             if resumes:
                 pending.resumes = True
-                self._keeping_reassigned(pending, lambda: self._load_head(pending))
+                self._keeping_reassigned(pending, lambda: self._load_step_and_rate(pending))
                 self.finish_build()
                 return
             self.forget()
-            key = file_format.head_keys(pending.saved).get(STEP_COUNT)
+            key = file_format.step_and_rate_keys(pending.saved).get(STEP_COUNT)
             if key and (steps := int(pending.saved.tensors[key].read())):
                 warnings.warn(
                     f"Optimizer '{self._optimizer.run().name}' starts afresh, as the weights were "
@@ -229,47 +231,49 @@ class DeferredRestore:
 
     def _defer(self, saved: StateDict, restoration: Restoration | None = None) -> _Pending:
         self._optimizer.begin_run()
-        head = self._head_values()
-        self._pending = _Pending(saved, restoration, head, head)
+        values = self._step_and_rate_values()
+        self._pending = _Pending(saved, restoration, values, values)
         return self._pending
 
     def _drop_pending(self) -> None:
         """Discards pending state, and undoes what was applied of it before the build."""
         if (pending := self._pending) and pending.resumes:
-            reassigned = self._reassigned_head(pending)
-            for name, variable in self._optimizer.live_state().head.items():
-                if name in pending.earlier_head and name not in reassigned:
-                    assign_copies(variable, pending.earlier_head[name])
+            reassigned = self._reassigned_step_and_rate(pending)
+            for name, variable in self._optimizer.live_state().step_and_rate.items():
+                if name in pending.earlier_step_and_rate and name not in reassigned:
+                    assign_copies(variable, pending.earlier_step_and_rate[name])
             self._optimizer.begin_run().take_back(pending.hyperparameters)
         self._pending = None
 
-    def _head_values(self) -> dict[str, np.ndarray]:
+    def _step_and_rate_values(self) -> dict[str, np.ndarray]:
         return {
-            name: value_of(variable) for name, variable in self._optimizer.live_state().head.items()
+            name: value_of(variable)
+            for name, variable in self._optimizer.live_state().step_and_rate.items()
         }
 
-    def _reassigned_head(self, pending: _Pending) -> dict[str, keras.Variable]:
+    def _reassigned_step_and_rate(self, pending: _Pending) -> dict[str, keras.Variable]:
         """The step count and the learning rate, each only if it was assigned since the load."""
         return {
             name: variable
-            for name, variable in self._optimizer.live_state().head.items()
-            if value_of(variable) != pending.head.get(name)
+            for name, variable in self._optimizer.live_state().step_and_rate.items()
+            if value_of(variable) != pending.step_and_rate.get(name)
             or (name == LEARNING_RATE and pending.has_new_learning_rate)
         }
 
     def _keeping_reassigned(self, pending: _Pending, load: Callable[[], None]) -> None:
         """Calls `load`, and then puts back the values that the user assigned after loading."""
         reassigned = [
-            (variable, value_of(variable)) for variable in self._reassigned_head(pending).values()
+            (variable, value_of(variable))
+            for variable in self._reassigned_step_and_rate(pending).values()
         ]
         self._optimizer.keeping_assignments(load)
-        pending.head = self._head_values()
+        pending.step_and_rate = self._step_and_rate_values()
         for variable, value in reassigned:
             assign_copies(variable, value)
 
-    def _load_head(self, pending: _Pending) -> None:
+    def _load_step_and_rate(self, pending: _Pending) -> None:
         """Loads the step count and the hyperparameters, which callbacks read before the build."""
-        resuming.load_head(self._optimizer.live_state(), pending.saved)
+        resuming.load_step_and_rate(self._optimizer.live_state(), pending.saved)
         if table := pending.saved.tensors.get(assignments.ROLE):
             assigned = self._optimizer.begin_run()
             before = assigned.values()
@@ -325,9 +329,11 @@ class DeferredRestore:
                 return file_format.to_file(self.state_dict(), self._optimizer.model())[0]
 
             if pending:
-                keys = file_format.head_keys(pending.saved) if pending.resumes else {}
+                keys = file_format.step_and_rate_keys(pending.saved) if pending.resumes else {}
                 in_use = {
-                    keys[name]: variable for name, variable in run.live.head.items() if name in keys
+                    keys[name]: variable
+                    for name, variable in run.live.step_and_rate.items()
+                    if name in keys
                 }
                 tree = tf_checkpoint.Tree.of_state_dict(pending.saved, in_use, describe)
             else:

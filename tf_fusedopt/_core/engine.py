@@ -29,7 +29,7 @@ from tf_fusedopt._core.assignments import Assignments
 from tf_fusedopt._core.config import Config
 from tf_fusedopt._core.deferred_restore import DeferredRestore
 from tf_fusedopt._core.groups import ParameterGroups
-from tf_fusedopt._core.hyperparameters import is_set, is_source
+from tf_fusedopt._core.hyperparameters import is_dynamic, is_set
 from tf_fusedopt._distributed import world
 from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._distributed.exchanges.base import Exchange
@@ -92,10 +92,10 @@ class EvalWeights(Protocol):
     def is_active(self) -> bool:
         """Whether the model holds the weights for evaluation."""
 
-    def enter(self, keeps_bits: bool) -> bool:
+    def enter(self, saves_training_weights: bool) -> bool:
         """Switches to the weights for evaluation, and returns whether any changed.
 
-        With `keeps_bits`, `leave` restores the training weights bit for bit.
+        With `saves_training_weights`, `leave` restores the training weights bit for bit.
         """
 
     def leave(self) -> None: ...
@@ -127,7 +127,7 @@ class Built:
     # The indices of the variables that have had a sparse gradient.
     sparse: set[int] = dataclasses.field(default_factory=set)
     # For `summary()`: whether each variable's regularizer was fused, or why not.
-    regularizer_paths: dict[int, str] = dataclasses.field(default_factory=dict)
+    regularizer_status: dict[int, str] = dataclasses.field(default_factory=dict)
     synchronize: Callable[[], None] | None = None  # Traced at its first use.
     # Variables that keep large CPU gradients in the same memory from step to step, under XLA.
     resident: ResidentGradients = dataclasses.field(default_factory=ResidentGradients)
@@ -210,7 +210,7 @@ class Engine:
         config, old = self.config, self.config[name]
         if is_set(old):
             config.once_set.add(name)
-        is_plain_number = config.is_real(name) and not (is_source(old) or is_source(value))
+        is_plain_number = config.is_real(name) and not (is_dynamic(old) or is_dynamic(value))
         # A traced step reads numbers from a variable, but may lack the ops for one that was 0.
         is_harmless = not built.traced or (is_plain_number and old)
         before = None if is_harmless else self._constants_of_traces()
@@ -240,7 +240,7 @@ class Engine:
             self.config["skip_nonfinite"],
             self.config["implementation"],
             hyperparameters.flags_in(values),
-            {name: id(value) for name, value in values.items() if is_source(value)},
+            {name: id(value) for name, value in values.items() if is_dynamic(value)},
         )
 
     def hyperparameters(self, layout: Layout | None = None) -> dict[str, Any]:

@@ -19,12 +19,12 @@ from tf_fusedopt._state.specs import Saved, StateSpec
 ROLE = "hyperparameters"  # The name of that variable in the optimizer's state.
 
 
-def is_source(value: Any) -> bool:
+def is_dynamic(value: Any) -> bool:
     return isinstance(value, keras.Variable | tf.Variable) or callable(value)
 
 
 def is_set(value: Any) -> bool:
-    return is_source(value) or bool(value)
+    return is_dynamic(value) or bool(value)
 
 
 def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
@@ -35,7 +35,7 @@ def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
 def numbers_in(values: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
     """The values of `names` as an array, with 0 for None and for a source."""
     ordered = map(values.get, names)
-    return np.array([0 if is_source(value) else value or 0 for value in ordered], np.float64)
+    return np.array([0 if is_dynamic(value) else value or 0 for value in ordered], np.float64)
 
 
 def spec_for(values: Mapping[str, Any]) -> StateSpec:
@@ -52,7 +52,7 @@ def read(
     from_sources = {
         name: scalar_from(name, value, micro_step)
         for name, value in values.items()
-        if is_source(value)
+        if is_dynamic(value)
     }
     return numbers.replace(**from_sources) if from_sources else numbers
 
@@ -73,7 +73,7 @@ def serialize(value: Any) -> Any:
     """Serializes as Keras does a learning rate: a variable becomes its present number."""
     if callable(value):
         return keras.saving.serialize_keras_object(value)
-    if not is_source(value):
+    if not is_dynamic(value):
         return value
     with tf.init_scope():
         return float(np.reshape(value.numpy(), []))

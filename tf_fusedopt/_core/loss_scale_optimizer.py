@@ -106,7 +106,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         saving_internals.hook_checkpoints_of_wrapper(self)
 
     @classmethod
-    def unasked(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
+    def created_automatically(cls, inner: keras.optimizers.Optimizer) -> LossScaleOptimizer:
         """Makes the wrapper that is added automatically under `mixed_float16`.
 
         A custom `train_step` may not expect a loss scale, so `apply` raises until `scale_loss` has
@@ -221,7 +221,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
                 trained,
             )
             return
-        if communicator and not communicator.shares_batches:
+        if communicator and not communicator.splits_global_batch:
             builtin_optimizers.begin_step(communicator, inner, grads, trained)
         # Keras's `apply` has no `count`, so the inner optimizer gets it through this context.
         with token_counts.offering(lambda _: count) if token_counts else contextlib.nullcontext():

@@ -69,7 +69,7 @@ def apply(
     indexed_grads = list(zip(indices, grads, strict=True))
     engine.settle_formats(dict(indexed_grads))
     if not driver.is_idle(exchange, communicator):
-        first_step.require_exchange(communicator, engine.optimizer, built.variables)
+        first_step.require_distributable(communicator, engine.optimizer, built.variables)
     details = functools.partial(details_of, engine)
     first_step.begin_step(communicator, engine.optimizer, grads, trained, details)
     under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
@@ -85,7 +85,7 @@ def apply(
     _add_gradients(engine, plan, request, indexed_grads)
     built.traced |= not tf.executing_eagerly()
     built.sparse.update(grad.index for grad in request.gradients if grad.source == Source.SPARSE)
-    built.regularizer_paths |= summary.regularizer_paths(request.gradients, built.variables)
+    built.regularizer_status |= summary.regularizer_status(request.gradients, built.variables)
     built.measures = plan.settings.measures
     built.skips_alone = exchange.has_replica_weights and not plan.may_overflow
     step = functools.partial(driver.run_step, plan, exchange, communicator)
@@ -192,4 +192,4 @@ def use_eval_weights(engine: Engine) -> None:
     """Synchronizes the replicas, and switches a schedule-free model to its evaluation weights."""
     synchronize(engine)
     if engine.eval_weights:
-        engine.eval_weights.enter(keeps_bits=False)
+        engine.eval_weights.enter(saves_training_weights=False)

@@ -26,7 +26,7 @@ from tf_fusedopt._state.variables import backing, path_of
 _COLUMNS = ("Variable", "Shape", "Path", "State", "Bytes", "Decay", "Regularizer", "Sent")
 
 
-def regularizer_paths(gradients: Sequence[Gradient], variables: Sequence[Any]) -> dict[int, str]:
+def regularizer_status(gradients: Sequence[Gradient], variables: Sequence[Any]) -> dict[int, str]:
     """Whether each variable's regularizer was fused in one call of `apply`, or why not."""
     missed = "tape (eager)" if tf.executing_eagerly() else "tape (not found in the gradient)"
 
@@ -63,7 +63,7 @@ def table(engine: Engine) -> str:
                 _decay(regularizer, parameter.treatment, excluded[index], decays),
                 "-"
                 if regularizer is None
-                else built.regularizer_paths.get(index, "not traced yet"),
+                else built.regularizer_status.get(index, "not traced yet"),
                 exchange.describe(plan, parameter, engine.communicator.size),
             )
         )

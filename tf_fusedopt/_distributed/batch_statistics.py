@@ -79,7 +79,7 @@ def _moments(
         return keras_moments(inputs, mask)
     if is_synchronized(layer):
         return _moments_of_all_replicas(communicator, layer.axis, inputs, mask)
-    if not communicator.shares_batches:
+    if not communicator.splits_global_batch:
         return keras_moments(inputs, mask)
     # If a short batch leaves this replica no samples, its moving statistics would become NaN.
     moving = (

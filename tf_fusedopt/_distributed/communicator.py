@@ -34,7 +34,7 @@ class Communicator:
     averages = False
     # Whether each replica gets a part of one global batch, as under a strategy. Every sample then
     # has the same weight, even if the parts differ in size.
-    shares_batches = False
+    splits_global_batch = False
     sparse_as_dense = False  # Whether sparse gradients are made dense before they are sent.
     has_all_to_all = False
     local_replicas = 1  # The number of replicas in each process.
@@ -65,7 +65,7 @@ class Communicator:
 
     # The next methods work between processes. They run eagerly, even during a trace.
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """All-gathers `value` from every process, as JSON."""
         return [value]
 
@@ -158,7 +158,7 @@ class Communicator:
         """Concatenates along the first axis, whose length may differ, in order of replica."""
         return list(tensors)
 
-    def gather_words(
+    def gather_large(
         self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
     ) -> list[tf.Tensor]:
         """As `gather`, for vectors whose total size may exceed what one collective can carry.

@@ -71,7 +71,7 @@ def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
     advice[""] = (  # The fallback, as every description starts with "".
         f"Create and build the model and the optimizer with the same arguments on every {noun}."
     )
-    first, *others = communicator.share(facts)
+    first, *others = communicator.all_gather_json(facts)
     for number, other in enumerate(others, 1):
         for subject in {**first, **other}:
             if first.get(subject) != other.get(subject):
@@ -82,7 +82,7 @@ def require_alike(communicator: Communicator, facts: dict[str, Any]) -> None:
                 )
 
 
-def require_exchange(
+def require_distributable(
     communicator: Communicator, optimizer: keras.optimizers.Optimizer, variables: Sequence[Any]
 ) -> None:
     """Raises if Horovod runs but the optimizer is not wrapped, or if a variable cannot be sent."""
@@ -137,7 +137,9 @@ def agree(
     common |= {"`run_eagerly`": tf.executing_eagerly(), **communicator.facts()}
     require_alike(communicator, common | facts)
     with tf.init_scope():
-        samples = communicator.share([_sample(weight, communicator.process) for weight in weights])
+        samples = communicator.all_gather_json(
+            [_sample(weight, communicator.process) for weight in weights]
+        )
     differing = [w for w, *values in zip(weights, *samples, strict=True) if len(set(values)) > 1]
     suspect = min(differing, key=lambda weight: weight.shape.num_elements(), default=None)
     noun, remedy, grace = communicator.noun, communicator.remedy, communicator.grace

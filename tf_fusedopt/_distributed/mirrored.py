@@ -20,7 +20,7 @@ from tf_fusedopt._step import deferred_apply
 
 
 class MirroredCommunicator(Communicator):
-    is_alone, shares_batches = False, True
+    is_alone, splits_global_batch = False, True
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy, self._devices = strategy, strategy.extended.worker_devices

@@ -63,7 +63,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy):
 def replicas_share_a_gpu(strategy: tf.distribute.Strategy, own_gpus: list[str]) -> bool:
     """Whether any two replicas use the same GPU. All workers must call it, and get one answer."""
     communicator = WorkersCommunicator(strategy)
-    by_worker = communicator.share(own_gpus) if communicator.processes > 1 else [own_gpus]
+    by_worker = communicator.all_gather_json(own_gpus) if communicator.processes > 1 else [own_gpus]
     gpus = [gpu for worker_gpus in by_worker for gpu in worker_gpus]
     return len(set(gpus)) < len(gpus)
 
@@ -110,7 +110,7 @@ class WorkersCommunicator(MirroredCommunicator):
     def rank(self) -> int:
         return self._replicas[0]
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         text = json.dumps([self.process, value], default=repr).encode()
         (length,) = self._maximum([len(text)], _LENGTH_KEY)
         # The collective takes neither strings nor bytes, so pad with spaces to whole int64 words.

@@ -275,7 +275,7 @@ def _decide(traces: Sequence[_Trace]) -> _Decision:
         return _Decision(obstacle=_CannotSplit(reason))
     for trace, replica_op_ranges in zip(traces, op_ranges, strict=True):
         starts = [call.position for call in trace.deferral.calls]
-        if variable := splitting.shared_variable(
+        if variable := splitting.conflicting_variable(
             trace.compiled, updates, starts, replica_op_ranges
         ):
             reason = (

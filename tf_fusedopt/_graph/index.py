@@ -197,7 +197,7 @@ def inputs_of(op: tf.Operation, control: bool = True) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *(op.control_inputs if control else ())]
 
 
-def made_here(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
+def ops_in_current_graph(tensors: Iterable[tf.Tensor | None]) -> list[tf.Operation]:
     """The ops that produce these tensors, skipping tensors outside the graph being traced."""
     graph = tf.compat.v1.get_default_graph()
     return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]  # type: ignore[union-attr]

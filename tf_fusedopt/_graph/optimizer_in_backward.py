@@ -14,7 +14,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_fusedopt._backends.interface import Gradient, Parameter, Source
-from tf_fusedopt._graph.index import Index, made_here, propagate
+from tf_fusedopt._graph.index import Index, ops_in_current_graph, propagate
 from tf_fusedopt._state.buckets import fill_buckets
 
 # Smaller calls would cost more to launch than they save. A smaller model keeps its one call.
@@ -51,7 +51,7 @@ def in_buckets(parameters: Sequence[Parameter], gradients: Sequence[Gradient]) -
 
     # A gradient's depth in the graph tells when it is ready. The order in which the ops were
     # created would mislead, as a tape adds up a shared variable's gradients at its very end.
-    depths = propagate(made_here(g.values for g in gradients), _depth, control=False)
+    depths = propagate(ops_in_current_graph(g.values for g in gradients), _depth, control=False)
     sizes = {g: _bytes_of(g, parameters) for g in gradients}
     # A gradient that this graph does not compute has depth 0 or none, and joins the last bucket.
     by_readiness = [g for g in gradients if depths.get(_op_of(g))]

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_fusedopt._compat import (
     tf_internals,
 )
-from tf_fusedopt._graph.index import ancestors, is_backward, made_here, propagate
+from tf_fusedopt._graph.index import ancestors, is_backward, ops_in_current_graph, propagate
 
 
 def send_early(buckets: Sequence[tf.Tensor]) -> None:
@@ -23,7 +23,7 @@ def send_early(buckets: Sequence[tf.Tensor]) -> None:
 
     `buckets` are one replica's packed gradients, which are the inputs to its collectives.
     """
-    if len(pack_ops := made_here(buckets)) < 2:
+    if len(pack_ops := ops_in_current_graph(buckets)) < 2:
         return
     ready = propagate(pack_ops, _time_ready)
     pack_ops.sort(key=ready.__getitem__)
@@ -49,7 +49,7 @@ def send_early(buckets: Sequence[tf.Tensor]) -> None:
 
 def follows_a_backward_pass(gradients: Iterable[tf.Tensor]) -> bool:
     """Whether a backward pass in the graph that is being traced computes any of `gradients`."""
-    return any(map(is_backward, ancestors(made_here(gradients))))
+    return any(map(is_backward, ancestors(ops_in_current_graph(gradients))))
 
 
 def _time_ready(op: tf.Operation, input_times: list[int]) -> int:

@@ -116,7 +116,7 @@ def cluster_passes() -> None:
             tf_internals.ask_for_cluster(op)
 
 
-def shared_variable(
+def conflicting_variable(
     compiled: Any, updates: Any, starts: Sequence[int], op_ranges: Sequence[slice]
 ) -> str | None:
     """The name of a variable that would be read with another value if the updates ran last.

@@ -98,7 +98,9 @@ class MultiWorkerBackup(Checkpoint):
         }
         local_epochs = [int(name.removeprefix(prefix)) for name in paths if name.startswith(prefix)]
         has_other_world_size = any(f"-of-{workers.processes}-" not in name for name in paths)
-        saved, mismatches = zip(*workers.share([local_epochs, has_other_world_size]), strict=True)
+        saved, mismatches = zip(
+            *workers.all_gather_json([local_epochs, has_other_world_size]), strict=True
+        )
         epoch, latest = (
             max(set(local_epochs).intersection(*saved), default=0),
             [max(epochs, default=0) for epochs in saved],

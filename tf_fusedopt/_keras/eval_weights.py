@@ -55,7 +55,7 @@ class EvalWeights(Plugin):
             for engine in () if is_validation else self._engines():
                 assert engine.eval_weights
                 if not engine.run().header.lacks_shards:
-                    if engine.eval_weights.enter(keeps_bits=True):
+                    if engine.eval_weights.enter(saves_training_weights=True):
                         stack.callback(engine.eval_weights.leave)
                 elif engine.is_built and not engine.eval_weights.is_active():
                     warnings.warn(

@@ -119,10 +119,10 @@ def _was_distributed(optimizer: Optimizer) -> bool:
     A strategy does not count, as it gives every optimizer replicas.
     """
     communicator = communicator_of(optimizer)
-    return communicator is not None and not communicator.shares_batches
+    return communicator is not None and not communicator.splits_global_batch
 
 
-def trains_alone(model: keras.Model) -> bool:
+def has_single_optimizer(model: keras.Model) -> bool:
     """Whether `model.optimizer` can be taken to train all the trainable weights."""
     return list(stepped_by_fit(model)) == [COMPILED]
 

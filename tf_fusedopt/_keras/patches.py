@@ -106,7 +106,11 @@ def _with_loss_scale(
     # Wraps exactly when Keras would, as a `tf.train.Checkpoint` that was saved without a wrapper
     # does not load into one.
     is_needed = is_automatic and model.dtype_policy.name == "mixed_float16"
-    return LossScaleOptimizer.unasked(optimizer) if uses_our_wrapper and is_needed else optimizer
+    return (
+        LossScaleOptimizer.created_automatically(optimizer)
+        if uses_our_wrapper and is_needed
+        else optimizer
+    )
 
 
 @functools.wraps(_keras_fit)

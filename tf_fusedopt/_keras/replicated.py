@@ -85,7 +85,7 @@ class Replication(Plugin):
         communicator = model_optimizers.world_of(self.model)
         if communicator.processes > 1:
             first_step.require_alike(communicator, {"the data's number of batches": epochs.steps})
-            epochs.shuffle_alike(lambda: communicator.share(random.getrandbits(31))[0])
+            epochs.shuffle_alike(lambda: communicator.all_gather_json(random.getrandbits(31))[0])
         batches = self.model.distribute_strategy.experimental_local_results(epochs.first_batch())
         return loss_weighting.with_one_sample_at_least(batches[0])
 
@@ -124,7 +124,7 @@ class Replication(Plugin):
 
     def _make_function(self, make: MakeFunction, plain_step: Step) -> Method:
         model, communicator = self.model, model_optimizers.world_of(self.model)
-        if communicator.shares_batches:
+        if communicator.splits_global_batch:
             self._connect_builtin_optimizers()  # A custom `compile` may have added some.
             batch_statistics.synchronize_keras_layers()
 

@@ -39,7 +39,7 @@ class Resuming(Plugin):
         has_hidden_parts = may_hold_fused(model.optimizer) and not engines_in(model.optimizer)
         if (
             has_hidden_parts
-            and model_optimizers.trains_alone(model)
+            and model_optimizers.has_single_optimizer(model)
             and model_optimizers.has_all_weights(model)
         ):
             model_optimizers.build(model.optimizer, model.trainable_weights)

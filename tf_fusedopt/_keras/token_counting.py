@@ -123,7 +123,7 @@ def _counting(model: keras.Model, plain_step: Step) -> Step:
     def step(data: Any) -> Any:
         engines = [engine for engine in engines_in(model.optimizer) if engine.takes_token_count]
         communicator = world.communicator_under(model.distribute_strategy)
-        if communicator.shares_batches:
+        if communicator.splits_global_batch:
             data = loss_weighting.without_a_static_zero(data)
         elif not engines:
             return plain_step(data)

@@ -61,7 +61,8 @@ class UnevenInputs(keras.callbacks.Callback):
         facts: dict[str, Any] = {"`fit`'s callbacks that communicate": sorted(communicating)}
         layers = keras_internals.all_layers(fit.model)
         facts["the synchronized layers"] = sum(map(is_synchronized, layers))
-        if communicator.shares_batches:  # Under a strategy, losses and validation communicate too.
+        # Under a strategy, losses and validation communicate too.
+        if communicator.splits_global_batch:
             facts |= {"`fit`'s validation": fit.validation, "`run_eagerly`": fit.model.run_eagerly}
         first_step.require_alike(communicator, facts)
         self._may_stop = any(map(_may_stop_after_a_step, fit.callbacks.callbacks))
@@ -83,7 +84,7 @@ class UnevenInputs(keras.callbacks.Callback):
         The step count decides when accumulated gradients are sent, and a load may change it.
         """
         facts: dict[str, Any] = (
-            {"`fit`'s epoch": epoch} if self._communicator.shares_batches else {}
+            {"`fit`'s epoch": epoch} if self._communicator.splits_global_batch else {}
         )
         if self._communicator.consistency:  # Set once the processes have compared their first step.
             optimizers = map(innermost, model_optimizers.stepped_by_fit(self.model).values())
@@ -110,8 +111,10 @@ class UnevenInputs(keras.callbacks.Callback):
     def _propose_next(self, executions: Iterator[keras_internals.Execution]) -> _Proposal:
         for first, last, data in executions:
             batches = list(itertools.islice(data, last - first + 1))
-            return _Proposal((first, last, iter(batches)), self._cast(len(batches), False))
-        return _Proposal(None, self._cast(0, False))
+            return _Proposal(
+                (first, last, iter(batches)), self._start_all_reduce(len(batches), False)
+            )
+        return _Proposal(None, self._start_all_reduce(0, False))
 
     def _accepted(self, proposal: _Proposal) -> keras_internals.Execution | None:
         """Returns the execution, cut to the batches that all have, or None if the epoch ends."""
@@ -137,14 +140,19 @@ class UnevenInputs(keras.callbacks.Callback):
             self._callbacks.on_train_batch_end(last, self.model.train_function(batches))
         if self._others_wait:
             self._others_wait = False
-            self.model.stop_training = self._wait_for(self._cast(0, self.model.stop_training)).stops
+            self.model.stop_training = self._wait_for(
+                self._start_all_reduce(0, self.model.stop_training)
+            ).stops
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         is_last = epoch + 1 >= (self.params or {}).get("epochs", np.inf)
-        if self._wait_for(self._cast(0, self.model.stop_training or is_last)).stops and not is_last:
+        if (
+            self._wait_for(self._start_all_reduce(0, self.model.stop_training or is_last)).stops
+            and not is_last
+        ):
             self.model.stop_training = True
 
-    def _cast(self, batches: int, stops: bool) -> Future[_GlobalStatus]:
+    def _start_all_reduce(self, batches: int, stops: bool) -> Future[_GlobalStatus]:
         """Casts this process's vote: all-reduces its batches and stop flag on another thread."""
 
         def all_reduce() -> _GlobalStatus:

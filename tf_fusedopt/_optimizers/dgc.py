@@ -195,7 +195,7 @@ class _TopK(Exchange):
         yield flags(_COMPRESSED, variables)
 
     def kept_in_broadcast(
-        self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
+        self, state: ReplicaState, equals_root_rank: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
         """A broadcast leaves each replica its own slots for the variables it has compressed."""
         return {

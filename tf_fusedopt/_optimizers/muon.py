@@ -30,7 +30,7 @@ from tf_fusedopt._core import hyperparameters
 from tf_fusedopt._core.config import FusedOptions
 from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, Real, public_optimizer
 from tf_fusedopt._optimizers.moments import MOMENTS, advance_moments
-from tf_fusedopt._optimizers.newton_schulz import newton_schulz, resized
+from tf_fusedopt._optimizers.newton_schulz import newton_schulz, scaled_to_rms
 from tf_fusedopt._state.variables import path_of
 from tf_fusedopt._step.calls import with_rule
 
@@ -47,7 +47,7 @@ def _muon(
 ) -> tf.Tensor:
     m = step.slots["momentum"] = step.slots["momentum"] * momentum + step.gradient
     x = step.gradient + m * momentum if nesterov else m
-    x = resized(newton_schulz(x, muon_a, muon_b, muon_c, ns_steps), rms_rate.exact)
+    x = scaled_to_rms(newton_schulz(x, muon_a, muon_b, muon_c, ns_steps), rms_rate.exact)
     return step.weight - x * step.rate
 
 
@@ -138,7 +138,7 @@ def _unclipped(step: Step, parameter: Parameter) -> tf.Tensor:
 def _orthogonalized(step: Step, x: tf.Tensor) -> tf.Tensor:
     values = step.hyperparameters
     x = newton_schulz(x, values["muon_a"], values["muon_b"], values["muon_c"], values["ns_steps"])
-    return resized(x, values["rms_rate"])
+    return scaled_to_rms(x, values["rms_rate"])
 
 
 _MUON = Rule(
@@ -326,7 +326,7 @@ class FusedMuon(FusedOptimizer):
 
     def lr_adjust(self, x: Any) -> tf.Tensor:
         """Scales an orthogonal matrix, so that its root mean square is near `rms_rate`."""
-        return resized(tf.convert_to_tensor(x), self._current_value("rms_rate"))
+        return scaled_to_rms(tf.convert_to_tensor(x), self._current_value("rms_rate"))
 
     def zeropower_via_newtonschulz5(self, x: Any, steps: int) -> tf.Tensor:
         """Brings the singular values of each matrix in the last two axes near 1."""

@@ -22,6 +22,6 @@ def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps:
     return x
 
 
-def resized(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
+def scaled_to_rms(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
     """Scales an orthogonal matrix to a root mean square near `rms_rate`, unless that is 0."""
     return x * tf.cast(tf.where(rms_rate > 0, rms_rate * math.sqrt(max(x.shape[:2])), 1), x.dtype)

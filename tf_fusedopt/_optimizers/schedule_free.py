@@ -230,10 +230,10 @@ class _Averages:
     def is_active(self) -> bool:
         return self._engine.is_built and bool(value_of(self._engine.state["averaged"]))
 
-    def enter(self, keeps_bits: bool) -> bool:
+    def enter(self, saves_training_weights: bool) -> bool:
         """Puts x in the weights, and returns whether it did.
 
-        With `keeps_bits` it keeps a copy of y, so that `leave` restores y exactly.
+        With `saves_training_weights` it keeps a copy of y, so that `leave` restores y exactly.
         """
         engine = self._engine
         engine.restore.build_to_resume()
@@ -249,11 +249,11 @@ class _Averages:
         if not has_updated or not (beta_1 := self._beta_1()):
             return False
         with _contexts.uninterrupted(), engine.weight_tracker.own_change():
-            if engine.built.layout.has_replica_weights and not keeps_bits:
+            if engine.built.layout.has_replica_weights and not saves_training_weights:
                 self._average_z_over_replicas()
             engine.state.training_weights.clear()
             for index, replica, y, slots in self._whole_variables():
-                if keeps_bits:
+                if saves_training_weights:
                     engine.state.training_weights.setdefault(index, y.numpy())
                 _write(replica, index, self._constrained(index, _average(y, slots, beta_1)))
             assign_copies(engine.state["averaged"], 1)

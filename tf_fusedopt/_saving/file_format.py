@@ -116,8 +116,8 @@ def named_in_order(state: StateDict, keras_order: Sequence[str]) -> StateDict:
     return dataclasses.replace(state, tensors=tensors)
 
 
-def head_keys(state: StateDict) -> dict[str, str]:
-    """The keys of the step count and the learning rate (the "head"), if `state` has them."""
+def step_and_rate_keys(state: StateDict) -> dict[str, str]:
+    """The keys of the step count and the learning rate, if `state` has them."""
     keys = (STEP_COUNT, LEARNING_RATE) if is_named(state) else ("0", "1")
     return {
         name: key

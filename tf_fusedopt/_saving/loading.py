@@ -30,7 +30,7 @@ from tf_fusedopt._state.specs import Merge, Saved, StateTensor, name_of
 from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of
 
 # This advice ends each message about a file that lacks the state of other processes.
-ALL_RANKS = (
+SAVE_ALL_PROCESSES_ADVICE = (
     "To save the state of all processes, use the callback `hvd.callbacks.Checkpoint` under "
     "Horovod, or `tf_fusedopt.MultiWorkerBackup` under a `tf.distribute` strategy"
 )
@@ -223,7 +223,7 @@ class _Matcher:
             )
         needed = target.shard_ranges[position] if target.shard_ranges else (0, size)
         if not resharding.covers(copies, needed):
-            raise MismatchError(f"lacks the shards of other processes. {ALL_RANKS}")
+            raise MismatchError(f"lacks the shards of other processes. {SAVE_ALL_PROCESSES_ADVICE}")
 
     def _check_shape(self, target: StateTensor, copy: SavedCopy) -> None:
         spec, saved_shape = target.spec, copy.tensor.shape

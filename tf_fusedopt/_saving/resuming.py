@@ -21,7 +21,12 @@ import numpy as np
 
 from tf_fusedopt._saving import file_format, loading
 from tf_fusedopt._saving.header import Header
-from tf_fusedopt._saving.loading import ALL_RANKS, LoadPlan, MismatchError, VariableMatch
+from tf_fusedopt._saving.loading import (
+    SAVE_ALL_PROCESSES_ADVICE,
+    LoadPlan,
+    MismatchError,
+    VariableMatch,
+)
 from tf_fusedopt._saving.state_dict import STEP_COUNT, LiveState, SavedTensor, StateDict
 from tf_fusedopt._state.layout import LOCAL_UPDATES, Layout
 from tf_fusedopt._state.specs import Merge, Saved, name_of, replica_key
@@ -69,7 +74,10 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
     """Plans a load into a built optimizer. Raises `MismatchError` if a variable lacks state."""
     live = run.live
     if saved.header and not saved.header.built:
-        actions = [functools.partial(start_afresh, run), functools.partial(load_head, live, saved)]
+        actions = [
+            functools.partial(start_afresh, run),
+            functools.partial(load_step_and_rate, live, saved),
+        ]
         return LoadPlan(list(actions)), VariableMatch.in_order([])
     match = loading.match_variables(saved, live.trained)
     if not file_format.is_named(saved):
@@ -98,18 +106,18 @@ def plan_resume(run: Run, saved: StateDict) -> tuple[LoadPlan, VariableMatch]:
 
 def start_afresh(run: Run) -> None:
     """Resets the state. The learning rate and the assigned hyperparameters stay."""
-    assign_copies(run.live.head[STEP_COUNT], 0)
+    assign_copies(run.live.step_and_rate[STEP_COUNT], 0)
     run.state.training_weights.clear()
     for tensor in run.state.tensors.values():
         if tensor.spec.saved is not Saved.NEVER and tensor.spec.merge is not Merge.LAYOUT:
             loading.reset(tensor, run.live.trained)
 
 
-def load_head(live: LiveState, saved: StateDict) -> None:
+def load_step_and_rate(live: LiveState, saved: StateDict) -> None:
     """Loads the step count and the learning rate, which exist before the optimizer is built."""
-    for name, key in file_format.head_keys(saved).items():
-        if name in live.head:
-            assign_copies(live.head[name], saved.tensors[key].read())
+    for name, key in file_format.step_and_rate_keys(saved).items():
+        if name in live.step_and_rate:
+            assign_copies(live.step_and_rate[name], saved.tensors[key].read())
 
 
 def warn_of_partial_file(name: str, saved: StateDict) -> None:
@@ -120,7 +128,7 @@ def warn_of_partial_file(name: str, saved: StateDict) -> None:
         warnings.warn(
             f"This file holds only this process's shard of the state of optimizer '{name}'. "
             "Training can resume only if each process saves and loads a file of its own. "
-            f"{ALL_RANKS}.",
+            f"{SAVE_ALL_PROCESSES_ADVICE}.",
             stacklevel=2,
         )
     if header.local_replicas < header.replicas and _weights_differ(saved):
@@ -128,7 +136,7 @@ def warn_of_partial_file(name: str, saved: StateDict) -> None:
             f"Optimizer '{name}' is inside a round of local updates: the replicas' weights have "
             "diverged since they were last synchronized, and this file holds only this process's. "
             "Call `optimizer.synchronize()` on all processes before saving, or save at the end of "
-            f"an epoch. {ALL_RANKS}.",
+            f"an epoch. {SAVE_ALL_PROCESSES_ADVICE}.",
             stacklevel=2,
         )
 
@@ -140,7 +148,7 @@ def warn_of_losses(run: Run, saved: StateDict, is_tf_checkpoint: bool) -> None:
         problems.append(
             f"comes from one process of a run with {saved.header.replicas} replicas, and "
             "lacks the others' error feedback and accumulated gradients, so training does not "
-            f"resume exactly. {ALL_RANKS}"
+            f"resume exactly. {SAVE_ALL_PROCESSES_ADVICE}"
         )
     if "groups" in saved.tensors and "groups" not in run.live.tensors:
         problems.append(

@@ -155,7 +155,7 @@ class LiveState:
         }
 
     @property
-    def head(self) -> dict[str, keras.Variable]:
+    def step_and_rate(self) -> dict[str, keras.Variable]:
         """The step count, and the learning rate unless it is a schedule. Neither needs a build."""
         names = [name for name in (STEP_COUNT, LEARNING_RATE) if name in self.keras_order]
         return {name: self.keras_order[name] for name in names}

@@ -24,7 +24,7 @@ from tf_fusedopt._state.variables import backing, is_named_as_a_table, is_overwr
 ACCUMULATOR_DTYPES = ("float32", "bfloat16")
 MASTER_WEIGHTS = ("float32", "remainder", "none")
 # With `state_dtype="int8"`, a variable with fewer elements keeps float32 slots.
-MIN_ELEMENTS_IN_BYTES = 4096
+MIN_ELEMENTS_FOR_INT8 = 4096
 
 ACCUMULATOR = "gradient_accumulator"
 # Weighs accumulated micro-batches by their token counts. See `_step/token_counts.py`.
@@ -83,7 +83,7 @@ class Layout:
 
     @property
     def slot_placement(self) -> Placement:
-        return Placement.SHARDED if self.sharding else Placement.SHARED
+        return Placement.SHARDED if self.sharding else Placement.REPLICATED
 
 
 def specs_of(
@@ -218,7 +218,7 @@ def _slot_format(state_dtype: str, slot: Slot, variable: Any) -> Format:
         return Format.FLOAT32
     if state_dtype == "bfloat16":
         return Format.BFLOAT16
-    if math.prod(variable.shape) < MIN_ELEMENTS_IN_BYTES:
+    if math.prod(variable.shape) < MIN_ELEMENTS_FOR_INT8:
         return Format.FLOAT32
     return Format.SIGNED_BYTES if slot.signed else Format.UNSIGNED_BYTES
 

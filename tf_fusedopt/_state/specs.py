@@ -26,7 +26,7 @@ THE_WEIGHT: Final = "the weight"  # As `on_new_weight`, it resets a tensor to th
 class Placement(enum.Enum):
     """Which replicas hold the same value of a tensor."""
 
-    SHARED = "the same everywhere"
+    REPLICATED = "the same everywhere"
     PROCESS = "each process's own"
     REPLICA = "each replica's own"
     DIVERGING = "the same everywhere, until the exchange lets it differ"
@@ -88,7 +88,7 @@ class StateSpec:
     shape: Any = None
     dtype: tf.DType | None = None
     initial: Any = 0
-    placement: Placement = Placement.SHARED
+    placement: Placement = Placement.REPLICATED
     merge: Merge = Merge.FIRST
     saved: Saved = Saved.IN_FILES
     slot: str | None = None
@@ -108,7 +108,7 @@ class StateSpec:
 
     @property
     def per_replica(self) -> bool:
-        return self.placement not in (Placement.SHARED, Placement.PROCESS)
+        return self.placement not in (Placement.REPLICATED, Placement.PROCESS)
 
     @property
     def can_be_sharded(self) -> bool:

@@ -17,7 +17,7 @@ from tf_fusedopt._compat import (
     tf_internals,
 )
 from tf_fusedopt._graph import optimizer_in_backward
-from tf_fusedopt._graph.index import made_here
+from tf_fusedopt._graph.index import ops_in_current_graph
 
 # Small gradients are left out: one more argument of the step costs as much as a few page faults.
 _MIN_ELEMENTS = 1 << 16
@@ -34,7 +34,7 @@ class ResidentGradients:
             if gradient.source != Source.DENSE or not interface.is_host(parameter.device):
                 continue
             # Constants, arguments and other graphs' tensors are not computed by this step.
-            is_computed = any(op.inputs for op in made_here([values]))
+            is_computed = any(op.inputs for op in ops_in_current_graph([values]))
             if is_computed and (parameter.weight.shape.num_elements() or 0) >= _MIN_ELEMENTS:
                 self._variable_for(gradient, parameter).assign(values, read_value=False)
 

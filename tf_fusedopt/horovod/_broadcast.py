@@ -147,21 +147,21 @@ def broadcast_state(
         tensors = (tensor for key, tensor in state.items() if key not in local_ids)
         return [tensor.variable for tensor in tensors if tensor.spec.placement is placement]
 
-    shared, diverging = state_with(Placement.SHARED), state_with(Placement.DIVERGING)
+    shared, diverging = state_with(Placement.REPLICATED), state_with(Placement.DIVERGING)
     # The ranks compare their lists only eagerly, as one rank may trace more often than another.
     if tf.executing_eagerly():
         _require_same_list([*weights, *shared, *diverging], process_set)
     else:
         # This write puts the traced broadcast in order with other collectives.
-        _collectives.turn().assign(True, read_value=False)
+        _collectives.ordering_variable().assign(True, read_value=False)
         shared += [variable for engine in engines for variable in _derived_state(engine)]
 
     def matches_root(variable: tf.Variable) -> tf.Tensor:
-        return tf.reduce_all(variable == of_root(variable, root_rank, process_set))
+        return tf.reduce_all(variable == broadcast_from_root(variable, root_rank, process_set))
 
     def assign_from_root(chosen: Iterable[tf.Variable]) -> None:
         for variable in chosen:
-            value = of_root(variable, root_rank, process_set)
+            value = broadcast_from_root(variable, root_rank, process_set)
             if id(variable) in kept:
                 value = tf.where(kept[id(variable)], variable, value)
             variable.assign(value, read_value=False)
@@ -200,7 +200,7 @@ def _restart_unless_all_have_shards(engine: Engine, ranks: hvd.ProcessSet) -> No
     """
     if not engine.layout().sharding:
         return
-    if len(set(_collectives.share(int(engine.optimizer.iterations), ranks))) > 1:
+    if len(set(_collectives.all_gather_json(int(engine.optimizer.iterations), ranks))) > 1:
         resuming.start_afresh(engine.run())
         warnings.warn(
             "Only some ranks have loaded their shard of the optimizer's state, so the optimizer "
@@ -242,10 +242,14 @@ def _copy_shards_between_groups(engine: Engine, root_rank: int) -> None:
     root = same_shard.ranks[root_rank // sharding.group_size]
     for tensor in engine.state.tensors.values():
         if tensor.shard_ranges is not None:
-            tensor.variable.assign(of_root(tensor.variable, root, same_shard), read_value=False)
+            tensor.variable.assign(
+                broadcast_from_root(tensor.variable, root, same_shard), read_value=False
+            )
 
 
-def of_root(variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet) -> tf.Tensor:
+def broadcast_from_root(
+    variable: tf.Variable, root_rank: int, process_set: hvd.ProcessSet
+) -> tf.Tensor:
     """Returns the root rank's value of `variable`. All ranks of the set must call it."""
     sent = tf.reshape(variable, [-1])
     if variable.dtype in _WIRE_DTYPES:

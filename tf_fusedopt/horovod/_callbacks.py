@@ -22,7 +22,7 @@ from tf_fusedopt._keras.replicated import DistributedCallback, Replication
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._broadcast import broadcast_state
-from tf_fusedopt.horovod._communicator import HorovodCommunicator, ranks_of
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, horovod_communicator_of
 from tf_fusedopt.horovod._new_variables import initialize_new_variables_at_once
 
 
@@ -82,13 +82,15 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
         for optimizer in filter(communicator_of, model_optimizers.stepped_by_fit(model).values()):
             for variable in self._local.variables:
                 optimizer.register_local_var(variable)
-        has_weights = all(_collectives.share(model_optimizers.has_all_weights(model), process_set))
+        has_weights = all(
+            _collectives.all_gather_json(model_optimizers.has_all_weights(model), process_set)
+        )
         if not has_weights and not model_optimizers.communicator_in(model):
             raise ValueError(
                 "The weights cannot be broadcast, as the model is not built on every rank. Build "
                 "the model before `fit`, or use `hvd.DistributedOptimizer`."
             )
-        if has_weights and model_optimizers.trains_alone(model):
+        if has_weights and model_optimizers.has_single_optimizer(model):
             model_optimizers.build(model.optimizer, model.trainable_weights)
 
         # What is built is broadcast now. The rest is broadcast just before the first step.
@@ -98,8 +100,8 @@ class BroadcastGlobalVariablesCallback(HorovodCallback):
             positions = next((of_rank for of_rank in by_rank if of_rank is not None), None)
             if has_weights and positions is not None:
                 model_optimizers.build_at(optimizer, positions, model)
-            communicator = ranks_of(optimizer)
-            built = _collectives.share(optimizer.built, process_set)
+            communicator = horovod_communicator_of(optimizer)
+            built = _collectives.all_gather_json(optimizer.built, process_set)
             if communicator:
                 communicator.before_first_step = None
             if has_weights and (all(built) or not any(built)):
@@ -131,7 +133,7 @@ def _common_optimizers(
         name: model_optimizers.trained_positions(optimizer, model)
         for name, optimizer in by_name.items()
     }
-    by_rank = _collectives.share(local, ranks)
+    by_rank = _collectives.all_gather_json(local, ranks)
     # A pretrained layer that one rank has loaded brings an optimizer that the others lack.
     common = [name for name in by_rank[0] if all(name in of_rank for of_rank in by_rank)]
     return [(by_name[name], [of_rank[name] for of_rank in by_rank]) for name in common]
@@ -173,7 +175,7 @@ class MetricAverageCallback(HorovodCallback):
             for name, value in logs.items()
             if isinstance(value, numbers.Number) or hasattr(value, "__array__")
         }
-        by_rank = _collectives.share(metrics, process_set)
+        by_rank = _collectives.all_gather_json(metrics, process_set)
         for name in metrics:
             # A metric may exist on some ranks only, as when rank 0 alone validates.
             mean = np.mean([of_rank[name] for of_rank in by_rank if name in of_rank], axis=0)

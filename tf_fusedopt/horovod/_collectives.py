@@ -21,7 +21,7 @@ from tf_fusedopt._graph.splitting import COLLECTIVE_SCOPE
 _OPAQUE = "tf_fusedopt_opaque"  # The op name by which `opaque` recognizes its own results.
 
 Result = TypeVar("Result")
-_eager_turn: list[tf.Variable] = []  # Caches the variable of `turn()` in eager mode.
+_eager_ordering_variable: list[tf.Variable] = []  # Caches it in eager mode.
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -67,7 +67,7 @@ def own_scope() -> contextlib.AbstractContextManager[Any]:
     return tf.compat.v1.get_default_graph().name_scope(f"{COLLECTIVE_SCOPE}/")
 
 
-def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
+def run_in_order(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     """Calls `communicate(inputs)`, so that its collectives run even if the result is not used.
 
     Ranks match ops by name, and names repeat in nested functions, branches and loops. So this call
@@ -76,7 +76,7 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     """
     if tf.executing_eagerly():
         return communicate(inputs)
-    consumers = tf.convert_to_tensor(turn().handle).consumers()
+    consumers = tf.convert_to_tensor(ordering_variable().handle).consumers()
     # Other than a plain write, what uses the variable is a nested function, branch or loop.
     if nested := [op for op in consumers if op.type != "AssignVariableOp"]:
         with tf.control_dependencies(nested[-1:]):
@@ -92,15 +92,15 @@ def in_turn(communicate: Callable[[Any], Result], inputs: Any) -> Result:
     zero = _unknown_zero()
     sizes = [tf.size(tf.reshape(output, [-1])[zero:], tf.int64) for output in outputs]
     with tf.device("CPU:0"):
-        turn().assign(sum(sizes) < 0, read_value=False)
+        ordering_variable().assign(sum(sizes) < 0, read_value=False)
     return result
 
 
-def turn() -> tf.Variable:
+def ordering_variable() -> tf.Variable:
     """The variable whose writes put collectives in order. Each `tf.Graph` needs one of its own."""
     with tf.init_scope(), tf.device("CPU:0"):
         cache = (
-            _eager_turn
+            _eager_ordering_variable
             if tf.executing_eagerly()
             else tf.compat.v1.get_collection_ref(COLLECTIVE_SCOPE)
         )
@@ -142,7 +142,7 @@ def on_device(device: str) -> contextlib.AbstractContextManager[Any]:
     return tf.device(device) if device else contextlib.nullcontext()
 
 
-def share(value: Any, process_set: hvd.ProcessSet = hvd.global_process_set) -> list[Any]:
+def all_gather_json(value: Any, process_set: hvd.ProcessSet = hvd.global_process_set) -> list[Any]:
     """All-gathers `value` from every rank, as JSON. It runs eagerly, even during a trace."""
     with tf.init_scope(), tf.device("CPU:0"):
         line = (json.dumps(value, default=repr) + "\n").encode()

@@ -146,14 +146,14 @@ class HorovodCommunicator(Communicator):
     def rank(self) -> int:
         return self._size_and_rank()[1]
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         self._require_running()
         if not self.options.process_set.included():
             raise ValueError(
                 f"Rank {hvd.rank()} is not in the optimizer's `process_set`. Use the optimizer "
                 "only on ranks where `process_set.included()` is true."
             )
-        return _collectives.share(value, self.options.process_set)
+        return _collectives.all_gather_json(value, self.options.process_set)
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
         all_reduce = _traced_maximum(
@@ -238,7 +238,7 @@ class HorovodCommunicator(Communicator):
         with _collectives.on_device(self.options.device_sparse):
             return [self._call(hvd.allgather, tensors[0])]
 
-    def gather_words(
+    def gather_large(
         self, vectors: Sequence[tf.Tensor], lengths: Sequence[int] | None = None
     ) -> list[tf.Tensor]:
         (vector,) = vectors
@@ -349,7 +349,7 @@ def has_stepped() -> bool:
     return bool(_optimizers_begun)
 
 
-def forget_the_ranks() -> None:
+def reset_after_restart() -> None:
     """Resets checks and traces after Horovod restarts, so that old and new ranks begin alike."""
     _optimizers_begun.clear()
     for communicator in _communicators:
@@ -390,7 +390,7 @@ def _process_set(ranks: Sequence[int]) -> hvd.ProcessSet:
 world.launchers.append(_all_ranks)
 
 
-def ranks_of(optimizer: Any) -> HorovodCommunicator | None:
+def horovod_communicator_of(optimizer: Any) -> HorovodCommunicator | None:
     """Returns the optimizer's communicator, or None unless it is from `DistributedOptimizer`."""
     communicator = communicator_of(optimizer)
     return communicator if isinstance(communicator, HorovodCommunicator) else None

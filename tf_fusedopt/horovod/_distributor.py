@@ -31,7 +31,7 @@ from tf_fusedopt._core.local_variables import LocalVariables
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt._step import deferred_apply
 from tf_fusedopt.horovod._broadcast import distributed_optimizers
-from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, ranks_of
+from tf_fusedopt.horovod._communicator import HorovodCommunicator, Options, horovod_communicator_of
 
 
 class Distributor:
@@ -66,7 +66,7 @@ class Distributor:
                 raise ValueError(
                     "Set `backward_passes_per_step` or `gradient_accumulation_steps`, not both."
                 )
-            clone.require_fit(part, self._new_communicator())
+            clone.require_shardable(part, self._new_communicator())
 
     def distribute(self, optimizer: Optimizer) -> Optimizer:
         """Distributes `optimizer`, which is not a loss-scale wrapper. Returns it, or a clone."""
@@ -144,7 +144,7 @@ def register(optimizer: Optimizer) -> None:
 
 def _register_local_var(optimizer: Optimizer, var: Any) -> None:
     refuse_local_variables(optimizer)
-    communicator = ranks_of(optimizer)
+    communicator = horovod_communicator_of(optimizer)
     assert communicator
     # `consistency` is set at the first step.
     if communicator.consistency and not communicator.is_local(backing(var)):
@@ -174,7 +174,7 @@ def refuse_local_variables(optimizer: Optimizer) -> None:
 def refuse_distributed(optimizer: Optimizer) -> None:
     """Raises if a `tf.distribute` strategy, this package or Horovod itself has distributed it."""
     for nested in keras_internals.optimizers_in(optimizer):
-        if (communicator := communicator_of(nested)) and communicator.shares_batches:
+        if (communicator := communicator_of(nested)) and communicator.splits_global_batch:
             raise ValueError("Use Horovod or a `tf.distribute` strategy, but not both.")
         if communicator or hasattr(nested, "_allreduce"):
             raise ValueError(

@@ -21,9 +21,10 @@ from tf_fusedopt import _arguments
 from tf_fusedopt._compat import (
     keras_internals,
 )
+from tf_fusedopt._keras.fit import Fit
 from tf_fusedopt.horovod import _collectives
 from tf_fusedopt.horovod._callbacks import HorovodCallback
-from tf_fusedopt.horovod._communicator import forget_the_ranks, has_stepped
+from tf_fusedopt.horovod._communicator import has_stepped, reset_after_restart
 
 
 def run(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +59,7 @@ def run(func: Callable[..., Any]) -> Callable[..., Any]:
                     state.restore()
                 hvd.shutdown()
                 _collectives.init()
-                forget_the_ranks()
+                reset_after_restart()
                 state.on_reset()
 
     return elastic

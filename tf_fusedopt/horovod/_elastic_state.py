@@ -33,8 +33,8 @@ from tf_fusedopt._keras import model_optimizers
 from tf_fusedopt._state.specs import Placement, StateTensor
 from tf_fusedopt._state.variables import backing
 from tf_fusedopt.horovod import _collectives
-from tf_fusedopt.horovod._broadcast import broadcast_state, of_root, optimizers_among
-from tf_fusedopt.horovod._communicator import ranks_of
+from tf_fusedopt.horovod._broadcast import broadcast_from_root, broadcast_state, optimizers_among
+from tf_fusedopt.horovod._communicator import horovod_communicator_of
 
 # After a restart Horovod gives rank 0 to a surviving process, so that rank has the state.
 _ROOT = 0
@@ -81,7 +81,7 @@ class _State(ObjectState):
         super().restore()
 
     def sync(self) -> None:
-        members = _collectives.share([self._process_id, self._commits])
+        members = _collectives.all_gather_json([self._process_id, self._commits])
         # A rank whose count of commits differs from the root's is treated as new. That includes an
         # old rank, if a failure came after some ranks had committed and before others had.
         up_to_date = {process for process, commits in members if commits == members[_ROOT][1]}
@@ -112,7 +112,7 @@ class _State(ObjectState):
                 if tensor.spec.is_error_feedback:
                     value = tf.zeros(variable.shape, variable.dtype)
                 else:
-                    value = of_root(variable, _ROOT, hvd.global_process_set)
+                    value = broadcast_from_root(variable, _ROOT, hvd.global_process_set)
                 if is_new:
                     variable.assign(value, read_value=False)
 
@@ -247,7 +247,7 @@ def _require_elastic(optimizer: model_optimizers.Optimizer) -> None:
             "Elastic training cannot use sharded state, as a failed rank's shard would be lost. "
             "Leave out `shard_state`, or restart from `hvd.callbacks.Checkpoint`."
         )
-    if not (communicator := ranks_of(optimizer)):
+    if not (communicator := horovod_communicator_of(optimizer)):
         return
     if communicator.options.process_set is not hvd.global_process_set:
         raise ValueError("Elastic training cannot use a `process_set`, as the ranks change.")

@@ -84,7 +84,8 @@ class LearningRateScheduleCallback(HorovodCallback):
             # A `MultiOptimizer` that maps variables by a function has no parts until it is built.
             if is_multi(innermost(optimizer)) and not parts_of(optimizer):
                 if not (
-                    model_optimizers.trains_alone(model) and model_optimizers.has_all_weights(model)
+                    model_optimizers.has_single_optimizer(model)
+                    and model_optimizers.has_all_weights(model)
                 ):
                     raise ValueError(
                         f"{type(self).__name__} cannot find the optimizers of a `MultiOptimizer` "

@@ -66,8 +66,9 @@ def load_model(
         # The result may be a new object, which the model must then hold in place of the old one.
         for attribute in attributes:
             if attribute.optimizer is optimizer and distributed is not optimizer:
-                if attribute.name == model_optimizers.COMPILED and model_optimizers.trains_alone(
-                    model
+                if (
+                    attribute.name == model_optimizers.COMPILED
+                    and model_optimizers.has_single_optimizer(model)
                 ):
                     _compile_with(model, distributed, all_objects)
                 else:

@@ -56,7 +56,7 @@ def _safe(collective: Collective) -> Collective:
             if by_name.get("name"):
                 by_name["name"] = re.sub(r"\W", "_", by_name["name"], flags=re.ASCII)
             with _collectives.own_scope():
-                result = _collectives.in_turn(communicate, tensors)
+                result = _collectives.run_in_order(communicate, tensors)
         if is_group:
             return list(map(_in_type_of, tensors, result))
         if isinstance(result, tuple):  # `alltoall` may also return the received splits.
@@ -165,12 +165,12 @@ def join() -> tf.Tensor:
     """
     if tf.executing_eagerly():
         return _join_now()
-    # Horovod's op has no input, so a graph would run it first, or fold it. The writes to `turn()`
-    # keep it in order with the other collectives.
-    with tf.control_dependencies([_collectives.turn().assign(True)]):
+    # Horovod's op has no input, so a graph would run it first, or fold it. The writes to this
+    # variable keep it in order with the other collectives.
+    with tf.control_dependencies([_collectives.ordering_variable().assign(True)]):
         last = tf.ensure_shape(tf.py_function(_join_now, [], tf.int32), [])
     with tf.control_dependencies([last]):
-        _collectives.turn().assign(True, read_value=False)
+        _collectives.ordering_variable().assign(True, read_value=False)
     return last
 
 

@@ -18,7 +18,7 @@ from tf_fusedopt._compat.keras_internals import Optimizer
 from tf_fusedopt._core import local_variables
 from tf_fusedopt._core.any_optimizer import innermost, is_fused
 from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
-from tf_fusedopt.horovod._communicator import checked_options, ranks_of
+from tf_fusedopt.horovod._communicator import checked_options, horovod_communicator_of
 from tf_fusedopt.horovod._distributor import Distributor, refuse_local_variables, register
 
 
@@ -157,7 +157,7 @@ def PartialDistributedOptimizer(
         scale_local_gradients=scale_local_gradients,
         **options,
     )
-    communicator = ranks_of(distributed)
+    communicator = horovod_communicator_of(distributed)
     assert communicator
     communicator.local.add_layers(layers)
     return distributed
@@ -179,4 +179,4 @@ def _with_loss_scale(inner: Optimizer, original: Optimizer, auto_scales: bool) -
     if isinstance(original, keras.optimizers.LossScaleOptimizer):
         return LossScaleOptimizer.in_place_of(original, inner)
     is_mixed = keras.config.dtype_policy().name == "mixed_float16"
-    return LossScaleOptimizer.unasked(inner) if is_mixed and auto_scales else inner
+    return LossScaleOptimizer.created_automatically(inner) if is_mixed and auto_scales else inner

@@ -179,7 +179,7 @@ class Tape:
     def _reduce(self, grads: Sequence[Any], sources: Sequence[Any], has_local: bool) -> list[Any]:
         if sources and self._op in (hvd.Average, hvd.Sum) and all(map(_fits_buckets, sources)):
             in_buckets = functools.partial(_reduce_in_buckets, self._options, sources, has_local)
-            return _collectives.in_turn(in_buckets, list(grads))
+            return _collectives.run_in_order(in_buckets, list(grads))
         return [None if gradient is None else self._reduce_alone(gradient) for gradient in grads]
 
     def _reduce_alone(self, gradient: Any) -> Any:
@@ -231,7 +231,7 @@ def _reduce_in_buckets(
     overwritten = {
         position for position, variable in enumerate(variables) if is_overwritten(variable)
     }
-    sender = Sender(weights[0].device, parameters, gradients, {}, {}, is_compared=True)
+    sender = Sender(weights[0].device, parameters, gradients, {}, {}, compares_first_step=True)
     with tf.control_dependencies(checks):
         results = iter(reduced_tensors(communicator, sender, overwritten))
     return [None if gradient is None else next(results) for gradient in grads]

@@ -76,12 +76,12 @@ class Exchange:
         """Makes the replicas' weights equal now, if this exchange lets them differ."""
 
     def kept_in_broadcast(
-        self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
+        self, state: ReplicaState, equals_root_rank: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
         """Returns, by variable index, whether this replica's own values survive a broadcast.
 
         The values in question are the state with `Placement.DIVERGING` and, if
-        `has_replica_weights`, the weight. `equals_roots` compares a variable with the root rank's.
+        `has_replica_weights`, the weight. `equals_root_rank` compares a variable with the root's.
         """
         return {}
 

@@ -134,7 +134,7 @@ class Peers:
             },
             pattern=pattern,
             checks=checks,
-            is_compared=step.settings.accumulation_steps == 1,
+            compares_first_step=step.settings.accumulation_steps == 1,
             is_native=replica.is_native,
         )
         overwritten = {p.index for p in replica.parameters if p.is_overwritten}
@@ -157,7 +157,7 @@ class Peers:
     ) -> Program[tf.Tensor]:
         """Concatenates the replicas' float32 vectors. Without `lengths`, all are equally long."""
         self._count(words)
-        run = functools.partial(self.communicator.gather_words, lengths=lengths)
+        run = functools.partial(self.communicator.gather_large, lengths=lengths)
         return (yield _Collective(run, words))
 
     def all_to_all(self, words: tf.Tensor, lengths: Sequence[int]) -> Program[tf.Tensor]:
@@ -196,7 +196,7 @@ class Peers:
         send = functools.partial(
             communicator.reduce_scatter, group_size=group_size, hierarchical=hierarchical
         )
-        run = functools.partial(_beside_backward if overlaps else _in_turn, send)
+        run = functools.partial(_beside_backward if overlaps else _run_in_order, send)
         return (yield _Collective(run, list(map(encoded, transfers))))
 
     def gather_shards(self, transfers: Sequence[Transfer], group_size: int) -> Program[None]:
@@ -206,7 +206,7 @@ class Peers:
             return self._on_device(lambda: self._count(transfer.pack()), transfer.unpack)
 
         send = functools.partial(self.communicator.gather_shards, group_size=group_size)
-        yield _Collective(functools.partial(_in_turn, send), list(map(counted, transfers)))
+        yield _Collective(functools.partial(_run_in_order, send), list(map(counted, transfers)))
 
     def keep_collective(self, sample: tf.Tensor) -> None:
         """Keeps a collective in the graph, given a non-negative number from its result.
@@ -290,7 +290,7 @@ def _advance(
 _Send = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
-def _in_turn(send: _Send, by_replica: list[Sequence[Transfer]]) -> list[list[tf.Tensor]]:
+def _run_in_order(send: _Send, by_replica: list[Sequence[Transfer]]) -> list[list[tf.Tensor]]:
     """Sends one bucket while the next is packed. Left alone, TensorFlow would start them all."""
     before_last: list[tf.Tensor] = []
     last: list[tf.Tensor] = []

@@ -73,7 +73,7 @@ def _token_shares(
             "Only some replicas passed a token `count` to the optimizer's `apply`. Pass it on all "
             "replicas, or on none."
         )
-    if not communicator.shares_batches:
+    if not communicator.splits_global_batch:
         return [Share(count, count) for count, _ in counts]
     totals = communicator.sum([[count] for count, _ in counts])
     shares = []

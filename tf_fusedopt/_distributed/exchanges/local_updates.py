@@ -137,15 +137,15 @@ class LocalUpdates(Exchange):
         return f"{share} of its change, every {self.every} updates"
 
     def kept_in_broadcast(
-        self, state: ReplicaState, equals_roots: Callable[[tf.Variable], tf.Tensor]
+        self, state: ReplicaState, equals_root_rank: Callable[[tf.Variable], tf.Tensor]
     ) -> dict[int, tf.Tensor]:
         """A replica keeps its own values if its step and starting weight equal the root's."""
-        at_same_step = equals_roots(state["micro_step"]) & equals_roots(state[_UPDATES])
+        at_same_step = equals_root_rank(state["micro_step"]) & equals_root_rank(state[_UPDATES])
         kept = {}
         for parameter in state.parameters:
-            began_alike = equals_roots(parameter.weight)
+            began_alike = equals_root_rank(parameter.weight)
             if (anchor := parameter.exchange_state.get(_ANCHOR)) is not None:
-                began_alike = tf.where(state[_UPDATES] > 0, equals_roots(anchor), began_alike)
+                began_alike = tf.where(state[_UPDATES] > 0, equals_root_rank(anchor), began_alike)
             kept[parameter.index] = at_same_step & began_alike
         return kept
 

@@ -42,7 +42,7 @@ class Sender(NamedTuple):
     pattern: object = None  # A Python value that must be alike on all replicas too.
     checks: Sequence[Check] = ()
     # Whether the replicas compare the kinds of their gradients before their first step.
-    is_compared: bool = False
+    compares_first_step: bool = False
     is_native: bool = False  # Whether our native ops may pack its buckets.
 
 
@@ -58,7 +58,7 @@ class _Item:
     """One gradient on every local replica, and how all of them send it."""
 
     index: int
-    turn: int  # Which occurrence of the variable this is, as it may be listed twice.
+    occurrence: int  # Which occurrence of the variable this is, as it may be listed twice.
     copies: list[Gradient]
     # The form in which it is sent. An overwritten variable has None, and takes the maximum.
     route: Source | None
@@ -120,11 +120,13 @@ def _line_up(gradients: Sequence[Sequence[Gradient]], overwritten: Collection[in
             copies_by_key[key][position] = gradient
 
     items = []
-    for (turn, index), copies in sorted(copies_by_key.items()):
+    for (occurrence, index), copies in sorted(copies_by_key.items()):
         sources = {copy.source for copy in copies}
         route = Source.DENSE if Source.DENSE in sources else max(sources)
         penalized = any(copy.penalty is not None for copy in copies)
-        items.append(_Item(index, turn, copies, None if index in overwritten else route, penalized))
+        items.append(
+            _Item(index, occurrence, copies, None if index in overwritten else route, penalized)
+        )
     return items
 
 
@@ -161,7 +163,7 @@ class _Message:
             # With `at_once` all goes early: a single collective of the wrong size raises an error.
             if consistency is None or at_once:
                 self.early, self.late = self.early | self.late, {}
-            elif sender.is_compared:
+            elif sender.compares_first_step:
                 self._send_early_as_agreed(consistency)
             sent = [*self.early.values(), *self.late.values()]
             self._bytes = tf.constant(sum(map(packing.byte_size, sent)), tf.int64)
@@ -176,7 +178,7 @@ class _Message:
             self.to_gather.append(as_dense(gradient, parameter)[tf.newaxis])
         elif item.route == Source.DENSE:
             encoded, decode = self._communicator.encode(as_dense(gradient, parameter))
-            self.late[item.index, item.turn] = encoded
+            self.late[item.index, item.occurrence] = encoded
             self._decoders.append(decode)
         elif item.route == Source.SPARSE:
             # Merging rows saves bytes, but the host must wait for a GPU to learn their number.
@@ -185,7 +187,7 @@ class _Message:
         if item.penalized:
             # The weights are the same everywhere, so a regularizer need only send its scalars.
             for name, scalar in zip(Penalty._fields, gradient.penalty or (None, None), strict=True):
-                self.late[item.index, item.turn, name] = (
+                self.late[item.index, item.occurrence, name] = (
                     tf.zeros([], dtype) if scalar is None else tf.cast(scalar, dtype)
                 )
 
@@ -237,7 +239,7 @@ class _Message:
         if item.route is None:
             values = tf.reduce_max(next(gathered), axis=0)
         elif item.route == Source.DENSE:
-            values = self._decoders.pop(0)(self.sums[item.index, item.turn])
+            values = self._decoders.pop(0)(self.sums[item.index, item.occurrence])
         elif item.route == Source.SPARSE:
             parameter, natively = self._sender.parameters[item.index], self._sender.is_native
             merged = sparse_gradient(
@@ -247,6 +249,8 @@ class _Message:
             # sums would round differently on each replica.
             rows, values = (entries_of if natively else with_distinct_rows)(merged, parameter)
         if item.penalized:
-            penalty = Penalty(*(self.sums[item.index, item.turn, name] for name in Penalty._fields))
+            penalty = Penalty(
+                *(self.sums[item.index, item.occurrence, name] for name in Penalty._fields)
+            )
         source = Source.DENSE if item.route is None else item.route
         return Gradient(item.index, source, values, rows, penalty)

@@ -29,14 +29,13 @@ _ERRORS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, ValueErr
 class _Processes:
     """Runs an action on every process, and raises on all of them if it fails on any.
 
-    `failure` begins the error message. `share` all-gathers a JSON value, and `ranks` are the ranks
-    of this process's replicas.
+    `failure` begins the error message. `ranks` are the ranks of this process's replicas.
     """
 
     def __init__(self, model: keras.Model, failure: str) -> None:
         keras_2.refuse(model)
         self.communicator, self._failure = model_optimizers.world_of(model), failure
-        self.share, first = self.communicator.share, self.communicator.rank
+        self.all_gather_json, first = self.communicator.all_gather_json, self.communicator.rank
         self.ranks = range(first, first + self.communicator.local_replicas)
 
     @tf_internals.unchecked_numerics()
@@ -49,7 +48,7 @@ class _Processes:
                 "",
             )
             cause, report = error, (kind, str(error) if kind else repr(error))
-        for number, reported in enumerate(self.share(report)):
+        for number, reported in enumerate(self.all_gather_json(report)):
             if reported is not None:
                 error_type = _ERRORS.get(reported[0], RuntimeError)
                 raise error_type(
@@ -58,11 +57,11 @@ class _Processes:
         return result
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
-        return self.share(self.run(action))
+        return self.all_gather_json(self.run(action))
 
     def latest(self, root: Path) -> int | None:
         """The last checkpoint that is complete for every process."""
-        self.share(None)  # A barrier: another process may still be finishing a save.
+        self.all_gather_json(None)  # A barrier: another process may still be finishing a save.
         complete = self.gather(lambda: files.complete(root))
         common = set(complete[0]).intersection(*complete)
         if any(complete) and not common:
@@ -98,12 +97,12 @@ def save_checkpoint(
     # Rank 0 tries first. If another process succeeds too, the directories are separate.
     owns_folder = processes.run(lambda: processes.ranks[0] == 0 and files.claim(folder))
     owns_folder |= processes.run(lambda: files.claim(folder))
-    has_separate_dirs = sum(processes.share(owns_folder)) > 1
+    has_separate_dirs = sum(processes.all_gather_json(owns_folder)) > 1
     try:
         sizes, digests = zip(*_write(processes, inventory, folder, has_separate_dirs), strict=True)
         apart = len(processes.ranks) if has_separate_dirs else 0
         manifest = {"sizes": sizes, "digests": digests, "apart": apart}
-        manifest |= record | {"extra": processes.share(extra)[0]}
+        manifest |= record | {"extra": processes.all_gather_json(extra)[0]}
         processes.run(lambda: files.commit(folder, manifest) if owns_folder else None)
     except Exception:
         if owns_folder and not files.is_complete(folder):
@@ -131,7 +130,7 @@ def _write(
     first_digests = (
         digests[0]
         if has_separate_dirs
-        else processes.share(processes.ranks[0] == 0 and digests[0])[0]
+        else processes.all_gather_json(processes.ranks[0] == 0 and digests[0])[0]
     )
 
     def write(position: int, rank: int) -> tuple[int, str]:

@@ -29,7 +29,7 @@ def describe(model: keras.Model) -> tuple[Inventory, dict[str, Any]]:
     optimizers = _optimizers_of(model)
     if not model_optimizers.has_all_weights(model):
         raise ValueError(_INCOMPLETE)
-    if model_optimizers.trains_alone(model):
+    if model_optimizers.has_single_optimizer(model):
         model_optimizers.build(model.optimizer, model.trainable_weights)
     inventory = Inventory(model, optimizers)
     records: dict[str, dict[str, Any]] = {}
