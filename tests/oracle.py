@@ -346,7 +346,7 @@ class Oracle:
         x = (weight.value - (1 - beta) * z) / beta
         direction = g / (np.sqrt(v / correction) + self.epsilon) + decay * weight.value
         z = (weight.constraint or np.array)(z - self._warmed(rate) * direction)
-        return (1 - beta) * z + beta * (x + (z - x) * self.all_gather_json), [z, v]
+        return (1 - beta) * z + beta * (x + (z - x) * self.share), [z, v]
 
     def _warmed(self, rate):
         return (

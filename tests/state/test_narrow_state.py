@@ -270,7 +270,7 @@ def test_a_gradient_that_turns_sparse_later(lazy):
     for step in steps:
         step(np.ones((64, 64)))
     if lazy:
-        with pytest.raises(ValueError, match="group with `state_dtype='bfloat16'`"):
+        with pytest.raises(ValueError, match=r"add_group\(.*state_dtype='bfloat16'"):
             steps[0](rows([0], np.ones((1, 64))))
     else:
         steps[0](rows([0], np.ones((1, 64))))

@@ -382,7 +382,8 @@ class WithOwnVariable(fo.FusedAdam):
     shape = ()
 
     def build(self, variables):
-        self.extra = self.add_variable(self.shape, name="extra")
+        if not self.built:
+            self.extra = self.add_variable(self.shape, name="extra")
         super().build(variables)
 
 

@@ -24,16 +24,16 @@ class EvalWeights(Plugin):
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
         # Cached, as searching the model for optimizers would slow each `predict_on_batch`.
-        self._has_schedule_free = False
+        self._has_eval_weights = False
 
     def on_compile(self) -> None:
-        self._has_schedule_free |= any(
+        self._has_eval_weights |= any(
             engine.eval_weights for engine in model_optimizers.engines_of(self.model)
         )
 
     def on_fit_begin(self, fit: Fit) -> None:
         self.on_compile()  # Optimizers in attributes may have been added since `compile`.
-        if self._has_schedule_free:
+        if self._has_eval_weights:
             # The other callbacks see the weights for evaluation, and may load or swap weights.
             fit.add_first(LambdaCallback(on_epoch_end=lambda epoch, logs: self._enter()))
             fit.add_last(LambdaCallback(on_epoch_begin=lambda epoch, logs: self._leave()))
@@ -59,10 +59,9 @@ class EvalWeights(Plugin):
                         stack.callback(engine.eval_weights.leave)
                 elif engine.is_built and not engine.eval_weights.is_active():
                     warnings.warn(
-                        "This call uses the schedule-free optimizer's training weights, and not "
-                        "its averaged weights for evaluation. Computing those needs every rank's "
-                        "shard of the optimizer's state. Call `optimizer.eval()` on all ranks "
-                        "first.",
+                        "This call uses the training weights, and not the averaged weights for "
+                        "evaluation. Computing those needs every rank's shard of the optimizer's "
+                        "state. Call `optimizer.eval()` on all ranks first.",
                         stacklevel=2,
                     )
             yield
@@ -77,5 +76,5 @@ class EvalWeights(Plugin):
             engine.eval_weights.leave()
 
     def _engines(self) -> list[Engine]:
-        engines = model_optimizers.engines_of(self.model) if self._has_schedule_free else []
+        engines = model_optimizers.engines_of(self.model) if self._has_eval_weights else []
         return [engine for engine in engines if engine.eval_weights]
