@@ -24,6 +24,7 @@ from tests.helpers import (
     snapshot,
     start_python,
 )
+from tf_fusedopt._saving import state_dict
 
 pytestmark = pytest.mark.filterwarnings("error:Skipping")
 WRAPPERS = {"bare": lambda inner: inner, "ours": fo.LossScaleOptimizer}
@@ -398,11 +399,9 @@ def test_a_subclass_with_a_schedule_resumes_its_own_variable(role, shape, path, 
     monkeypatch.setattr(WithOwnVariable, "shape", shape)
     model = compiled(scheduled(WithOwnVariable))
     model.optimizer.extra.assign(np.full(shape, 7))
-    model.save_weights(path)
-    with h5py.File(path, "r+") as file:
-        header = file[HEADER][()].tobytes().decode()
-        assert '"variable_1"' in header
-        replaced(file, HEADER, as_array(header.replace("variable_1", role)))
+    with monkeypatch.context() as patch:
+        patch.setattr(state_dict, "_role_of", lambda _, position: ("iteration", role)[position])
+        model.save_weights(path)
     resumed = compiled(scheduled(WithOwnVariable), built=False)
     resumed.load_weights(path)
     resumed.fit(*regression_data(8), initial_epoch=1, epochs=2, verbose=0)

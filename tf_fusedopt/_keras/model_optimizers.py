@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._state.variables import backing
 
 COMPILED = "optimizer"  # The attribute that holds the optimizer given to `compile`.
+_COMPILED_IN_ANY_LAYER = re.compile(rf"(layer_\d+\.)?{COMPILED}")
 
 
 class Attribute(NamedTuple):
@@ -49,9 +51,9 @@ def _attributes(name: str, value: Any, replace: Callable[[Any], None]) -> Iterat
     if isinstance(value, keras.optimizers.Optimizer):
         yield Attribute(name, value, replace)
     elif isinstance(value, tuple):
-        items = list(value)
+        items, rebuild = list(value), getattr(value, "_make", tuple)  # A namedtuple stays one.
         for item_name, optimizer, put in _attributes(name, items, replace):
-            yield Attribute(item_name, optimizer, _and_then(put, lambda: replace(tuple(items))))
+            yield Attribute(item_name, optimizer, _and_then(put, lambda: replace(rebuild(items))))
     elif isinstance(value, list | dict):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if isinstance(item, keras.optimizers.Optimizer | list | tuple | dict):
@@ -88,11 +90,11 @@ def stepped_by_fit(model: keras.Model) -> dict[str, Optimizer]:
     present = optimizers_of(model)
     if type(model).train_step is keras.Model.train_step:
         return {name: optimizer for name, optimizer in present.items() if name == COMPILED}
-    # Leaves out the default of a bare `super().compile()`, and a pretrained layer's optimizer.
+    # An optimizer that `compile` has set may be Keras's unused default, or a pretrained layer's.
     stepped = {
         name: optimizer
         for name, optimizer in present.items()
-        if _was_distributed(optimizer) or name.rpartition(".")[2] != COMPILED
+        if _was_distributed(optimizer) or not _COMPILED_IN_ANY_LAYER.fullmatch(name)
     }
     return stepped or present
 
@@ -116,7 +118,7 @@ def engines_of(model: keras.Model) -> list[Engine]:
 def _was_distributed(optimizer: Optimizer) -> bool:
     """Whether the user distributed this optimizer, as with `hvd.DistributedOptimizer`.
 
-    A strategy does not count, as it gives every optimizer replicas.
+    A strategy, which alone splits the global batch, does not count: it distributes every optimizer.
     """
     communicator = communicator_of(optimizer)
     return communicator is not None and not communicator.splits_global_batch
@@ -166,6 +168,7 @@ def build(optimizer: Optimizer, variables: Sequence[Any]) -> None:
 
 
 def has_all_weights(model: keras.Model) -> bool:
+    """Whether the model has created all its weights. Built optimizers are taken as proof."""
     stepped = stepped_by_fit(model).values()
     return (bool(stepped) and all(optimizer.built for optimizer in stepped)) or _is_complete(model)
 

@@ -2,7 +2,8 @@
 
 A "rule" is the optimizer's formula, and a `Parameter` is a variable with its optimizer state.
 `square_sum` is the gradients' squared norm. If it is not finite, the update may be skipped. A
-"micro-step" handles one micro-batch of a gradient accumulation.
+"micro-step" handles one micro-batch of a gradient accumulation. A rule's `scalars` are state of the
+whole optimizer, and its `derived` values are hyperparameters that each step computes.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Replica:
             for gradient in self._micro_step_gradients
             if gradient.source != Source.SPARSE
         }
-        # The mean of the accumulated micro-batches' weights, which come from their token counts.
+        # Micro-batches are weighted by their token counts. This is the mean of those factors.
         self._mean_weight: tf.Tensor | None = None
         rule = plan.settings.rule
         with tf.device(self.device):
@@ -74,7 +75,7 @@ class Replica:
                 request.learning_rate,
                 divisor,
                 state["exclusions"].read_value(),
-                state["scales"].read_value(),
+                state["scales"].read_value(),  # The multipliers of the learning rate and the decay.
             )
             for name, derive in rule.derived.items():
                 number = tf.cast(self.step.update_number(), tf.float64)
@@ -84,7 +85,7 @@ class Replica:
 
     @property
     def is_native(self) -> bool:
-        """Whether native kernels update all variables, except those that a gradient overwrites."""
+        """Whether native kernels update all variables, `overwrite_with_gradient` apart."""
         return {p.is_native for p in self.parameters if not p.is_overwritten} == {True}
 
     def accumulate(self, present: Collection[int], share: token_counts.Share | None) -> None:
@@ -136,6 +137,7 @@ class Replica:
             ]
 
     def _drain(self, parameter: Parameter) -> Gradient:
+        # With `lazy=True`, `marks` is True for each row that has accumulated a gradient.
         index, marks = parameter.index, parameter.marks
         if marks is None or index in self._with_all_rows or not parameter.treatment.lazy:
             values = self._over_mean_weight(parameter, View(parameter).read_accumulator())

@@ -46,9 +46,9 @@ class MomentumScaler:
         step = tf.cast(keras_internals.micro_step_of(self._optimizer), tf.int64)
         seed_base = step + tf.cast(tf.bitcast(tf.cast(ratio, tf.float32), tf.int32), tf.int64)
         for key, slot in enumerate(self._slots):
-            # Only a built-in optimizer has such a slot, for a 16-bit variable.
+            # Only Keras's built-in optimizers have plain 16-bit slots, for 16-bit variables.
             is_16_bit = slot.dtype.size == 2
-            # The slot poses as a weight with one slot, itself, to reuse `View`'s rounding writes.
+            # `View` rounds stochastically. To use it, the slot is both a weight and its only slot.
             view = View(
                 Parameter(
                     slot.name, slot, key, slot.device, slots={"": slot}, rounds_weight=is_16_bit

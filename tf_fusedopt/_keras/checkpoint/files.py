@@ -155,15 +155,16 @@ class Reader(contextlib.ExitStack):
         except RecordError as error:
             raise self.damaged(str(error)) from None
         # "apart" is 0 for a shared directory, and otherwise the number of replicas per process.
-        saved, self.is_apart = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
-        if self.is_apart and (saved, self.is_apart) != (replicas, len(own_ranks)):
+        saved, self.ranks_per_directory = len(self.manifest["sizes"]), self.manifest.get("apart", 0)
+        is_same_layout = (saved, self.ranks_per_directory) == (replicas, len(own_ranks))
+        if self.ranks_per_directory and not is_same_layout:
             raise ValueError(
                 f"The checkpoint's {saved} replicas were saved in separate directories, "
-                f"{self.is_apart} per process. Restore it with the same numbers of replicas and "
-                "processes, and give each process its own directory."
+                f"{self.ranks_per_directory} per process. Restore it with the same numbers of "
+                "replicas and processes, and give each process its own directory."
             )
         # The ranks whose files are in this folder.
-        self.ranks = own_ranks if self.is_apart else range(saved)
+        self.ranks = own_ranks if self.ranks_per_directory else range(saved)
         _require_files(folder, self.manifest, self.ranks)
 
     def damaged(self, how: str) -> OSError:

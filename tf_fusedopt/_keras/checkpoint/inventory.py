@@ -80,7 +80,7 @@ class Inventory:
         return {name: format.name.lower() for name, format in formats.items() if format}
 
     def names(self, position: int) -> list[str]:
-        """The arrays that this process's replica at `position` saves. Only 0 saves shared ones."""
+        """The arrays that a local replica saves. The first also saves those that all share."""
         tensors = self._tensors.items()
         return [name for name, tensor in tensors if position == 0 or tensor.spec.per_replica]
 
@@ -106,7 +106,8 @@ class Inventory:
 
     def plan_load(self, reader: Reader, own_ranks: range, replicas: int) -> LoadPlan:
         """Reads every array once, to find any fault. The plan rereads them one at a time."""
-        ranks = len(own_ranks) if reader.is_apart else replicas
+        # A process with a directory of its own sees only the files of its own ranks.
+        ranks = len(own_ranks) if reader.ranks_per_directory else replicas
         if reader.manifest.get("local") and ranks != len(reader.ranks):
             raise ValueError(
                 f"The checkpoint holds the local variables of {len(reader.ranks)} ranks. Each rank "
@@ -130,6 +131,7 @@ class Inventory:
 
 
 def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part:
+    # The weights that differ between replicas, as they do with `LocalUpdates` (local SGD).
     engines = with_replica_weights(*optimizers)
     diverging = {
         id(backing(weight)) for engine in engines for weight in engine.live_state().trained
@@ -138,7 +140,6 @@ def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part
     for number, weight in enumerate(model.weights):
         spec = StateSpec(f"weight_{number}")
         if id(backing(weight)) in diverging:
-            # With local updates each replica has its own value, so all of them are saved.
             spec = StateSpec(spec.role, placement=Placement.REPLICA, merge=Merge.MEAN)
         tensors[spec.name] = StateTensor.around(weight, spec)
     weights = set(map(id, model.weights))
@@ -152,7 +153,7 @@ def _part_of_model(model: keras.Model, optimizers: Sequence[Optimizer]) -> _Part
 def _parts_of_optimizer(outer: Optimizer, prefix: str) -> Iterator[_Part]:
     """One part for `outer`, and one for each optimizer that it wraps.
 
-    The tensors that Keras's built-in optimizers have too are numbered across all of them.
+    State that a built-in optimizer would have too is named by its index in one list for all parts.
     """
     numbered = [id(backing(variable)) for variable in keras_state_of(outer)]
     for depth, optimizer in enumerate(keras_internals.optimizers_in(outer)):
