@@ -14,7 +14,7 @@ from tests.test_install import git_url_of_a_copy
 
 pytestmark = pytest.mark.long
 
-OLDEST = ROOT / ".venv-oldest"  # `make test` makes it.
+OLDEST = ROOT / ".venv-oldest"  # `make test-all` makes it.
 TINY_PRESET = """
 import keras_hub
 every_byte = map(chr, [*range(33, 127), *range(161, 288), *range(289, 324)])

@@ -189,8 +189,8 @@ def _check_quantized(run):
             in_parts = size > 2 and not run.world.splits_global_batch
             sums = [sum(each) for each in zip(*means, strict=True)]
             factors = _residual_factors(case["clip"], means)
-            given = [{i: own[i] * factors[i] for i in rounded} for own in means]
-            for i, total in _summed(given, residuals, bits, in_parts).items():
+            given = [{i: own[i] for i in rounded} for own in means]
+            for i, total in _summed(given, factors, residuals, bits, in_parts).items():
                 sums[i] = total * (1 / factors[i])
             if _TABLE not in rounded:
                 rows = np.unique([each[_TABLE][1] for own in fed for each in own])
@@ -215,7 +215,7 @@ def _residual_factors(clip, gradients):
     return np.float32(factors.astype(tf.bfloat16.as_numpy_dtype))
 
 
-def _summed(gradients, residuals, bits, in_parts):
+def _summed(gradients, factors, residuals, bits, in_parts):
     """What the ranks receive. It leaves the rest in `residuals`."""
     ranks = range(len(gradients))
     sums = {i: np.zeros_like(each) for i, each in gradients[0].items()}
@@ -228,7 +228,8 @@ def _summed(gradients, residuals, bits, in_parts):
 
     def send(rank, i, tile, sides, others=0):
         left = residuals[rank][i][tile]
-        left += others + gradients[rank][i][tile]
+        # The others' sum is decoded at the gradient's scale, so it is scaled back with it.
+        left += (others * (1 / factors[i]) + gradients[rank][i][tile]) * factors[i]
         sent = codes.rounded(left, sides, bits).values
         left -= sent
         return sent

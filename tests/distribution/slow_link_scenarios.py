@@ -99,7 +99,6 @@ def what_quantizing_holds_back_is_in_the_residuals(world):
 def _own_step(world, optimizer, weights):
     """`step(gradients)` takes a list for each of all replicas, whose mean the optimizer gets."""
     share = 1 / world.size if world.splits_global_batch else 1
-    local = world.size // world.processes
 
     def apply(gradients):
         optimizer.apply([each * share for each in gradients], weights)
@@ -108,9 +107,8 @@ def _own_step(world, optimizer, weights):
     traced = tf.function((lambda g: strategy.run(apply, (g,))) if strategy else apply)
 
     def step(gradients):
-        own = gradients[world.process * local : (world.process + 1) * local]
-        own = [[tf.constant(each, tf.float32) for each in replica] for replica in own]
-        traced(on_replicas(strategy, own) if strategy else own[0])
+        fed = [[tf.constant(each, tf.float32) for each in replica] for replica in gradients]
+        traced(on_replicas(strategy, fed) if strategy else fed[world.process])
 
     return step
 
