@@ -114,3 +114,23 @@ def test_votes_leave_nothing_behind():
     assert max(world.of_each_process(grown)) < 200 * VOTES  # A record takes 1,000 bytes.
     for length in (3, 30, 3):  # The keys of texts recur too.
         assert communicator.all_gather_json("a" * length * world.process) == ["", "a" * length]
+
+
+@pytest.mark.ranks(4)
+def test_a_failed_check_waits_for_the_collectives_of_every_local_replica():
+    """An error cancels the worker's whole step. Its peers would then wait for ever."""
+    strategy = workers().strategy
+    with strategy.scope():
+        weight, optimizer = tf.Variable(tf.ones(3)), fo.FusedSGD()
+        optimizer.build([weight])
+    step = tf.function(lambda: strategy.run(lambda: optimizer.apply([weight + 0], [weight])))
+    operations = step.get_concrete_function().graph.get_operations()
+    collectives_before = {}
+    for op in operations:  # They are listed after their inputs.
+        sources = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+        collectives_before[op] = set().union(*map(collectives_before.get, sources))
+        collectives_before[op] |= {op} if op.type.startswith("Collective") else set()
+    collectives = {op for op in operations if op.type.startswith("Collective")}
+    checks = [collectives_before[op] for op in operations if op.type == "Assert"]
+    assert len(collectives) == 2
+    assert checks and all(before == collectives for before in checks)

@@ -87,7 +87,12 @@ def reduce_gradients(
         messages = [_Message(communicator, items, *pair, at_once) for pair in enumerate(senders)]
         early = [list(m.early.values()) for m in messages]
         sums = packing.packed_sum(communicator, devices, early, at_once, natively)
-    lengths = [message.read_early(totals) for message, totals in zip(messages, sums, strict=True)]
+    # A failed check cancels the step on all replicas of this process. Another process would wait
+    # for ever if the collective of one of them were still running.
+    has_peers = communicator.processes > 1 and len(senders) > 1
+    running = [bucket for totals in sums for bucket in totals.buckets] if has_peers else []
+    with tf.control_dependencies(running):
+        lengths = [m.read_early(totals) for m, totals in zip(messages, sums, strict=True)]
     with tf.control_dependencies([check for m in messages for check in m.checks]):
         late = [list(m.late.values()) for m in messages]
         for message, late_sums in zip(
