@@ -99,15 +99,19 @@ def operations(function, *arguments):
 
 
 def kept_operations(graph):
-    pending = [*graph.control_outputs, *(output.op for output in graph.outputs)]
-    kept = set(pending)
+    outputs = {*graph.control_outputs, *(output.op for output in graph.outputs)}
+    return outputs | awaited_by(*outputs)
+
+
+def awaited_by(*operations):
+    """The ops that must run before these."""
+    pending, found = list(operations), set()
     while pending:
         operation = pending.pop()
-        for source in (*(tensor.op for tensor in operation.inputs), *operation.control_inputs):
-            if source not in kept:
-                kept.add(source)
-                pending.append(source)
-    return kept
+        new = {*(tensor.op for tensor in operation.inputs), *operation.control_inputs} - found
+        found |= new
+        pending += new
+    return found
 
 
 def native_in_each_mode_and_portable(test):

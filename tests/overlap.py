@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tests.helpers import awaited_by
+
 LAYERS = 4
 
 
@@ -36,16 +38,6 @@ def traced(function):
     return tf.function(function, autograph=False).get_concrete_function(
         tf.TensorSpec([None], tf.int32)
     )
-
-
-def awaited_by(operation):
-    pending, found = [operation], set()
-    while pending:
-        each = pending.pop()
-        new = {*(tensor.op for tensor in each.inputs), *each.control_inputs} - found
-        found |= new
-        pending += new
-    return found
 
 
 def assert_overlaps(graph, collective, replicas=1):

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from tests.distribution import dgc_scenario, sharding_scenario
 from tests.distribution.worlds import workers
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, awaited_by
 from tf_fusedopt._distributed.world import communicator_under
 
 STEPS, SAVED_AT, BATCH = 8, 5, 8
@@ -125,12 +125,7 @@ def test_a_failed_check_waits_for_the_collectives_of_every_local_replica():
         optimizer.build([weight])
     step = tf.function(lambda: strategy.run(lambda: optimizer.apply([weight + 0], [weight])))
     operations = step.get_concrete_function().graph.get_operations()
-    collectives_before = {}
-    for op in operations:  # They are listed after their inputs.
-        sources = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
-        collectives_before[op] = set().union(*map(collectives_before.get, sources))
-        collectives_before[op] |= {op} if op.type.startswith("Collective") else set()
     collectives = {op for op in operations if op.type.startswith("Collective")}
-    checks = [collectives_before[op] for op in operations if op.type == "Assert"]
+    checks = [awaited_by(op) & collectives for op in operations if op.type == "Assert"]
     assert len(collectives) == 2
     assert checks and all(before == collectives for before in checks)
