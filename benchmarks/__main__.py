@@ -15,6 +15,10 @@ _ROOT = Path(__file__).resolve().parents[1]
 _COMMANDS = {
     "recipe": "recipe plain onednn xla window mixed --rounds 9",
     "h100": "h100",
+    "muon-race": "muon",
+    "muon-defaults": "muon.defaults",
+    "muon-step": "muon.step",
+    "muon-fine-tuning": "muon.fine_tuning",
     "kernel-model": "sass_model --summary",
     "gpu-counts": "gpu_counts",
     "formats": "formats --no-torchao",

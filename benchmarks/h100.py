@@ -17,6 +17,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
+import tf_fusedopt as fo
 from benchmarks import hlo
 from benchmarks.output import print_table, three_digits
 from benchmarks.recipe import Recipe
@@ -38,8 +39,17 @@ _TIMED = {
     )
 }
 _SMALLEST = {"state_dtype": "int8", "master_weights": "remainder"}
+_LEAST = {"state_dtype": "int8", "master_weights": "none", "global_clipnorm": None}
 RECIPES = _TIMED | {
-    "remainder": Recipe("Fused, int8 state, remainder", _SMALLEST, None, "bfloat16")
+    "remainder": Recipe("Fused, int8 state, remainder", _SMALLEST, None, "bfloat16"),
+    "least": Recipe("Fused, int8 state, no masters, no clip", _LEAST, None, "bfloat16"),
+    "muon": Recipe("Muon", {}, None, "mixed_bfloat16", fo.Muon),
+    "muon-int8": Recipe(
+        "Muon, int8 state", {"state_dtype": "int8"}, None, "mixed_bfloat16", fo.Muon
+    ),
+    "muon-least": Recipe(
+        "Muon, int8 state, no masters, no clip", _LEAST, None, "bfloat16", fo.Muon
+    ),
 }
 
 

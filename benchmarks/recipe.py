@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     options: dict[str, Any] | None  # None for Keras's optimizer.
     window: int | None = None
     policy: str = "float32"
+    cls: type = fo.FusedAdamW
 
     def prepare(self, width: int, blocks: int, jit_compile: bool) -> tuple[keras.Model, Any]:
         """The compiled model, and a batch of one sentence."""
@@ -34,7 +35,7 @@ class Recipe(NamedTuple):
         optimizer = (
             keras.optimizers.AdamW(1e-4, **common)
             if self.options is None
-            else fo.FusedAdamW(1e-4, implementation="native", **common | self.options)
+            else self.cls(1e-4, implementation="native", **common | self.options)
         )
         model = decoder.decoder(width, blocks)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -74,7 +75,7 @@ def _rows(race: _Race, rounds: int) -> list[list[str]]:
     held = trainers.bytes_for_each_weight(prepare)
     switches = ["on" if each else "off" for each in (race.jit_compile, race.has_onednn)]
     rows = []
-    for title, _, window, policy in race.recipes:
+    for title, _, window, policy, _ in race.recipes:
         figures = times[title], times["Keras"] / times[title], held[title].peak
         rows.append([title, policy, str(window or 1), *switches, *map(three_digits, figures)])
     return rows

@@ -102,6 +102,8 @@ def compiled(seed, frozen=(0,), grouped=(1,), outputs=2, wrap=lambda each: each,
     optimizer.add_group(
         members, weight_decay_scale=0.5, state_dtype=formats.get("state_dtype", own_format)
     )
+    if isinstance(optimizer, fo.MatrixOptimizer):  # The kernels are too thin to be chosen.
+        optimizer.add_group(var_names="kernel", rule="matrix")
     if chance.random() < 0.5:
         optimizer = fo.LossScaleOptimizer(optimizer, 4.0, dynamic_growth_steps=2)
     model.compile(wrap(optimizer), "mse")

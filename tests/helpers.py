@@ -15,12 +15,11 @@ import tf_fusedopt as fo
 from tf_fusedopt._core.optimizer import FusedOptimizer
 
 ROOT = Path(__file__).resolve().parents[1]
+BASES = (fo.ElementwiseOptimizer, fo.TensorOptimizer, fo.MatrixOptimizer)
 OPTIMIZERS = [
     cls
     for cls in map(vars(fo).get, fo.__all__)
-    if isinstance(cls, type)
-    and issubclass(cls, FusedOptimizer)
-    and cls is not fo.ElementwiseOptimizer
+    if isinstance(cls, type) and issubclass(cls, FusedOptimizer) and cls not in BASES
 ]
 STOCK = {
     fo.FusedSGD: keras.optimizers.SGD,

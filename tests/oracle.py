@@ -1,5 +1,6 @@
 """The mathematics of a step in plain float64 NumPy. It shares no code with the package."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +30,7 @@ class Weight:
     rate_scale: float = 1.0
     decay_scale: float = 1.0
     orthogonalized: bool = False  # By Muon, which leaves the others to AdamW.
+    fan_in_axes: tuple | None = None  # By default, all but the last.
     slots: list = field(init=False)
     # The slots as a kernel has rounded them in this update. The last pass of LAMB and of Adafactor
     # reads them back, and so does the norm of a factored Adafactor.
@@ -41,10 +43,41 @@ class Weight:
         self.average = np.array(self.value)
         self.clear_window()
 
+    def as_matrix(self, values):
+        """Returns the matrix, and a function that gives a matrix the variable's shape."""
+        axes = self.fan_in_axes or tuple(range(values.ndim - 1))
+        moved = np.moveaxis(values, axes, range(len(axes)))
+        matrix = moved.reshape(np.prod(moved.shape[: len(axes)]), -1)
+        return matrix, lambda x: np.moveaxis(x.reshape(moved.shape), range(len(axes)), axes)
+
     def clear_window(self):
         self.accumulator = np.zeros_like(self.value)
         self.present = np.zeros(self.value.shape, bool)
         self.has_gradient = False
+
+
+# From arXiv 2505.16932.
+POLAR_EXPRESS = [
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    *[(1.875, -1.25, 0.375)] * 9,
+]
+
+
+def polar_express(values, steps):
+    def quintic(s, row):
+        return row[0] * s + row[1] * s**3 + row[2] * s**5
+
+    skipped = max(5 - steps, 0)
+    if skipped:  # The values are stretched to the range that the skipped steps would have left.
+        values = values * (2 - functools.reduce(quintic, POLAR_EXPRESS[:skipped], 1e-3))
+    for row in POLAR_EXPRESS[skipped:][:steps]:
+        values = quintic(values / 1.03, row)
+    return values
 
 
 def penalty_gradient(w, l1, l2):
@@ -128,6 +161,8 @@ class Oracle:
         shape = weight.value.shape
         if self.rule in ("adagrad", "ftrl"):
             weight.slots[0] = np.full(shape, self.initial_accumulator_value)
+        elif self.rule == "row_scaled" and weight.orthogonalized:
+            weight.slots[1] = np.ones(len(weight.as_matrix(weight.value)[0]))
         elif self.rule == "adafactor" and len(shape) >= 2:
             weight.slots[1:] = np.zeros(shape[:-1]), np.zeros(shape[:-2] + shape[-1:])
 
@@ -397,6 +432,32 @@ class Oracle:
             s = self.muon_a * s + self.muon_b * s**3 + self.muon_c * s**5
         size = 1 if self.rms_rate is None else self.rms_rate * np.sqrt(max(w.shape))
         return w - rate * size * (left * s) @ right, [m]
+
+    def _layer_muon(self, weight, g, rate, decay):
+        if not weight.orthogonalized:
+            return self._adam(weight, g, rate, decay)
+        w, m = weight.value * (1 - rate * decay), self.momentum * weight.slots[0] + g
+        x, as_variable = weight.as_matrix(g + self.momentum * m if self.nesterov else m)
+        if not np.isfinite(x).all():
+            return w * np.nan, [m]
+        left, s, right = np.linalg.svd(x / (norm(x) + 1e-7), full_matrices=False)
+        x = 0.2 * np.sqrt(max(x.shape)) * (left * polar_express(s, self.ns_steps)) @ right
+        return w - rate * as_variable(x), [m]
+
+    def _row_scaled(self, weight, g, rate, decay):
+        if not weight.orthogonalized:
+            return self._adam(weight, g, rate, decay)
+        m, (g, as_variable) = self.beta_1 * weight.slots[0] + g, weight.as_matrix(g)
+        rows = self.rho * weight.slots[1] + (1 - self.rho) * np.mean(g * g, 1)
+        u = as_variable(weight.as_matrix(m)[0] / np.sqrt(rows)[:, None])
+        return weight.value * (1 - rate * decay) - rate * u / (1 + norm(u)), [m, rows]
+
+    def _cautious(self, weight, g, rate, decay):
+        m, v, correction_1, correction_2 = self._moments(weight, g)
+        u = m / correction_1 / (np.sqrt(v / correction_2) + self.epsilon)
+        mask = u * g > 0
+        step = rate * g.size / (mask.sum() + 1) * mask * u
+        return weight.value * (1 - rate * decay) - step, [m, v]
 
     def _average(self):
         t = self.iterations + 1

@@ -14,8 +14,10 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
+from examples.cautious_adam import CautiousAdamW
 from tests import oracle
 from tests.helpers import assert_close, assert_same_bits, copies, in_mode, on_replicas
+from tests.own_rules import RowScaled
 from tf_fusedopt import _arguments
 from tf_fusedopt._backends.low_precision import format_of
 from tf_fusedopt._backends.views import View
@@ -81,6 +83,21 @@ RULES = {
             "ns_steps": 2,
         },
     ),
+    "layer_muon": (
+        fo.Muon,
+        "layer_muon",
+        {
+            "epsilon": 1e-2,
+            "momentum": 0.8,
+            "nesterov": True,
+            "weight_decay": 0.05,
+            "ns_steps": 2,
+            "ns_dtype": "float32",
+        },
+    ),
+    # As for Lion, no sum of the gradients cancels.
+    "own_tensor": (CautiousAdamW, "cautious", {"epsilon": 1e-2, "beta_1": 0.8317}),
+    "own_matrix": (RowScaled, "row_scaled", {"epsilon": 1e-2, "beta_1": 0.7, "rho": 0.6}),
 }
 LAYER_PENALTY = (2**-5, 2**-3)  # Exact in every dtype.
 LOOKUPS = 9
@@ -109,7 +126,8 @@ def add_groups(optimizer, variables, specs):
 
 def path_for(cls, implementation):
     """XLA is to a rule of the user's own what the kernels are to ours."""
-    return "auto" if cls is AdEMAMix and implementation == "native" else implementation
+    is_users = cls in (AdEMAMix, CautiousAdamW, RowScaled)
+    return "auto" if is_users and implementation == "native" else implementation
 
 
 def scales_of(spec):
@@ -251,7 +269,7 @@ class Scenario:
         _, rule, own = RULES[self.rule]
         options = {"learning_rate": float(np.float32(0.05)), **own, **self.options}
         scaled = options.pop("loss_scale_factor", None) or self.dynamic_scale
-        options = {name: value for name, value in options.items() if name not in FORMATS}
+        options = {n: value for n, value in options.items() if n not in (*FORMATS, "ns_dtype")}
         has_reason = scaled or self.replicas > 1 or options.get("global_clipnorm")
         options.setdefault("skip_nonfinite", bool(has_reason))
         weights = [
@@ -261,7 +279,7 @@ class Scenario:
                 spec.decays,
                 spec.adapts,
                 spec.constraint,
-                orthogonalized=len(spec.shape) == 2,
+                orthogonalized=len(spec.shape) == 2 if rule == "muon" else _is_wide(spec.shape),
                 **scales_of(spec),
             )
             for variable, spec in zip(self.variables, self.specs, strict=True)
@@ -370,6 +388,10 @@ def follow_rounding(all_buffers, expected, before):
             weight.value = follow(View(parameter).read_weight(), weight.value, bound)
             if parameter.average is not None:
                 weight.average = follow(parameter.average, weight.average, bound)
+
+
+def _is_wide(shape):
+    return len(shape) > 1 and min(math.prod(shape[:-1]), shape[-1]) >= 4
 
 
 def _place_in_oracle(slot):

@@ -93,7 +93,10 @@ def exists(case):
 # The portable path is slow to trace, and its stages do not know the rule. test_rules.py has each.
 CASES = [
     pytest.param(case, implementation, id="-".join([implementation, *case.values()]))
-    for implementation, rules in (("native", RULES), ("portable", ["amsgrad", "lamb", "lars"]))
+    for implementation, rules in (
+        ("native", RULES),
+        ("portable", ["amsgrad", "lamb", "lars", "layer_muon"]),
+    )
     for case in pairwise_cases({"rule": list(rules), **FACTORS}, exists)
 ]
 

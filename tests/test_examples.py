@@ -52,6 +52,13 @@ def test_a_rule_of_your_own(accuracies):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["cautious_adam", "soap"])
+def test_a_rule_on_whole_tensors(name, accuracies):
+    _, (accuracy,) = accuracies(name, "--epochs", 4)
+    assert accuracy > 85
+
+
+@pytest.mark.long
 def test_fine_tuning_thaws_one_layer_in_each_epoch(accuracies):
     output, (accuracy,) = accuracies("fine_tuning", "--epochs", 5)
     moved = re.findall(r"moved: bottom (\S+), middle (\S+), top (\S+)", output)

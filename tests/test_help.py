@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tf_fusedopt as fo
 import tf_fusedopt.horovod as hvd
-from tests.helpers import regression_data, small_model
+from tests.helpers import BASES, regression_data, small_model
 from tf_fusedopt._core.optimizer import FusedOptimizer, checks_of
 
 PUBLIC = {
@@ -23,9 +23,7 @@ PUBLIC = {
 OPTIMIZERS = [
     cls
     for cls in PUBLIC.values()
-    if inspect.isclass(cls)
-    and issubclass(cls, FusedOptimizer)
-    and cls is not fo.ElementwiseOptimizer
+    if inspect.isclass(cls) and issubclass(cls, FusedOptimizer) and cls not in BASES
 ]
 
 
@@ -72,3 +70,13 @@ def test_the_example_runs(cls):
     names = {"fo": fo, "keras": keras, "tf": tf, "model": model, "x": x, "y": y}
     exec(section(cls, "Example"), names)
     assert isinstance(names.get("optimizer") or model.optimizer, FusedOptimizer)
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("base", BASES[::-1])
+def test_the_example_of_a_base_trains(base):
+    names, model = {"fo": fo, "keras": keras, "tf": tf}, small_model()
+    exec(section(base, "Example"), names)
+    model.compile(list(names.values())[-1](0.02), "mse", run_eagerly=True)
+    first, *_, last = model.fit(*regression_data(), epochs=3, verbose=0).history["loss"]
+    assert last < first

@@ -14,8 +14,8 @@ if _keras.backend.backend() != "tensorflow":
     )
 
 from tf_fusedopt._backends.rule import Slot
-from tf_fusedopt._core.elementwise import ElementwiseOptimizer
 from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
+from tf_fusedopt._core.own_rules import ElementwiseOptimizer, TensorOptimizer
 
 # Imported to register its layers with Keras, so that saved models which contain them load.
 from tf_fusedopt._distributed import batch_statistics as _layers  # noqa: F401
@@ -33,10 +33,12 @@ from tf_fusedopt._optimizers.adam import FusedAdam, FusedAdamW
 from tf_fusedopt._optimizers.adamax import FusedAdamax
 from tf_fusedopt._optimizers.dgc import DGCMomentum
 from tf_fusedopt._optimizers.ftrl import FusedFtrl
+from tf_fusedopt._optimizers.keras_muon import FusedMuon
 from tf_fusedopt._optimizers.lamb import FusedLAMB
 from tf_fusedopt._optimizers.lars import FusedLARS
 from tf_fusedopt._optimizers.lion import FusedLion
-from tf_fusedopt._optimizers.muon import FusedMuon
+from tf_fusedopt._optimizers.matrix import MatrixOptimizer
+from tf_fusedopt._optimizers.muon import Muon
 from tf_fusedopt._optimizers.nadam import FusedNadam
 from tf_fusedopt._optimizers.rmsprop import FusedRMSprop
 from tf_fusedopt._optimizers.schedule_free import FusedScheduleFreeAdamW
@@ -67,10 +69,13 @@ __all__ = [
     "FusedScheduleFreeAdamW",
     "LocalUpdates",
     "LossScaleOptimizer",
+    "MatrixOptimizer",
     "MultiWorkerBackup",
     "MultiWorkerMirroredStrategy",
+    "Muon",
     "Quantized",
     "Slot",
     "SwapEMAWeights",
+    "TensorOptimizer",
     "jit_compile",
 ]

@@ -66,6 +66,14 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def axes(name: str, value: Any) -> tuple[int, ...]:
+    values = list(value) if isinstance(value, Sequence) or np.ndim(value) else [value]
+    are_integers = (isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in values)
+    if not values or not all(are_integers):
+        raise refusal(name, "an axis, or a list of axes", value)
+    return tuple(map(int, values))
+
+
 def at_least(least: int) -> Check:
     return functools.partial(whole_number, least=least)
 

@@ -195,7 +195,7 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
   const Attributes& attributes = signature.attributes();
   tensors_.assign(attributes.layout.size(), FoTensor{});
   step_ = {};
-  step_.stage = attributes.stage;
+  step_.stage = Updates(attributes.stage) ? FO_UPDATE : attributes.stage;
   step_.rule = signature.rule().id;
   step_.clip = attributes.clip;
   step_.skip_nonfinite = attributes.skip_nonfinite;
@@ -228,8 +228,21 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
     }
     if (!problem.empty()) return signature.Describe(variable.tensor, problem);
   }
+  if (attributes.stage == kAdvance) return BindLastSlots(signature, result);
   if (Packs(step_.stage)) return BindPacked(signature, inputs.back(), result);
   return TakesShards(step_.stage) ? BindSums(inputs.back(), result) : "";
+}
+
+std::string Call::BindLastSlots(const Signature& signature, void* result) {
+  float* next = static_cast<float*>(result ? result : kUnallocated);
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (signature.attributes().shard_ranges[2 * i + 1] != tensors_[i].size) {
+      return signature.Describe(i, "its shard range must be all of it");
+    }
+    tensors_[i].slots[signature.rule().slots - 1] = next;
+    next += tensors_[i].size;
+  }
+  return "";
 }
 
 std::string Call::BindSums(const Buffer& last_input, void* result) {

@@ -35,16 +35,28 @@ inline int SlotFormatIn(int64_t word, int slot) {
 }
 inline int MasterFormatIn(int64_t word) { return word >> kMasterFormatShift & 3; }
 
+// Beside the FoStages: FO_UPDATE with a rule that kReturnsLastSlot. The result has that slot,
+// tensor after tensor. It is left unwritten for a tensor whose update does not happen.
+constexpr int64_t kAdvance = FO_DEQUANTIZE + 1;
+
 inline bool Compresses(int64_t stage) { return stage == FO_SELECT || stage == FO_SCATTER; }
-inline bool HasCodes(int64_t stage) { return stage >= FO_QUANTIZE; }
+inline bool HasCodes(int64_t stage) { return stage == FO_QUANTIZE || stage == FO_DEQUANTIZE; }
 inline bool Packs(int64_t stage) { return Compresses(stage) || HasCodes(stage); }
-inline bool TakesShards(int64_t stage) { return stage >= FO_MEASURE_SHARDS && !HasCodes(stage); }
+inline bool TakesShards(int64_t stage) {
+  return stage >= FO_MEASURE_SHARDS && stage <= FO_APPLY_SHARDS;
+}
+inline bool TakesRanges(int64_t stage) {
+  return TakesShards(stage) || Packs(stage) || stage == kAdvance;
+}
+inline bool Updates(int64_t stage) { return stage == FO_UPDATE || stage == kAdvance; }
 inline bool ReturnsWords(int64_t stage) { return stage == FO_SELECT || stage == FO_QUANTIZE; }
 inline bool TakesErrorFeedback(int64_t stage) { return stage == FO_SELECT || HasCodes(stage); }
 inline bool RunsRule(int64_t stage) {
-  return stage == FO_UPDATE || stage == FO_PROBE_SHARDS || stage == FO_APPLY_SHARDS;
+  return Updates(stage) || stage == FO_PROBE_SHARDS || stage == FO_APPLY_SHARDS;
 }
-inline bool ReturnsFloats(int64_t stage) { return ReturnsWords(stage) || stage == FO_DEQUANTIZE; }
+inline bool ReturnsFloats(int64_t stage) {
+  return ReturnsWords(stage) || stage == FO_DEQUANTIZE || stage == kAdvance;
+}
 inline bool ReturnsSums(int64_t stage) {
   return stage == FO_MEASURE_SHARDS || stage == FO_PROBE_SHARDS;
 }
@@ -60,8 +72,8 @@ struct Attributes {
   // For each tensor the k of its top-k. Or three numbers: the bits of its codes, its rows and its
   // columns.
   std::vector<int64_t> keep;
-  // The attribute `spans`: where each shard begins and ends in its flat weight. For top-k that is
-  // the whole tensor, and for codes they count tiles.
+  // The attribute `spans`: where each shard begins and ends in its flat weight. For top-k and
+  // kAdvance that is the whole tensor, and for codes they count tiles.
   std::vector<int64_t> shard_ranges;
   // For each variable: its first element in a flat buffer, or -1. May be empty.
   std::vector<int64_t> offsets;
@@ -117,7 +129,7 @@ class Signature {
 
   const Attributes& attributes() const { return attributes_; }
   int64_t packed_words() const { return packed_words_; }
-  // The op's one result, with no data: `packed`, `values`, `sums` or `square_sum`.
+  // The op's one result, with no data: `packed`, `values`, `sums`, `square_sum` or the last slots.
   Buffer Result() const;
   const FoRule& rule() const { return rule_; }
   // See FoTensor::matrix_rows.
@@ -136,6 +148,7 @@ class Signature {
   std::string CheckOffsets() const;
   std::string ParseKeep();
   std::string ParseShardRanges();
+  std::string ParseSizes();
   std::string ParseTopK(int64_t tensor, int64_t size);
   std::string ParseCodes(int64_t tensor, int64_t begin, int64_t end);
 
@@ -161,6 +174,7 @@ class Call {
 
  private:
   std::string BindPacked(const Signature& signature, const Buffer& last_input, void* result);
+  std::string BindLastSlots(const Signature& signature, void* result);
   std::string BindSums(const Buffer& last_input, void* result);
 
   FoStep step_;

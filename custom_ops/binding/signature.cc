@@ -10,7 +10,7 @@ namespace fusedopt {
 
 std::string Signature::Parse(Attributes attributes) {
   attributes_ = std::move(attributes);
-  if (attributes_.stage < FO_ACCUMULATE || attributes_.stage > FO_DEQUANTIZE) {
+  if (attributes_.stage < FO_ACCUMULATE || attributes_.stage > kAdvance) {
     return "unknown stage";
   }
   if (std::string problem = ParseRule(); !problem.empty()) return problem;
@@ -44,12 +44,17 @@ std::string Signature::ParseRule() {
     return "this op runs no rule, so rule must be empty, but is '" + name + "'";
   }
   if (RunsRule(attributes_.stage) && rule_.id == FO_NO_RULE) return "this op needs a rule";
+  bool returns_last_slot = false;
   AllRules::Visit(rule_.id, [&](auto tag) {
     using Rule = typename decltype(tag)::Type;
     is_factored_ = Rule::kProbing == Probing::kAfterFactors;
     can_be_lazy_ = kCanBeLazy<Rule>;
     low_precision_slots_ = kLowPrecisionSlots<Rule>;
+    returns_last_slot = kReturnsLastSlot<Rule>;
   });
+  if (returns_last_slot != (attributes_.stage == kAdvance)) {
+    return "this op cannot run the rule '" + name + "'";
+  }
   return "";
 }
 
@@ -69,7 +74,7 @@ std::string Signature::CheckOffsets() const {
 }
 
 std::string Signature::ParseShardRanges() {
-  if (!TakesShards(attributes_.stage) && !Packs(attributes_.stage)) {
+  if (!TakesRanges(attributes_.stage)) {
     return attributes_.shard_ranges.empty() ? "" : "this op takes no spans";
   }
   if (is_factored()) return "a factored rule takes no shards";
@@ -77,12 +82,30 @@ std::string Signature::ParseShardRanges() {
     return "spans must be twice as long as layout";
   }
   if (Packs(attributes_.stage)) return "";
+  if (attributes_.stage == kAdvance) return ParseSizes();
   for (size_t tensor = 0; tensor < attributes_.layout.size(); ++tensor) {
     if ((attributes_.layout[tensor] & (kSourceMask | kHasAverage | kHasMarks)) != FO_DENSE) {
       return Describe(tensor, "its layout must have a dense gradient, and no average or marks");
     }
   }
   input_count_ += attributes_.stage != FO_MEASURE_SHARDS;
+  return "";
+}
+
+std::string Signature::ParseSizes() {
+  for (size_t tensor = 0; tensor < attributes_.layout.size(); ++tensor) {
+    const int64_t word = attributes_.layout[tensor];
+    const int64_t size = attributes_.shard_ranges[2 * tensor + 1];
+    if (attributes_.shard_ranges[2 * tensor] != 0 || size < 0 || size > int64_t{1} << 40) {
+      return Describe(tensor, "its shard range must be all of it");
+    }
+    // Either would make the kernel write the weight.
+    const bool decays_or_averages = word & (FO_DECAYED << kFlagShift | kHasAverage);
+    if ((word & kSourceMask) == FO_ABSENT || decays_or_averages) {
+      return Describe(tensor, "its layout must have a gradient, and no decay or average");
+    }
+    values_ += size;
+  }
   return "";
 }
 
@@ -141,7 +164,7 @@ std::string Signature::ParseCodes(int64_t tensor, int64_t begin, int64_t end) {
 
 Buffer Signature::Result() const {
   if (ReturnsWords(attributes_.stage)) return {nullptr, FO_FLOAT32, {packed_words_}};
-  if (attributes_.stage == FO_DEQUANTIZE) return {nullptr, FO_FLOAT32, {values_}};
+  if (ReturnsFloats(attributes_.stage)) return {nullptr, FO_FLOAT32, {values_}};
   const int64_t tensors = attributes_.layout.size();
   if (ReturnsSums(attributes_.stage)) return {nullptr, FO_FLOAT64, {tensors, 2}};
   return {nullptr, FO_FLOAT64, {}};
@@ -155,7 +178,7 @@ std::string Signature::AddTensor(int64_t tensor) {
   }
   if (std::string problem = CheckFormats(word); !problem.empty()) return problem;
   const bool accumulates = attributes_.stage == FO_ACCUMULATE;
-  const bool updates = attributes_.stage == FO_UPDATE;
+  const bool updates = Updates(attributes_.stage);
   if (accumulates && (source == FO_ABSENT || source == FO_ACCUMULATED)) {
     return "its layout has no gradient to accumulate";
   }
@@ -175,9 +198,9 @@ std::string Signature::AddTensor(int64_t tensor) {
   };
   const int64_t stage = attributes_.stage;
   const bool moves_weight =
-      updates || stage == FO_SCATTER || stage == FO_APPLY_SHARDS || ReturnsWords(stage);
+      stage == FO_UPDATE || stage == FO_SCATTER || stage == FO_APPLY_SHARDS || ReturnsWords(stage);
   const int rule_slots = RunsRule(stage) && source != FO_ABSENT ? rule_.slots : 0;
-  const int slots = word & kHasMomentum ? 1 : rule_slots;
+  const int slots = word & kHasMomentum ? 1 : rule_slots - (stage == kAdvance);
   add(kWeight, moves_weight);
   if (word & kHasMaster) add(kMaster, moves_weight);
   for (int slot = 0; slot < slots; ++slot) add(kSlot, true, slot);

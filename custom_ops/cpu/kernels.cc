@@ -63,10 +63,11 @@ constexpr Kernel kKernel<Probe<Rule>>{WalkOf<Probe<Rule>>,
                                       RunPlain<Probe<Rule, true>, true>,
                                       {true, Probe<Rule>::kRead, Probe<Rule>::kMoved > 0, false}};
 template <class Rule>
-constexpr Kernel kKernel<Apply<Rule>>{WalkOf<Apply<Rule>>,
-                                      Run<Apply<Rule>>,
-                                      RunPlain<Apply<Rule, true>, true>,
-                                      {true, kElementSlots<Rule>, Apply<Rule>::kMovesSlots, true}};
+constexpr Kernel kKernel<Apply<Rule>>{
+    WalkOf<Apply<Rule>>,
+    Run<Apply<Rule>>,
+    RunPlain<Apply<Rule, true>, true>,
+    {true, kElementSlots<Rule>, Apply<Rule>::kMovesSlots, !kReturnsLastSlot<Rule>}};
 
 }  // namespace
 

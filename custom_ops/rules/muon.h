@@ -1,7 +1,4 @@
-// Muon's AdamW for the variables that are not matrices.
-//
-// Muon's matrices need no rule of their own: "heavy_ball" advances their momentum, TensorFlow
-// orthogonalizes the direction, and "sgd" applies it.
+// The AdamW of Keras's Muon, for the variables that are not matrices. direction.h has the matrices.
 #ifndef FUSEDOPT_RULES_MUON_H_
 #define FUSEDOPT_RULES_MUON_H_
 

@@ -8,6 +8,7 @@
 #include "rules/adam.h"
 #include "rules/adamax.h"
 #include "rules/dgc.h"
+#include "rules/direction.h"
 #include "rules/drift.h"
 #include "rules/ftrl.h"
 #include "rules/heavy_ball.h"
@@ -43,7 +44,7 @@ using AllRules =
     RuleList<Sgd, Momentum, Adam<false>, Adam<true>, Lamb, Lars, HeavyBall, MomentumCorrection,
              Lion, Rmsprop<false, false>, Rmsprop<true, false>, Rmsprop<false, true>,
              Rmsprop<true, true>, Adadelta, Adagrad, Adamax, Ftrl, Nadam, ScheduleFreeAdamW,
-             MuonAdamW, Adafactor<false>, Adafactor<true>, Drift>;
+             MuonAdamW, Adafactor<false>, Adafactor<true>, Drift, Direction>;
 
 }  // namespace fusedopt
 

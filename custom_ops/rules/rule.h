@@ -86,6 +86,10 @@ constexpr int kElementSlots = Rule::kProbing == Probing::kAfterFactors ? 1 : Rul
 template <class Rule>
 constexpr bool kOnlyDecaysWeight = false;
 
+// Whether its last slot is no state, but the op's result. Such a rule changes no weight.
+template <class Rule>
+constexpr bool kReturnsLastSlot = false;
+
 // How many slots may be stored in low precision. They come first, and the rest are float32.
 template <class Rule>
 constexpr int kLowPrecisionSlots = kElementSlots<Rule>;

@@ -8,7 +8,7 @@
 #include "binding/call.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
-// Expands DECLARE(op name, FoStage) for each op. In these names, a piece is a shard.
+// Expands DECLARE(op name, stage) for each op. In these names, a piece is a shard.
 #define FO_FOR_EACH_OP(DECLARE)                        \
   DECLARE("FusedOptAccumulate", FO_ACCUMULATE);        \
   DECLARE("FusedOptMeasure", FO_MEASURE);              \
@@ -19,7 +19,8 @@
   DECLARE("FusedOptProbePieces", FO_PROBE_SHARDS);     \
   DECLARE("FusedOptApplyPieces", FO_APPLY_SHARDS);     \
   DECLARE("FusedOptQuantize", FO_QUANTIZE);            \
-  DECLARE("FusedOptDequantize", FO_DEQUANTIZE)
+  DECLARE("FusedOptDequantize", FO_DEQUANTIZE);        \
+  DECLARE("FusedOptAdvance", kAdvance)
 
 namespace fusedopt {
 
@@ -43,7 +44,7 @@ inline Buffer BufferOf(void* data, tf::DataType dtype, const tf::TensorShape& sh
   return {data, type, {dimensions.begin(), dimensions.end()}};
 }
 
-inline absl::Status ReadSignature(tf::OpKernelConstruction* context, FoStage stage,
+inline absl::Status ReadSignature(tf::OpKernelConstruction* context, int64_t stage,
                                   Signature& signature) {
   Attributes attributes;
   attributes.stage = stage;

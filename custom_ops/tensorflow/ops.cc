@@ -10,7 +10,7 @@
 namespace fusedopt {
 namespace {
 
-template <class Device, FoStage kStage>
+template <class Device, int64_t kStage>
 class StepOp : public tf::OpKernel {
  public:
   explicit StepOp(tf::OpKernelConstruction* context) : OpKernel(context) {
@@ -44,7 +44,7 @@ class StepOp : public tf::OpKernel {
   Signature signature_;
 };
 
-template <FoStage kStage>
+template <int64_t kStage>
 absl::Status ResultShape(tf::shape_inference::InferenceContext* context) {
   const int rank = ReturnsSums(kStage) ? 2 : ReturnsFloats(kStage) ? 1 : 0;
   context->set_output(0, context->UnknownShapeOfRank(rank));

@@ -86,7 +86,7 @@ xla::XlaOp WithTieBreaker(xla::XlaOp square_sum) {
   return xla::Add(square_sum, xla::Reshape(xla::Slice(zeros, {0}, {1}, {1}), {}));
 }
 
-template <bool kOnGpu, FoStage kStage>
+template <bool kOnGpu, int64_t kStage>
 class StepLowering : public tf::XlaOpKernel {
  public:
   explicit StepLowering(tf::OpKernelConstruction* context) : XlaOpKernel(context) {

@@ -56,7 +56,9 @@ def cases(rules, **factors):
 
 def _is_fused_by_xla(case):
     path = case.get("mode"), case.get("implementation")
-    return path == ("xla", "portable") or (case.get("rule"), *path) == ("own", "graph", "auto")
+    return path == ("xla", "portable") or (
+        case.get("rule", "").startswith("own") and path == ("graph", "auto")
+    )
 
 
 def _build(case, **more):

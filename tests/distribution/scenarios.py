@@ -14,6 +14,7 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from examples.ademamix import AdEMAMix
 from tests.helpers import assert_close, assert_same_bits, regression_data, small_model, snapshot
+from tests.own_rules import RowScaled
 
 EVERYWHERE, WITH_SHARED_BATCHES, BETWEEN_PROCESSES = [], [], []
 
@@ -45,6 +46,8 @@ OPTIMIZERS = {
     "clip": lambda **more: fo.FusedLAMB(0.01, weight_decay=0.1, global_clipnorm=0.5, **more),
     "stock_clip": lambda: keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.1),
     "own_rule": lambda shards=True: AdEMAMix(0.01, epsilon=0.01, shard_state=shards, clipnorm=0.5),
+    "owners": lambda: fo.Muon(0.01, epsilon=0.01, ns_dtype="float32", global_clipnorm=0.5),
+    "own_owners": lambda shards=True: RowScaled(0.01, epsilon=0.01, shard_state=shards),
 }
 
 
@@ -53,7 +56,7 @@ def fit_matches_one_device(world, case):
     build, data = functools.partial(small_model, "l2"), regression_data(24)
     model = compiled(world, OPTIMIZERS[case], build=build)
     history = world.fit(model, data, 8, 2).history
-    whole = functools.partial(OPTIMIZERS[case], *[False] * (case == "own_rule"))
+    whole = functools.partial(OPTIMIZERS[case], *[False] * case.startswith("own_"))
     expected, losses = on_one_device(whole, data, 8, build=build, epochs=2)
     assert_close([*model.weights, history["loss"]], [*expected.weights, losses])
     world.assert_alike(model.weights)

@@ -113,12 +113,16 @@ def _compare(job, whole):
         spacing = 1e-5 if expected.master is None else 2.0**-7
         assert_close([np.ravel(copies(job.variables[index])[0])], [full], spacing)
         for replica in ours._engine.state.replicas:
-            piece, part = replica.shards[index], slice(*replica.shards[index].shard_range)
+            piece = replica.shards[index]
             wanted = [full, *(np.ravel(slot) for slot in expected.slots.values())]
-            assert_close(
-                [ShardView(piece).read_weight(), *piece.slots.values()],
-                [each[part] for each in wanted],
-            )
+            if piece.shard_range:
+                held = [ShardView(piece).read_weight(), *piece.slots.values()]
+                assert_close(held, [each[slice(*piece.shard_range)] for each in wanted])
+            elif replica["spans"][index, 1] > 0:
+                held = [View(piece).read_weight(), *piece.slots.values()]
+                assert_close(list(map(np.ravel, held)), wanted)
+            else:
+                assert {slot.shape.num_elements() for slot in piece.slots.values()} == {0}
             assert_same_bits([piece.weight], copies(job.variables[index])[:1])
             if expected.average is not None:
                 assert_close([replica.parameters[index].average], [expected.average], spacing)

@@ -50,14 +50,11 @@ def test_two_replicas_match_fused_lamb(name, mode, more, mirrored, monkeypatch):
     assert optimizer.summary(None).count(more.get("implementation", "native")) == 6
 
 
-WHOLE_MATRICES = ("adafactor", "muon")
-
-
 @pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("rule", "implementation"),
-    [(rule, "native") for rule in RULES if rule not in WHOLE_MATRICES]
-    + [(rule, "portable") for rule in ("lars", "nadam", "schedulefree")],
+    [(rule, "native") for rule in RULES if rule != "adafactor"]
+    + [(rule, "portable") for rule in ("lars", "nadam", "schedulefree", "layer_muon")],
 )
 def test_every_rule_matches_its_whole_self(rule, implementation, mirrored):
     # Each set of options meets several rules. LARS needs both of its sums with `clipnorm`.
@@ -96,7 +93,7 @@ def test_narrow_shards_stay_near_the_whole_state_and_resume(cls, mirrored, tmp_p
 
 @pytest.mark.parametrize(
     "make",
-    [fo.FusedAdafactor, fo.FusedMuon, fo.DGCMomentum, functools.partial(fo.FusedAdam, lazy=True)],
+    [fo.FusedAdafactor, fo.DGCMomentum, functools.partial(fo.FusedAdam, lazy=True)],
 )
 def test_what_cannot_be_sharded_is_refused_by_name(make):
     with pytest.raises(ValueError, match=r"\w+ cannot take `shard_state=True`: "):

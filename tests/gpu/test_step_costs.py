@@ -44,7 +44,7 @@ def test_a_wait_is_counted():
 def test_one_gpu_makes_the_host_wait_only_for_a_branch(cls, feature, implementation):
     counted = counts_of(maker(cls, feature, implementation), sparse=True)
     # Even alone, these run their exchange or their products in a branch.
-    branches = feature == "window" and cls in (*WITH_AN_EXCHANGE, fo.FusedMuon)
+    branches = feature == "window" and cls in (*WITH_AN_EXCHANGE, fo.FusedMuon, fo.Muon)
     assert waits_in(counted) == [int(branches)] * 2
     assert [each.our_launches > 0 for each in counted] == [implementation == "native"] * 2
 

@@ -7,13 +7,13 @@ rows changes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from tf_fusedopt._backends import portable, portable_shards
+from tf_fusedopt._backends import portable, portable_matrices, portable_shards
 from tf_fusedopt._backends.interface import Parameter, Source, Step
 from tf_fusedopt._backends.views import View
 from tf_fusedopt._compat import (
@@ -21,13 +21,13 @@ from tf_fusedopt._compat import (
     tf_internals,
 )
 
-Stage = Callable[..., tf.Tensor]  # One part of a step, such as `portable.accumulate`.
+Stage = Callable[..., Any]  # One part of a step, such as `portable.accumulate`.
 
 
 def _compiled(stage: Stage) -> Stage:
     """Wraps `stage` to run under XLA, unless the caller is eager or is compiled already."""
 
-    def compiled_stage(*arguments: Any) -> tf.Tensor:
+    def compiled_stage(*arguments: Any) -> Any:
         if tf.executing_eagerly() or tf_internals.is_traced_for_xla(
             tf.compat.v1.get_default_graph()
         ):
@@ -43,19 +43,24 @@ def _run_stage(
     """Runs `stage` compiled for whole variables, and uncompiled for sparse rows."""
     rows, whole = [], []
     for parameter in parameters:
-        if parameter.gradient.source != Source.SPARSE:
-            whole.append(parameter)
-        elif parameter.treatment.lazy or stage is portable.accumulate:
+        by_rows = parameter.treatment.lazy or stage is portable.accumulate
+        if by_rows and parameter.gradient.source == Source.SPARSE:
             rows.append(parameter)
         else:
-            values = View(parameter).read_gradient(parameter)
-            dense = replace(parameter.gradient, source=Source.DENSE, values=values, rows=None)
-            whole.append(parameter.replace(gradient=dense))
+            whole.append(_with_dense_gradient(parameter))
     return [
         run(step, group, *rest)
         for run, group in ((_compiled(stage), whole), (stage, rows))
         if group
     ]
+
+
+def _with_dense_gradient(parameter: Parameter) -> Parameter:
+    if parameter.gradient.source != Source.SPARSE:
+        return parameter
+    values = View(parameter).read_gradient(parameter)
+    dense = replace(parameter.gradient, source=Source.DENSE, values=values, rows=None)
+    return parameter.replace(gradient=dense)
 
 
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
@@ -79,6 +84,18 @@ def update(
     return _run_stage(portable.update, step, parameters, square_sum)[0]
 
 
+def propose(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, owned: Collection[int]
+) -> dict[int, tf.Tensor]:
+    dense = list(map(_with_dense_gradient, parameters))
+    with tf.control_dependencies(step.waits):
+        return _compiled(portable_matrices.propose)(
+            replace(step, waits=()), dense, square_sum, owned
+        )
+
+
+proposal_dtype = portable_matrices.proposal_dtype
+commit = _compiled(portable_matrices.commit)
 measure_shards = _compiled(portable_shards.measure_shards)
 probe_shards = _compiled(portable_shards.probe_shards)
 apply_shards = _compiled(portable_shards.apply_shards)

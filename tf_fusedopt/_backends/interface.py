@@ -13,14 +13,15 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
 from tf_fusedopt._backends import formats
 from tf_fusedopt._backends.low_precision import stored_of
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import Rule
 
 
@@ -102,6 +103,7 @@ class Parameter:
     shard_range: tuple[int, int] | None = None
     # Whether the 16-bit weight is rounded stochastically, as no replica has a master for it.
     rounds_weight: bool = False
+    matrix: Matrix | None = None  # How its rule sees it, if that takes matrices.
     treatment: Treatment = field(default_factory=Treatment)
     gradient: Gradient = Gradient(-1, Source.ABSENT)
     averaged: bool = False  # Whether this call advances its moving average.
@@ -137,6 +139,10 @@ class Parameter:
     def is_overwritten(self) -> bool:
         return self.treatment.choice is not None and self.treatment.choice.overwrites
 
+    def require_matrix(self) -> Matrix:
+        assert self.matrix is not None
+        return self.matrix
+
     def get(self, role: str) -> tf.Variable:
         """Returns the slot or the field named `role`, such as `momentum` or `master`."""
         return self.slots[role] if role in self.slots else getattr(self, role)
@@ -150,25 +156,34 @@ class Parameter:
 _fields_of = operator.attrgetter(*Parameter.__slots__)
 
 
+def stacks_of(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+    """Groups the matrices that can be multiplied together."""
+    stacks: dict[Hashable, list[Parameter]] = {}
+    for parameter in parameters:
+        key = parameter.require_matrix().layout, max(parameter.weight.dtype.size, 4)
+        stacks.setdefault(key, []).append(parameter)
+    return list(stacks.values())
+
+
 class Hyperparameters:
     """A step's real numbers by name, as one float64 vector on the device.
 
     Every step has `weight_decay`, `clip_limit`, `l1`, `l2` and `ema_momentum`. The rest are the
-    rule's. Flags are in the vector too, but a formula gets them as Python values, from `flags`.
+    rule's. A formula gets the `flags` as Python values, though the vector has them too.
     """
 
-    def __init__(self, names: Sequence[str], vector: tf.Tensor, flags: Mapping[str, int]) -> None:
+    def __init__(self, names: Sequence[str], vector: tf.Tensor, flags: Mapping[str, Any]) -> None:
         self.names, self.vector, self._flags = list(names), vector, flags
-        self._values = dict(zip(names, tf.unstack(vector), strict=True)) | dict(flags)
+        self._numbers = dict(zip(names, tf.unstack(vector), strict=True))
 
     def __getitem__(self, name: str) -> Any:
-        return self._values[name]
+        return self._flags[name] if name in self._flags else self._numbers[name]
 
     def in_order(self, names: Iterable[str]) -> tf.Tensor:
         return tf.gather(self.vector, tf.constant(list(map(self.names.index, names)), tf.int64))
 
     def replace(self, **values: Any) -> Hyperparameters:
-        merged = self._values | values
+        merged = self._numbers | values
         scalars = [tf.cast(value, tf.float64) for value in merged.values()]
         return Hyperparameters(list(merged), tf.stack(scalars), self._flags)
 
@@ -209,6 +224,9 @@ class Step:
     active: tf.Tensor | None = None  # bool [variables]: had a gradient since the last update.
     waits: Sequence[tf.Tensor] = ()  # A native op takes these only so that it runs after them.
     is_last: bool = False  # True in a branch that only the last accumulation step takes.
+
+    def with_rule(self, rule: Rule | None) -> Step:
+        return replace(self, settings=replace(self.settings, rule=rule or self.settings.rule))
 
     def is_last_micro_step(self) -> tf.Tensor | None:
         """Whether this micro-step ends an accumulation. Here and below, None means always true."""
@@ -264,6 +282,34 @@ class Implementation(Protocol):
         self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
     ) -> tf.Tensor:
         """Pass the whole step's `square_sum` if its gradients are split over several calls."""
+
+
+class MatrixUpdater(Protocol):
+    """Updates the variables of a rule on matrices, in two stages. Each has a gradient.
+
+    A "proposal" has a variable's shape, and decides its new weight. Whichever replica made it, all
+    that commit it get the same weight. Proposals are keyed by the variable's index.
+    """
+
+    def proposal_dtype(self, step: Step, parameter: Parameter) -> tf.DType: ...
+
+    def propose(
+        self,
+        step: Step,
+        parameters: Sequence[Parameter],
+        square_sum: tf.Tensor,
+        owned: Collection[int],
+    ) -> dict[int, tf.Tensor]:
+        """Advances all slots, after `step.waits`, and returns the proposals for `owned`."""
+
+    def commit(
+        self,
+        step: Step,
+        parameters: Sequence[Parameter],
+        square_sum: tf.Tensor,
+        proposals: dict[int, tf.Tensor],
+    ) -> tf.Tensor:
+        """Writes the weights, and returns `square_sum` once it has."""
 
 
 class Compressor(Protocol):

@@ -7,14 +7,16 @@ compressed gradient.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_fusedopt._backends import library, wire_format
+from tf_fusedopt._backends import interface, library, wire_format
+from tf_fusedopt._backends.basic_rules import GRADIENT_DESCENT
 from tf_fusedopt._backends.flat_buffer import Slice
 from tf_fusedopt._backends.formats import Format
-from tf_fusedopt._backends.interface import Parameter, Source, Step
+from tf_fusedopt._backends.interface import Clip, Gradient, Parameter, Source, Step
 from tf_fusedopt._backends.low_precision import format_of, stored_of
 
 # Each variable has a 64-bit "layout" that tells the op its inputs and options. These are its bits,
@@ -26,12 +28,12 @@ _REMAINDER, _NO_MASTER = 1 << 17, 2 << 17  # Values of a 2-bit field: the master
 _HAS_MOMENTUM = 1 << 19
 _SLOT_FORMAT_SHIFT = 11  # From here, two bits hold the `Format` of each slot, such as momentum.
 _INDEX_SHIFT = 32  # The upper half holds the variable's index.
-# In the order of `FoStage` in custom_ops/abi.h.
+# In the order of `FoStage` in custom_ops/abi.h, and then `kAdvance` of call.h.
 _STAGES = (
     *("accumulate", "measure", "update", "select", "scatter"),
-    *("measure_pieces", "probe_pieces", "apply_pieces", "quantize", "dequantize"),
+    *("measure_pieces", "probe_pieces", "apply_pieces", "quantize", "dequantize", "advance"),
 )
-_STAGES_WITH_A_RULE = ("update", "probe_pieces", "apply_pieces")
+_STAGES_WITH_A_RULE = ("update", "probe_pieces", "apply_pieces", "advance")
 
 
 def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
@@ -45,9 +47,61 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
 def update(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
 ) -> tf.Tensor:
-    if (native_update := step.settings.rule.native_update) is not None:
-        return native_update(step, parameters, square_sum)
     return _call("update", step, parameters, square_sum)
+
+
+def proposal_dtype(step: Step, parameter: Parameter) -> tf.DType:
+    assert step.settings.rule.transform is not None
+    return step.settings.rule.transform.dtype(step.hyperparameters)
+
+
+def propose(
+    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, owned: Collection[int]
+) -> dict[int, tf.Tensor]:
+    """Proposes the steps. The kernel writes the directions end to end, so a stack is a slice."""
+    stacks = interface.stacks_of(p for p in parameters if p.index in owned)
+    in_order = [*(p for stack in stacks for p in stack)]
+    in_order += (p for p in parameters if p.index not in owned)
+    without_decay = [
+        parameter.replace(
+            shard_range=(0, parameter.weight.shape.num_elements()),
+            treatment=parameter.treatment._replace(decayed=False),
+        )
+        for parameter in in_order
+    ]
+    directions = _call("advance", step, without_decay, square_sum)
+    _sized(directions, sum(parameter.weight.shape.num_elements() for parameter in parameters))
+    transform, proposals, offset = step.settings.rule.transform, {}, 0
+    assert transform is not None
+    for stack in stacks:
+        size = len(stack) * stack[0].weight.shape.num_elements()
+        matrices = (
+            stack[0].require_matrix().stack_of(directions[offset : offset + size], len(stack))
+        )
+        offset += size
+        steps = transform.function(matrices, step.hyperparameters, stack[0].device)
+        for parameter, matrix in zip(stack, tf.unstack(steps), strict=True):
+            proposals[parameter.index] = parameter.require_matrix().to_variable(matrix)
+    return proposals
+
+
+def commit(
+    step: Step,
+    parameters: Sequence[Parameter],
+    square_sum: tf.Tensor,
+    proposals: dict[int, tf.Tensor],
+) -> tf.Tensor:
+    # `propose` has already unscaled, regularized and clipped the gradients.
+    settings = replace(step.settings, rule=GRADIENT_DESCENT, clip=Clip.NONE)
+    descent = replace(step, settings=settings, divisor=tf.ones([]), waits=())
+    with_steps = [
+        parameter.replace(
+            gradient=Gradient(parameter.index, Source.DENSE, proposals[parameter.index]),
+            treatment=parameter.treatment._replace(regularized=False),
+        )
+        for parameter in parameters
+    ]
+    return update(descent, with_steps, square_sum)
 
 
 def select(

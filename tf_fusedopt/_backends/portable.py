@@ -72,7 +72,7 @@ def update(
                 view = view_of(parameter, takes_part)
                 write_update(step, parameter, view, read_update(step, parameter, view, square_sum))
             if parameter.averaged:
-                _update_moving_average(step, parameter, View(parameter, applies))
+                update_moving_average(step, parameter, View(parameter, applies))
         clear_accumulated(step, parameters)
         return square_sum
 
@@ -191,10 +191,12 @@ def read_update(
     g, index = unclipped_gradient(step, parameter, view), parameter.index
     rule, weight = step.settings.rule, view.read_weight()
     slots = {name: view.read(parameter.slots[name]) for name in rule.slots}
-    # Slots that copy the weight start from its value at the first update, as it may have been
+    # Slots that start from the weight take its value at the first update, as it may have been
     # assigned since the build. The formulas of rules with a kernel do that themselves.
-    for name in () if rule.kernel else rule.weight_slots:
-        slots[name] = tf.where(tf.equal(step.update_number(), 1), weight, slots[name])
+    for name, slot in rule.slots.items():
+        if slot.starts_from_weight and not rule.kernel:
+            initial = slot.initial_for(weight, parameter.matrix)
+            slots[name] = tf.where(tf.equal(step.update_number(), 1), initial, slots[name])
     return Update(
         undecayed=weight,
         gradient=clipped(step, view, g, square_sum, own_sum),
@@ -211,13 +213,17 @@ def read_update(
 def write_update(step: Step, parameter: Parameter, view: View, update: Update) -> None:
     """Runs the rule, and stores what it gives."""
     rule = step.settings.rule
-    weight = rule.run(update, step.hyperparameters)
-    seed = step.seed_of(parameter)
-    view.write_weight(weight, tf.not_equal(step.scales[parameter.index, 0], 0), seed)
-    view.write_slots({name: update.slots[name] for name in rule.slots}, seed)
+    write_weight(step, view, rule.run(update, step.hyperparameters))
+    view.write_slots({name: update.slots[name] for name in rule.slots}, step.seed_of(parameter))
 
 
-def _update_moving_average(step: Step, parameter: Parameter, view: View) -> None:
+def write_weight(step: Step, view: View, weight: tf.Tensor) -> None:
+    """Stores a rule's new weight, unless the variable's learning rate is scaled by 0."""
+    moves = tf.not_equal(step.scales[view.parameter.index, 0], 0)
+    view.write_weight(weight, moves, step.seed_of(view.parameter))
+
+
+def update_moving_average(step: Step, parameter: Parameter, view: View) -> None:
     weight, t = view.read_weight(), step.update_number()
     momentum = step.hyperparameters["ema_momentum"]
     average_share, weight_share = (tf.cast(share, view.dtype) for share in (momentum, 1 - momentum))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.scalar import Scalar
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
@@ -39,14 +40,15 @@ class SlotForm(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """State that a rule keeps for each element of a variable.
+    """State that a rule keeps for each variable. By default it has the variable's shape.
 
     Example:
         slots = {"m": fo.Slot(), "v": fo.Slot(signed=False)}
 
     Args:
         signed: False promises that it is never negative, which widens its range in 8 bits.
-        initial: Where it starts: a number, or the name of the hyperparameter that gives it.
+        initial: Where it starts: a number, or the name of the hyperparameter that gives it. In a
+            `TensorOptimizer` it may be a function of the weight, which each step traces.
         narrow: Whether `state_dtype` may store it in low precision. Pass False for a slot that
             sums many small steps, as a weight does.
         holds_rate: Whether it is a sum of steps with the learning rate in them, which Horovod's
@@ -54,31 +56,69 @@ class Slot:
         holds_weight: Whether it is a version of the weight, such as a slow copy. It then starts
             at the weight, is reset when that is replaced, and moves with it when replicas
             exchange weights.
+        shape: In a `TensorOptimizer`, a function from the weight's shape, a tuple, to the slot's.
+            Such a slot is never stored in low precision.
     """
 
     __module__ = "tf_fusedopt"
 
     signed: bool = True
-    initial: float | str = 0.0
+    initial: float | str | Callable[[tf.Tensor], tf.Tensor] = 0.0
     narrow: bool = True
     holds_rate: bool = False
     holds_weight: bool = False
+    shape: Callable[[Shape], Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         is_number = isinstance(self.initial, numbers.Real) and math.isfinite(self.initial)
-        if not (is_number or isinstance(self.initial, str)):
+        if not (is_number or isinstance(self.initial, str) or callable(self.initial)):
             raise ValueError(
-                "A `Slot`'s `initial` must be a finite number or the name of a hyperparameter. "
-                f"Received: initial={self.initial!r}"
+                "A `Slot`'s `initial` must be a finite number or the name of a hyperparameter, or "
+                f"else a function of the weight. Received: initial={self.initial!r}"
             )
-        if is_number and not self.signed and float(self.initial) < 0:
+        if not (self.shape is None or callable(self.shape)):
+            raise ValueError(
+                "A `Slot`'s `shape` must be a function of the weight's shape, such as "
+                f"`lambda shape: shape[:1]`. Received: shape={self.shape!r}"
+            )
+        if self.holds_weight and (self.shape or callable(self.initial)):
+            raise ValueError(
+                "A `Slot` with `holds_weight=True` has the weight's shape and starts at its value. "
+                "Leave out `shape` and `initial`."
+            )
+        if isinstance(self.initial, float | int) and not self.signed and self.initial < 0:
             raise ValueError(
                 "A `Slot` with `signed=False` cannot start at a negative value. Pass "
                 f"`signed=True`, or an `initial` of 0 or more. Received: initial={self.initial}"
             )
 
     def form_for(self, weight_shape: Shape) -> SlotForm:
-        return SlotForm(None, self.narrow)
+        if self.shape is None:
+            return SlotForm(None, self.narrow)
+        shape = tf.TensorShape(self.shape(weight_shape))
+        return SlotForm(tuple(shape.as_list()), may_have_low_precision=False)
+
+    def initial_for(self, weight: tf.Tensor, matrix: Matrix | None) -> tf.Tensor:
+        """The value of a slot that starts from its weight, in the shape in which it is stored."""
+        if not callable(self.initial):
+            return weight
+        seen = matrix.of(weight) if matrix else weight
+        shape = self.form_for(tuple(seen.shape)).shape
+        value = tf.cast(self.initial(seen), weight.dtype)
+        value = tf.broadcast_to(value, seen.shape if shape is None else shape)
+        return matrix.to_variable(value) if matrix and shape is None else value
+
+    @property
+    def starts_from_weight(self) -> bool:
+        return self.holds_weight or callable(self.initial)
+
+
+class Transform(NamedTuple):
+    """The products of a rule on matrices, which come between two native kernels."""
+
+    # Takes a stack of directions, the hyperparameters and the device. Returns the stack of steps.
+    function: Callable[[tf.Tensor, Values, str], tf.Tensor]
+    dtype: Callable[[Values], tf.DType]  # That of the steps, whatever the device.
 
 
 class ScalarState(NamedTuple):
@@ -109,21 +149,24 @@ class Rule:
         name: Saved state names its rule, so this must not change.
         formula: `formula(update, *hyperparameters) -> the new weight`, in plain TensorFlow ops. It
             gets each hyperparameter that it names as a `Scalar`, or as a Python value if that is
-            a flag or an integer.
+            no real number, such as a flag.
         slots: The state of each variable.
         kernel: The functor in custom_ops/rules/ that computes the formula, if there is one. It has
             the same names for its slots and hyperparameters.
+        label: What `summary()` calls it, if not by its name.
         decay: The name of the optimizer's argument that holds the decoupled weight decay.
         scalars: The state of the whole optimizer.
         derived: More hyperparameters, each a function of those before it, the update's number and
             the learning rate.
-        native_update: Replaces the single native call, for a rule with plain ops between
-            two kernels.
-        multiplies_matrices: If True, a branch skips the update in steps that only accumulate.
+        needs_whole_variables: Whether the formula mixes elements. Sharding then gives each of its
+            variables to one replica.
+        takes_matrices: Whether the formula sees each variable as its `Parameter.matrix`.
+        transform: For such a rule with a kernel, which then only gives a direction: what turns
+            that into the step.
         has_trust_ratio: Whether the formula calls `Update.trust`.
         ignores_zero_gradients: Whether a gradient of 0 changes neither the weight nor any state.
         state_dtypes: The values of `state_dtype` that are precise enough for the rule.
-        cannot_shard: Why it needs whole variables, if it does.
+        cannot_shard: Why its state cannot be sharded, if it cannot.
         follow_weight: Adjusts the slots after an exchange has moved the weight, so that they do not
             pull it back. By default, slots with `holds_weight` move by the same amount.
         constrain_slots: Applies the weight's constraint to the slots, for a rule that computes the
@@ -141,11 +184,13 @@ class Rule:
     slots: Mapping[str, Slot]
     _: KW_ONLY
     kernel: str | None
+    label: str | None = None
     decay: str = "weight_decay"
     scalars: Mapping[str, ScalarState] = field(default_factory=dict)
     derived: Mapping[str, Callable[..., tf.Tensor]] = field(default_factory=dict)
-    native_update: Callable[..., tf.Tensor] | None = None
-    multiplies_matrices: bool = False
+    needs_whole_variables: bool = False
+    takes_matrices: bool = False
+    transform: Transform | None = None
     has_trust_ratio: bool = False
     ignores_zero_gradients: bool = False
     state_dtypes: Sequence[str] = STATE_DTYPES
@@ -182,6 +227,7 @@ class Rule:
         for name, value in arguments.items():
             if tf.is_tensor(value):
                 arguments[name] = Scalar(value, update.rate.dtype)
+        update.weight  # noqa: B018 (It is cached at its first use, which must not be in a branch.)
         return self.formula(update, **arguments)
 
     def slot_shapes(self, weight_shape: Iterable[int]) -> dict[str, Shape]:

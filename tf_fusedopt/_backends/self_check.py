@@ -13,7 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from tf_fusedopt._backends import flat_buffer, native, portable, portable_top_k, wire_format
+from tf_fusedopt._backends import (
+    flat_buffer,
+    native,
+    portable,
+    portable_matrices,
+    portable_top_k,
+    wire_format,
+)
 from tf_fusedopt._backends.basic_rules import HEAVY_BALL
 from tf_fusedopt._backends.interface import (
     Clip,
@@ -28,6 +35,7 @@ from tf_fusedopt._backends.interface import (
     Step,
     Treatment,
 )
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import RULES_WITH_KERNELS, Rule, Shape
 
 _TOLERANCE = 1e-5
@@ -121,13 +129,13 @@ def _run(
             _exchange_quantized(compressor, step, parameters)
         in_order = [_with_sorted_rows(implementation, parameter) for parameter in parameters]
         if accumulation_steps == 1:
-            return implementation.update(step, in_order)
+            return _update(implementation, step, in_order)
         implementation.accumulate(step, in_order)
         accumulated = [
             parameter.replace(gradient=Gradient(i, Source.ACCUMULATED))
             for i, parameter in enumerate(parameters)
         ]
-        return implementation.update(step, accumulated)
+        return _update(implementation, step, accumulated)
 
     base_lr = first_step.learning_rate
     if not jit_compile:
@@ -144,6 +152,15 @@ def _run(
             variable.assign(value)
         states.append(_state_after(compiled(lr), parameters))
     return np.stack([states[0], states[2]])
+
+
+def _update(implementation: Implementation, step: Step, parameters: list[Parameter]) -> tf.Tensor:
+    if not step.settings.rule.takes_matrices:
+        return implementation.update(step, parameters)
+    updater = native if implementation is native else portable_matrices
+    square_sum = implementation.measure(step, parameters)
+    proposals = updater.propose(step, parameters, square_sum, range(len(parameters)))
+    return updater.commit(step, parameters, square_sum, proposals)
 
 
 def _with_sorted_rows(implementation: Implementation, parameter: Parameter) -> Parameter:
@@ -185,9 +202,9 @@ def _hyperparameters_for(rule: Rule) -> Hyperparameters:
     count = len(rule.hyperparameters)
     values = {name: (i + 1) / (count + 1) for i, name in enumerate(rule.hyperparameters)} | common
     values |= rule.sample
-    flags = {name: value for name, value in rule.sample.items() if isinstance(value, int)}
-    vector = tf.constant([float(value) for value in values.values()], tf.float64)
-    return Hyperparameters(list(values), vector, flags)
+    flags = {name: value for name, value in rule.sample.items() if not isinstance(value, float)}
+    numbers = [0 if isinstance(value, str) else value for value in values.values()]
+    return Hyperparameters(list(values), tf.constant(np.array(numbers, np.float64)), flags)
 
 
 def _move_averages_to_a_flat_buffer(parameters: list[Parameter]) -> None:
@@ -250,6 +267,7 @@ def _sample_parameter(
         },
         average=tf.Variable(sample()),
         accumulator=tf.Variable(sample()),
+        matrix=Matrix(shape, (0,)) if rule.takes_matrices else None,
     )
     if source == Source.SPARSE:
         # Row 3 repeats often enough to reach the GPU kernel that sums runs of 32 equal rows.

@@ -16,7 +16,7 @@ from tensorflow.python.framework import func_graph
 _functions: dict[str, Any] = {}
 
 
-def call_compiled(action: Callable[[], tf.Tensor]) -> tf.Tensor:
+def call_compiled(action: Callable[[], Any]) -> Any:
     """Calls `action` under XLA from inside a graph. Equal traces are compiled only once.
 
     XLA knows a function by its name, and keeps each program until the process ends.
@@ -33,7 +33,8 @@ def call_compiled(action: Callable[[], tf.Tensor]) -> tf.Tensor:
         _functions[digest] = atomic_function.AtomicFunction(
             name, context.context(), traced.function_type, call_options=options
         )
-    (result,) = _functions[digest].call_flat(*traced.captured_inputs)
+    outputs = _functions[digest].call_flat(*traced.captured_inputs)
+    result = tf.nest.pack_sequence_as(traced.structured_outputs, outputs if traced.outputs else [])
     # Reference cycles would keep the trace alive until a full garbage collection.
     func_graph.dismantle_func_graph(traced.graph)
     return result

@@ -136,11 +136,8 @@ def keras_state_of(optimizer: Optimizer) -> list[keras.Variable]:
 def slots_that_hold_the_learning_rate(part: Optimizer) -> list[tf.Variable]:
     """The slots that sum steps already multiplied by the learning rate, such as SGD's momentum."""
     if is_fused(part):
-        engine = engine_of(part)
-        names = {name for name, slot in engine.algorithm.rule().slots.items() if slot.holds_rate}
-        return [
-            tensor.variable for tensor in engine.state.tensors.values() if tensor.spec.slot in names
-        ]
+        tensors = engine_of(part).state.tensors.values()
+        return [tensor.variable for tensor in tensors if tensor.spec.holds_rate]
     if not isinstance(part, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return []
     return [backing(slot) for slot in part.variables if slot.name.endswith("_momentum")]

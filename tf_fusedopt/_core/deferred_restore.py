@@ -91,6 +91,11 @@ class DeferredRestore:
         """Whether pending state will be applied at the build."""
         return self._pending is not None and self._pending.resumes
 
+    @property
+    def to_resume(self) -> StateDict | None:
+        """The pending state that the build will apply."""
+        return self._pending.saved if self._pending and self.resumes else None
+
     def state_dict(self) -> StateDict:
         """The pending state dict if there is one, and otherwise the optimizer's."""
         if self._pending is None:

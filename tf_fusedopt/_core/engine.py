@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -22,9 +22,11 @@ import tensorflow as tf
 
 from tf_fusedopt import _arguments
 from tf_fusedopt._backends.interface import Choice, Clip, Settings
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
+from tf_fusedopt._backends.views import View
 from tf_fusedopt._compat import keras_internals, tf_internals
-from tf_fusedopt._core import assignments, hyperparameters, planning
+from tf_fusedopt._core import assignments, fan_in, hyperparameters, planning, selector
 from tf_fusedopt._core.assignments import Assignments
 from tf_fusedopt._core.config import Config
 from tf_fusedopt._core.deferred_restore import DeferredRestore
@@ -41,9 +43,9 @@ from tf_fusedopt._state import variables as variable_state
 from tf_fusedopt._state import weight_tracking
 from tf_fusedopt._state.allocator import settle_formats
 from tf_fusedopt._state.layout import Layout
-from tf_fusedopt._state.specs import THE_WEIGHT, Saved, StateSpec
+from tf_fusedopt._state.specs import Saved, StateSpec
 from tf_fusedopt._state.state import State, build_state
-from tf_fusedopt._state.variables import assign_copies, copies_of, path_of
+from tf_fusedopt._state.variables import assign_copies, copies_of, is_overwritten, path_of
 from tf_fusedopt._step import deferred_apply
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 from tf_fusedopt._step.plan import Plan
@@ -57,6 +59,7 @@ ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 _LAYOUT_FIELD_WORDS = {
     "rule": "formula or set of slots",
     "variable_rules": "formula or set of slots",
+    "matrices": "choice of matrices",
     "initial_values": "initial value of a slot",
     "accumulation_steps": "`gradient_accumulation_steps`",
     "exchange": "`exchange` or `shard_state`",
@@ -76,8 +79,15 @@ def unknown_variable(variable: Any, optimizer: keras.optimizers.Optimizer) -> Va
 class Algorithm(Protocol):
     """What an optimizer's class decides, from its present arguments."""
 
+    @property
+    def chooses_matrices(self) -> bool:
+        """Whether `matrices` depends on more than the config, so that its result must be saved."""
+
     def rule(self, variable: Any = None) -> Rule:
         """The rule for `variable`. Without one, the main rule, which names the saved state."""
+
+    def matrices(self, variables: Sequence[Any]) -> Sequence[Matrix | None]:
+        """How each variable is seen, if it is updated as a matrix. Called once, at the build."""
 
     def exchange(self) -> Exchange:
         """What the replicas send each other. Raises `ValueError` if the arguments conflict."""
@@ -158,6 +168,8 @@ class Engine:
         self.weight_tracker = weight_tracking.WeightTracker(self._is_in_eval_mode)
         self.token_counts = CountSources()
         self.model: Callable[[], keras.Model | None] = lambda: None  # The model compiled with it.
+        self._matrices: dict[Hashable, Matrix | None] = {}  # By the variable's key.
+        self.matrices_in_config: Any = None  # An earlier optimizer's choice, from its config.
         self.fit: RunningFit | None = None  # The call of `Model.fit` that is training it.
         # Whether Keras's loss-scale wrapper is around it. The step must then check for NaN itself:
         # that wrapper checks only one replica, and passes on 0/0 once its scale has fallen to zero.
@@ -190,6 +202,19 @@ class Engine:
         if index is None:
             raise unknown_variable(variable, self.optimizer)
         return index
+
+    def known_model(self) -> keras.Model | None:
+        """The model that was compiled with the optimizer, or else the one whose `fit` trains it."""
+        return self.model() or (self.fit.model if self.fit else selector.described_model.get())
+
+    def matrix_of(self, variable: Any) -> Matrix | None:
+        return self._matrices.get(self.base.key_of(variable))
+
+    def saved_fan_in_axes(self, variables: Sequence[Any]) -> list[tuple[int, ...]] | None:
+        """The choice of matrices in the run that this one continues, if any."""
+        saved = self.restore.to_resume
+        in_state = saved and fan_in.in_state(saved, variables)
+        return in_state or fan_in.in_config(self.matrices_in_config, variables)
 
     def _is_in_eval_mode(self) -> bool:
         return self.eval_weights is not None and self.eval_weights.is_active()
@@ -274,7 +299,7 @@ class Engine:
         return state_dtype
 
     def layout(
-        self, variables: Iterable[Any] = (), communicator: Communicator | None = None
+        self, variables: Sequence[Any] = (), communicator: Communicator | None = None
     ) -> Layout:
         """The state's layout under the present arguments."""
         config, rule, exchange = self.config, self.algorithm.rule(), self.algorithm.exchange()
@@ -294,6 +319,7 @@ class Engine:
         return Layout(
             rule=rule,
             variable_rules=list(map(self.algorithm.rule, variables)),
+            matrices=list(map(self.matrix_of, variables)),
             initial_values={name: _arguments.finite(name, config[name]) for name in initial_names},
             use_ema=config["use_ema"],
             accumulation_steps=config.accumulation_steps,
@@ -365,15 +391,19 @@ class Engine:
         }
         variables = list(distinct.values())
         variable_state.require_mirrored(variables, self.strategy)
-        self.algorithm.check(variables)
         # This comes first because `init_scope` hides any strategy scope that is open.
         in_strategy = keras_internals.in_strategy_of(self.optimizer)
         with tf.init_scope(), in_strategy:
+            for members in self.groups.selectors:
+                members.find_parameter_paths(self.model())
+            self.groups.match(variables, self.base.key_of)
+            matrices = zip(distinct.items(), self.algorithm.matrices(variables), strict=True)
+            self._matrices = {
+                key: matrix for (key, variable), matrix in matrices if not is_overwritten(variable)
+            }
+            self.algorithm.check(variables)
             layout = self.layout(variables)
             choices = planning.choices_for(self.config, layout, variables, under_xla=False)
-            for selector in self.groups.selectors:
-                selector.find_parameter_paths(self.model())
-            self.groups.match(variables, self.base.key_of)
             specs = self._specs_for(layout, variables)
             variable_state.require_fixed_shapes(variables, {spec.index for spec in specs})
             state = build_state(
@@ -385,7 +415,7 @@ class Engine:
                 native={index for index, (choice, _) in enumerate(choices) if choice.is_native},
                 micro_step=self.base.micro_step,
             )
-            _start_at_weights(state, layout.rule)
+            _start_at_weights(state, layout)
             built = Built(
                 variables,
                 index_of={key: index for index, key in enumerate(distinct)},
@@ -407,7 +437,8 @@ class Engine:
         sends_gradients = bool(
             not self.communicator.is_alone or layout.has_replica_state or layout.sharding
         )
-        dtypes = list(map(self.usable_state_dtype, self.groups.state_dtypes(layout.state_dtype)))
+        given = self.groups.last_given("state_dtype")
+        dtypes = [self.usable_state_dtype(dtype or layout.state_dtype) for dtype in given]
         variable_specs = layouts.specs_of(
             layout, variables, dtypes, sends_gradients=sends_gradients
         )
@@ -418,6 +449,8 @@ class Engine:
             *self.groups.specs(),
             layouts.SQUARE_SUMS,
         ]
+        if self.algorithm.chooses_matrices:
+            specs.append(fan_in.spec_for(layout.matrices))
         if layout.accumulation_steps > 1:
             specs.append(layouts.TOKEN_COUNTS)
         return [*specs, self.begin_run().spec()]
@@ -486,16 +519,28 @@ class Engine:
         return Run(self.optimizer.name, header, layout, self.state, self.live_state())
 
 
-def _start_at_weights(state: State, rule: Rule) -> None:
-    """Initializes state that starts as a copy of its weight, such as the moving average.
+def _start_at_weights(state: State, layout: Layout) -> None:
+    """Initializes state that starts from its weight, such as the moving average.
 
     State that a native kernel or an exchange initializes later is left alone.
     """
     for tensor in state.tensors.values():
         spec = tensor.spec
-        if spec.on_new_weight is not THE_WEIGHT or spec.index is None:
+        if spec.index is None:
             continue
-        is_set_now = spec.role == "average" or (spec.slot and not rule.kernel)
+        rule = layout.variable_rules[spec.index]
+        slot = rule.slots[spec.slot] if spec.slot and not rule.kernel else None
+        if spec.role != "average" and not (slot and slot.starts_from_weight):
+            continue
+        parameters = [replica.parameters[spec.index] for replica in state.replicas]
         # A weight that the present trace has created gets its value only afterwards.
-        if is_set_now and state.replicas[0].parameters[spec.index].weight.is_initialized():
+        if not parameters[0].weight.is_initialized():
+            continue
+        if slot is None or slot.holds_weight:
             weight_tracking.restart(tensor, state)
+            continue
+        for position, (copy, parameter) in enumerate(zip(tensor.copies, parameters, strict=True)):
+            if position not in tensor.not_owned:
+                assign_copies(
+                    copy, slot.initial_for(View(parameter).read_weight(), parameter.matrix)
+                )

@@ -23,6 +23,8 @@ from tf_fusedopt._state.state import State
 from tf_fusedopt._state.variables import assign_copies, value_of
 
 SCALES = ("learning_rate_scale", "weight_decay_scale")
+# A group's options that are fixed at the build.
+_OPTIONS = ("state_dtype", "rule", "fan_in_axes")
 # Maps each exclusion's key in the config to the optimizer's method that adds to it.
 _EXCLUSIONS = {"decay": "exclude_from_weight_decay", "adaptation": "exclude_from_layer_adaptation"}
 
@@ -48,16 +50,19 @@ def _scale_property(column: int) -> property:
 class Group:
     """What `add_group` returns. Assigning a scale reaches a step that is already traced."""
 
-    __slots__ = ("_state_dtype", "owner", "selector")  # A misspelt assignment is an error.
+    __slots__ = ("options", "owner", "selector")  # A misspelt assignment is an error.
 
     learning_rate_scale, weight_decay_scale = _scale_property(0), _scale_property(1)
 
-    def __init__(self, owner: ParameterGroups, selector: Selector, state_dtype: str | None) -> None:
-        self.owner, self.selector, self._state_dtype = owner, selector, state_dtype
+    def __init__(
+        self, owner: ParameterGroups, selector: Selector, options: Mapping[str, Any]
+    ) -> None:
+        self.owner, self.selector = owner, selector
+        self.options = {name: options[name] for name in _OPTIONS if options.get(name)}
 
     @property
     def state_dtype(self) -> str | None:
-        return self._state_dtype
+        return self.options.get("state_dtype")
 
     @property
     def number(self) -> int:
@@ -89,12 +94,9 @@ class ParameterGroups:
                 f"`groups` needs a list, as `get_config` writes it, not {groups!r}. To make a "
                 "parameter group, call `add_group` on the optimizer."
             )
-        keys = (*KEYS, *SCALES, "state_dtype")
+        keys = (*KEYS, *SCALES, *_OPTIONS)
         configs = [checked_config("groups", "add_group", config, keys) for config in groups or ()]
-        self.groups = [
-            Group(self, Selector("add_group", config), config.get("state_dtype"))
-            for config in configs
-        ]
+        self.groups = [Group(self, Selector("add_group", config), config) for config in configs]
         exclusions = checked_config("exclusions", _EXCLUSIONS["decay"], exclusions, [*_EXCLUSIONS])
         self.exclusions = {
             key: Selector(method, checked_config("exclusions", method, exclusions.get(key), KEYS))
@@ -118,7 +120,7 @@ class ParameterGroups:
         var_list: Iterable[Any] | None,
         var_names: Any,
         scales: Sequence[float],
-        state_dtype: str | None,
+        options: Mapping[str, Any],
     ) -> Group:
         if self._state is not None:
             raise ValueError("`add_group` must be called before the optimizer is built.")
@@ -131,7 +133,7 @@ class ParameterGroups:
             for name, scale in zip(SCALES, scales, strict=True)
         ]
         self._script_scales = np.vstack([self._script_scales, row])
-        self.groups.append(Group(self, selector, state_dtype))
+        self.groups.append(Group(self, selector, options))
         return self.groups[-1]
 
     def scales(self) -> np.ndarray:
@@ -164,11 +166,11 @@ class ParameterGroups:
                     "variables never match, as the optimizer does not train them."
                 )
 
-    def state_dtypes(self, default: str) -> list[str]:
-        """Each variable's `state_dtype`: that of its last group which gives one."""
-        dtypes = [group.state_dtype for group in self.groups]
-        chosen = (list(filter(None, itertools.compress(dtypes, row))) for row in self._members)
-        return [candidates[-1] if candidates else default for candidates in chosen]
+    def last_given(self, option: str) -> list[Any]:
+        """For each variable, the value from the last of its groups that gives one, or None."""
+        values = [group.options.get(option) for group in self.groups]
+        given = ([None, *filter(None, itertools.compress(values, row))] for row in self._members)
+        return [candidates[-1] for candidates in given]
 
     def specs(self) -> list[StateSpec]:
         def table(name: str, value: np.ndarray, **options: Any) -> StateSpec:
@@ -222,9 +224,7 @@ class ParameterGroups:
             for name, scale in zip(SCALES, scales, strict=True):
                 if not math.isnan(scale):
                     group_config[name] = scale
-            if group.state_dtype:
-                group_config["state_dtype"] = group.state_dtype
-            config.setdefault("groups", []).append(group_config)
+            config.setdefault("groups", []).append(group_config | group.options)
         return config
 
     def _by_variable(self, scales: np.ndarray) -> np.ndarray:

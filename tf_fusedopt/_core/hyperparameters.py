@@ -27,15 +27,15 @@ def is_set(value: Any) -> bool:
     return is_dynamic(value) or bool(value)
 
 
-def flags_in(values: Mapping[str, Any]) -> dict[str, int]:
-    """The bools and ints, which a traced step holds as constants. Real values are all floats."""
-    return {name: value for name, value in values.items() if isinstance(value, int)}
+def flags_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that a traced step holds as constants. Real values are all floats."""
+    return {name: value for name, value in values.items() if isinstance(value, int | str | tuple)}
 
 
 def numbers_in(values: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
-    """The values of `names` as an array, with 0 for None and for a source."""
+    """The values of `names` as an array, with 0 for each that is not a number."""
     ordered = map(values.get, names)
-    return np.array([0 if is_dynamic(value) else value or 0 for value in ordered], np.float64)
+    return np.array([x if isinstance(x, int | float) else 0 for x in ordered], np.float64)
 
 
 def spec_for(values: Mapping[str, Any]) -> StateSpec:

@@ -15,6 +15,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _arguments, _contexts
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
 from tf_fusedopt._backends.selection import IMPLEMENTATIONS
 from tf_fusedopt._backends.views import View
@@ -72,6 +73,8 @@ class Argument:
 
 class _Algorithm(NamedTuple):
     rule: Callable[..., Rule]
+    matrices: Callable[[Sequence[Any]], Sequence[Matrix | None]]
+    chooses_matrices: bool
     exchange: Callable[[], Exchange]
     check: Callable[[Sequence[Any]], None]
 
@@ -93,6 +96,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     )
     # Whether a subclass gives its rule as `formula`, `slots` and `defaults`.
     _DECLARED_BY_ATTRIBUTES: ClassVar[bool] = False
+    _CHOOSES_MATRICES: ClassVar[bool] = False  # `engine.Algorithm` describes it.
     _config: Config
     _engine: Engine
 
@@ -180,15 +184,22 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         self.exchange = exchange
         self._require_one_exchange()
 
-        algorithm = _Algorithm(self._rule, self._exchange, self._check)
+        algorithm = _Algorithm(
+            self._rule, self._matrices, self._CHOOSES_MATRICES, self._exchange, self._check
+        )
         engine = Engine(self, config, algorithm, ParameterGroups(groups, exclusions))
+        for group in engine.groups.groups:
+            self._group_options(group.options.get("rule"), group.options.get("fan_in_axes"))
         self._engine = engine
         saving_internals.hook_checkpoints(self, self._in_checkpoint, engine.restore.restore)
 
-    # Subclasses override the next three methods. `engine.Algorithm` describes them.
+    # Subclasses override the next four methods. `engine.Algorithm` describes them.
 
     def _rule(self, variable: Any = None) -> Rule:
         raise NotImplementedError
+
+    def _matrices(self, variables: Sequence[Any]) -> Sequence[Matrix | None]:
+        return [None] * len(variables)
 
     def _exchange(self) -> Exchange:
         self._require_one_exchange()
@@ -196,6 +207,15 @@ class FusedOptimizer(keras.optimizers.Optimizer):
 
     def _check(self, variables: Sequence[Any]) -> None:
         pass
+
+    def _group_options(self, rule: str | None, fan_in_axes: Any) -> dict[str, Any]:
+        """Checks these two arguments of `add_group`, and returns them as a group keeps them."""
+        if rule is not None or fan_in_axes is not None:
+            raise ValueError(
+                f"A parameter group of {type(self).__name__} takes no `rule` or `fan_in_axes`. "
+                "Those are for `tf_fusedopt.Muon`, and for other subclasses of `MatrixOptimizer`."
+            )
+        return {}
 
     def _require_one_exchange(self) -> None:
         if self.exchange and self.shard_state:
@@ -212,15 +232,14 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def _refuse_overrides(self) -> None:
         cls = type(self)
         for name in () if cls._DECLARED_BY_ATTRIBUTES else ("formula", "slots", "defaults"):
-            if hasattr(cls, name):
+            if _defined_outside(cls, name):
                 raise TypeError(
                     f"{cls.__name__} defines `{name}`, which only a subclass of "
-                    "`ElementwiseOptimizer` can use. Subclass that to write your own update rule, "
-                    "as docs/own-rule.md shows."
+                    "`ElementwiseOptimizer` or `TensorOptimizer` can use. Subclass one of those to "
+                    "write your own update rule, as docs/own-rule.md shows."
                 )
         for name in cls._UNUSED_METHODS:
-            owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-            if owner and owner.__module__.partition(".")[0] not in ("tf_fusedopt", "keras"):
+            if owner := _defined_outside(cls, name):
                 raise TypeError(
                     f"{owner.__name__} overrides `{name}`, which a fused step never calls. "
                     "Override `apply` to change the gradients, or subclass Keras's built-in "
@@ -301,6 +320,9 @@ class FusedOptimizer(keras.optimizers.Optimizer):
         learning_rate_scale: float = ONE,
         weight_decay_scale: float = ONE,
         state_dtype: str | None = None,
+        *,
+        rule: str | None = None,
+        fan_in_axes: int | Sequence[int] | None = None,
     ) -> Group:
         """Adds a parameter group, with its own scales of the learning rate and of the decay.
 
@@ -312,11 +334,16 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             learning_rate_scale: At 0 the weights stay as they are, while the slots advance.
             weight_decay_scale: Scales `weight_decay` and `regularizer`, but no layer's regularizer.
             state_dtype: The format of the group's slots, in the place of the optimizer's.
+            rule: For `Muon` or another `MatrixOptimizer`: "adamw" for AdamW's step, or "muon" or
+                "matrix" for the optimizer's own.
+            fan_in_axes: For those too: the axes that make a matrix's rows. The other axes make its
+                columns. Giving them implies `rule="matrix"`.
         """
+        options = self._group_options(rule, fan_in_axes)
         if state_dtype is not None:
-            state_dtype = self._engine.usable_state_dtype(state_dtype)
+            options["state_dtype"] = self._engine.usable_state_dtype(state_dtype)
         scales = learning_rate_scale, weight_decay_scale
-        return self._engine.groups.add(var_list, var_names, scales, state_dtype)
+        return self._engine.groups.add(var_list, var_names, scales, options)
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
@@ -457,6 +484,13 @@ class FusedOptimizer(keras.optimizers.Optimizer):
             if isinstance(value, dict) and "class_name" in value
         }
         return cls(**config | objects)
+
+
+def _defined_outside(cls: type, name: str) -> type | None:
+    """The class that gives `cls` this attribute, if that is neither ours nor Keras's."""
+    owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+    is_outside = owner and owner.__module__.partition(".")[0] not in ("tf_fusedopt", "keras")
+    return owner if is_outside else None
 
 
 def declare(cls: type, name: str, check: _arguments.Check) -> None:

@@ -72,9 +72,8 @@ def choices_for(
     config: Config, layout: Layout, variables: Sequence[Any], under_xla: bool
 ) -> list[tuple[Choice, Choice]]:
     """For each variable: what runs its rule, and what runs the exchange's own kernels."""
-    requested, rule = config["implementation"], layout.rule
-    choices = []
-    for variable in variables:
+    requested, choices = config["implementation"], []
+    for variable, rule in zip(variables, layout.variable_rules, strict=True):
         rule_choice = choose(requested, variable, None if rule.kernel else rule.name, under_xla)
         if layout.has_replica_state and not rule.kernel:
             choices.append((rule_choice, choose(requested, variable, None, under_xla)))

@@ -14,8 +14,10 @@ import tensorflow as tf
 
 from tf_fusedopt._backends.interface import Gradient, Treatment
 from tf_fusedopt._backends.low_precision import LowPrecision, stored_of
+from tf_fusedopt._backends.matrix import Matrix
+from tf_fusedopt._backends.rule import Rule
 from tf_fusedopt._core.engine import Engine
-from tf_fusedopt._core.hyperparameters import is_set
+from tf_fusedopt._core.hyperparameters import is_dynamic, is_set
 from tf_fusedopt._distributed.communicator import Communicator
 from tf_fusedopt._distributed.exchanges.packing import byte_size
 from tf_fusedopt._graph import regularizers
@@ -44,7 +46,7 @@ def table(engine: Engine) -> str:
     built, exchange = engine.require_built(), engine.algorithm.exchange()
     replica, plan = engine.state.replicas[0], engine.plan(Communicator())
     excluded = replica["exclusions"].numpy()[:, 0]  # Column 0 is the exclusion from weight decay.
-    decays = is_set(engine.config["weight_decay"])
+    rules, scales = built.layout.variable_rules, replica["scales"].numpy()[:, 1]
     by_variable: list[list[StateTensor]] = [[] for _ in built.variables]
     for tensor in engine.state.tensors.values():
         if tensor.spec.index is not None:
@@ -53,6 +55,7 @@ def table(engine: Engine) -> str:
     rows: list[Sequence[str]] = [_COLUMNS]
     for parameter, variable in zip(plan.treated(replica.parameters), built.variables, strict=True):
         index, regularizer = parameter.index, getattr(variable, "regularizer", None)
+        decay = _scaled(rules[index].decay, engine.config[rules[index].decay], scales[index])
         rows.append(
             (
                 path_of(variable),
@@ -60,13 +63,16 @@ def table(engine: Engine) -> str:
                 built.choices[index][0].description,
                 _formats(by_variable[index]),
                 f"{_bytes(by_variable[index]):,}",
-                _decay(regularizer, parameter.treatment, excluded[index], decays),
+                _decay(regularizer, parameter.treatment, excluded[index], decay),
                 "-"
                 if regularizer is None
                 else built.regularizer_status.get(index, "not traced yet"),
                 exchange.describe(plan, parameter, engine.communicator.size),
             )
         )
+    if built.layout.rule.takes_matrices:
+        column = ["Rule", *map(_rule, rules, built.layout.matrices)]
+        rows = [(*row[:2], cell, *row[2:]) for row, cell in zip(rows, column, strict=True)]
     if engine.groups.groups:
         column = ["Group", *engine.groups.describe()]
         rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
@@ -80,6 +86,20 @@ def table(engine: Engine) -> str:
         f"State on one replica: {total:,} bytes, {total / max(elements, 1):.2f} per parameter"
     )
     return "\n".join(lines)
+
+
+def _rule(rule: Rule, matrix: Matrix | None) -> str:
+    label = rule.label or rule.name
+    if matrix is None:
+        return label
+    return f"{label} on {list(matrix.shape)}, fan-in axes {list(matrix.fan_in_axes)}"
+
+
+def _scaled(name: str, value: Any, scale: float) -> str | None:
+    """Describes a variable's decoupled decay, unless it has none."""
+    if not is_set(value) or scale == 0:
+        return None
+    return name if is_dynamic(value) else f"{name} {value * scale:g}"
 
 
 def _formats(tensors: Sequence[StateTensor]) -> str:
@@ -102,12 +122,12 @@ def _bytes(tensors: Sequence[StateTensor]) -> int:
     return sum(byte_size(stored_of(tensor.copies[0])) for tensor in tensors)
 
 
-def _decay(regularizer: Any, treatment: Treatment, excluded: bool, decays: bool) -> str:
+def _decay(regularizer: Any, treatment: Treatment, excluded: bool, decay: str | None) -> str:
     sources = []
     if regularizer is not None:
         sources.append(f"layer {getattr(regularizer, '__name__', type(regularizer).__name__)}")
-    if decays and treatment.decayed and not excluded:
-        sources.append("weight_decay")
+    if decay and treatment.decayed and not excluded:
+        sources.append(decay)
     if treatment.regularized and not excluded:
         sources.append("optimizer regularizer")
     return " + ".join(sources) or ("none (excluded)" if excluded else "none")

@@ -1,7 +1,7 @@
 """Checks the update formula of a user-defined optimizer, by tracing it.
 
-The formula must treat each element alone, assign each of its slots (its state tensors, such as
-momentum), and return the new weight.
+The formula must assign each of its slots (its state tensors, such as momentum), and return the new
+weight. An elementwise one must also treat each element alone.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 _BROADCASTS = ("Fill", "BroadcastTo")
 _WHY_ELEMENTWISE = (
     "but it must treat each element alone, as it may be given only part of a variable: a shard, "
-    "or the rows of a sparse gradient"
+    "or the rows of a sparse gradient. A subclass of `TensorOptimizer` gets whole variables"
 )
 
 
@@ -53,11 +53,17 @@ class _Slots(dict[str, Any]):
             self[name] = value
 
 
-def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[Any]) -> None:
-    """Raises unless the formula traces to the same arithmetic for `shapes` and an unknown size."""
-    distinct_shapes = dict.fromkeys([(None,), *filter(all, map(tuple, shapes))])
+def require_usable(rule: Rule, flags: Mapping[str, Any], shapes: Iterable[Any]) -> None:
+    """Raises unless the formula traces for `shapes`.
+
+    An elementwise one must give the same arithmetic for all of them, and for an unknown size.
+    """
+    distinct_shapes = dict.fromkeys(filter(all, map(tuple, shapes)))
     try:
-        if len({_traced(rule, flags, list(shape)) for shape in distinct_shapes}) > 1:
+        if rule.needs_whole_variables:
+            for shape in distinct_shapes:
+                _traced(rule, flags, shape)
+        elif len({_arithmetic(rule, flags, shape) for shape in [(None,), *distinct_shapes]}) > 1:
             raise ValueError(
                 "it depends on the variable's shape or on a Python value that changes between "
                 f"calls, {_WHY_ELEMENTWISE}"
@@ -70,8 +76,9 @@ def require_elementwise(rule: Rule, flags: Mapping[str, int], shapes: Iterable[A
         raise ValueError(f"The formula of {rule.name} cannot be used: {error}.") from error
 
 
-def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
-    """Traces and checks the formula for one shape, and returns each result's `_expression`."""
+def _traced(rule: Rule, flags: Mapping[str, Any], shape: tuple[Any, ...]) -> tf.Graph:
+    """Traces the formula for one shape, and checks its results."""
+    slot_shapes = rule.slot_shapes(shape)
 
     def run(weight: tf.Tensor, gradient: tf.Tensor, slots: list[Any], number: tf.Tensor) -> Any:
         tracked_slots = _Slots(zip(rule.slots, slots, strict=True))
@@ -79,8 +86,8 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
         step = Update(
             weight, gradient, tracked_slots, learning_rate, learning_rate, None, update_number
         )
-        # `step.weight` is cached at its first use, which must not be inside a branch.
-        step.weight  # noqa: B018
+        for declared in rule.slots.values():
+            declared.initial_for(weight, None)
         result = rule.run(step, dict.fromkeys(rule.hyperparameters, number) | dict(flags))
         if unknown := [name for name in step.slots if name not in rule.slots]:
             raise ValueError(f"it assigns slot {unknown[0]!r}, but `slots` declares {rule.slots}")
@@ -92,26 +99,39 @@ def _traced(rule: Rule, flags: Mapping[str, int], shape: list[Any]) -> Any:
         if unassigned_slots:
             slot = f"`step.slots[{min(unassigned_slots)!r}]`"
             raise ValueError(f"it never assigns {slot}. To keep its value, assign it to itself")
-        results = {"the new weight": result} | {f"slot {n!r}": v for n, v in step.slots.items()}
-        for name, value in results.items():
-            is_tensor = tf.is_tensor(value) and value.shape.rank is not None
-            if not (is_tensor and value.shape.as_list() == shape and value.dtype == tf.float32):
-                raise ValueError(
-                    f"{name} must have the shape and the dtype of `step.weight`, but is {value!r}"
-                )
-        return list(results.values())
+        _require_shape("the new weight", result, shape)
+        for name, value in step.slots.items():
+            _require_shape(f"slot {name!r}", value, shape, slot_shapes[name])
+        return [result, *step.slots.values()]
 
     spec, number = tf.TensorSpec(shape), tf.TensorSpec([], tf.float64)
+    slot_specs = list(map(tf.TensorSpec, slot_shapes.values()))
     function = tf.function(run, autograph=False)
-    graph = function.get_concrete_function(spec, spec, [spec] * len(rule.slots), number).graph
+    graph = function.get_concrete_function(spec, spec, slot_specs, number).graph
     if stateful := Index(graph).stateful():
         raise ValueError(
             "it uses random numbers, a `tf.Variable` or a Python callback (op "
             f"{stateful[0].type}), so replicas could drift apart. To use a variable, pass it as a "
             "hyperparameter"
         )
+    return graph
+
+
+def _require_shape(name: str, value: Any, of_weight: Any, wanted: Any = None) -> None:
+    wanted = of_weight if wanted is None else wanted
+    is_tensor = tf.is_tensor(value) and value.shape.rank is not None
+    if not (is_tensor and tuple(value.shape.as_list()) == wanted and value.dtype == tf.float32):
+        shape = "the shape" if wanted == of_weight else f"the shape {wanted}"
+        raise ValueError(
+            f"{name} must have {shape} and the dtype of `step.weight`, but is {value!r}"
+        )
+
+
+def _arithmetic(rule: Rule, flags: Mapping[str, Any], shape: tuple[Any, ...]) -> tuple[str, ...]:
+    """The `_expression` of each result of an elementwise formula."""
+    graph = _traced(rule, flags, shape)
     results = [output.op for output in graph.outputs]
-    if shape == [None]:
+    if shape == (None,):
         _require_no_mixing(
             ancestors(results), {tensor.op for tensor in graph.inputs if tensor.shape.rank}
         )

@@ -28,7 +28,7 @@ _VIEWS = frozenset(
 )
 _LOOPS = ("While", "StatelessWhile")  # A handle's output position equals its input position.
 # These ops use only the shape of their input.
-_SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+SHAPE_ONLY = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 # Name prefixes of the stateful ops that are known to reach variables only through a handle.
 _CONTAINED = (
     *("Assert", "Print", "CheckNumerics", "Timestamp", "CudnnRNN", "Random", "TruncatedNormal"),
@@ -177,7 +177,7 @@ def value_ancestors(last: Iterable[tf.Operation]) -> set[tf.Operation]:
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)
-            pending += () if op.type in _SHAPE_ONLY else inputs_of(op, control=False)
+            pending += () if op.type in SHAPE_ONLY else inputs_of(op, control=False)
     return found
 
 

@@ -30,7 +30,7 @@ def _adam(step: Update, beta_1: Scalar, beta_2: Scalar, epsilon: Scalar) -> tf.T
     return step.weight - m * alpha / (tf.sqrt(v) + epsilon)
 
 
-_ADAM = Rule("adam", _adam, MOMENTS, kernel="adam")
+ADAM = Rule("adam", _adam, MOMENTS, kernel="adam")
 _AMSGRAD = Rule(
     "amsgrad",
     _adam,
@@ -109,7 +109,7 @@ class FusedAdam(FusedOptimizer):
         self.lazy = lazy
 
     def _rule(self, variable: Any = None) -> Rule:
-        return _AMSGRAD if self.amsgrad else _ADAM
+        return _AMSGRAD if self.amsgrad else ADAM
 
 
 @public_optimizer

@@ -225,7 +225,7 @@ class _TopK(Exchange):
         gradients = replica.drain(replica.gradients())
         checks = [_never_compressed(replica, gradients)]
         sums, _, step = yield from peers.all_reduce(gradients, checks=checks)
-        step = calls.with_rule(step, HEAVY_BALL)
+        step = step.with_rule(HEAVY_BALL)
         replica.finish(step, sums, replica.update(step, sums))
 
     def _compresses(self, plan: Plan, parameter: Parameter) -> bool:

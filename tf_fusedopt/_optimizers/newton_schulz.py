@@ -2,26 +2,156 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tf_fusedopt._backends import interface
+from tf_fusedopt._compat import tf_internals
 
-def newton_schulz(x: tf.Tensor, a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, steps: int) -> tf.Tensor:
-    """Normalizes x, then repeats `x = a * x + (b * G + c * G @ G) @ x`, with `G = x @ x.T`."""
+# The Polar Express (Amsel et al., arXiv 2505.16932): each (a, b, c) is the best for the singular
+# values that the rows above it leave of [_LEAST, 1].
+_POLAR_EXPRESS = np.array(
+    [
+        (8.28721201814563, -23.595886519098837, 17.300387312530933),
+        (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+        (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+        (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+        (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+        (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+        (1.875, -1.25, 0.375),
+    ]
+)
+_LEAST = 1e-3
+_STEPS_TO_CONVERGE = 5  # After these, the singular values lie within 15% of 1.
+# Each step first divides by this. A singular value that rounding had pushed above the range would
+# otherwise grow without bound.
+_MARGIN = 1.03
+_POWERS = np.array([1, 3, 5])
+# From this ratio of the sides on, iterating on the Gram matrix takes fewer multiplications.
+_MIN_RATIO_FOR_GRAM = 2
+
+
+def polar_express(steps: int) -> np.ndarray:
+    """The coefficients of each step. Fewer than five steps give up the least singular values."""
+    skipped, least = max(_STEPS_TO_CONVERGE - steps, 0), _LEAST
+    for row in _POLAR_EXPRESS[:skipped]:
+        least = row @ least**_POWERS
+    rows = _POLAR_EXPRESS[np.minimum(skipped + np.arange(steps), len(_POLAR_EXPRESS) - 1)]
+    if skipped:  # The first row that is used expects singular values in [least, 2 - least].
+        rows[:1] *= (2 - least) ** _POWERS
+    return rows / _MARGIN**_POWERS
+
+
+def newton_schulz(
+    x: tf.Tensor, coefficients: Any, dtype: tf.DType | None = None, on_gram: bool = False
+) -> tf.Tensor:
+    """Normalizes each matrix, then repeats `x = (a + b * G + c * G @ G) @ x`, with `G = x @ x.T`.
+
+    Args:
+        x: Matrices, in the last two axes.
+        coefficients: A row (a, b, c) for each step.
+        dtype: That of the products and of the result. By default it is that of `x`.
+        on_gram: Whether a long matrix may take several steps on `G` alone.
+    """
     # The norm is taken in float64, where no square overflows.
     norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
-    # The 1e-7 is Keras's. It lets the updates fade once a matrix's gradients have ceased.
-    x /= tf.cast(norm + 1e-7, x.dtype)
-    a, b, c = (tf.cast(coefficient, x.dtype) for coefficient in (a, b, c))
+    # The 1e-7 lets the updates fade once a matrix's gradients have ceased.
+    x = tf.cast(x / tf.cast(norm + 1e-7, x.dtype), dtype or x.dtype)
+    # bfloat16 is too coarse for the polynomial, whose terms nearly cancel.
+    sum_dtype = tf.float32 if x.dtype == tf.bfloat16 else x.dtype
+    coefficients = tf.convert_to_tensor(coefficients, dtype_hint=tf.float64)
+    steps = [tf.unstack(row) for row in tf.unstack(tf.cast(coefficients, sum_dtype))]
+    short, long = sorted(x.shape[-2:])
     is_tall = x.shape[-2] > x.shape[-1]  # Then `x.T @ x` is the smaller Gram matrix.
-    for _ in range(steps):
+    # A rounded Gram matrix has small negative eigenvalues, which each step multiplies. So it is
+    # computed afresh after the two steepest steps, and then after every three. In bfloat16 even
+    # that diverges.
+    saves_work = on_gram and long >= _MIN_RATIO_FOR_GRAM * short and x.dtype != tf.bfloat16
+    starts = [0, *range(2, len(steps), 3)] if saves_work else range(len(steps))
+    for first, end in itertools.pairwise([*starts, len(steps)]) if steps else ():
         gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
-        polynomial = b * gram + c * tf.matmul(gram, gram)
-        x = a * x + (tf.matmul(x, polynomial) if is_tall else tf.matmul(polynomial, x))
+        factor = _factor(gram, steps[first:end])
+        x = tf.matmul(x, factor, transpose_b=True) if is_tall else tf.matmul(factor, x)
     return x
 
 
-def scaled_to_rms(x: tf.Tensor, rms_rate: tf.Tensor) -> tf.Tensor:
-    """Scales an orthogonal matrix to a root mean square near `rms_rate`, unless that is 0."""
-    return x * tf.cast(tf.where(rms_rate > 0, rms_rate * math.sqrt(max(x.shape[:2])), 1), x.dtype)
+def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
+    """The square matrix by which these steps together multiply the matrix of `gram`."""
+    (a, b, c), *later = steps
+    square = tf.cast(tf.matmul(gram, gram), a.dtype)
+    diagonal = tf.linalg.tensor_diag(tf.fill(gram.shape[-1:], a))
+    factor = tf.cast(c * square + b * tf.cast(gram, a.dtype) + diagonal, gram.dtype)
+    if not later:
+        return factor
+    return tf.matmul(_factor(tf.matmul(tf.matmul(factor, gram), factor), later), factor)
+
+
+def fastest_dtype(device: str) -> tf.DType:
+    """float16 is more exact than bfloat16, but only a GPU is fast in it."""
+    if not interface.is_host(device):
+        return tf.float16
+    return tf.bfloat16 if _cpu_multiplies_bfloat16() else tf.float32
+
+
+@functools.cache
+def _cpu_multiplies_bfloat16() -> bool:
+    return bool(re.search(r"\b(avx512|amx)_bf16\b", Path("/proc/cpuinfo").read_text()))
+
+
+def rms_factor(shape: Sequence[int], rms: Any) -> Any:
+    """An orthogonal matrix of this shape, times the factor, has the root mean square `rms`."""
+    return rms * math.sqrt(max(shape))
+
+
+def orthogonalized(
+    stack: tf.Tensor,
+    coefficients: Any,
+    factor: Any,
+    *,
+    device: str,
+    dtype: tf.DType,
+    result_dtype: tf.DType,
+    on_gram: bool,
+) -> tf.Tensor:
+    """`newton_schulz` times `factor`, between the two kernels of a native update.
+
+    On a CPU, XLA compiles it: that halves the time for small matrices, and is fast in bfloat16
+    with or without oneDNN. On a GPU, XLA picks its products by timing them, so replicas that each
+    iterate the same matrix could round apart.
+    """
+    inputs = [stack, *(tf.convert_to_tensor(x, tf.float64) for x in (coefficients, factor))]
+    options = dtype, result_dtype, on_gram
+    is_compiled = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    if is_compiled or not interface.is_host(device):
+        return _scaled(*options, *inputs)
+    return _compiled(*options, *(tf.TensorSpec(x.shape, x.dtype) for x in inputs))(*inputs)
+
+
+def _scaled(
+    dtype: tf.DType,
+    result_dtype: tf.DType,
+    on_gram: bool,
+    stack: tf.Tensor,
+    coefficients: tf.Tensor,
+    factor: tf.Tensor,
+) -> tf.Tensor:
+    result = tf.cast(newton_schulz(stack, coefficients, dtype, on_gram), result_dtype)
+    return result * tf.cast(factor, result_dtype)
+
+
+@functools.cache
+def _compiled(dtype: tf.DType, result_dtype: tf.DType, on_gram: bool, *specs: tf.TensorSpec) -> Any:
+    """One function for each shape, which XLA compiles once for all steps and optimizers."""
+    function = functools.partial(_scaled, dtype, result_dtype, on_gram)
+    with tf.init_scope():
+        return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(
+            *specs
+        )

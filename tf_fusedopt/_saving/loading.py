@@ -27,7 +27,7 @@ from tf_fusedopt._saving.state_dict import LEARNING_RATE, STEP_COUNT, SavedTenso
 from tf_fusedopt._state.allocator import initial_value
 from tf_fusedopt._state.layout import SHARD_RANGES
 from tf_fusedopt._state.specs import Merge, Saved, StateTensor, name_of
-from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of
+from tf_fusedopt._state.variables import assign_copies, backing, copies_of, path_of, value_of
 
 # This advice ends each message about a file that lacks the state of other processes.
 SAVE_ALL_PROCESSES_ADVICE = (
@@ -119,15 +119,17 @@ def plan_load(
         world: The replicas that load the state. By default they are those of this process.
     """
     matcher, plan, used = _Matcher(saved, match), LoadPlan(), set()
-    # Tensors with their own load function (`spec.load`) come first. Such a function may refuse a
+    # Tensors with their own load function (`spec.load`) come early. Such a function may refuse a
     # hyperparameter that differs from the one in an already traced step, and nothing else should
-    # have changed by then.
-    for target in sorted(targets, key=lambda tensor: tensor.spec.load is None):
+    # have changed by then. A tensor that must be equal gives the clearest error, and comes first.
+    for target in sorted(targets, key=lambda t: (not t.spec.if_different, t.spec.load is None)):
         spec = target.spec
         used.add(matcher.saved_name_of(target))
         if spec.merge is Merge.LAYOUT:  # Such a tensor only describes the saved state.
             continue
         if copies := matcher.copies_for(target):
+            if spec.if_different:
+                matcher.require_equal(target, copies[0])
             plan.actions += matcher.restore_actions(
                 target, copies, world or World(first_rank=0, size=len(target.copies), sums=True)
             )
@@ -151,6 +153,10 @@ def reset(target: StateTensor, variables: Sequence[Any]) -> None:
     for position, copy in enumerate(() if spec.load else target.copies):
         weight = None if spec.index is None else copies_of(variables[spec.index])[position]
         assign_copies(copy, initial_value(spec, weight, copy.shape))
+
+
+def _lacks_shards() -> MismatchError:
+    return MismatchError(f"lacks the shards of other processes. {SAVE_ALL_PROCESSES_ADVICE}")
 
 
 class _Matcher:
@@ -179,18 +185,33 @@ class _Matcher:
             copies.append(SavedCopy(self._saved.tensors[key], shard_range))
         return copies
 
+    def require_equal(self, target: StateTensor, copy: SavedCopy) -> None:
+        self._check_shape(target, copy)
+        saved, present = self._reordered(copy).tensor.read(), value_of(target.variable)
+        for index in np.flatnonzero(saved != present)[:1]:
+            name = path_of(self._match.variables[index])
+            raise MismatchError(str(target.spec.if_different).format(name))
+
     def restore_actions(
         self, target: StateTensor, copies: list[SavedCopy], world: World
     ) -> Iterator[Callable[[], None]]:
         spec = target.spec
+        if spec.is_never_cut:
+            # The one saved shard that is not empty is the whole tensor.
+            ranges = [(copy, copy.shard_range or (0, 1)) for copy in copies]
+            copies = [SavedCopy(copy.tensor) for copy, (begin, end) in ranges if begin < end]
         for position in range(len(target.copies) if spec.per_replica else 1):
+            if position in target.not_owned:
+                continue
+            if not copies:
+                raise _lacks_shards()
             recipient = Recipient(position, world.first_rank + position, world.size, world.sums)
             weight = None
             if spec.index is not None:
                 weight = copies_of(self._match.variables[spec.index])[position]
                 self._check_shards(target, copies, position, math.prod(weight.shape))
             for copy in resharding.sources(target, copies, recipient):
-                self._check_shape(target, copy)
+                self._check_shape(target, copy, position)
             in_order = list(map(self._reordered, copies)) if spec.has_row_per_variable else copies
             yield functools.partial(resharding.restore, target, in_order, recipient, weight)
 
@@ -223,11 +244,11 @@ class _Matcher:
             )
         needed = target.shard_ranges[position] if target.shard_ranges else (0, size)
         if not resharding.covers(copies, needed):
-            raise MismatchError(f"lacks the shards of other processes. {SAVE_ALL_PROCESSES_ADVICE}")
+            raise _lacks_shards()
 
-    def _check_shape(self, target: StateTensor, copy: SavedCopy) -> None:
+    def _check_shape(self, target: StateTensor, copy: SavedCopy, position: int = 0) -> None:
         spec, saved_shape = target.spec, copy.tensor.shape
-        shape: list[Any] = list(target.variable.shape)
+        shape: list[Any] = list(target.copies[position].shape)
         if copy.shard_range:
             shape = [copy.shard_range[1] - copy.shard_range[0]]
         elif target.shard_ranges and spec.index is not None:

@@ -58,12 +58,19 @@ def allocate(
     )
     tensors = []
     for spec, weight in weights.items():
-        ranges = None
+        ranges, not_owned = None, []
         if spec.index is not None and spec.placement is Placement.SHARDED:
             ranges = shard_ranges[spec.index]
             weight_shards = zip(copies_of(weight), ranges, strict=True)
             copies = [
                 _create_copy(spec, copy, [end - begin]) for copy, (begin, end) in weight_shards
+            ]
+        elif spec.index is not None and spec.placement is Placement.OWNED:
+            own_ranges = enumerate(shard_ranges[spec.index])
+            not_owned = [position for position, (begin, end) in own_ranges if begin == end]
+            copies = [
+                _create_copy(spec, copy, [0] if position in not_owned else spec.shape)
+                for position, copy in enumerate(copies_of(weight))
             ]
         elif spec not in slices and spec.format is not Format.FLOAT32:
             copies = [_create_copy(spec, copy, spec.shape) for copy in copies_of(weight)]
@@ -71,14 +78,14 @@ def allocate(
             variable = slices[spec] if spec in slices else _create(spec, weight, spec.shape)
             copies = list(copies_of(variable))
         if spec.format is not Format.FLOAT32:
-            copies = _in_low_precision(spec, weight, copies, ranges)
+            copies = _in_low_precision(spec, weight, copies, ranges, not_owned)
             variable = copies[0] if len(copies) == 1 else MirroredLowPrecision(copies)
         # Only the first copy of a mirrored variable is saved, so per-replica state is not mirrored.
         variable = copies[0] if spec.per_replica else variable
         weight_path = "" if spec.index is None else path_of(variables[spec.index])
         tensors.append(
             _with_keras_variables(
-                StateTensor(spec, variable, copies, ranges), optimizer_name, weight_path
+                StateTensor(spec, variable, copies, ranges, not_owned), optimizer_name, weight_path
             )
         )
     return tensors
@@ -118,11 +125,14 @@ def _in_low_precision(
     weight: tf.Variable,
     stored: Sequence[tf.Variable],
     shard_ranges: Sequence[ShardRange] | None,
+    not_owned: Collection[int],
 ) -> list[LowPrecision]:
     """Wraps each replica's stored bits in a variable that is read and written as float32."""
     wrapped: list[LowPrecision] = []
     for position, variable in enumerate(stored):
         shard_range = shard_ranges[position] if shard_ranges else None
+        if position in not_owned:
+            shard_range = 0, 0
         if spec.format is Format.REMAINDER:
             wrapped.append(Remainder(variable, copies_of(weight)[position], shard_range))
             continue
@@ -198,9 +208,8 @@ def _fits_flat_buffer(spec: StateSpec, weight: tf.Variable) -> bool:
     """Whether the state may lie in a flat buffer."""
     # A strategy's `update` and `reduce` need its own kind of variable.
     is_plain = not isinstance(weight, tf.distribute.DistributedValues)
-    is_whole = spec.placement is not Placement.SHARDED
     is_small = 0 < math.prod(_shape_of(spec, weight)) <= flat_buffer.MAX_SLICE_ELEMENTS
-    return spec.in_flat_buffer and is_plain and is_whole and is_small
+    return spec.in_flat_buffer and is_plain and is_small and not spec.is_sharded
 
 
 def _slices_for(weights: dict[StateSpec, tf.Variable]) -> dict[StateSpec, flat_buffer.Slice]:

@@ -15,6 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_fusedopt._backends.formats import Format
+from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import Rule, Slot
 from tf_fusedopt._backends.views import compute_dtype
 from tf_fusedopt._state.shards import Sharding
@@ -64,6 +65,7 @@ class Layout:
 
     rule: Rule
     variable_rules: Sequence[Rule]  # Each variable's own rule. Empty before the build.
+    matrices: Sequence[Matrix | None]  # How each is seen, if its rule takes matrices.
     initial_values: Mapping[str, float]  # The arguments that give slots' initial values.
     use_ema: bool
     accumulation_steps: int
@@ -81,9 +83,13 @@ class Layout:
         """Whether some state, such as a moving average, is a copy of the weights."""
         return self.use_ema or self.has_replica_weights or bool(self.rule.weight_slots)
 
-    @property
-    def slot_placement(self) -> Placement:
-        return Placement.SHARDED if self.sharding else Placement.REPLICATED
+    def placed(self, spec: StateSpec) -> StateSpec:
+        """Says where a slot or a master weight lies."""
+        assert spec.index is not None
+        is_never_cut = self.variable_rules[spec.index].needs_whole_variables
+        if self.sharding:
+            spec = replace(spec, placement=Placement.OWNED if is_never_cut else Placement.SHARDED)
+        return replace(spec, is_never_cut=is_never_cut)
 
 
 def specs_of(
@@ -103,10 +109,9 @@ def specs_of(
         if (format := _master_format(layout.master_weights, variable)) is not None:
             # A master weight may start as zeros: wherever it does not round to its variable, the
             # step takes the variable's value.
-            yield StateSpec(
+            master = StateSpec(
                 "master",
                 index,
-                placement=layout.slot_placement,
                 saved=Saved.IN_LISTS,
                 in_flat_buffer=True,
                 format=format,
@@ -114,6 +119,7 @@ def specs_of(
                 # the variable. It is zeroed when the weight is replaced.
                 on_new_weight=0 if format is Format.REMAINDER else None,
             )
+            yield layout.placed(master)
     # "active" says whether each variable has had a gradient in this accumulation. It starts as
     # True, as Keras's built-in optimizer may save in mid-accumulation and has no such flags.
     yield flags("active", variables, initial=True, placement=Placement.PROCESS, merge=Merge.MAX)
@@ -172,13 +178,14 @@ def _accumulators(
 def _slots(
     layout: Layout, variables: Sequence[Any], state_dtypes: Sequence[str]
 ) -> Iterator[StateSpec]:
-    for names in layout.rule.keras_slot_order or [list(layout.rule.slots)]:
+    all_names = dict.fromkeys(name for rule in layout.variable_rules for name in rule.slots)
+    for names in layout.rule.keras_slot_order or [list(all_names)]:
         for index, (variable, rule) in enumerate(
             zip(variables, layout.variable_rules, strict=True)
         ):
             for name in names:
                 if name in rule.slots and not is_overwritten(variable):
-                    yield _slot(layout, name, index, variable, state_dtypes[index])
+                    yield layout.placed(_slot(layout, name, index, variable, state_dtypes[index]))
                 elif name not in rule.slots and rule.keras_pads_slots:
                     # Keras's optimizer lists a placeholder for a slot that the variable lacks.
                     role = f"no_{name}_{index}"
@@ -188,18 +195,19 @@ def _slots(
 def _slot(layout: Layout, name: str, index: int, variable: Any, state_dtype: str) -> StateSpec:
     rule = layout.variable_rules[index]
     slot = rule.slots[name]
-    form = slot.form_for(tuple(variable.shape))
+    matrix, initial = layout.matrices[index], slot.initial
+    form = slot.form_for(matrix.shape if matrix else tuple(variable.shape))
+    if isinstance(initial, str):
+        initial = layout.initial_values[initial]
     format = _slot_format(state_dtype if form.may_have_low_precision else "float32", slot, variable)
     spec = StateSpec(
         name if rule.kernel else f"slot_{name}",  # A user's names must not clash with ours.
         index,
         shape=form.shape,
-        initial=layout.initial_values[slot.initial]
-        if isinstance(slot.initial, str)
-        else slot.initial,
-        placement=layout.slot_placement,
+        initial=0 if callable(initial) else initial,  # A function runs once there is a weight.
         saved=Saved.AS_IN_KERAS,
         slot=name,
+        holds_rate=slot.holds_rate,
         keras_name=rule.keras_names.get(name),
         on_new_weight=THE_WEIGHT if slot.holds_weight else None,
         in_flat_buffer=True,

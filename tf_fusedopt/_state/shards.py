@@ -3,6 +3,8 @@
 Variables of one dtype are flattened and laid end to end in buckets, so that no buffer of a step is
 much larger than a bucket. Each bucket is cut into equal shards, without regard to where its
 variables end. A replica therefore holds at most one contiguous range of a variable.
+
+Variables whose rule needs all of them have buckets of their own, in which each lies in one shard.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import tensorflow as tf
 
 from tf_fusedopt._backends import interface
 from tf_fusedopt._backends.widening import joined
+from tf_fusedopt._state import owners
 from tf_fusedopt._state.buckets import fill_buckets
 from tf_fusedopt._state.specs import ShardRange
 
@@ -66,12 +69,26 @@ class Bucket:
         return parts
 
 
-def lay_out(weights: Mapping[int, tf.Variable], sharding: Sharding) -> tuple[Bucket, ...]:
+def lay_out(
+    weights: Mapping[int, tf.Variable], sharding: Sharding, costs: Mapping[int, int]
+) -> tuple[Bucket, ...]:
+    """`costs` has the work of updating each variable that must not be cut."""
     groups = fill_buckets(
         (index, weight.dtype, weight.shape.num_elements(), _capacity_on(weight.device))
         for index, weight in weights.items()
+        if index not in costs
     )
-    return tuple(_bucket({index: weights[index] for index in group}, sharding) for group in groups)
+    buckets = [_bucket({index: weights[index] for index in group}, sharding) for group in groups]
+    by_dtype: dict[tf.DType, list[owners.Work]] = {}
+    for index, cost in costs.items():
+        if size := weights[index].shape.num_elements():
+            by_dtype.setdefault(weights[index].dtype, []).append(owners.Work(index, size, cost))
+    for dtype, work in by_dtype.items():
+        capacity = _capacity_on(weights[work[0].variable].device)
+        for by_owner in owners.deal(work, sharding.group_size, capacity):
+            parts = [{index: weights[index] for index in owned} for owned in by_owner]
+            buckets.append(_bucket_of_whole_variables(parts, dtype, sharding))
+    return tuple(buckets)
 
 
 def ranges_in(buckets: Sequence[Bucket], shard: int, variables: int) -> list[ShardRange]:
@@ -86,13 +103,37 @@ def _capacity_on(device: str) -> int:
 
 def _bucket(weights: Mapping[int, tf.Variable], sharding: Sharding) -> Bucket:
     dtype = next(iter(weights.values())).dtype
-    unit, members, length = max(sharding.alignment // dtype.size, 1), [], 0
+    unit = _unit_of(dtype, sharding)
+    members, length = _end_to_end(weights, unit)
+    shard_size = _round_up(length, unit * sharding.group_size) // sharding.group_size
+    return Bucket(dtype, tuple(members), shard_size)
+
+
+def _bucket_of_whole_variables(
+    by_owner: Sequence[Mapping[int, tf.Variable]], dtype: tf.DType, sharding: Sharding
+) -> Bucket:
+    """Pads each owner's shard to the length of the longest."""
+    shards = [_end_to_end(weights, _unit_of(dtype, sharding)) for weights in by_owner]
+    shard_size = max(length for _, length in shards)
+    members = (
+        placed._replace(offset=owner * shard_size + placed.offset)
+        for owner, (shard, _) in enumerate(shards)
+        for placed in shard
+    )
+    return Bucket(dtype, tuple(members), shard_size)
+
+
+def _unit_of(dtype: tf.DType, sharding: Sharding) -> int:
+    return max(sharding.alignment // dtype.size, 1)
+
+
+def _end_to_end(weights: Mapping[int, tf.Variable], unit: int) -> tuple[list[Placed], int]:
+    """Places each variable at a multiple of `unit` elements. Also returns the total length."""
+    members, length = [], 0
     for index, weight in weights.items():
         members.append(Placed(index, length, weight.shape.num_elements()))
         length = _round_up(length + members[-1].size, unit)
-    return Bucket(
-        dtype, tuple(members), _round_up(length, unit * sharding.group_size) // sharding.group_size
-    )
+    return members, length
 
 
 def _round_up(value: int, unit: int) -> int:

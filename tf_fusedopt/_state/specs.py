@@ -8,7 +8,7 @@ tree" is the nested dict of Keras's `get_state_tree`.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Final, Literal
 
@@ -31,6 +31,7 @@ class Placement(enum.Enum):
     REPLICA = "each replica's own"
     DIVERGING = "the same everywhere, until the exchange lets it differ"
     SHARDED = "a shard on each replica"
+    OWNED = "whole on the replica that owns its variable, and empty on the others"
 
 
 class Merge(enum.Enum):
@@ -67,6 +68,8 @@ class StateSpec:
         dtype: Its dtype, or None for the dtype in which the variable's update is computed.
         initial: Its initial value, a number or an array.
         slot: Its name in the rule's formula, if it is the rule's own state, such as momentum.
+        holds_rate: Whether it sums steps that have the learning rate in them.
+        is_never_cut: Whether sharding keeps it whole, as its rule needs the whole variable.
         keras_name: Its role in Keras's built-in optimizer, if that differs.
         is_error_feedback: Whether it holds what compression has left unsent on its replica.
         on_new_weight: The value it is reset to when other code replaces the weight, as
@@ -76,6 +79,8 @@ class StateSpec:
             exists only with some training code.
         load: A function that takes the saved value in place of an assignment, for a tensor that
             the user's code also sets.
+        if_different: For a tensor with a row per variable that a load must find equal: what a
+            difference means, with `{}` for the variable's name.
         in_flat_buffer: Whether it may share one buffer with other tensors, if its variable is
             small and a native kernel updates it.
         format: How it is stored. A low-precision format is still read and written as float32.
@@ -92,12 +97,15 @@ class StateSpec:
     merge: Merge = Merge.FIRST
     saved: Saved = Saved.IN_FILES
     slot: str | None = None
+    holds_rate: bool = False
+    is_never_cut: bool = False
     keras_name: str | None = None
     is_error_feedback: bool = False
     on_new_weight: float | Literal["the weight"] | None = None
     has_row_per_variable: bool = False
     is_optional: bool = False
     load: Callable[[np.ndarray], None] | None = None
+    if_different: str | None = None
     in_flat_buffer: bool = False
     format: Format = Format.FLOAT32
     dense_format: Format | None = None
@@ -109,6 +117,10 @@ class StateSpec:
     @property
     def per_replica(self) -> bool:
         return self.placement not in (Placement.REPLICATED, Placement.PROCESS)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.placement in (Placement.SHARDED, Placement.OWNED)
 
     @property
     def can_be_sharded(self) -> bool:
@@ -136,7 +148,9 @@ class StateTensor:
     spec: StateSpec
     variable: tf.Variable  # The mirrored variable, or the first copy of per-replica state.
     copies: Sequence[tf.Variable]  # One for each local replica.
-    shard_ranges: Sequence[ShardRange] | None = None  # One for each copy, if it is sharded.
+    shard_ranges: Sequence[ShardRange] | None = None  # One for each copy, with `Placement.SHARDED`.
+    # The positions of the copies that are empty, as another replica owns the variable.
+    not_owned: Collection[int] = ()
     listed: Sequence[ListedVariable] = ()  # Keras variables that wrap those of `by_key()`.
 
     @classmethod

@@ -9,6 +9,7 @@ counts the calls of `apply`, including those that only accumulate gradients.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -117,7 +118,12 @@ def build_state(
             for index, variable in enumerate(variables)
             if not is_overwritten(variable)
         }
-        buckets = shards.lay_out(weights, sharding)
+        costs = {
+            index: matrix.cost if (matrix := layout.matrices[index]) else math.prod(weight.shape)
+            for index, weight in weights.items()
+            if layout.variable_rules[index].needs_whole_variables
+        }
+        buckets = shards.lay_out(weights, sharding, costs)
         local_shards = map(sharding.shard_of, range(len(counters)))
         ranges = [shards.ranges_in(buckets, shard, len(variables)) for shard in local_shards]
         tensors += allocate([replace(SHARD_RANGES, shape=(len(variables), 2))])
@@ -132,14 +138,15 @@ def build_state(
         parameters = _parameters(layout, variables, position)
         sharded = _parameters(layout, variables, position) if ranges else []
         for shard in sharded:
-            shard.shard_range = ranges[position][shard.index]
+            if not layout.variable_rules[shard.index].needs_whole_variables:
+                shard.shard_range = ranges[position][shard.index]
         by_role = {"micro_step": counter}
         for tensor in tensors:
             spec, copy = tensor.spec, tensor.copies[position]
             if spec.index is None:
                 by_role[spec.role] = copy
             else:
-                _fill_in((sharded if tensor.shard_ranges else parameters)[spec.index], spec, copy)
+                _fill_in((sharded if spec.is_sharded else parameters)[spec.index], spec, copy)
         replicas.append(
             ReplicaState(position, counter.device, by_role, parameters, sharded, buckets)
         )
@@ -152,9 +159,8 @@ def _parameters(layout: Layout, variables: Sequence[Any], position: int) -> list
         weight = copies_of(variable)[position]
         # Without a master weight, each update of a 16-bit weight is rounded stochastically.
         rounds = layout.master_weights == "none" and weight.dtype.size == 2
-        parameters.append(
-            Parameter(path_of(variable), weight, index, weight.device, rounds_weight=rounds)
-        )
+        parameter = Parameter(path_of(variable), weight, index, weight.device)
+        parameters.append(parameter.replace(rounds_weight=rounds, matrix=layout.matrices[index]))
     return parameters
 
 

@@ -168,6 +168,8 @@ def restart(tensor: StateTensor, state: State) -> None:
         if spec.on_new_weight is not THE_WEIGHT or spec.index is None:
             assign_copies(copy, tf.fill(copy.shape, tf.constant(spec.on_new_weight, copy.dtype)))
             continue
+        if position in tensor.not_owned:
+            continue
         parameter = state.replicas[position].parameters[spec.index]
         with tf.device(parameter.device):
             weight = View(parameter).read_weight()

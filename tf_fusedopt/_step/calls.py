@@ -26,6 +26,7 @@ from tf_fusedopt._backends.interface import (
 )
 from tf_fusedopt._backends.rule import Rule
 from tf_fusedopt._graph import optimizer_in_backward
+from tf_fusedopt._step import matrices
 from tf_fusedopt._step.gradients import addends_of, range_check
 
 
@@ -99,6 +100,8 @@ def update(
             if square_sum is None and len(calls) > 1 and step.settings.needs_global_norm:
                 square_sum = tf.add_n([_measure(call) for call in calls])
             square_sums += [_update(call, square_sum) for call in calls]
+    if not square_sums and square_sum is not None:
+        return square_sum
     if len(square_sums) == 1:
         return square_sums[0]
     with tf.control_dependencies(square_sums):
@@ -106,19 +109,21 @@ def update(
 
 
 def _update(call: Call, square_sum: tf.Tensor | None) -> tf.Tensor:
-    """Runs one call. A rule with matrix products gets a `tf.cond`, to skip them while accumulating.
+    """Runs one call. A rule on matrices gets a `tf.cond`, to skip its products while accumulating.
 
     The `tf.cond` makes the host wait for a GPU, but that costs less than the unused products.
     """
     step, parameters = call
     with tf.device(call.device):
-        is_last = step.is_last_micro_step() if step.settings.rule.multiplies_matrices else None
-        if is_last is None:
+        # A variable with `overwrite_with_gradient` has no rule, and so no matrix.
+        if not step.settings.rule.takes_matrices or parameters[0].matrix is None:
             return call.implementation.update(step, parameters, square_sum)
+        if (is_last := step.is_last_micro_step()) is None:
+            return matrices.update(step, parameters, square_sum)
         last = dataclasses.replace(step, is_last=True)
         return tf.cond(
             is_last,
-            lambda: call.implementation.update(last, parameters, square_sum),
+            lambda: matrices.update(last, parameters, square_sum),
             lambda: tf.zeros([], tf.float64),
         )
 
@@ -162,7 +167,7 @@ def sort(
         key = occurrence, parameter.implementation, parameter.device, parameter.treatment.rule
         calls.setdefault(key, []).append(parameter)
     return [
-        Call(with_rule(step, rule), members[start : start + MAX_PARAMETERS_IN_A_CALL])
+        Call(step.with_rule(rule), members[start : start + MAX_PARAMETERS_IN_A_CALL])
         for (*_, rule), members in sorted(calls.items(), key=lambda item: item[0][0])
         for start in range(0, len(members), MAX_PARAMETERS_IN_A_CALL)
     ]
@@ -173,11 +178,6 @@ def _knows_its_rows(parameter: Parameter, with_all_rows: Collection[int]) -> boo
     if parameter.gradient.source == Source.ACCUMULATED:
         return parameter.marks is not None and parameter.index not in with_all_rows
     return parameter.gradient.source == Source.SPARSE
-
-
-def with_rule(step: Step, rule: Rule | None) -> Step:
-    settings = dataclasses.replace(step.settings, rule=rule or step.settings.rule)
-    return dataclasses.replace(step, settings=settings)
 
 
 def _rows_checked(calls: Sequence[Call]) -> contextlib.AbstractContextManager[None]:

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tf_fusedopt._backends.interface import Gradient, Parameter
 from tf_fusedopt._distributed.communicator import Communicator
-from tf_fusedopt._distributed.exchanges import local_gradients
+from tf_fusedopt._distributed.exchanges import local_gradients, owners
 from tf_fusedopt._distributed.exchanges.collectives import LocalReplicas, Peers, Program
 from tf_fusedopt._state.shards import Sharding
 from tf_fusedopt._state.specs import StateSpec
@@ -100,9 +100,12 @@ class AllReduce(Exchange):
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
         communicator, gradients = peers.communicator, replica.drain(replica.gradients())
         extras = local_gradients.share_of_norm(communicator, replica, gradients)
-        sums, extras, step = yield from peers.all_reduce(gradients, extras, at_once=False)
+        sums, extras, step = yield from peers.all_reduce(
+            gradients, extras, at_once=False, pattern=owners.pattern_of(replica)
+        )
         square_sum = local_gradients.square_sum(communicator, replica, step, sums, extras)
-        replica.finish(step, sums, replica.update(step, sums, square_sum))
+        square_sum = yield from owners.update(replica, peers, step, sums, square_sum)
+        replica.finish(step, sums, square_sum)
 
 
 def is_matrix(weight: tf.Variable) -> bool:

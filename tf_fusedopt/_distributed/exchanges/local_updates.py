@@ -415,7 +415,7 @@ def _anchors_of(replica: Replica) -> list[tf.Variable]:
 def _follow_weight(replica: Replica, outer: Step, parameter: Parameter, before: tf.Tensor) -> None:
     """Adjusts the inner optimizer's state, so that it does not pull back the outer step."""
     inner, view = replica.step, View(parameter)
-    rule, after = inner.settings.rule, view.read_weight()
+    rule, after = parameter.treatment.rule or inner.settings.rule, view.read_weight()
     slots = {name: view.read(slot) for name, slot in parameter.slots.items()}
     if rule.follow_weight:
         learning_rate = inner.rate_of(parameter.index)
@@ -427,6 +427,7 @@ def _follow_weight(replica: Replica, outer: Step, parameter: Parameter, before: 
 
 def _shifted(names: Sequence[str], slots: Slots, before: tf.Tensor, after: tf.Tensor) -> Slots:
     # Before a variable's first gradient its slots are 0, and the rule has yet to set these.
-    is_unset = tf.equal(tf.add_n(list(map(tf.abs, slots.values()))), 0) & (before != 0)
+    sizes = [tf.abs(slot) for slot in slots.values() if slot.shape == before.shape]
+    is_unset = tf.equal(tf.add_n(sizes), 0) & (before != 0)
     change = tf.where(is_unset, tf.zeros_like(after), after - before)
     return {name: slots[name] + change for name in names}

@@ -2,7 +2,8 @@
 
 A group is a set of replicas that together hold one copy of the optimizer state. A "pass" is one
 sweep over a replica's shards: to measure gradient norms, to probe the norms of a trust ratio (as in
-LAMB), or to apply the update. See docs/sharded.md.
+LAMB), or to apply the update. A variable whose rule needs all of it lies in one shard, and its
+owner updates it as a lone replica would. See docs/sharded.md.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
-# Takes the backend (native or plain ops), some shards, and their variables' indices.
-_Pass: TypeAlias = Callable[[ShardUpdater, Sequence[Parameter], tf.Tensor], tf.Tensor]
+# Takes the backend (native or plain ops), a call with some shards, and their variables' indices.
+_Pass: TypeAlias = Callable[[ShardUpdater, calls.Call, tf.Tensor], tf.Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ class Sharded(Exchange):
 
     def describe(self, plan: Plan, parameter: Parameter, replicas: int) -> str:
         if (group_size := self._group_size_among(replicas)) > 1 and not parameter.is_overwritten:
-            return f"dense, in {group_size} shards"
+            rule = parameter.treatment.rule or plan.settings.rule
+            is_whole = rule.needs_whole_variables
+            return "dense, to its owner" if is_whole else f"dense, in {group_size} shards"
         return super().describe(plan, parameter, replicas)
 
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
@@ -228,7 +231,15 @@ class _Passes:
         self, replica: Replica, step: Step, gradients: Sequence[Gradient], reports: bool
     ) -> None:
         self._replica, self._step, self._reports = replica, step, reports
-        self._calls = calls.sort(step, replica.plan.treated(replica.state.shards), gradients)
+        self._shards = shards = replica.plan.treated(replica.state.shards)
+        self._calls = calls.sort(
+            step, shards, [g for g in gradients if shards[g.index].shard_range]
+        )
+        self._whole = [
+            replace(gradient, values=tf.reshape(gradient.values, shard.weight.shape))
+            for gradient in gradients
+            if (shard := shards[gradient.index]).shard_range is None
+        ]
 
     def update(
         self, peers: Peers, overwritten: Sequence[Gradient]
@@ -237,24 +248,28 @@ class _Passes:
         step, settings = self._step, self._step.settings
         measured = self._zeros()
         if settings.measures:
-            table = self._table(lambda updater, shards, _: updater.measure_shards(step, shards))
+            table = self._table(lambda updater, call, _: updater.measure_shards(*call))
             if overwritten:
                 table += self._replica.measure(step, overwritten)  # Zero or NaN.
+            if self._whole and self._reports:  # No pass reads such a variable's row.
+                total = calls.measure(step, self._shards, self._whole)
+                table = tf.tensor_scatter_nd_add(table, [[self._whole[0].index, 0]], [total])
             measured = yield from peers.sum(table)
         square_sum, probed = tf.reduce_sum(measured[:, 0]), measured
 
-        def probe(updater: ShardUpdater, shards: Sequence[Parameter], rows: tf.Tensor) -> tf.Tensor:
-            return updater.probe_shards(step, shards, square_sum, tf.gather(measured, rows))
+        def probe(updater: ShardUpdater, call: calls.Call, rows: tf.Tensor) -> tf.Tensor:
+            return updater.probe_shards(*call, square_sum, tf.gather(measured, rows))
 
         if settings.rule.has_trust_ratio:
             probed = yield from peers.sum(self._table(probe))
         peers.keep_collective(probed[0, 0])
         sums = tf.stack([measured, probed])
 
-        def apply(updater: ShardUpdater, shards: Sequence[Parameter], rows: tf.Tensor) -> tf.Tensor:
-            return updater.apply_shards(step, shards, square_sum, tf.gather(sums, rows, axis=1))
+        def apply(updater: ShardUpdater, call: calls.Call, rows: tf.Tensor) -> tf.Tensor:
+            return updater.apply_shards(*call, square_sum, tf.gather(sums, rows, axis=1))
 
-        return square_sum, [result for _, result in self._run(apply)]
+        done = [result for _, result in self._run(apply)]
+        return square_sum, [*done, calls.update(step, self._shards, self._whole, square_sum)]
 
     def _zeros(self) -> tf.Tensor:
         return tf.zeros([len(self._replica.parameters), 2], tf.float64)
@@ -277,5 +292,5 @@ class _Passes:
             updater = portable_shards if call.implementation is portable else call.implementation
             with tf.device(call.device):
                 rows = tf.constant([shard.index for shard in call.parameters], tf.int64)
-                results.append((rows, one_pass(cast(ShardUpdater, updater), call.parameters, rows)))
+                results.append((rows, one_pass(cast(ShardUpdater, updater), call, rows)))
         return results

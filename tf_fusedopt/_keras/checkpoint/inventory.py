@@ -224,7 +224,7 @@ def _mismatch_error(difference: str) -> ValueError:
 def _described(tensors: dict[str, StateTensor]) -> dict[str, str]:
     described = {}
     for name, tensor in tensors.items():
-        shape = SHARD if tensor.shard_ranges else tuple(tensor.variable.shape)
+        shape = SHARD if tensor.spec.is_sharded else tuple(tensor.variable.shape)
         described[name] = f"{tensor.variable.dtype.name} {shape}"
     return described
 

@@ -1,0 +1,1 @@
+"""Races Muon against Keras's tuned AdamW, through plain `compile` and `fit`."""
