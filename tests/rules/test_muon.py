@@ -165,7 +165,8 @@ def hard_matrices(rows, columns):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_rounding_never_makes_the_iteration_diverge(dtype, shape, steps):
     stack, coefficients = tf.constant(hard_matrices(*shape)), newton_schulz.polar_express(steps)
-    result = newton_schulz.newton_schulz(stack, coefficients, tf.as_dtype(dtype), on_gram=True)
+    precision = newton_schulz.Precision(tf.as_dtype(dtype), on_gram=True)
+    result = newton_schulz.newton_schulz(stack, coefficients, precision=precision)
     largest = np.linalg.norm(np.float64(result), 2, axis=(1, 2))
     assert 0.8 < largest[:-1].min() <= largest.max() < 1.2
     assert largest[-1] == 0

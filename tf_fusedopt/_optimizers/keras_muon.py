@@ -23,7 +23,7 @@ from tf_fusedopt._core.config import FusedOptions
 from tf_fusedopt._core.optimizer import Argument, FusedOptimizer, Real, public_optimizer
 from tf_fusedopt._optimizers import routing
 from tf_fusedopt._optimizers.moments import MOMENTS, advance_moments
-from tf_fusedopt._optimizers.newton_schulz import newton_schulz, orthogonalized, rms_factor
+from tf_fusedopt._optimizers.newton_schulz import newton_schulz, on_device, rms_factor
 from tf_fusedopt._state.variables import path_of
 
 _logger = logging.getLogger("tf_fusedopt")
@@ -49,20 +49,16 @@ def _muon(
     rms_rate: Scalar,
 ) -> tf.Tensor:
     coefficients = _repeated([muon_a.exact, muon_b.exact, muon_c.exact], ns_steps)
-    x = newton_schulz(advance_momentum(step, momentum, nesterov), coefficients)
-    return step.weight - x * tf.cast(_factor(x.shape, rms_rate.exact), x.dtype) * step.rate
+    x = advance_momentum(step, momentum, nesterov)
+    x = newton_schulz(x, coefficients, _factor(x.shape, rms_rate.exact))
+    return step.weight - x * step.rate
 
 
 def _orthogonalized(stack: tf.Tensor, values: Values, device: str) -> tf.Tensor:
-    return orthogonalized(
-        stack,
-        _repeated([values["muon_a"], values["muon_b"], values["muon_c"]], values["ns_steps"]),
-        _factor(stack.shape[1:], values["rms_rate"]),
-        device=device,
-        dtype=tf.float32,
-        result_dtype=tf.float32,
-        on_gram=False,  # That would round otherwise than Keras does.
-    )
+    """In float32 and step by step, so that it rounds about as Keras does."""
+    coefficients = [values["muon_a"], values["muon_b"], values["muon_c"]]
+    factor = _factor(stack.shape[1:], values["rms_rate"])
+    return on_device(device, stack, _repeated(coefficients, values["ns_steps"]), factor)
 
 
 def _adamw(

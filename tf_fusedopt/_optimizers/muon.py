@@ -42,14 +42,13 @@ def _result_dtype(values: Values) -> tf.DType:
 
 def _orthogonalized(stack: tf.Tensor, values: Values, device: str) -> tf.Tensor:
     name = values["ns_dtype"]
-    return newton_schulz.orthogonalized(
+    dtype = newton_schulz.fastest_dtype(device) if name == "auto" else tf.as_dtype(name)
+    return newton_schulz.on_device(
+        device,
         stack,
         _coefficients(values["ns_coefficients"], values["ns_steps"]),
         newton_schulz.rms_factor(stack.shape[1:], _STEP_RMS),
-        device=device,
-        dtype=newton_schulz.fastest_dtype(device) if name == "auto" else tf.as_dtype(name),
-        result_dtype=_result_dtype(values),
-        on_gram=True,
+        newton_schulz.Precision(dtype, _result_dtype(values), on_gram=True),
     )
 
 
@@ -173,8 +172,10 @@ class Muon(MatrixOptimizer):
     ) -> tf.Tensor:
         """The step in plain ops. They know no device, so "auto" is the dtype of the arithmetic."""
         direction = advance_momentum(step, momentum, nesterov)
-        dtype = direction.dtype if ns_dtype == "auto" else tf.as_dtype(ns_dtype)
-        coefficients = _coefficients(ns_coefficients, ns_steps)
-        x = newton_schulz.newton_schulz(direction, coefficients, dtype, on_gram=True)
-        factor = newton_schulz.rms_factor(x.shape, _STEP_RMS)
-        return step.weight - tf.cast(x, direction.dtype) * (step.rate * factor)
+        x = newton_schulz.newton_schulz(
+            direction,
+            _coefficients(ns_coefficients, ns_steps),
+            newton_schulz.rms_factor(direction.shape, _STEP_RMS),
+            newton_schulz.Precision(None if ns_dtype == "auto" else ns_dtype, on_gram=True),
+        )
+        return step.weight - x * step.rate

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -50,37 +50,50 @@ def polar_express(steps: int) -> np.ndarray:
     return rows / _MARGIN**_POWERS
 
 
+class Precision(NamedTuple):
+    """How the iteration rounds. A dtype of None is that of the matrices."""
+
+    products: tf.DType | None = None
+    result: tf.DType | None = None
+    on_gram: bool = False  # Whether a long matrix may take several steps on its Gram matrix alone.
+
+
+AS_WRITTEN = Precision()
+
+
 def newton_schulz(
-    x: tf.Tensor, coefficients: Any, dtype: tf.DType | None = None, on_gram: bool = False
+    x: tf.Tensor, coefficients: Any, scale: Any = 1.0, precision: Precision = AS_WRITTEN
 ) -> tf.Tensor:
     """Normalizes each matrix, then repeats `x = (a + b * G + c * G @ G) @ x`, with `G = x @ x.T`.
 
     Args:
         x: Matrices, in the last two axes.
         coefficients: A row (a, b, c) for each step.
-        dtype: That of the products and of the result. By default it is that of `x`.
-        on_gram: Whether a long matrix may take several steps on `G` alone.
+        scale: Multiplies the result.
+        precision: By default, each step is computed as written, in the dtype of `x`.
     """
+    result_dtype, (short, long) = precision.result or x.dtype, sorted(x.shape[-2:])
     # The norm is taken in float64, where no square overflows.
-    norm = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
+    norms = tf.sqrt(tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), (-2, -1), keepdims=True))
     # The 1e-7 lets the updates fade once a matrix's gradients have ceased.
-    x = tf.cast(x / tf.cast(norm + 1e-7, x.dtype), dtype or x.dtype)
+    x = tf.cast(x / tf.cast(norms + 1e-7, x.dtype), precision.products or x.dtype)
+    coefficients, scale = (tf.convert_to_tensor(v, tf.float64) for v in (coefficients, scale))
+    if _is_under_xla():  # Or each step's diagonal matrix would be kept as a large constant.
+        coefficients = interface.after(tf.reduce_sum(norms), coefficients)
     # bfloat16 is too coarse for the polynomial, whose terms nearly cancel.
     sum_dtype = tf.float32 if x.dtype == tf.bfloat16 else x.dtype
-    coefficients = tf.convert_to_tensor(coefficients, dtype_hint=tf.float64)
     steps = [tf.unstack(row) for row in tf.unstack(tf.cast(coefficients, sum_dtype))]
-    short, long = sorted(x.shape[-2:])
-    is_tall = x.shape[-2] > x.shape[-1]  # Then `x.T @ x` is the smaller Gram matrix.
+    if is_tall := x.shape[-2] > short:  # Its transpose has the smaller Gram matrix.
+        x = tf.linalg.matrix_transpose(x)
     # A rounded Gram matrix has small negative eigenvalues, which each step multiplies. So it is
     # computed afresh after the two steepest steps, and then after every three. In bfloat16 even
     # that diverges.
-    saves_work = on_gram and long >= _MIN_RATIO_FOR_GRAM * short and x.dtype != tf.bfloat16
-    starts = [0, *range(2, len(steps), 3)] if saves_work else range(len(steps))
+    on_gram = precision.on_gram and long >= _MIN_RATIO_FOR_GRAM * short and x.dtype != tf.bfloat16
+    starts = [0, *range(2, len(steps), 3)] if on_gram else range(len(steps))
     for first, end in itertools.pairwise([*starts, len(steps)]) if steps else ():
-        gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
-        factor = _factor(gram, steps[first:end])
-        x = tf.matmul(x, factor, transpose_b=True) if is_tall else tf.matmul(factor, x)
-    return x
+        x = tf.matmul(_factor(tf.matmul(x, x, transpose_b=True), steps[first:end]), x)
+    x = tf.cast(x, result_dtype) * tf.cast(scale, result_dtype)
+    return tf.linalg.matrix_transpose(x) if is_tall else x
 
 
 def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
@@ -92,6 +105,10 @@ def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
     if not later:
         return factor
     return tf.matmul(_factor(tf.matmul(tf.matmul(factor, gram), factor), later), factor)
+
+
+def _is_under_xla() -> bool:
+    return tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
 
 
 def fastest_dtype(device: str) -> tf.DType:
@@ -111,47 +128,27 @@ def rms_factor(shape: Sequence[int], rms: Any) -> Any:
     return rms * math.sqrt(max(shape))
 
 
-def orthogonalized(
-    stack: tf.Tensor,
-    coefficients: Any,
-    factor: Any,
-    *,
-    device: str,
-    dtype: tf.DType,
-    result_dtype: tf.DType,
-    on_gram: bool,
+def on_device(
+    device: str, stack: tf.Tensor, coefficients: Any, scale: Any, precision: Precision = AS_WRITTEN
 ) -> tf.Tensor:
-    """`newton_schulz` times `factor`, between the two kernels of a native update.
+    """`newton_schulz` between the two kernels of a native update.
 
     On a CPU, XLA compiles it: that halves the time for small matrices, and is fast in bfloat16
     with or without oneDNN. On a GPU, XLA picks its products by timing them, so replicas that each
     iterate the same matrix could round apart.
     """
-    inputs = [stack, *(tf.convert_to_tensor(x, tf.float64) for x in (coefficients, factor))]
-    options = dtype, result_dtype, on_gram
-    is_compiled = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
-    if is_compiled or not interface.is_host(device):
-        return _scaled(*options, *inputs)
-    return _compiled(*options, *(tf.TensorSpec(x.shape, x.dtype) for x in inputs))(*inputs)
-
-
-def _scaled(
-    dtype: tf.DType,
-    result_dtype: tf.DType,
-    on_gram: bool,
-    stack: tf.Tensor,
-    coefficients: tf.Tensor,
-    factor: tf.Tensor,
-) -> tf.Tensor:
-    result = tf.cast(newton_schulz(stack, coefficients, dtype, on_gram), result_dtype)
-    return result * tf.cast(factor, result_dtype)
+    if _is_under_xla() or not interface.is_host(device):
+        return newton_schulz(stack, coefficients, scale, precision)
+    if stack.shape[-2] > stack.shape[-1]:  # TensorFlow's own op transposes faster than XLA.
+        wide = on_device(device, tf.linalg.matrix_transpose(stack), coefficients, scale, precision)
+        return tf.linalg.matrix_transpose(wide)
+    inputs = [stack, *(tf.convert_to_tensor(v, tf.float64) for v in (coefficients, scale))]
+    return _compiled(precision, *(tf.TensorSpec(x.shape, x.dtype) for x in inputs))(*inputs)
 
 
 @functools.cache
-def _compiled(dtype: tf.DType, result_dtype: tf.DType, on_gram: bool, *specs: tf.TensorSpec) -> Any:
+def _compiled(precision: Precision, *specs: tf.TensorSpec) -> Any:
     """One function for each shape, which XLA compiles once for all steps and optimizers."""
-    function = functools.partial(_scaled, dtype, result_dtype, on_gram)
+    function = functools.partial(newton_schulz, precision=precision)
     with tf.init_scope():
-        return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(
-            *specs
-        )
+        return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
