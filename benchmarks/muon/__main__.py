@@ -26,7 +26,6 @@ from benchmarks.muon.runs import POINTS, Run, Runner
 from benchmarks.muon.tasks import TASKS
 from benchmarks.output import print_table, three_digits
 
-_SEEDS = range(3)
 _LENGTHS = (0.125, 0.175, 0.25, 0.35, 0.5, 0.7, 1.0)  # As shares of AdamW's.
 _FIRST_LENGTH = 0.5
 _UNTUNED = f"{OURS} at AdamW's rate"
@@ -44,24 +43,11 @@ class Times(NamedTuple):
     first_step: float  # With tracing and compiling.
 
 
-def _with_best_rate(runner: Runner, run: Run) -> Run:
-    while True:
-        near = [replace(run, rate=run.rate * factor) for factor in (1, 0.5, 2)]
-        best = near[int(np.argmin(runner.curves(near)[:, -1]))]
-        if best == run:
-            return run
-        run = best
-
-
-def _with_seeds(runner: Runner, run: Run) -> np.ndarray:
-    return runner.curves(replace(run, seed=seed) for seed in _SEEDS)
-
-
 def _to_loss(runner: Runner, run: Run, target: float) -> Result:
     runs = [replace(run, steps=round(share * TASKS[run.task].steps)) for share in _LENGTHS]
 
     def loss(position: int) -> float:
-        return _with_seeds(runner, runs[position])[:, -1].mean()
+        return runner.with_seeds(runs[position])[:, -1].mean()
 
     position = _LENGTHS.index(_FIRST_LENGTH)
     while position < len(runs) - 1 and loss(position) > target:
@@ -73,20 +59,20 @@ def _to_loss(runner: Runner, run: Run, target: float) -> Result:
         bracket = [position, max(position - 1, 0)]
         log_steps = np.log([runs[i].steps for i in bracket])
         steps = float(np.exp(np.interp(target, list(map(loss, bracket)), log_steps)))
-    return Result(runs[position], _with_seeds(runner, runs[position]), steps)
+    return Result(runs[position], runner.with_seeds(runs[position]), steps)
 
 
 def _race(runner: Runner, name: str) -> tuple[dict[str, Result], float]:
     """Also returns by how much int8 state raises our loss."""
     task = TASKS[name]
-    adamw = _with_best_rate(runner, Run(name, ADAMW, task.first_rate, task.steps))
-    results = {ADAMW: Result(adamw, _with_seeds(runner, adamw), task.steps)}
+    adamw = runner.with_best_rate(Run(name, ADAMW, task.first_rate, task.steps))
+    results = {ADAMW: Result(adamw, runner.with_seeds(adamw), task.steps)}
     target = results[ADAMW].curves[:, -1].mean()
     for contender in list(CONTENDERS)[1:]:
         run = replace(adamw, contender=contender, steps=round(_FIRST_LENGTH * task.steps))
-        results[contender] = _to_loss(runner, _with_best_rate(runner, run), target)
+        results[contender] = _to_loss(runner, runner.with_best_rate(run), target)
     results[_UNTUNED] = _to_loss(runner, replace(adamw, contender=OURS), target)
-    with_int8 = _with_seeds(runner, replace(results[OURS].run, options=(("state_dtype", "int8"),)))
+    with_int8 = runner.with_seeds(replace(results[OURS].run, options=(("state_dtype", "int8"),)))
     return results, with_int8[:, -1].mean() / results[OURS].curves[:, -1].mean() - 1
 
 

@@ -21,6 +21,7 @@ from benchmarks.muon.contenders import CONTENDERS
 from benchmarks.muon.tasks import TASKS
 
 POINTS = 5  # On a curve of held-out losses.
+_SEEDS = range(3)
 _WARM_UP = 0.1
 
 
@@ -102,6 +103,18 @@ class Runner:
                 if repr(run) not in self._curves and run not in self._started:
                     self._started[run] = self._pool.submit(run.curve)
         return np.array([self._result_of(run) for run in runs])
+
+    def with_seeds(self, run: Run) -> np.ndarray:
+        return self.curves(dataclasses.replace(run, seed=seed) for seed in _SEEDS)
+
+    def with_best_rate(self, run: Run) -> Run:
+        """Halves or doubles the learning rate for as long as that lowers the last loss."""
+        while True:
+            near = [dataclasses.replace(run, rate=run.rate * factor) for factor in (1, 0.5, 2)]
+            best = near[int(np.argmin(self.curves(near)[:, -1]))]
+            if best == run:
+                return run
+            run = best
 
     def _result_of(self, run: Run) -> list[float]:
         curve = self._curves.get(repr(run)) or self._started[run].result()

@@ -1,4 +1,7 @@
-"""Four models on real data. Muon's defaults were tuned on the first two only."""
+"""Four models on real data, one of them at two batch sizes.
+
+Muon's defaults were tuned on the transformer and the CNN only.
+"""
 
 from __future__ import annotations
 
@@ -116,7 +119,7 @@ def _in_epochs(read: Callable[[str], Samples], count: int, random: np.random.Gen
 
 TASKS = {
     "transformer": Task(
-        "Transformer", _transformer, _excerpts, _held_out_excerpts, 32, 1000, 0.016, 1.0
+        "Transformer", _transformer, _excerpts, _held_out_excerpts, 64, 800, 0.008, 1.0
     ),
     "cnn": Task(
         "CNN",
@@ -125,7 +128,7 @@ TASKS = {
         functools.partial(_images, "t10k"),
         128,
         800,
-        0.016,
+        0.032,
     ),
     "lstm": Task("LSTM", _lstm, _excerpts, _held_out_excerpts, 32, 800, 0.016, 1.0),
     "mlp": Task(
@@ -136,5 +139,8 @@ TASKS = {
         256,
         800,
         0.008,
+    ),
+    "small": Task(
+        "Transformer, batch of 4", _transformer, _excerpts, _held_out_excerpts, 4, 2000, 0.004, 1.0
     ),
 }

@@ -78,8 +78,6 @@ def newton_schulz(
     # The 1e-7 lets the updates fade once a matrix's gradients have ceased.
     x = tf.cast(x / tf.cast(norms + 1e-7, x.dtype), precision.products or x.dtype)
     coefficients, scale = (tf.convert_to_tensor(v, tf.float64) for v in (coefficients, scale))
-    if _is_under_xla():  # Or each step's diagonal matrix would be kept as a large constant.
-        coefficients = interface.after(tf.reduce_sum(norms), coefficients)
     # bfloat16 is too coarse for the polynomial, whose terms nearly cancel.
     sum_dtype = tf.float32 if x.dtype == tf.bfloat16 else x.dtype
     steps = [tf.unstack(row) for row in tf.unstack(tf.cast(coefficients, sum_dtype))]
@@ -100,8 +98,9 @@ def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
     """The square matrix by which these steps together multiply the matrix of `gram`."""
     (a, b, c), *later = steps
     square = tf.cast(tf.matmul(gram, gram), a.dtype)
-    diagonal = tf.linalg.tensor_diag(tf.fill(gram.shape[-1:], a))
-    factor = tf.cast(c * square + b * tf.cast(gram, a.dtype) + diagonal, gram.dtype)
+    terms = c * square + b * tf.cast(gram, a.dtype)
+    # An identity matrix times `a` would be folded into one large constant for each step.
+    factor = tf.cast(tf.linalg.set_diag(terms, tf.linalg.diag_part(terms) + a), gram.dtype)
     if not later:
         return factor
     return tf.matmul(_factor(tf.matmul(tf.matmul(factor, gram), factor), later), factor)
@@ -151,4 +150,6 @@ def _compiled(precision: Precision, *specs: tf.TensorSpec) -> Any:
     """One function for each shape, which XLA compiles once for all steps and optimizers."""
     function = functools.partial(newton_schulz, precision=precision)
     with tf.init_scope():
-        return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
+        return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(
+            *specs
+        )
