@@ -278,6 +278,10 @@ class Oracle:
         step = g + self.momentum * u if self.nesterov else u
         return weight.value * (1 - rate * decay) - rate * step, [u]
 
+    def _direction(self, weight, g, rate, decay):
+        u = self.momentum * weight.slots[0] + g
+        return weight.value, [u, g + self.momentum * u if self.nesterov else u]
+
     def _moments(self, weight, g):
         m = self.beta_1 * weight.slots[0] + (1 - self.beta_1) * g
         v = self.beta_2 * weight.slots[1] + (1 - self.beta_2) * g * g

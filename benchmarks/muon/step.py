@@ -16,6 +16,7 @@ from benchmarks.output import print_table, three_digits
 from benchmarks.timing import Step, race
 
 Shapes = Sequence[tuple[int, int]]
+_NS_STEPS = 5
 
 
 def _transformer(width: int, blocks: int) -> Shapes:
@@ -49,7 +50,19 @@ def _contestants(shapes: Shapes) -> dict[str, Step]:
     tensors = list(map(torch.tensor, values))
     for tensor in tensors:
         tensor.grad = tensor.clone()
-    return {"fo.Muon": ours(False), "fo.Muon, XLA": ours(True), "PyTorch": torch_muon(tensors).step}
+    wide = [(0.001 * torch.ones(sorted(shape))).bfloat16() for shape in shapes]
+
+    def products() -> None:
+        for x in wide * _NS_STEPS:
+            gram = x @ x.T
+            gram @ gram @ x
+
+    return {
+        "fo.Muon": ours(False),
+        "fo.Muon, XLA": ours(True),
+        "PyTorch": torch_muon(tensors).step,
+        "Products": products,
+    }
 
 
 def main() -> None:
@@ -58,11 +71,12 @@ def main() -> None:
     rounds, rows = parser.parse_args().rounds, []
     tf.config.set_visible_devices([], "GPU")
     for title, shapes in _CASES.items():
-        plain, compiled, peer = race(_contestants(shapes()), rounds).values()
+        plain, compiled, peer, products = race(_contestants(shapes()), rounds).values()
         speeds = f"{peer / plain:.2f} / {peer / compiled:.2f}"
-        rows.append([title, *map(three_digits, (plain, compiled, peer)), speeds])
+        times = map(three_digits, (plain, compiled, peer))
+        rows.append([title, *times, speeds, f"{products / peer:.0%}"])
     header = ["Matrices of", "fo.Muon, ms", "Under XLA, ms", "PyTorch, ms", "Speed over PyTorch"]
-    print_table(header, rows)
+    print_table([*header, "Products' share"], rows)
 
 
 if __name__ == "__main__":

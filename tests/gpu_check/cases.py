@@ -56,6 +56,7 @@ RULES = {
     "momentum": {"rule": "sgd", "momentum": 0.9},
     "nesterov": {"rule": "sgd", "momentum": 0.8, "nesterov": True},
     "heavy_ball": {"rule": "heavy_ball", "momentum": 0.8, "nesterov": True},
+    "direction": {"rule": "direction", "momentum": 0.8, "nesterov": True},
     "adam": {"rule": "adam", "epsilon": 1e-2},
     "amsgrad": {"rule": "adam", "epsilon": 1e-2, "amsgrad": True, "beta_2": 0.6},
     "lamb": {"rule": "lamb", "epsilon": 1e-2},

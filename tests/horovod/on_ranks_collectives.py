@@ -142,3 +142,23 @@ def test_a_reducescatter_is_scaled_before_horovod_gets_it():
     (op,) = (each for each in function.graph.get_operations() if "Horovod" in each.type)
     assert op.get_attr("prescale_factor") == 1
     assert_close([function()], [tf.fill([300_000], SIZE / 2)])
+
+
+def join_after_uneven_steps(cls):
+    weight, optimizer = tf.Variable(tf.ones((4, 4))), hvd.DistributedOptimizer(cls())
+    try:
+        for _ in range(1 + RANK):
+            optimizer.apply([tf.eye(4)], [weight])
+    finally:
+        hvd.join()
+    return int(optimizer.iterations)
+
+
+@pytest.mark.long
+def test_after_a_join_keras_muon_goes_on_and_ours_is_refused_by_name():
+    assert join_after_uneven_steps(fo.FusedMuon) == 1 + RANK
+    if RANK == 0:
+        join_after_uneven_steps(fo.Muon)
+    else:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="needs every rank"):
+            join_after_uneven_steps(fo.Muon)

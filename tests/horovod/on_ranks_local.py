@@ -126,3 +126,11 @@ def test_a_tape_reduces_twice_before_the_first_broadcast():
             tape.register_local_source(own)
             loss = tf.reduce_sum(shared) * own * RANK
         assert_close(tape.gradient(loss, [shared, own])[:1], [[[(SIZE - 1) / 2] * 7]])
+
+
+@pytest.mark.long
+def test_a_local_matrix_has_no_owner():
+    """One rank's local kernel is even too thin for Muon's step."""
+    model = trained(fo.Muon, RANK, 1)
+    assert_alike_on_all_ranks(model.layers[0].weights)
+    assert len(set(hvd.allgather_object(float(model.weights[2][0, 0])))) == SIZE

@@ -372,3 +372,35 @@ def test_random_damage_never_crashes():
         except tf.errors.InvalidArgumentError:
             outcomes.add("refused")
     assert outcomes == {"ran", "refused"}
+
+
+def advancing_call():
+    call = valid_call() | {"rule": "direction", "spans": [0, 5, 0, 12]}
+    call["inputs"][3] = tf.constant([0, 0, 0, 0, 0, 0.5, 1], tf.float64)  # Momentum and Nesterov.
+    return call
+
+
+def test_the_directions_are_the_result_and_no_weight_changes(mode):
+    call = advancing_call()
+    directions = run(call, mode, "fused_opt_advance").numpy().tolist()
+    assert directions == [1.75] * 8 + [0.25] * 6 + [1.75] * 3
+    first, momentum, second, _ = snapshot(call["variables"])
+    assert (first.min(), second.min(), momentum.tolist()) == (1, 1, [1.5] * 5)
+
+
+@pytest.mark.parametrize(
+    ("change", "op", "message"),
+    [
+        ({"spans": [0, 5, 0, 11]}, "advance", "must be all of it"),
+        ({"spans": [1, 5, 0, 12]}, "advance", "must be all of it"),
+        ({"spans": [0, -5, 0, 12]}, "advance", "must be all of it"),
+        ({"spans": []}, "advance", "twice as long"),
+        ({"layout": [DENSE | 1 << 4, SPARSE]}, "advance", "no decay or average"),
+        ({"layout": [0, SPARSE]}, "advance", "must have a gradient"),
+        ({"rule": "momentum"}, "advance", "cannot run the rule 'momentum'"),
+        ({"spans": []}, "update", "cannot run the rule 'direction'"),
+    ],
+)
+def test_a_result_that_would_not_fit_its_directions_is_refused(change, op, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        run(advancing_call() | change, op=f"fused_opt_{op}")

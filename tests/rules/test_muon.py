@@ -190,10 +190,11 @@ def multiplications(function, *arguments):
     return sorted(filter(None, totals.values()))
 
 
-@pytest.mark.sweep("Muon-native-False")
-@pytest.mark.parametrize("shard_state", [False, True])
+@pytest.mark.sweep("Muon-False-native")
 @pytest.mark.parametrize("implementation", ["native", "portable"])
-@pytest.mark.parametrize("cls", [fo.Muon, fo.FusedMuon])
+@pytest.mark.parametrize(
+    ("cls", "shard_state"), [(fo.Muon, False), (fo.Muon, True), (fo.FusedMuon, True)]
+)
 def test_each_of_two_replicas_does_half_of_the_products(cls, implementation, shard_state, mirrored):
     shapes = [(8, 8)] * 8 + [(8, 32), (32, 8)] * 2 + [(8,)]
 

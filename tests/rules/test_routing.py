@@ -183,6 +183,64 @@ def test_a_call_in_a_function_of_its_own():
     assert_same_bits([model(TOKENS[0])], [before])
 
 
+class Auxiliary(keras.Model):
+    """It has one more head in training, a layer only for inference, and inputs of three dtypes."""
+
+    def __init__(self):
+        super().__init__()
+        self.out, self.aside, self.later = (layers.Dense(5, name=n) for n in ("out", "aside", "z"))
+        self.hidden, self.norm, self.cache = (
+            layers.Dense(7, name="x"),
+            layers.BatchNormalization(),
+            {},
+        )
+
+    def call(self, inputs, training):
+        values, order, keeps = inputs
+        x = tf.where(keeps, tf.gather(values, order, batch_dims=1), 0)
+        self.cache["x"] = x = self.norm(self.hidden(x))
+        self.add_loss(tf.reduce_sum(x))
+        return (self.out(x), self.aside(x)) if training else self.later(self.out(x))
+
+
+def test_the_model_is_traced_as_in_training():
+    model, ones = Auxiliary(), tf.ones((2, 6))
+    model((ones, tf.cast(ones, "int32"), ones > 0), training=True)
+    cached, weights = model.cache["x"], snapshot(model.weights)
+    assert set(views(model)) == {"x/kernel"}
+    assert (model.cache["x"] is cached, len(model.losses)) == (True, 1)
+    assert_same_bits(model.weights, weights)
+
+
+def test_a_guess_at_the_head_is_named(caplog):
+    class Eager(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [layers.Dense(7, name=name) for name in ("x", "y")]
+
+        def build(self, _):
+            for part in self.parts:
+                part.build((None, 7))
+
+        def call(self, x):
+            return self.parts[1](self.parts[0](x.numpy()))
+
+    model = Eager()
+    model(tf.ones((2, 7)))
+    with caplog.at_level(logging.WARNING, "tf_fusedopt"):
+        assert set(views(model)) == {"x/kernel"}
+    assert "y/kernel', is taken for the head" in caplog.text
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="It is new in Keras.")
+def test_a_part_of_a_multi_optimizer_sees_the_whole_model():
+    model, muon, other = stack((6,), layers.Dense(7, name="x")), fo.Muon(), fo.FusedSGD()
+    choose = lambda variable: other if "last" in variable.path else muon  # noqa: E731
+    model.compile(keras.optimizers.MultiOptimizer(choose), "mse")
+    model.optimizer.build(model.trainable_weights)
+    assert set(views_in(muon)) == {"x/kernel"}
+
+
 def test_a_model_with_no_call_and_optimizers_in_attributes():
     class Pair(keras.Model):
         def __init__(self):

@@ -7,7 +7,7 @@ rows changes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,12 +85,12 @@ def update(
 
 
 def propose(
-    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, owned: Collection[int]
+    step: Step, by_owner: Sequence[Sequence[Parameter]], square_sum: tf.Tensor, owner: int
 ) -> dict[int, tf.Tensor]:
-    dense = list(map(_with_dense_gradient, parameters))
+    dense = [list(map(_with_dense_gradient, owned)) for owned in by_owner]
     with tf.control_dependencies(step.waits):
         return _compiled(portable_matrices.propose)(
-            replace(step, waits=()), dense, square_sum, owned
+            replace(step, waits=()), dense, square_sum, owner
         )
 
 

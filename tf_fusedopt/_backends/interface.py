@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -296,11 +296,11 @@ class MatrixUpdater(Protocol):
     def propose(
         self,
         step: Step,
-        parameters: Sequence[Parameter],
+        by_owner: Sequence[Sequence[Parameter]],
         square_sum: tf.Tensor,
-        owned: Collection[int],
+        owner: int,
     ) -> dict[int, tf.Tensor]:
-        """Advances all slots, after `step.waits`, and returns the proposals for `owned`."""
+        """Advances all slots, after `step.waits`, and returns the proposals of one owner."""
 
     def commit(
         self,

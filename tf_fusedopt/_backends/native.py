@@ -7,7 +7,8 @@ compressed gradient.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import tensorflow as tf
@@ -56,18 +57,17 @@ def proposal_dtype(step: Step, parameter: Parameter) -> tf.DType:
 
 
 def propose(
-    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, owned: Collection[int]
+    step: Step, by_owner: Sequence[Sequence[Parameter]], square_sum: tf.Tensor, owner: int
 ) -> dict[int, tf.Tensor]:
     """Proposes the steps. The kernel writes the directions end to end, so a stack is a slice."""
-    stacks = interface.stacks_of(p for p in parameters if p.index in owned)
-    in_order = [*(p for stack in stacks for p in stack)]
-    in_order += (p for p in parameters if p.index not in owned)
+    stacks = interface.stacks_of(by_owner[owner])
+    parameters = list(itertools.chain(*stacks, *by_owner[:owner], *by_owner[owner + 1 :]))
     without_decay = [
         parameter.replace(
             shard_range=(0, parameter.weight.shape.num_elements()),
             treatment=parameter.treatment._replace(decayed=False),
         )
-        for parameter in in_order
+        for parameter in parameters
     ]
     directions = _call("advance", step, without_decay, square_sum)
     _sized(directions, sum(parameter.weight.shape.num_elements() for parameter in parameters))

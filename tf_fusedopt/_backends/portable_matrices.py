@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -22,17 +22,17 @@ def proposal_dtype(step: Step, parameter: Parameter) -> tf.DType:
 
 
 def propose(
-    step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor, owned: Collection[int]
+    step: Step, by_owner: Sequence[Sequence[Parameter]], square_sum: tf.Tensor, owner: int
 ) -> dict[int, tf.Tensor]:
     """Proposes the new weights. In a graph, what only another owner's weight needs is pruned."""
     weights: dict[int, tf.Tensor] = {}
-    is_owned = {parameter.index: parameter.index in owned for parameter in parameters}
     with tf.control_dependencies(step.waits):
-        for owns in (True, False):
-            for stack in interface.stacks_of(p for p in parameters if is_owned[p.index] == owns):
+        # Every replica forms the same stacks, as a batched product may round otherwise.
+        for owned in by_owner:
+            for stack in interface.stacks_of(owned):
                 weights |= _advance(step, stack, square_sum)
-        portable.clear_accumulated(step, parameters)
-    return {index: weight for index, weight in weights.items() if is_owned[index]}
+            portable.clear_accumulated(step, owned)
+    return {parameter.index: weights[parameter.index] for parameter in by_owner[owner]}
 
 
 def commit(

@@ -161,6 +161,7 @@ class Rule:
         needs_whole_variables: Whether the formula mixes elements. Sharding then gives each of its
             variables to one replica.
         takes_matrices: Whether the formula sees each variable as its `Parameter.matrix`.
+        has_owners: Whether replicas with whole state share the work on such matrices.
         transform: For such a rule with a kernel, which then only gives a direction: what turns
             that into the step.
         has_trust_ratio: Whether the formula calls `Update.trust`.
@@ -190,6 +191,7 @@ class Rule:
     derived: Mapping[str, Callable[..., tf.Tensor]] = field(default_factory=dict)
     needs_whole_variables: bool = False
     takes_matrices: bool = False
+    has_owners: bool = False
     transform: Transform | None = None
     has_trust_ratio: bool = False
     ignores_zero_gradients: bool = False

@@ -159,7 +159,7 @@ def _update(implementation: Implementation, step: Step, parameters: list[Paramet
         return implementation.update(step, parameters)
     updater = native if implementation is native else portable_matrices
     square_sum = implementation.measure(step, parameters)
-    proposals = updater.propose(step, parameters, square_sum, range(len(parameters)))
+    proposals = updater.propose(step, [parameters], square_sum, owner=0)
     return updater.commit(step, parameters, square_sum, proposals)
 
 

@@ -26,7 +26,7 @@ from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
 from tf_fusedopt._backends.views import View
 from tf_fusedopt._compat import keras_internals, tf_internals
-from tf_fusedopt._core import assignments, fan_in, hyperparameters, planning, selector
+from tf_fusedopt._core import assignments, fan_in, hyperparameters, planning
 from tf_fusedopt._core.assignments import Assignments
 from tf_fusedopt._core.config import Config
 from tf_fusedopt._core.deferred_restore import DeferredRestore
@@ -202,10 +202,6 @@ class Engine:
         if index is None:
             raise unknown_variable(variable, self.optimizer)
         return index
-
-    def known_model(self) -> keras.Model | None:
-        """The model that was compiled with the optimizer, or else the one whose `fit` trains it."""
-        return self.model() or (self.fit.model if self.fit else selector.described_model.get())
 
     def matrix_of(self, variable: Any) -> Matrix | None:
         return self._matrices.get(self.base.key_of(variable))
@@ -394,8 +390,8 @@ class Engine:
         # This comes first because `init_scope` hides any strategy scope that is open.
         in_strategy = keras_internals.in_strategy_of(self.optimizer)
         with tf.init_scope(), in_strategy:
-            for members in self.groups.selectors:
-                members.find_parameter_paths(self.model())
+            for selector in self.groups.selectors:
+                selector.find_parameter_paths(self.model())
             self.groups.match(variables, self.base.key_of)
             matrices = zip(distinct.items(), self.algorithm.matrices(variables), strict=True)
             self._matrices = {

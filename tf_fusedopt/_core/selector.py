@@ -20,7 +20,7 @@ import tensorflow as tf
 from tf_fusedopt._saving.parameter_paths import ParameterPaths
 from tf_fusedopt._state.variables import path_of
 
-# The model whose optimizer is being described in a compile config, or built as `fit` begins.
+# The model whose compile config is being written.
 described_model: ContextVar[keras.Model | None] = ContextVar("described_model", default=None)
 
 

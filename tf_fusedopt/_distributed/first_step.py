@@ -26,7 +26,8 @@ from tf_fusedopt._version import __version__
 
 STEPS = "the number of steps"
 # These config entries may differ: a broadcast equalizes them, or they do not decide the result.
-_FREE_ARGUMENTS = ("name", "exclusions", "implementation")
+# "matrices" has the shapes of local variables too, and each update compares the others' choice.
+_FREE_ARGUMENTS = ("name", "exclusions", "implementation", "matrices")
 # The remedy that an error gives, by the first words of the fact's description.
 _ADVICE = {
     "the arithmetic": (

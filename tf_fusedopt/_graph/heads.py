@@ -1,15 +1,18 @@
 """Finds a model's output heads: the kernels from which an output follows with no other between.
 
-It traces the model once, on inputs of the shapes that it was built for, and walks back from the
-outputs. So it sees into subclassed models and layers, and it knows a tied embedding for a head.
+It traces the model once, as in training, on inputs of the shapes that it was built for. Walking
+back from the outputs, it sees into subclassed models and layers, and finds a tied embedding.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -20,6 +23,7 @@ from tf_fusedopt._graph.index import SHAPE_ONLY, propagate
 
 # The ops that may multiply by a kernel. A loop or a call counts as one product with its kernels.
 _PRODUCTS = re.compile("MatMul|Einsum|Conv|RNN|While$|If$|Case$|Call$")
+_DTYPES, _MAX_GUESSES = ("float32", "int32", "bool"), 30
 
 
 class Traced(NamedTuple):
@@ -39,29 +43,31 @@ class _Origin(NamedTuple):
 
 def trace(model: keras.Model) -> Traced | None:
     """Returns None if the model cannot be called on symbolic inputs."""
-    for specs in _input_specs(model):
-        # The model is the user's code, and its dtypes are guessed, so any error may come.
-        with contextlib.suppress(Exception):
-            return _traced(model, specs)
+    # The model is the user's code, and its dtypes are guessed, so any error may come.
+    with contextlib.suppress(Exception):
+        for specs in itertools.islice(_input_specs(model), _MAX_GUESSES):
+            with contextlib.suppress(Exception):
+                return _traced(model, specs)
     return None
 
 
 def _input_specs(model: keras.Model) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """Yields guesses at the positional and the keyword arguments of a call."""
-
-    def specs_of(shapes: Any, dtype: str) -> Any:
-        shapes = keras.tree.lists_to_tuples(shapes)
-        return keras.tree.map_shape_structure(lambda shape: tf.TensorSpec(shape, dtype), shapes)
-
     with contextlib.suppress(AttributeError, ValueError):  # Only a functional model has inputs.
         inputs = model.input
         yield (keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs),), {}
-    config = model.get_build_config() or {}
-    for dtype in ("float32", "int32"):  # Keras records no dtypes of a subclassed model's inputs.
-        if shape := config.get("input_shape"):
-            yield (specs_of(shape, dtype),), {}
-        elif shapes := config.get("shapes_dict"):
-            yield (), {key.removesuffix("_shape"): specs_of(shapes[key], dtype) for key in shapes}
+    # Of a subclassed model's inputs, Keras records the shapes and not the dtypes.
+    if not (config := model.get_build_config()):
+        return
+    by_name = {key.removesuffix("_shape"): x for key, x in config.get("shapes_dict", {}).items()}
+    shapes = keras.tree.lists_to_tuples(by_name or config["input_shape"])
+    specs = keras.tree.map_shape_structure(tf.TensorSpec, shapes)
+    listed = tf.nest.flatten(specs)
+    alike = ([dtype] * len(listed) for dtype in _DTYPES)
+    for dtypes in itertools.chain(alike, itertools.product(_DTYPES, repeat=len(listed))):
+        typed = [tf.TensorSpec(x.shape, dtype) for x, dtype in zip(listed, dtypes, strict=True)]
+        guess = tf.nest.pack_sequence_as(specs, typed)
+        yield ((), guess) if by_name else ((guess,), {})
 
 
 def _traced(model: keras.Model, specs: Any) -> Traced:
@@ -73,7 +79,7 @@ def _traced(model: keras.Model, specs: Any) -> Traced:
         for weight, value in zip(weights, values, strict=True):
             sources[value.op] = _Origin(False, frozenset([id(weight)]))
         with keras.StatelessScope(list(zip(weights, values, strict=True))):
-            outputs = model(*inputs[0], **inputs[1])
+            outputs = model(*inputs[0], **inputs[1], training=True)
         return [output for output in keras.tree.flatten(outputs) if tf.is_tensor(output)]
 
     def origin_of(op: tf.Operation, inputs: list[_Origin]) -> _Origin:
@@ -104,6 +110,11 @@ def _without_side_effects(model: keras.Model) -> Iterator[None]:
     """Keeps the trace's tensors out of the layers' attributes and of their `tf.function`s."""
     built = [layer for layer in keras_internals.all_layers(model) if layer.built]
     attributes = [dict(vars(layer)) for layer in built]
+    for layer in built:
+        containers = ((k, v) for k, v in vars(layer).items() if isinstance(v, list | dict | set))
+        vars(layer).update({name: copy.copy(container) for name, container in containers})
+        if isinstance(layer, keras.layers.BatchNormalization):  # In training it may communicate.
+            vars(layer)["call"] = functools.partial(_in_inference, layer.call)
     ran_eagerly = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)  # This inlines them.
     try:
@@ -115,3 +126,7 @@ def _without_side_effects(model: keras.Model) -> Iterator[None]:
         for layer, saved in zip(built, attributes, strict=True):
             vars(layer).clear()
             vars(layer).update(saved)
+
+
+def _in_inference(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return call(*arguments, **options | {"training": False})

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tf_fusedopt._backends import interface
 from tf_fusedopt._compat import keras_internals, saving_internals
-from tf_fusedopt._core import loss_scale_optimizer, wrappers
+from tf_fusedopt._core import compiled_models, loss_scale_optimizer, wrappers
 from tf_fusedopt._core.any_optimizer import communicator_of, engines_in, is_fused, may_hold_fused
 from tf_fusedopt._core.loss_scale_optimizer import LossScaleOptimizer
 from tf_fusedopt._core.optimizer import engine_of
@@ -81,6 +81,7 @@ def _compile(model: keras.Model, /, *arguments: Any, **options: Any) -> None:
     else:
         _keras_compile(model, **options)
 
+    compiled_models.add(model)
     is_ours = (
         on_our_workers or may_hold_fused(optimizer) or isinstance(optimizer, LossScaleOptimizer)
     )

@@ -42,8 +42,7 @@ class Resuming(Plugin):
             and model_optimizers.has_single_optimizer(model)
             and model_optimizers.has_all_weights(model)
         ):
-            with _contexts.setting(selector.described_model, model):
-                model_optimizers.build(model.optimizer, model.trainable_weights)
+            model_optimizers.build(model.optimizer, model.trainable_weights)
         for engine in model_optimizers.engines_of(model):
             fit.on_train_end.callback(_end_fit, engine, outer=engine.fit)
             engine.fit = fit

@@ -80,6 +80,7 @@ _MUON = Rule(
     transform=Transform(_orthogonalized, lambda _: tf.float32),
     needs_whole_variables=True,
     takes_matrices=True,
+    has_owners=False,  # As with Keras's, only gradients travel, so a rank may call `hvd.join`.
     keras_slot_order=[list(MOMENTS)],
     accepts=lambda shape: len(shape) == 2,
     sample={"nesterov": True, "ns_steps": 0},  # The self-check needs none of the products.

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from tf_fusedopt import _arguments
 from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import Rule
-from tf_fusedopt._core import fan_in
+from tf_fusedopt._core import compiled_models, fan_in
 from tf_fusedopt._core.optimizer import Argument
 from tf_fusedopt._core.own_rules import TensorOptimizer
 from tf_fusedopt._optimizers import routing
@@ -48,7 +48,11 @@ class MatrixOptimizer(TensorOptimizer):
     __module__ = "tf_fusedopt"
     _BASE_DEFAULTS: ClassVar = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
     _CHOOSES_MATRICES = True
-    _RULE_FIELDS: ClassVar = {"needs_whole_variables": True, "takes_matrices": True}
+    _RULE_FIELDS: ClassVar = {
+        "needs_whole_variables": True,
+        "takes_matrices": True,
+        "has_owners": True,
+    }
 
     beta_1 = Argument(_arguments.below_one)
     beta_2 = Argument(_arguments.below_one)
@@ -85,7 +89,7 @@ class MatrixOptimizer(TensorOptimizer):
     def _matrices(self, variables: Sequence[Any]) -> list[Matrix | None]:
         """A saved choice comes before the layers', and a parameter group's before both."""
         engine = self._engine
-        model, groups = engine.known_model(), engine.groups
+        model, groups = engine.model() or compiled_models.holding(variables), engine.groups
         chosen = engine.saved_fan_in_axes(variables) or routing.fan_in_axes(variables, model)
         matrices = []
         for variable, axes, view, rule, given in zip(

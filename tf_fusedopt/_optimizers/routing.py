@@ -5,6 +5,7 @@ docs/muon.md has the table. A model's layers decide. Without a model, names and 
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from tf_fusedopt._state.variables import path_of
 
 Axes = tuple[int, ...]
 
+_logger = logging.getLogger("tf_fusedopt")
 _MIN_SIDE = 4  # A thinner matrix is nearly a vector.
 _KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
@@ -33,7 +35,7 @@ def fan_in_axes(variables: Sequence[Any], model: keras.Model | None) -> list[Axe
     layer_of = _layers_by_weight(model)
     in_model = _heads_of(model) if model else set()
     outside = [variable for variable in variables if id(variable) not in layer_of]
-    excluded = in_model | _last_kernel_of(outside)
+    excluded = in_model | set(map(id, _last_kernel_of(outside)))
     result = []
     for variable in variables:
         layer, axes = layer_of.get(id(variable)), _view_of(variable, layer_of)
@@ -103,12 +105,19 @@ def _heads_of(model: keras.Model) -> set[int]:
         if is_new and (traced := heads.trace(part)):
             found, used = found | traced.heads, used | traced.used
             is_traced |= part is model
-    if not is_traced:
-        found |= _last_kernel_of([weight for weight in model.weights if id(weight) not in used])
+    unseen = [] if is_traced else [weight for weight in model.weights if id(weight) not in used]
+    for kernel in _last_kernel_of(unseen):
+        found.add(id(kernel))
+        _logger.warning(
+            "Model '%s' cannot be traced to find its output head, which takes AdamW's step. Its "
+            "last kernel, '%s', is taken for the head. If that is wrong, set the rule of each with "
+            "the optimizer's `add_group(variables, rule=...)`.",
+            model.name,
+            kernel.path,
+        )
     return found
 
 
-def _last_kernel_of(variables: Sequence[Any]) -> set[int]:
-    """The guess at the head where there is no graph to tell."""
-    kernels = [variable for variable in variables if variable.name == "kernel"]
-    return {id(kernel) for kernel in kernels[-1:]}
+def _last_kernel_of(variables: Sequence[Any]) -> list[Any]:
+    """The guess at the head where there is no graph to tell, as a list of at most one."""
+    return [variable for variable in variables if variable.name == "kernel"][-1:]

@@ -52,7 +52,7 @@ def update(step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | 
         square_sum = implementation.measure(step, present) if is_needed else tf.zeros([], "float64")
     done = square_sum
     for (bucket,) in buckets_of(present, replicas=1):
-        proposals = updater.propose(step, bucket, square_sum, {p.index for p in bucket})
+        proposals = updater.propose(step, [bucket], square_sum, owner=0)
         done = updater.commit(step, bucket, square_sum, proposals)
         step = dataclasses.replace(step, waits=[done])
     if absent:  # Only their moving averages advance.

@@ -241,7 +241,7 @@ def _copy_shards_between_groups(engine: Engine, root_rank: int) -> None:
     _, same_shard = communicator.groups_of(sharding.group_size)
     root = same_shard.ranks[root_rank // sharding.group_size]
     for tensor in engine.state.tensors.values():
-        if tensor.shard_ranges is not None:
+        if tensor.spec.is_sharded:
             tensor.variable.assign(
                 broadcast_from_root(tensor.variable, root, same_shard), read_value=False
             )

@@ -100,8 +100,9 @@ class AllReduce(Exchange):
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
         communicator, gradients = peers.communicator, replica.drain(replica.gradients())
         extras = local_gradients.share_of_norm(communicator, replica, gradients)
+        matrices = owners.shared_matrices(replica, peers)
         sums, extras, step = yield from peers.all_reduce(
-            gradients, extras, at_once=False, pattern=owners.pattern_of(replica)
+            gradients, extras, at_once=False, pattern=matrices or None, needs_all=bool(matrices)
         )
         square_sum = local_gradients.square_sum(communicator, replica, step, sums, extras)
         square_sum = yield from owners.update(replica, peers, step, sums, square_sum)

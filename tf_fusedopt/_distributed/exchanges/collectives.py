@@ -103,6 +103,7 @@ class Peers:
         checks: Sequence[Check] = (),
         waits_for: Sequence[tf.Tensor] = (),
         merges_active: bool = True,
+        needs_all: bool = False,
     ) -> Program[Summed]:
         """Sums gradients, and checks that the replicas are still alike. Call it before any write.
 
@@ -115,6 +116,7 @@ class Peers:
             checks: More conditions that must hold.
             waits_for: Results of other collectives, which a failed check must not cancel.
             merges_active: Whether to find out which variables had a gradient on any replica.
+            needs_all: Whether to raise if a rank has called Horovod's `join`.
         """
         replica, step, extras = self._replica, self._replica.step, dict(extras or {})
         if step.active is not None and merges_active:
@@ -136,6 +138,7 @@ class Peers:
             checks=checks,
             compares_first_step=step.settings.accumulation_steps == 1,
             is_native=replica.is_native,
+            needs_all=needs_all,
         )
         overwritten = {p.index for p in replica.parameters if p.is_overwritten}
         run = functools.partial(

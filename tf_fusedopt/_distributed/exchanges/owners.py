@@ -21,9 +21,15 @@ from tf_fusedopt._step.replica import Replica
 _WORD_BYTES = 4  # `all_gather` sends float32.
 
 
-def pattern_of(replica: Replica) -> object:
-    """What the replicas must agree on before `update`, as it decides the collectives."""
-    return [(p.index, p.matrix.fan_in_axes) for p in replica.parameters if p.matrix] or None
+def shared_matrices(replica: Replica, peers: Peers) -> dict[int, tuple[int, ...]]:
+    """The fan-in axes of each variable that has an owner. They decide `update`'s collectives."""
+    if peers.size == 1 or not replica.plan.settings.rule.has_owners:
+        return {}
+    return {
+        parameter.index: parameter.matrix.fan_in_axes
+        for parameter in replica.parameters
+        if parameter.matrix and not peers.communicator.is_local(parameter.weight)
+    }
 
 
 def update(
@@ -35,13 +41,9 @@ def update(
 ) -> Program[tf.Tensor]:
     """As `Replica.update`, for gradients that have been summed over the replicas."""
     times_listed = Counter(gradient.index for gradient in gradients)
-
-    def has_owner(parameter: Parameter) -> bool:
-        is_shared = peers.size > 1 and not peers.communicator.is_local(parameter.weight)
-        return is_shared and parameter.matrix is not None and times_listed[parameter.index] == 1
-
-    with_owner = [g for g in gradients if has_owner(replica.parameters[g.index])]
-    rest = [g for g in gradients if not has_owner(replica.parameters[g.index])]
+    owned = {index for index in shared_matrices(replica, peers) if times_listed[index] == 1}
+    with_owner = [gradient for gradient in gradients if gradient.index in owned]
+    rest = [gradient for gradient in gradients if gradient.index not in owned]
     if not with_owner:
         return replica.update(step, gradients, square_sum)
     if square_sum is None:
@@ -66,7 +68,7 @@ def _update_bucket(
     dtypes = {p.index: updater.proposal_dtype(step, p) for p in parameters}
     word_counts = {p.index: _word_count(p, dtypes[p.index]) for p in parameters}
     with tf.device(device):
-        proposals = updater.propose(step, parameters, square_sum, {p.index for p in owned})
+        proposals = updater.propose(step, by_owner, square_sum, peers.rank)
         words = tf.concat([tf.zeros([0]), *(_as_words(proposals[p.index]) for p in owned)], 0)
     lengths = [sum(word_counts[p.index] for p in group) for group in by_owner]
     gathered = yield from peers.all_gather(words, lengths)

@@ -29,6 +29,10 @@ from tf_fusedopt._distributed.exchanges import local_gradients, packing
 from tf_fusedopt._step.gradients import as_dense, entries_of, sparse_gradient, with_distinct_rows
 
 _FINGERPRINT, _LENGTHS = "fingerprint", "lengths"
+_A_RANK_HAS_JOINED = (
+    "A rank has called `hvd.join()`, but this optimizer needs every rank in each update, as they "
+    "share its matrices. Give all ranks the same number of steps, as `fit` does."
+)
 
 
 class Sender(NamedTuple):
@@ -44,6 +48,7 @@ class Sender(NamedTuple):
     # Whether the replicas compare the kinds of their gradients before their first step.
     compares_first_step: bool = False
     is_native: bool = False  # Whether our native ops may pack its buckets.
+    needs_all: bool = False  # Whether it is an error that a rank has called Horovod's `join`.
 
 
 class Reduced(NamedTuple):
@@ -212,6 +217,8 @@ class _Message:
             if consistency := self._communicator.consistency:
                 total = self.sums[_FINGERPRINT]
                 checks.append(consistency.compare(self._fingerprint, total))
+                if self._sender.needs_all:  # The first digit counts the replicas.
+                    checks.append(Check(total[:1] == self._communicator.size, [_A_RANK_HAS_JOINED]))
             messages = [message for check in checks for message in check.messages]
             # `first_fault` is the number of the first failed check, or `len(messages)` if none.
             holds = tf.concat([*(check.holds for check in checks), [False]], axis=0)
