@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from typing import Any
 
@@ -89,11 +89,11 @@ class Runner:
         self._log, self._lock = log, threading.Lock()
         lines = log.read_text().splitlines() if log and log.exists() else []
         self._curves: dict[str, list[float]] = dict(map(json.loads, lines))
-        self._started: dict[Run, Future[list[float]]] = {}
+        self._started: dict[Run, AsyncResult[list[float]]] = {}
         # TensorFlow keeps the memory of each model, so a process is replaced now and then.
-        self._pool = ProcessPoolExecutor(
-            None, multiprocessing.get_context("spawn"), _on_one_core, max_tasks_per_child=16
-        )
+        # `ProcessPoolExecutor` can stall when it does that.
+        context = multiprocessing.get_context("spawn")
+        self._pool = context.Pool(initializer=_on_one_core, maxtasksperchild=16)
 
     def curves(self, runs: Iterable[Run]) -> np.ndarray:
         """Any thread may call it."""
@@ -101,7 +101,7 @@ class Runner:
         with self._lock:
             for run in runs:
                 if repr(run) not in self._curves and run not in self._started:
-                    self._started[run] = self._pool.submit(run.curve)
+                    self._started[run] = self._pool.apply_async(run.curve)
         return np.array([self._result_of(run) for run in runs])
 
     def with_seeds(self, run: Run) -> np.ndarray:
@@ -117,7 +117,7 @@ class Runner:
             run = best
 
     def _result_of(self, run: Run) -> list[float]:
-        curve = self._curves.get(repr(run)) or self._started[run].result()
+        curve = self._curves.get(repr(run)) or self._started[run].get()
         with self._lock:
             if self._log and repr(run) not in self._curves:
                 with self._log.open("a") as log:
