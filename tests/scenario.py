@@ -189,11 +189,15 @@ class Scenario:
     def _replace_weights(self):
         layer = keras.Layer()
         layer.variables_of_the_scenario = self.variables
-        values = [(self._exact(spec.shape) + 1 / 64) / 4 for spec in self.specs]
-        # An element that keeps its 16 bits also keeps its master.
-        values = [
-            new + (new == old) / 32 for new, old in zip(values, layer.get_weights(), strict=True)
-        ]
+        values = [np.array((self._exact(spec.shape) + 1 / 64) / 4) for spec in self.specs]
+        # An element keeps its master if that rounds to its new 16 bits. A constraint may have
+        # left the master apart from the old ones.
+        parameters = self.optimizer._engine.state.replicas[0].parameters
+        for new, parameter in zip(values, parameters, strict=True):
+            held = [v for v in (parameter.weight, parameter.master) if v is not None]
+            rounded = [np.float64(tf.cast(v.read_value(), parameter.weight.dtype)) for v in held]
+            for _ in rounded:
+                new += np.any([new == old for old in rounded], axis=0) / 32
         layer.set_weights(values)
         self.oracle.replace(values)
 

@@ -340,4 +340,4 @@ def test_summary_prints_a_row_for_each_variable(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0] == "Variable Shape Path State Bytes Decay Regularizer Sent"
     assert lines[2].endswith("hidden/kernel (6, 7) native float32 336 layer L2 fused -")
-    assert lines[3].endswith("hidden/bias (7,) native float32 56 weight_decay - -")
+    assert lines[3].endswith("hidden/bias (7,) native float32 56 weight_decay 0.004 - -")

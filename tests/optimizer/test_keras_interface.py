@@ -129,7 +129,8 @@ def test_the_loss_scale_wrapper_takes_what_keras_takes():
     assert fo.LossScaleOptimizer.from_config(older).get_config() == optimizer.get_config()
 
 
-@pytest.mark.parametrize("cls", OPTIMIZERS)
+# The name "Muon" stays Keras's.
+@pytest.mark.parametrize("cls", [cls for cls in OPTIMIZERS if cls is not fo.Muon])
 def test_keras_finds_an_optimizer_by_its_name(cls):
     assert type(keras.optimizers.get(cls.__name__)) is cls
     model = small_model()

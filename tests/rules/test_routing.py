@@ -130,7 +130,7 @@ def test_a_frozen_head_is_still_the_head():
 
 
 @keras.saving.register_keras_serializable("tests")
-class Subclassed(keras.Model):
+class HeadFirst(keras.Model):
     """Its head is made first, and it keeps a tensor of its call."""
 
     def __init__(self, tied=False, **options):
@@ -158,14 +158,14 @@ TOKENS = np.arange(24).reshape(8, 3) % 9, np.ones((8, 3, 9), "float32")
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_a_subclassed_model_that_fit_builds(tied, eagerly):
-    model = Subclassed(tied)
+    model = HeadFirst(tied)
     model.compile(fo.Muon(), "mse", run_eagerly=eagerly)
     model.fit(*TOKENS, verbose=0)
     assert set(views_in(model.optimizer)) == {"up/kernel", "down/kernel"}
 
 
 def test_looking_for_the_head_leaves_the_model_as_it_was():
-    model = Subclassed()
+    model = HeadFirst()
     model(TOKENS[0])
     hidden, calls = model.hidden, model.calls
     assert set(views(model)) == {"up/kernel", "down/kernel"}
@@ -174,8 +174,8 @@ def test_looking_for_the_head_leaves_the_model_as_it_was():
 
 
 def test_a_call_in_a_function_of_its_own():
-    class Decorated(Subclassed):
-        call = tf.function(Subclassed.call)
+    class Decorated(HeadFirst):
+        call = tf.function(HeadFirst.call)
 
     model = Decorated()
     before = model(TOKENS[0])

@@ -6,6 +6,7 @@ horovod/on_ranks_elastic.py has the same for an elastic commit.
 
 import contextlib
 import itertools
+import re
 import warnings
 
 import keras
@@ -111,6 +112,7 @@ def slots_of(model):
 def structure_of(model):
     """Each variable's formats, decay and groups."""
     lines = innermost(model.optimizer).summary(None).splitlines()[2:]
+    lines = [re.sub(r"weight_decay [\d.]+", "weight_decay", line) for line in lines]  # It is state.
     return [line.replace("rate x0.25", "rate x1").split() for line in lines]
 
 
