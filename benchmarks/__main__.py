@@ -33,8 +33,8 @@ _COMMANDS = {
     "slow-links": "slow_links decoder",
     "slow-links-fashion": "slow_links fashion --seeds 1",
 }
-# Nothing in these depends on the machine that runs them.
-_MODELS = ("kernel-model", "gpu-counts")
+# Nothing in the first two depends on the machine that runs them, and the last has other versions.
+_WITHOUT_MACHINE = ("kernel-model", "gpu-counts", "muon-fine-tuning")
 
 
 def _machine() -> str:
@@ -67,7 +67,7 @@ def main() -> int | str:
         done = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, text=True)
         print(done.stdout, flush=True)
         if done.returncode == 0:
-            machine = "" if name in _MODELS else _machine()
+            machine = "" if name in _WITHOUT_MACHINE else _machine()
             write_into_docs(name, f"{done.stdout.strip()}\n\n{machine}")
         else:
             failed.append(name)

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 import tf_fusedopt as fo
 
 _OLDEST = Path(".venv-oldest")
-_HELD_OUT, _BATCH_SIZE, _STEPS = 64, 8, 40
+_HELD_OUT, _BATCH_SIZE, _STEPS = 64, 8, 24
 _RATES = (1e-4, 3e-4, 1e-3)
 
 
@@ -65,6 +66,8 @@ def main() -> None:
         )
         cells = [*(f"{loss:.3f}" for loss in losses), f"{statistics.median(seconds):.2f}"]
         print(f"| `fo.{cls.__name__}` | {' | '.join(cells)} |", flush=True)
+    versions = f"TensorFlow {tf.__version__}, Keras {keras.__version__}"
+    print(f"\nMeasured on {os.cpu_count()} cores. {versions}.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,14 @@ def maker(cls, feature, implementation="native", **more):
     options = {**FEATURES[feature], "implementation": implementation, **more}
     if feature in ("window", "value") and "lazy" in checks_of(cls):
         options["lazy"] = True
-    return lambda: cls(**options | ({"min_size": 5} if cls is fo.DGCMomentum else {}))
+
+    def make():
+        optimizer = cls(**options | ({"min_size": 5} if cls is fo.DGCMomentum else {}))
+        if cls is fo.Muon:  # The variables are too thin to be chosen.
+            optimizer.add_group(var_names=".", rule="muon")
+        return optimizer
+
+    return make
 
 
 def test_a_wait_is_counted():

@@ -69,7 +69,7 @@ class Anchored(fo.TensorOptimizer):
 
     slots = {
         "norm": fo.Slot(shape=lambda shape: (), initial=tf.norm),
-        "slow": fo.Slot(holds_weight=True, narrow=False),
+        "slow": fo.Slot(holds_weight=True),
         "sum": fo.Slot(),
     }
 
@@ -90,6 +90,13 @@ def test_a_slot_starts_from_the_weight_of_the_first_step(mode):
     stepper(optimizer, [early], mode)([1, 2])
     stepper(optimizer, [early, late], mode)([1, 2], [3, 1])
     assert_close([tf.norm(early), tf.norm(late)], [5, 10])
+
+
+def test_a_slot_that_holds_the_weight_keeps_its_precision():
+    weight, optimizer = tf.Variable(normal((64, 64), 0)), Anchored(1e-6, state_dtype="int8")
+    start = weight.numpy()
+    stepper(optimizer, [weight])(normal((64, 64), 1))
+    assert 0 < np.abs(weight - start).max() < 1e-5
 
 
 def model_of(cls, strategy, **options):

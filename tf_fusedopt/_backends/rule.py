@@ -55,7 +55,7 @@ class Slot:
             `momentum_correction` then scales along with the learning rate.
         holds_weight: Whether it is a version of the weight, such as a slow copy. It then starts
             at the weight, is reset when that is replaced, and moves with it when replicas
-            exchange weights.
+            exchange weights. It is never stored in low precision.
         shape: In a `TensorOptimizer`, a function from the weight's shape, a tuple, to the slot's.
             Such a slot is never stored in low precision.
     """
@@ -94,7 +94,7 @@ class Slot:
 
     def form_for(self, weight_shape: Shape) -> SlotForm:
         if self.shape is None:
-            return SlotForm(None, self.narrow)
+            return SlotForm(None, self.narrow and not self.holds_weight)
         shape = tf.TensorShape(self.shape(weight_shape))
         return SlotForm(tuple(shape.as_list()), may_have_low_precision=False)
 

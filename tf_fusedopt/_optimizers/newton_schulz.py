@@ -98,12 +98,17 @@ def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
     """The square matrix by which these steps together multiply the matrix of `gram`."""
     (a, b, c), *later = steps
     square = tf.cast(tf.matmul(gram, gram), a.dtype)
-    terms = c * square + b * tf.cast(gram, a.dtype)
-    # An identity matrix times `a` would be folded into one large constant for each step.
-    factor = tf.cast(tf.linalg.set_diag(terms, tf.linalg.diag_part(terms) + a), gram.dtype)
+    factor = tf.cast(_plus_diagonal(c * square + b * tf.cast(gram, a.dtype), a), gram.dtype)
     if not later:
         return factor
     return tf.matmul(_factor(tf.matmul(tf.matmul(factor, gram), factor), later), factor)
+
+
+def _plus_diagonal(matrices: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    if _is_under_xla():  # It would keep each step's diagonal matrix as a large constant.
+        return tf.linalg.set_diag(matrices, tf.linalg.diag_part(matrices) + value)
+    # `diag_part` has a padding value, which a GPU would send to the host in each step.
+    return matrices + tf.linalg.tensor_diag(tf.fill(matrices.shape[-1:], value))
 
 
 def _is_under_xla() -> bool:
