@@ -97,6 +97,10 @@ def operations(function, *arguments):
     return [op.type for op in kept_operations(function.get_concrete_function(*arguments).graph)]
 
 
+def normal(shape, seed):
+    return np.float32(np.random.default_rng(seed).normal(size=shape))
+
+
 def kept_operations(graph):
     outputs = {*graph.control_outputs, *(output.op for output in graph.outputs)}
     return outputs | awaited_by(*outputs)

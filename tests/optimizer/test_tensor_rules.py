@@ -8,13 +8,9 @@ import tensorflow as tf
 import tf_fusedopt as fo
 from examples.cautious_adam import CautiousAdamW
 from examples.soap import SOAP
-from tests.helpers import assert_close, assert_same_bits, snapshot, stepper
+from tests.helpers import assert_close, assert_same_bits, normal, snapshot, stepper
 from tests.own_rules import RowScaled
 from tests.resuming import scope_of
-
-
-def normal(shape, seed):
-    return np.float32(np.random.default_rng(seed).normal(size=shape))
 
 
 def test_cautious_adamw_follows_its_papers_algorithm_2(mode):

@@ -13,6 +13,7 @@ from tests.helpers import (
     copies,
     kept_operations,
     native_in_each_mode_and_portable,
+    normal,
     on_replicas,
     run_code,
     stepper,
@@ -33,10 +34,6 @@ VIEWS = [
     ((7, 33), (0,)),
     ((33, 7), (1,)),
 ]
-
-
-def normal(shape, seed):
-    return np.float32(np.random.default_rng(seed).normal(size=shape))
 
 
 def with_views(optimizer):

@@ -28,9 +28,7 @@ def _compiled(stage: Stage) -> Stage:
     """Wraps `stage` to run under XLA, unless the caller is eager or is compiled already."""
 
     def compiled_stage(*arguments: Any) -> Any:
-        if tf.executing_eagerly() or tf_internals.is_traced_for_xla(
-            tf.compat.v1.get_default_graph()
-        ):
+        if tf.executing_eagerly() or tf_internals.is_under_xla():
             return stage(*arguments)
         return compiled_functions.call_compiled(lambda: stage(*arguments))
 

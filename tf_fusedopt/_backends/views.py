@@ -43,7 +43,7 @@ def _flat_indices(shape: tf.TensorShape) -> tf.Tensor:
 
 def _segment_ids(rows: tf.Tensor, is_first: tf.Tensor) -> tf.Tensor:
     """A segment ID, below `len(rows)`, for each of the sorted rows. Only equal rows share one."""
-    if not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+    if not tf_internals.is_under_xla():
         # Under XLA this would be slow, as XLA's `searchsorted` compares all pairs.
         return tf.searchsorted(rows, rows, out_type=tf.int64)
     # Before TensorFlow 2.22, XLA's `cumsum` is wrong or crashes if the length depends on data.

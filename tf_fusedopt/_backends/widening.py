@@ -40,7 +40,7 @@ def joined(parts: Sequence[tf.Tensor], natively: bool) -> tf.Tensor:
     sources = list(map(unwidened, parts))
     is_widened = any(source is not other for source, other in zip(sources, parts, strict=True))
     # XLA fuses a cast into a concatenation by itself.
-    under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    under_xla = tf_internals.is_under_xla()
     if natively and is_widened and len(parts) > 1 and not under_xla:
         return native.join(sources)
     return tf.concat([tf.reshape(_cast_once(part), [-1]) for part in parts], axis=0)

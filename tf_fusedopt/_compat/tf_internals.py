@@ -228,6 +228,11 @@ def is_traced_for_xla(graph: tf.Graph | None) -> bool:
     return any(context is not None and context.IsXLAContext() for context in contexts)
 
 
+def is_under_xla() -> bool:
+    """Whether XLA will compile the ops that are being traced now."""
+    return is_traced_for_xla(tf.compat.v1.get_default_graph())
+
+
 def at_greatest_length(vector: tf.Tensor) -> tf.Tensor:
     """Under XLA, pads a vector of data-dependent length to its bound, with arbitrary values."""
     return xla.remove_dynamic_dimension_size(vector, 0)

@@ -72,7 +72,7 @@ def apply(
         first_step.require_distributable(communicator, engine.optimizer, built.variables)
     details = functools.partial(details_of, engine)
     first_step.begin_step(communicator, engine.optimizer, grads, trained, details)
-    under_xla = tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
+    under_xla = tf_internals.is_under_xla()
     if under_xla != built.under_xla:
         built.choices = planning.choices_for(
             engine.config, built.layout, built.variables, under_xla

@@ -62,7 +62,7 @@ class MirroredCommunicator(Communicator):
             )
         # `tf_fusedopt.jit_compile` only records a call of `apply`, and runs it later, outside XLA.
         is_deferred = deferred_apply.is_active()
-        if not is_deferred and tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        if not is_deferred and tf_internals.is_under_xla():
             raise ValueError(
                 "With several replicas the optimizer cannot run under `jit_compile=True`. "
                 "Use `tf_fusedopt.jit_compile(step)`, which leaves `apply` outside XLA."

@@ -105,14 +105,11 @@ def _factor(gram: tf.Tensor, steps: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
 
 
 def _plus_diagonal(matrices: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    if _is_under_xla():  # It would keep each step's diagonal matrix as a large constant.
+    if tf_internals.is_under_xla():
+        # XLA would keep each step's diagonal matrix as a large constant.
         return tf.linalg.set_diag(matrices, tf.linalg.diag_part(matrices) + value)
     # `diag_part` has a padding value, which a GPU would send to the host in each step.
     return matrices + tf.linalg.tensor_diag(tf.fill(matrices.shape[-1:], value))
-
-
-def _is_under_xla() -> bool:
-    return tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
 
 
 def fastest_dtype(device: str) -> tf.DType:
@@ -141,7 +138,7 @@ def on_device(
     with or without oneDNN. On a GPU, XLA picks its products by timing them, so replicas that each
     iterate the same matrix could round apart.
     """
-    if _is_under_xla() or not interface.is_host(device):
+    if tf_internals.is_under_xla() or not interface.is_host(device):
         return newton_schulz(stack, coefficients, scale, precision)
     if stack.shape[-2] > stack.shape[-1]:  # TensorFlow's own op transposes faster than XLA.
         wide = on_device(device, tf.linalg.matrix_transpose(stack), coefficients, scale, precision)

@@ -197,7 +197,7 @@ class HorovodCommunicator(Communicator):
         # `hvd.jit_compile` is exempt from this check. If it finds a gradient tape's collectives in
         # its trace, it traces the step again in another way.
         runs_collectives = self.size > 1 and not deferred_apply.is_active()
-        if runs_collectives and tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+        if runs_collectives and tf_internals.is_under_xla():
             raise ValueError(
                 "Horovod's collectives cannot run under XLA. Use `hvd.jit_compile(step)` in place "
                 "of `tf.function(step, jit_compile=True)`, or pass `jit_compile=False`."
@@ -362,11 +362,7 @@ def _refuse_stale_trace(process_set: hvd.ProcessSet) -> None:
 
     A concrete function holds that number as a constant, and cannot be made to trace again.
     """
-    if (
-        _collectives.is_elastic()
-        and not tf.executing_eagerly()
-        and not tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph())
-    ):
+    if _collectives.is_elastic() and not tf.executing_eagerly() and not tf_internals.is_under_xla():
         message = (
             "This step was traced for another number of ranks. Call the `tf.function` itself, "
             "and not a concrete function of it."

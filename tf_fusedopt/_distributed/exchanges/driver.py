@@ -98,7 +98,7 @@ def _with_fixed_form(request: Request) -> Request:
 
 def _outside_clusters() -> contextlib.AbstractContextManager[None]:
     """Turns off XLA's auto-clustering, which would copy all state and not update it in place."""
-    if tf.executing_eagerly() or tf_internals.is_traced_for_xla(tf.compat.v1.get_default_graph()):
+    if tf.executing_eagerly() or tf_internals.is_under_xla():
         return contextlib.nullcontext()
     return tf.xla.experimental.jit_scope(compile_ops=False)
 
