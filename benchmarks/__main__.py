@@ -49,7 +49,7 @@ def _machine() -> str:
 
 def write_into_docs(name: str, text: str, docs: Path = _ROOT / "docs") -> None:
     opening = f"<!-- figures: {name} -->\n"
-    (page,) = (each for each in docs.glob("*.md") if opening in each.read_text())
+    (page,) = (each for each in docs.rglob("*.md") if opening in each.read_text())
     before, _, rest = page.read_text().partition(opening)
     page.write_text(f"{before}{opening}\n{text.strip()}\n\n{rest[rest.index('<!-- end -->') :]}")
 

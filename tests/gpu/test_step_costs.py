@@ -104,7 +104,7 @@ def second_step(optimizer, weight, gradient, mode="graph"):
     return counts.totals
 
 
-# The passes of architecture.md with the formats of memory.md: the bytes read and written.
+# The passes of architecture.md with the formats of step.md: the bytes read and written.
 BYTES_OF_A_WEIGHT = {
     "sgd": (fo.FusedSGD, {}, "float32", 8, 4),
     "adamw": (fo.FusedAdamW, {}, "float32", 16, 12),

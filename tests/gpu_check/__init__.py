@@ -1,1 +1,1 @@
-"""Checks and times the kernels through their C ABI, with no TensorFlow. See docs/gpu.md."""
+"""Checks and times the kernels by their C ABI, with no TensorFlow. See docs/architecture.md."""

@@ -1,4 +1,4 @@
-"""Inputs on which stock Keras goes wrong, with their right values. docs/from-keras.md lists them.
+"""Inputs on which stock Keras goes wrong, with their right values. docs/migrating.md lists them.
 
 Those about arguments are in test_bad_input.py, and those about saving in test_saving.py.
 """

@@ -246,7 +246,7 @@ def test_lazy_updates_the_present_rows_as_keras_does_and_no_others(cls, implemen
     assert_same_bits([table.numpy()[[1, 3]]], [start[[1, 3]]])
 
 
-# Where Keras goes wrong. docs/from-keras.md lists these.
+# Where Keras goes wrong. docs/migrating.md lists these.
 
 
 def after(optimizer, start, *gradients):

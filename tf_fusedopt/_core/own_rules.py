@@ -32,7 +32,7 @@ class TensorOptimizer(FusedOptimizer):
 
     The formula may mix a variable's elements, as a norm does. The constructor takes the learning
     rate, the names in `defaults` and the common arguments. XLA fuses the formula, also in a model
-    that it does not compile. docs/own-rule.md tells more.
+    that it does not compile. docs/guides/write-a-rule.md tells more.
 
     Example:
         @keras.saving.register_keras_serializable()
@@ -181,7 +181,7 @@ def _declared_by(cls: type[TensorOptimizer]) -> Rule:
 
 def _require_valid_subclass(cls: type[TensorOptimizer]) -> None:
     def refuse(fault: str) -> NoReturn:
-        raise TypeError(f"{cls.__name__} {fault}. docs/own-rule.md shows how to write a rule.")
+        raise TypeError(f"{cls.__name__} {fault}. See docs/guides/write-a-rule.md.")
 
     if not isinstance(inspect.getattr_static(cls, "formula", None), staticmethod):
         refuse("needs a `formula` that is a `@staticmethod`")
@@ -217,7 +217,7 @@ class ElementwiseOptimizer(TensorOptimizer):
     """The base for your own elementwise update rule, with every feature of the fused optimizers.
 
     It is declared as `TensorOptimizer` is. As its formula treats each element alone, it also takes
-    `lazy`, and its state is sharded evenly. docs/own-rule.md tells more.
+    `lazy`, and its state is sharded evenly. docs/guides/write-a-rule.md tells more.
 
     Example:
         @keras.saving.register_keras_serializable()
