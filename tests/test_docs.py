@@ -5,7 +5,8 @@ blocks run in order and share their names, as in a notebook. The exception is a 
 Horovod or several workers: it is a script of its own, which runs in two real processes.
 
 A block must not warn, unless a comment in it says `# Warns: <pattern>`. A text block after
-`<!-- output -->` holds lines that the block before it must print.
+`<!-- output -->` holds lines that the block before it must print, apart from the values of numbers
+like 1.00e-03, which depend on the random weights.
 """
 
 import ast
@@ -60,6 +61,13 @@ def test_every_link_leads_somewhere():
 def test_the_readme_leads_to_every_page():
     linked = {target for target, _ in links_of(ROOT / "README.md")}
     assert set(DOCS.rglob("*.md")) - linked == set()
+
+
+def test_the_pages_that_messages_and_docstrings_name_exist():
+    sources = (ROOT / "tf_fusedopt").rglob("*.py")
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert "docs/api.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_every_benchmark_has_its_figures_on_one_page():
@@ -188,6 +196,10 @@ NOTEBOOKS = {
 }
 
 
+def lines_of(output):
+    return set(re.sub(r"\d\.\d+e[+-]\d+", "a number", output).splitlines())
+
+
 def run_in_order(blocks, capsys):
     """Returns the names that the blocks leave."""
     names = {"__name__": "__main__"}
@@ -203,8 +215,7 @@ def run_in_order(blocks, capsys):
         assert len(warned) == len(expected), f"{block} warns: {warned}"
         assert all(map(re.search, expected, warned)), f"{block} warns: {warned}"
         printed = capsys.readouterr().out
-        missing = set(block.output.splitlines()) - set(printed.splitlines())
-        assert not missing, f"{block} prints:\n{printed}"
+        assert lines_of(block.output) <= lines_of(printed), f"{block} prints:\n{printed}"
     return names
 
 
