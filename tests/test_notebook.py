@@ -9,6 +9,7 @@ import venv
 
 import pytest
 
+from tests.commands.tables import rows_of
 from tests.helpers import ROOT
 from tests.test_install import git_url_of_a_copy
 
@@ -61,7 +62,7 @@ def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
     notebook = with_parameters(
         json.loads((ROOT / "examples/colab.ipynb").read_text()),
         SOURCE=git_url_of_a_copy(tmp_path / "repository"),
-        ARGUMENTS="--width 64 --blocks 1 --steps 4 --xla on",
+        ARGUMENTS="--width 64 --blocks 1 --steps 8 --xla on --learning-rate 0.001",
         PRESET="tiny",
         STEPS=12,
         TOKENS=16,
@@ -85,13 +86,16 @@ def test_it_installs_checks_compares_and_fine_tunes(tmp_path):
     assert output.count("XLA: native matches portable") == 2
     assert "training resumes exactly" in output
 
-    assert "mixed_bfloat16" in output
+    assert "a transformer of width 64" in output
     assert "step 8 of 8" in output + done.stderr
-    rows = [line.split("|")[1:-1] for line in output.splitlines() if re.match(r"\|.*AdamW", line)]
-    assert [row[1].strip() for row in rows] == ["on"] * 3
-    for _, _, milliseconds, speed, peak, loss, difference in rows:
-        assert min(float(milliseconds), float(speed), float(peak.replace(",", ""))) > 0
-        assert abs(float(difference.strip() or 0)) < 1e-3 * float(loss)
+    rows = rows_of(output)
+    assert [row["XLA"] for row in rows] == ["on"] * 5
+    assert rows[3]["Optimizer"] == "fo.Muon"
+    assert rows[0]["Steps to loss"] == "8"
+    for row in rows:
+        assert min(float(row["Step, ms"].split()[0]), float(row["Peak, MB"].replace(",", ""))) > 0
+    for row in rows[1:3]:
+        assert float(row["Loss"]) == pytest.approx(float(rows[0]["Loss"]), rel=1e-3)
 
     before, after = re.search(r"went from ([\d.]+) to ([\d.]+)\.", output).groups()
     assert float(after) < float(before)

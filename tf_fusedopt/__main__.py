@@ -13,7 +13,7 @@ def main(arguments: list[str] | None = None) -> int | str:
     parser = argparse.ArgumentParser(prog="python -m tf_fusedopt")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="describe the installation, and test it on every device")
-    purpose = "train a small transformer with Keras's AdamW and with ours, and print a table"
+    purpose = "train a model with Keras's AdamW and with our optimizers, and print a table"
     compare.add_arguments(commands.add_parser("compare", help=purpose, description=purpose))
     horovod = commands.add_parser("install-horovod", help="build Horovod for this TensorFlow")
     horovod.add_argument(

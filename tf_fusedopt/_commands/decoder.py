@@ -1,4 +1,4 @@
-"""The default model of the `compare` command, and its data.
+"""The default model of the `compare` command and of the benchmarks.
 
 It is a typical causal transformer, with masked padding and tied embeddings.
 """
@@ -37,10 +37,10 @@ class _TiedHead(layers.Layer):
         return ops.cast(logits, "float32")
 
 
-def decoder(width: int, blocks: int) -> keras.Model:
+def decoder(width: int, blocks: int, words: int = WORDS) -> keras.Model:
     """Builds a model that returns logits, under the global dtype policy."""
     tokens = keras.Input((TOKENS,), dtype="int32")
-    embedding = layers.Embedding(WORDS, width, mask_zero=True)
+    embedding = layers.Embedding(words, width, mask_zero=True)
     x = _Positions()(embedding(tokens))
     for _ in range(blocks):
         normalized = layers.LayerNormalization()(x)
