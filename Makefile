@@ -2,6 +2,7 @@ PYTHON ?= python3
 DEV := .venv-dev/bin
 DEMO := .venv-demo/bin
 OLDEST := .venv-oldest/bin
+RELEASE := .venv-release/bin
 PYTEST_FLAGS := -q -n 2 --dist worksteal --durations=25
 RUN_TESTS = $(DEV)/pytest $(PYTEST_FLAGS) $(CHOSEN) $(TESTS)
 # pytest's status when none of TESTS is among those for a GPU.
@@ -14,11 +15,11 @@ NATIVE_SOURCES = $(shell find custom_ops tests benchmarks -name '*.h' -o -name '
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 export TF_FUSEDOPT_CUDA_ARCHS ?= all
 
-.PHONY: demo test test-all test-oldest built lint format library library-oldest softgpu horovod wheels benchmark gpu-check clean
+.PHONY: demo test test-all test-oldest built lint format library library-oldest softgpu horovod wheel benchmark gpu-check clean
 
-# Installs as a user would. It trains on the CPU, so it leaves CUDA out.
+# Installs as a user would. It trains on the CPU, with one TensorFlow, so it builds no more.
 demo: .venv-demo/.ready
-	TF_FUSEDOPT_CUDA=0 $(DEMO)/pip install --quiet .
+	TF_FUSEDOPT_CUDA=0 TF_FUSEDOPT_TENSORFLOW=2.22 $(DEMO)/pip install --quiet .
 	$(DEMO)/python examples/digits.py
 
 test: CHOSEN := -m "sampled or not long"
@@ -71,8 +72,8 @@ horovod: .venv-dev/.horovod
 	PATH="$(abspath $(DEV)):$$PATH" $(DEV)/python -m tf_fusedopt install-horovod
 	touch $@
 
-wheels:
-	$(PYTHON) -m custom_ops.builder.wheels $(ARGS)
+wheel: .venv-release/.ready
+	PATH="$(abspath $(RELEASE)):$$PATH" $(RELEASE)/python -m custom_ops.builder.release
 
 # Rewrites the tables and the charts in docs/.
 benchmark: library horovod .venv-h100/.ready
@@ -89,4 +90,4 @@ gpu-check:
 	touch $@
 
 clean:
-	rm -rf .venv-* build *.egg-info tf_fusedopt/*.so
+	rm -rf .venv-* build dist *.egg-info tf_fusedopt/*.so

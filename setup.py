@@ -1,4 +1,4 @@
-"""Compiles the custom ops against the user's TensorFlow."""
+"""Compiles the native libraries. The build never looks at the environment that it is for."""
 
 import sys
 from pathlib import Path
@@ -6,41 +6,36 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
-from setuptools.config.expand import read_attr
 
 # pip's build hooks leave the project's folder off the path.
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from custom_ops.builder import target
-from custom_ops.builder.gpus import present_gpus
-from custom_ops.builder.library import build_library
-
-tensorflow = target.find_target()
+from custom_ops.builder.compiler import BuildError
+from custom_ops.builder.headers import chosen_releases, fetch_headers
+from custom_ops.builder.library import build_libraries
 
 
-class BuildOps(build_ext):
-    def get_ext_filename(self, fullname: str) -> str:
-        return str(Path(*fullname.split(".")).with_name(tensorflow.library_name))
-
-    def build_extension(self, ext: Extension) -> None:
-        build_library(tensorflow, Path(self.get_ext_fullpath(ext.name)))
+class BuildLibraries(build_ext):
+    def run(self) -> None:
+        folder = Path("." if self.inplace else self.build_lib, "tf_fusedopt")
+        # An earlier build may have left glue for other kernels.
+        for library in folder.glob("*.so"):
+            library.unlink()
+        try:
+            build_libraries([fetch_headers(release) for release in chosen_releases()], folder)
+        except BuildError as error:
+            raise SystemExit(str(error)) from None  # pip then shows it without a traceback.
 
 
 class WheelForAnyPython(bdist_wheel):
-    """The library links to TensorFlow, and not to Python."""
+    """No library links to Python."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
 
 
-requirements = [tensorflow.requirement, target.KERAS_REQUIREMENT, target.NUMPY_REQUIREMENT, "rich"]
-if tensorflow.has_cuda and present_gpus() and target.comes_with_the_install():
-    requirements.append("tensorflow[and-cuda]")
-version, chosen = read_attr("tf_fusedopt._version.__version__"), target.chosen_version()
-
 setup(
-    version=f"{version}+tf{chosen}" if chosen else version,
+    # It only tells setuptools that there is something to compile.
     ext_modules=[Extension("tf_fusedopt._fusedopt", sources=[])],
-    cmdclass={"build_ext": BuildOps, "bdist_wheel": WheelForAnyPython},
-    install_requires=requirements,
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
 )

@@ -23,7 +23,7 @@ def _build(checkout: Path, scratch: Path) -> list[float]:
     """The processor time, which other work on the machine disturbs least, and the wheel's MB."""
     source = scratch / "source"
     shutil.copytree(checkout, source, ignore=shutil.ignore_patterns(".*", "build", "*.so"))
-    command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "."]
+    command = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "."]
     environment = os.environ | {"TF_FUSEDOPT_CACHE": str(scratch / "cache")}
     start = _processor_seconds()
     subprocess.run(command, cwd=source, env=environment, check=True)

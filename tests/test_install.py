@@ -1,35 +1,41 @@
-"""An installed copy works away from the checkout."""
+"""Real installs, from the sources and from the release's wheel, leave TensorFlow as it is."""
 
+import os
 import shutil
 import subprocess
-import tomllib
+import sys
 import venv
-from importlib import metadata
-from pathlib import Path
+import zipfile
 
 import pytest
-import setuptools
 
-from tests.helpers import ROOT, finish, run_code, start_python
-from tf_fusedopt._backends import library
+from custom_ops.builder.headers import RELEASES
+from custom_ops.builder.library import KERNELS
+from tests.helpers import ROOT
+from tf_fusedopt import __version__
 
 pytestmark = pytest.mark.long
 
-BUILD_SYSTEM = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]
-BACKEND = f"import {BUILD_SYSTEM['build-backend']} as backend"
 TRAIN = """
 import sys, tensorflow as tf, tf_fusedopt as fo
-assert "site" in fo.__file__, fo.__file__
-weight, optimizer = tf.Variable(1.0), fo.FusedSGD(0.5)
+assert fo.__file__.startswith(sys.prefix), fo.__file__
+weight, optimizer = tf.Variable(1.0), fo.FusedSGD(0.5, implementation="native")
 optimizer.apply([1.0], [weight])
-assert float(weight) == 0.5
-optimizer.summary()
+tf.function(lambda: optimizer.apply([1.0], [weight]), jit_compile=True)()
+print(tf.__version__, float(weight))
 """
+
+
+def run(*command, status=0, **settings):
+    environment = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""} | settings
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout if status == 0 else done.stdout + done.stderr
 
 
 def copy_of_the_sources(folder):
     ignored = shutil.ignore_patterns(
-        ".git", ".venv*", ".*_cache", "build", "*.egg-info", "*.so", "tests"
+        ".git", ".venv*", ".*_cache", "build", "dist", "*.egg-info", "*.so", "tests"
     )
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
@@ -42,127 +48,83 @@ def git_url_of_a_copy(folder):
     return f"git+{repository.as_uri()}"
 
 
-def test_it_trains_natively_from_any_folder(tmp_path):
-    site, clone = tmp_path / "site", copy_of_the_sources(tmp_path / "clone")
-    install = ["-m", "pip", "install", "--no-deps", "--target", site, "."]
-    finish(start_python(*install, cwd=clone, PYTHONPATH=""), seconds=1200)
-    assert "native" in run_code(TRAIN, cwd=tmp_path, PYTHONPATH=str(site))
-    installed = sorted(path.name.split("-")[0] for path in site.iterdir())
-    assert installed == ["tf_fusedopt", "tf_fusedopt"]
-
-
-def test_a_library_for_another_tensorflow_is_never_loaded(tmp_path):
-    moved = tmp_path / "site"
-    shutil.copytree(
-        ROOT / "tf_fusedopt", moved / "tf_fusedopt", ignore=shutil.ignore_patterns("*.so")
-    )
-    shutil.copy(library.load().path, moved / "tf_fusedopt/_fusedopt_tf2.1.so")
-    code = f"""
-import warnings, pytest
-with pytest.warns(RuntimeWarning, match="built for TensorFlow 2.1, .*pip install"):
-    exec({TRAIN!r})
-assert "_fusedopt_tf" not in open("/proc/self/maps").read()
-with pytest.raises(RuntimeError, match="built for TensorFlow 2.1, .*--force-reinstall"):
-    fo.FusedSGD(implementation="native").build([weight])
-"""
-    assert "portable (library not loaded)" in run_code(code, cwd=tmp_path, PYTHONPATH=str(moved))
-
-
 @pytest.fixture(scope="module")
-def sdist(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    sources = copy_of_the_sources(folder / "sources")
-    run_code(f"{BACKEND}; backend.build_sdist('..')", cwd=sources, PYTHONPATH="")
-    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "unpacked")
-    (unpacked,) = (folder / "unpacked").iterdir()
-    assert (unpacked / "tf_fusedopt/_commands/horovod.patch").is_file()
-    return unpacked
+def uv(tmp_path_factory):
+    """It also fills the environments, as it takes TensorFlow from its cache in seconds."""
+    folder = tmp_path_factory.mktemp("uv")
+    run(sys.executable, "-m", "pip", "install", "--target", folder, "uv")
+    return folder / "bin/uv"
+
+
+class Environment:
+    def __init__(self, folder, uv):
+        venv.create(folder, symlinks=True)
+        self.python = folder / "bin/python"
+        self._uv = (uv, "pip")
+        self.installers = {
+            "pip": (self.python, "-m", "pip", "install"),
+            "venv-isolation": (self.python, "-m", "pip", "install", "--use-feature=venv-isolation"),
+            "uv": (*self._uv, "install", "--python", self.python),
+        }
+
+    def add(self, *requirements):
+        run(*self.installers["uv"], "pip", *requirements)
+
+    def packages(self):
+        return set(run(*self._uv, "list", "--format=freeze", "--python", self.python).split())
+
+    def assert_installs_nothing_else(self, installer, source, **settings):
+        before = self.packages()
+        run(*self.installers[installer], source, **settings)
+        assert self.packages() ^ before == {f"tf-fusedopt=={__version__}"}
+
+    def assert_trains_natively(self, release):
+        assert run(self.python, "-P", "-c", TRAIN).split() == [release, "0.0"]
 
 
 @pytest.fixture
-def ask(sdist, tmp_path):
-    """What the build asks pip for, and what the package requires, among made-up distributions.
-
-    They lie where pip's isolation hides them: in an environment that PYTHONPATH switches off.
-    """
-    venv.create(tmp_path / "env")
-    (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.path.remove({str(packages)!r})")
-    ours = Path(setuptools.__file__).parents[1]
-    for part in (*ours.glob("setuptools*"), ours / "_distutils_hack"):
-        (tmp_path / part.name).symlink_to(part)
-    output = tmp_path / "output"
-    output.mkdir()
-
-    def ask(*installed, gpu=None, **settings):
-        for name, version in map(str.split, installed):
-            record = packages / f"{name.replace('-', '_')}-{version}.dist-info"
-            record.mkdir()
-            (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-            (record / "top_level.txt").write_text(
-                name if name in ("keras", "numpy") else "tensorflow\n"
-            )
-        if gpu:
-            (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpu}'")
-            (tmp_path / "nvidia-smi").chmod(0o755)
-        code = (
-            f"{BACKEND}; print(*backend.get_requires_for_build_wheel()); "
-            f"backend.prepare_metadata_for_build_wheel({str(output)!r})"
-        )
-        done = subprocess.run(
-            [tmp_path / "env/bin/python", "-c", code],
-            cwd=sdist,
-            env={"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path), **settings},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode != 0:
-            raise RuntimeError(done.stderr)
-        (record,) = output.glob("*.dist-info")
-        return done.stdout.splitlines()[0].split(), metadata.Distribution.at(record)
-
-    return ask
+def environment(tmp_path, uv):
+    yield Environment(tmp_path / "env", uv)
+    shutil.rmtree(tmp_path / "env")  # It takes gigabytes.
 
 
-@pytest.mark.parametrize("minor", ["2.20", "2.21", "2.22"])
-def test_an_installed_tensorflow_stays_and_nvcc_is_fetched(ask, minor):
-    fetched, package = ask(
-        f"tensorflow {minor}.0rc1", "keras 3.13.2", "numpy 2.5.5", gpu="7.5, 580.82"
-    )
-    assert all(name.startswith("nvidia-") for name in fetched)
-    assert "nvidia-cuda-nvcc==13.0.88" in fetched
-    assert package.requires == [f"tensorflow=={minor}.*", "keras<4,>=3.12", "numpy<2.6", "rich"]
-
-
-def test_a_tensorflow_for_cpus_stays_and_nothing_is_fetched(ask):
-    fetched, package = ask("tensorflow-cpu 2.21.0")
-    assert (fetched, package.requires[0]) == ([], "tensorflow-cpu==2.21.*")
-
-
-@pytest.mark.parametrize("gpu", [None, "9.0, 580.82"])
-def test_with_no_tensorflow_the_newest_comes_along(ask, gpu):
-    fetched, package = ask(gpu=gpu)
-    assert fetched[0] == package.requires[0] == "tensorflow==2.22.*"
-    assert "numpy<2.6" in fetched
-    assert ("tensorflow[and-cuda]" in package.requires) == bool(gpu)
-
-
-def test_a_wheel_for_a_chosen_tensorflow_says_so_in_its_version(ask):
-    fetched, package = ask("tensorflow 2.19.0", TF_FUSEDOPT_TENSORFLOW="2.20.0")
-    assert fetched[0] == package.requires[0] == "tensorflow==2.20.*"
-    assert package.version.endswith("+tf2.20")
-
-
+# None has the latest TensorFlow, which an installer would take if it replaced one.
 @pytest.mark.parametrize(
-    ("installed", "message"),
-    [
-        (["tensorflow 2.19.1"], "supports TensorFlow 2.20 to 2.22, but tensorflow 2.19.1"),
-        (["tf-nightly 2.23.0.dev1"], "but tf-nightly 2.23.0.dev1 is installed"),
-        (["tensorflow 2.20.0", "keras 3.9.2"], "needs Keras 3.12 .* but 3.9.2"),
-        (["tensorflow 2.22.1", "numpy 2.6.0"], "with NumPy 2.6.0.* pip install 'numpy<2.6'"),
-    ],
+    ("installer", "minor"), [("pip", "2.20"), ("venv-isolation", "2.21"), ("uv", "2.20")]
 )
-def test_a_version_that_is_not_supported_is_named_before_any_compiling(ask, installed, message):
-    with pytest.raises(RuntimeError, match=message) as caught:
-        ask(*installed)
-    assert "Traceback" not in str(caught.value)
+def test_an_install_from_git_changes_nothing_else(environment, tmp_path, installer, minor):
+    environment.add(f"tensorflow=={RELEASES[minor]}", "numpy<2.6")
+    url = git_url_of_a_copy(tmp_path / "repository")
+    environment.assert_installs_nothing_else(installer, url, TF_FUSEDOPT_TENSORFLOW=minor)
+    environment.assert_trains_natively(RELEASES[minor])
+
+
+def test_headers_that_cannot_be_fetched_are_named_before_any_compiling(environment, tmp_path):
+    environment.add("setuptools>=77")
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "TF_FUSEDOPT_CACHE": str(tmp_path)}
+    install = (*environment.installers["pip"], "--no-deps", "--no-build-isolation")
+    output = run(*install, copy_of_the_sources(tmp_path / "clone"), status=1, **offline)
+    assert "The build needs the headers of tensorflow-cpu==2.20.0" in output
+    assert "Traceback" not in output
+    assert not (tmp_path / "objects").exists()
+
+
+def test_the_release_has_one_wheel_for_every_tensorflow(environment, tmp_path):
+    clone = copy_of_the_sources(tmp_path / "clone")
+    run("make", "-C", clone, "wheel", f"PYTHON={sys.executable}")
+    (wheel,) = clone.glob("dist/*.whl")
+    assert wheel.name == f"tf_fusedopt-{__version__}-py3-none-manylinux_2_27_x86_64.whl"
+    with zipfile.ZipFile(wheel) as archive:
+        others = {name for name in archive.namelist() if not name.endswith((".py", "/"))}
+    libraries = [KERNELS, *(f"_fusedopt_tf{minor}.so" for minor in RELEASES)]
+    assert {name for name in others if ".dist-info/" not in name} == {
+        f"tf_fusedopt/{name}" for name in (*libraries, "py.typed", "_commands/horovod.patch")
+    }
+
+    oldest, *later = RELEASES.values()
+    environment.add(f"tensorflow=={oldest}", "numpy<2.6")
+    environment.assert_installs_nothing_else("pip", wheel)
+    environment.assert_trains_natively(oldest)
+    for release in later:  # An upgrade needs nothing of ours.
+        environment.add(f"tensorflow=={release}")
+        environment.assert_trains_natively(release)

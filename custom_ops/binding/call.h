@@ -105,7 +105,7 @@ struct Buffer {
 };
 
 // What an op's attributes say about its operands. Errors are messages, and empty for success.
-class Signature {
+class FO_EXPORT Signature {
  public:
   // The variables come tensor by tensor, in this order, each where the layout has it.
   enum Role { kWeight, kMaster, kSlot, kAverage, kAccumulator, kMarks };
@@ -164,7 +164,7 @@ class Signature {
   int64_t packed_words_ = 0, values_ = 0;
 };
 
-class Call {
+class FO_EXPORT Call {
  public:
   // Follows no data pointer, so it can check shapes before there are buffers.
   std::string Bind(const Signature& signature, const std::vector<Buffer>& inputs,

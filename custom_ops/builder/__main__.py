@@ -1,8 +1,7 @@
-"""`python -m custom_ops.builder` builds the library into the checkout, for work on the sources."""
+"""`python -m custom_ops.builder` builds into the checkout, for this environment's TensorFlow."""
 
 from custom_ops.builder.compiler import SOURCE_ROOT
-from custom_ops.builder.library import build_library
-from custom_ops.builder.target import find_target
+from custom_ops.builder.headers import installed_headers
+from custom_ops.builder.library import build_libraries
 
-target = find_target()
-build_library(target, SOURCE_ROOT.parent / "tf_fusedopt" / target.library_name)
+build_libraries([installed_headers()], SOURCE_ROOT.parent / "tf_fusedopt")

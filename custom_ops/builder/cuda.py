@@ -81,9 +81,9 @@ class Toolkit:
         return [str(runtime), "-Wl,--exclude-libs,ALL", "-ldl", "-lrt"]
 
 
-def build_requirements(tensorflow_has_cuda: bool) -> list[str]:
+def build_requirements() -> list[str]:
     """Those that bring nvcc, unless a toolkit is here or CUDA is not wanted."""
-    if _reason_against_cuda(tensorflow_has_cuda):
+    if _wanted() == "0":
         return []
     try:
         require_toolkit(_requested_architectures())
@@ -93,10 +93,10 @@ def build_requirements(tensorflow_has_cuda: bool) -> list[str]:
     return []
 
 
-def find_toolkit(tensorflow_has_cuda: bool) -> Toolkit | None:
+def find_toolkit() -> Toolkit | None:
     """The toolkit that the build uses, or None for a build without CUDA. It prints which."""
-    if reason := _reason_against_cuda(tensorflow_has_cuda):
-        announce(f"building for CPU only, as {reason}")
+    if _wanted() == "0":
+        announce("building for CPU only, as TF_FUSEDOPT_CUDA is 0")
         return None
     try:
         toolkit = require_toolkit(_requested_architectures())
@@ -137,12 +137,6 @@ def _wanted() -> str:
     if wanted not in ("", "0", "1"):
         raise BuildError(f"TF_FUSEDOPT_CUDA must be 0 or 1, but is {wanted!r}.")
     return wanted
-
-
-def _reason_against_cuda(tensorflow_has_cuda: bool) -> str | None:
-    if _wanted() == "0":
-        return "TF_FUSEDOPT_CUDA is 0"
-    return None if _wanted() or tensorflow_has_cuda else "this TensorFlow has no CUDA"
 
 
 def _requested_architectures() -> str:
@@ -216,7 +210,8 @@ def _choose(request: str, gpus: Sequence[Gpu], known: list[int]) -> set[int]:
     for word in re.findall(r"[^\s,;]+", request):
         found = re.fullmatch(r"(?:sm_)?(\d+)\.?(\d)", word)
         if not found or int(found[1] + found[2]) not in known:
-            hint = "" if OLDEST_ARCHITECTURE in known else " sm_70 needs CUDA 12: see docs/gpu.md."
+            needs_cuda_12 = " sm_70 needs CUDA 12: see docs/installing.md."
+            hint = "" if OLDEST_ARCHITECTURE in known else needs_cuda_12
             raise BuildError(
                 f"TF_FUSEDOPT_CUDA_ARCHS has {word!r}. With this nvcc, choose from "
                 f"{', '.join(f'sm_{number}' for number in known)}, or give 'all'.{hint}"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import shutil
 from collections.abc import Sequence
 from importlib import metadata, util
-from pathlib import Path
 
-from custom_ops.builder.compiler import SOURCE_ROOT, BuildError, announce, cache_folder
+from custom_ops.builder import conda_forge
+from custom_ops.builder.compiler import SOURCE_ROOT, BuildError
 from custom_ops.builder.gpus import Gpu
 
 # NVIDIA's wheels of CUDA 12 hold no nvcc.
@@ -30,10 +29,8 @@ def downloaded_nvcc(gpus: Sequence[Gpu]) -> str | None:
         return shutil.which(str(wheel.locate_file("nvidia/cu13/bin/nvcc"))) if wheel else None
     if not util.find_spec("rattler"):
         return None
-    home = cache_folder() / f"cuda-{release}"
-    announce(f"fetching CUDA {release} from conda-forge into {home}")
     try:
-        asyncio.run(_install_from_conda(release, home))
+        home = conda_forge.install(f"cuda-{release}", [f"cuda-nvcc-impl={release}"])
     except Exception as error:  # Rattler's errors share no other base.
         raise BuildError(
             f"This machine's driver and GPUs need nvcc of CUDA {release}, and fetching it from "
@@ -46,12 +43,3 @@ def downloaded_nvcc(gpus: Sequence[Gpu]) -> str | None:
 def _release_for(gpus: Sequence[Gpu]) -> str:
     releases = (_OF_WHEELS, *_OF_CONDA)
     return next(release for release in releases if all(gpu.runs(release) for gpu in gpus))
-
-
-async def _install_from_conda(release: str, home: Path) -> None:
-    import rattler
-
-    machine = rattler.VirtualPackage.detect()
-    wanted = [f"cuda-nvcc-impl={release}"]
-    packages = await rattler.solve(["conda-forge"], wanted, virtual_packages=machine)
-    await rattler.install(packages, home, show_progress=False)

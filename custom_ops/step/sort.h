@@ -41,11 +41,11 @@ struct RowSort {
 constexpr int64_t kMaxSortedEntries = INT32_MAX;
 constexpr char kCannotSort[] = "a sparse gradient's rows must be a vector of fewer than 2^31";
 
-void SortOnCpu(const RowSort& sort);
+FO_EXPORT void SortOnCpu(const RowSort& sort);
 
 // These two exist in a CUDA build only, and behave as fo_cuda_scratch_bytes and fo_cuda_run do.
-int64_t CudaSortScratchBytes(const RowSort& sort);
-int SortOnCuda(const RowSort& sort, void* scratch, void* stream, FoError* error);
+FO_EXPORT int64_t CudaSortScratchBytes(const RowSort& sort);
+FO_EXPORT int SortOnCuda(const RowSort& sort, void* scratch, void* stream, FoError* error);
 
 }  // namespace fusedopt
 

@@ -9,13 +9,12 @@
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
 #include "tensorflow/glue.h"
-#include "xla/ffi/ffi.h"
 #include "xla/handlers.h"
 #include "xla/hlo/builder/xla_builder.h"
 #include "xla/shape_util.h"
 
 namespace xla::ffi {
-// TensorFlow 2.21 has it in another header than 2.22.
+// TensorFlow 2.22 has it in another header than 2.20 and 2.21.
 const XLA_FFI_Api* GetXlaFfiApi();
 }  // namespace xla::ffi
 

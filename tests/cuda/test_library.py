@@ -12,8 +12,8 @@ from benchmarks.sass_model.gpus import GPUS
 from benchmarks.sass_model.scheduler import estimate
 from benchmarks.sass_model.tracing import run_case
 from custom_ops.builder.compiler import SOURCE_ROOT, compile_units, run
-from custom_ops.builder.library import build_library
-from custom_ops.builder.target import find_target
+from custom_ops.builder.headers import installed_headers
+from custom_ops.builder.library import KERNELS, build_libraries, glue_name
 
 _KERNEL_REPORT = re.compile(
     r"Compiling entry function '(\w+)' for 'sm_(\d+)'\n.*\n"
@@ -54,11 +54,12 @@ def kernels(toolkit):
 
 @pytest.fixture(scope="module")
 def library(toolkit, tmp_path_factory):
-    path = tmp_path_factory.mktemp("library") / "library.so"
+    """The glue, with the kernels beside it."""
+    folder, tensorflow = tmp_path_factory.mktemp("library"), installed_headers()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TF_FUSEDOPT_CUDA", "1")
-        build_library(find_target(), path)
-    return path
+        build_libraries([tensorflow], folder)
+    return folder / glue_name(tensorflow)
 
 
 def test_no_kernel_spills_or_has_a_stack(kernels):
@@ -92,13 +93,14 @@ def test_the_modelled_time_of_a_billion_weights_is_bounded(modelled, name, gpu, 
 
 
 @pytest.mark.long
-def test_the_library_neither_needs_nor_offers_a_cuda_symbol(library):
-    for which in ("--undefined-only", "--defined-only"):
-        listed = run(["nm", "-D", "--format=posix", which, str(library)])
-        symbols = [line.split()[0] for line in listed.splitlines()]
-        assert len(symbols) > 10
-        assert [name for name in symbols if re.match(r"_*(cuda|cu[A-Z])", name)] == []
-    assert "libcud" not in run(["readelf", "--dynamic", str(library)])
+def test_the_libraries_neither_need_nor_offer_a_cuda_symbol(library):
+    for path in (library, library.with_name(KERNELS)):
+        for which in ("--undefined-only", "--defined-only"):
+            listed = run(["nm", "-D", "--format=posix", which, str(path)])
+            symbols = [line.split()[0] for line in listed.splitlines()]
+            assert len(symbols) > 10
+            assert [name for name in symbols if re.match(r"_*(cuda|cu[A-Z])", name)] == []
+        assert "libcud" not in run(["readelf", "--dynamic", str(path)])
 
 
 @pytest.mark.long

@@ -110,7 +110,7 @@ def plug_in(driver_library, install, tmp_path, monkeypatch):
 
 def test_with_no_gpu_the_default_is_a_few_generations_and_ptx_for_all(install, capsys):
     home = install("12.9", "50 70 75 80 86 89 90 100 120")
-    toolkit = find_toolkit(True)
+    toolkit = find_toolkit()
     assert [flag for flag in toolkit.units()[0].command if flag.startswith("-gencode")] == [
         "-gencode=arch=compute_70,code=[sm_70,sm_75,sm_80,sm_90,compute_70]"
     ]
@@ -132,12 +132,12 @@ def test_with_no_gpu_the_default_is_a_few_generations_and_ptx_for_all(install, c
 def test_the_gpus_that_are_present_are_built_for(install, plug_in, gpus, status, architectures):
     install()
     plug_in(*gpus, status=status)
-    assert find_toolkit(True).architectures == architectures
+    assert find_toolkit().architectures == architectures
 
 
 def test_an_nvidia_smi_that_cannot_run_means_no_gpu(install):
     (install() / "bin/nvidia-smi").touch(0o755)
-    assert find_toolkit(True).architectures == (70, 75, 80, 90)
+    assert find_toolkit().architectures == (70, 75, 80, 90)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +150,9 @@ def test_a_toolkit_that_is_too_new_for_a_gpu_is_passed_over(
     install()
     monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90", "other")))
     plug_in(gpu)
-    assert build_requirements(True) == ([] if release else ["py-rattler"])
+    assert build_requirements() == ([] if release else ["py-rattler"])
     if release:
-        assert find_toolkit(True).release == release
+        assert find_toolkit().release == release
 
 
 # A GPU that is not for data centers refuses such a library, with error 804.
@@ -163,17 +163,16 @@ def test_a_forward_compatible_driver_gets_its_toolkit(
     install()
     monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90", "other")))
     plug_in("8.0, 535.1", library_version=13000, library_status=status)
-    assert find_toolkit(True).release == release
+    assert find_toolkit().release == release
 
 
 def test_with_a_gpu_a_build_never_leaves_out_cuda_unasked(install, plug_in, monkeypatch):
     install(complaint="unsupported GNU version")
     plug_in("8.0, 580.1")
     with pytest.raises(BuildError, match=r"(?s)has a GPU.*unsupported GNU.*TF_FUSEDOPT_CUDA=0"):
-        find_toolkit(True)
-    assert find_toolkit(False) is None
+        find_toolkit()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
-    assert find_toolkit(True) is None
+    assert find_toolkit() is None
 
 
 def test_a_real_nvcc_works_beside_a_glibc_that_declares_its_functions(tmp_path, monkeypatch):
@@ -199,23 +198,15 @@ def test_cuda_home_comes_before_path_and_all_means_each_generation(install, plug
     plug_in("8.6, 535.1")
     monkeypatch.setenv("CUDA_HOME", str(install("13.0", "75 80 90 100 121 120", "other")))
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", "all")
-    toolkit = find_toolkit(True)
+    toolkit = find_toolkit()
     assert (toolkit.release, toolkit.architectures) == ("13.0", (75, 80, 90, 100, 120))
-
-
-def test_a_tensorflow_without_cuda_gets_no_kernels_unless_demanded(install, monkeypatch):
-    assert build_requirements(False) == []
-    install()
-    assert find_toolkit(False) is None
-    monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
-    assert find_toolkit(False).release == "12.5"
 
 
 @pytest.mark.parametrize("listed", ["86 90", "9.0;8.6", "sm_90, sm_86, 86"])
 def test_architectures_can_be_chosen(install, monkeypatch, listed):
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", listed)
-    assert find_toolkit(True).architectures == (86, 90)
+    assert find_toolkit().architectures == (86, 90)
 
 
 @pytest.mark.parametrize("word", ["50", "120", "9", "90a", "native"])
@@ -223,7 +214,7 @@ def test_an_architecture_too_old_too_new_or_misspelt_is_an_error(install, monkey
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", f"80 {word}")
     with pytest.raises(BuildError, match=f"has '{word}'.*sm_70, sm_75, sm_80, sm_86, sm_89, sm_90"):
-        find_toolkit(True)
+        find_toolkit()
 
 
 @pytest.mark.parametrize(
@@ -234,30 +225,30 @@ def test_with_no_usable_nvcc_cuda_is_left_out_unless_demanded(
 ):
     if release:
         install(release)
-    assert find_toolkit(True) is None
+    assert find_toolkit() is None
     notice = capsys.readouterr().err
     assert "building for CPU only" in notice
     assert reason in notice
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
     with pytest.raises(BuildError, match=reason):
-        find_toolkit(True)
+        find_toolkit()
 
 
 def test_cuda_can_be_switched_off(install, monkeypatch, capsys):
     install()
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
-    assert find_toolkit(True) is None
+    assert find_toolkit() is None
     assert "building for CPU only" in capsys.readouterr().err
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "no")
     with pytest.raises(BuildError, match="must be 0 or 1"):
-        find_toolkit(True)
+        find_toolkit()
 
 
 def test_sm_70_with_cuda_13_names_the_way_out(install, monkeypatch):
     install("13.0", "75 80 90")
     monkeypatch.setenv("TF_FUSEDOPT_CUDA_ARCHS", "70")
     with pytest.raises(BuildError, match="sm_70 needs CUDA 12"):
-        find_toolkit(True)
+        find_toolkit()
 
 
 @pytest.mark.parametrize(
@@ -266,32 +257,32 @@ def test_sm_70_with_cuda_13_names_the_way_out(install, monkeypatch):
 def test_with_no_usable_toolkit_the_wheels_are_asked_for_and_used(install, install_wheel, unusable):
     if unusable:
         install(**unusable)
-    pins = dict(each.split("==") for each in build_requirements(True))
+    pins = dict(each.split("==") for each in build_requirements())
     parts = ["cuda-cccl", "cuda-crt", "cuda-nvcc", "cuda-runtime", "nvvm"]
     assert sorted(pins) == [f"nvidia-{part}" for part in parts]
     assert all(version.startswith("13.0.") for version in pins.values())
     wheel = install_wheel()
-    assert find_toolkit(True).nvcc == str(wheel / "bin/nvcc")
+    assert find_toolkit().nvcc == str(wheel / "bin/nvcc")
 
 
 def test_a_toolkit_that_is_here_spares_the_download_and_comes_first(install, install_wheel):
     home = install()
-    assert build_requirements(True) == []
+    assert build_requirements() == []
     install_wheel()
-    assert find_toolkit(True).nvcc == str(home / "bin/nvcc")
+    assert find_toolkit().nvcc == str(home / "bin/nvcc")
 
 
 def test_without_cuda_nothing_is_downloaded(install, monkeypatch):
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "0")
-    assert build_requirements(True) == []
+    assert build_requirements() == []
 
 
 def test_an_nvcc_that_refuses_the_host_compiler_is_not_used(install, monkeypatch):
     install(complaint="unsupported GNU version")
-    assert find_toolkit(True) is None
+    assert find_toolkit() is None
     monkeypatch.setenv("TF_FUSEDOPT_CUDA", "1")
     with pytest.raises(BuildError, match="unsupported GNU version"):
-        find_toolkit(True)
+        find_toolkit()
 
 
 def test_objects_are_shared_by_copies_of_a_compiler_but_not_by_releases(tmp_path, monkeypatch):

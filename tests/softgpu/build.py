@@ -12,8 +12,8 @@ from pathlib import Path
 from custom_ops.builder import compiler
 from custom_ops.builder.compiler import SOURCE_ROOT, Unit, compile_units, host_compiler
 from custom_ops.builder.cuda import require_toolkit
-from custom_ops.builder.library import build_library
-from custom_ops.builder.target import find_target
+from custom_ops.builder.headers import installed_headers
+from custom_ops.builder.library import build_libraries
 
 HERE = Path(__file__).resolve().parent
 # Not -march=native, as CI carries the cache from one machine to another.
@@ -72,15 +72,14 @@ def _build(home: Path) -> None:
     digest = hashlib.sha256(tensorflow.version.encode())
     for source in sources:
         digest.update(source.read_bytes())
-    # The builder would find the same, but only after it has imported TensorFlow and linked.
+    # The builder would find the same, but only after it has examined nvcc and linked.
     stamp = home / "sources.sha256"
     if stamp.exists() and stamp.read_text() == digest.hexdigest():
         return
     library = home / "lib/libsoftgpu.so"
     _link_stand_ins(library, tensorflow)
     _lay_out_toolkit(home)
-    target = find_target()
-    build_library(target, home / target.library_name, cuda_runtime=library)
+    build_libraries([installed_headers()], home, cuda_runtime=library)
     stamp.write_text(digest.hexdigest())
 
 

@@ -1,4 +1,7 @@
-"""Finds and loads the native library (the compiled C++ and CUDA ops), on first use."""
+"""Finds and loads the native library (the compiled C++ and CUDA ops), on first use.
+
+It has two parts: the kernels, and the glue that makes them ops of one minor version of TensorFlow.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ import tensorflow as tf
 
 # The environment variable selects another build, such as the one for the tests' emulated GPU.
 _FOLDER = Path(os.environ.get("TF_FUSEDOPT_LIBRARY_FOLDER") or Path(__file__).resolve().parents[1])
-_PREFIX = "_fusedopt_tf"
+_KERNELS = "_fusedopt_kernels.so"
+_GLUE_PREFIX = "_fusedopt_tf"
 # `--no-cache-dir` keeps pip from reusing the wheel that it built before.
 REINSTALL = (
     "To build it anew, run `pip install --force-reinstall --no-deps --no-cache-dir .` in a clone "
@@ -27,8 +31,9 @@ class LibraryError(RuntimeError):
 
 @dataclass(frozen=True)
 class Library:
-    path: Path
+    path: Path  # Of the glue.
     ops: Any
+    kernels: ctypes.CDLL
     instruction_set: str
     cuda_build: str | None
 
@@ -50,7 +55,7 @@ def variables_of(stage: int, rule: str, layout: int) -> list[str]:
 
 
 def _names_from(function: str, rule: str, *arguments: Any) -> list[str]:
-    text = _text_from(ctypes.CDLL(str(load().path)), function, *arguments)
+    text = _text_from(load().kernels, function, *arguments)
     if text is None:
         raise LibraryError(
             f"tf_fusedopt's native library cannot run the update rule '{rule}'. {REINSTALL}"
@@ -65,36 +70,40 @@ def load() -> Library:
     return outcome
 
 
-def locate(folder: Path, tensorflow_version: str) -> Path:
-    """Returns the library's path. Its name holds TensorFlow's minor version, which sets the ABI."""
-    wanted = ".".join(tensorflow_version.split(".")[:2])
-    path = folder / f"{_PREFIX}{wanted}.so"
-    if path.exists():
-        return path
-    others = sorted(other.stem.removeprefix(_PREFIX) for other in folder.glob(f"{_PREFIX}*.so"))
-    found = (
-        f"was built for TensorFlow {' and '.join(others)}, but {tensorflow_version} is running"
-        if others
-        else f"is not in {folder}"
-    )
-    raise LibraryError(f"tf_fusedopt's native library {found}. {REINSTALL}")
+def find_glue(folder: Path, tensorflow_version: str) -> Path:
+    """Returns the glue's path. Its name holds TensorFlow's minor version, which sets the ABI."""
+    glues = {
+        path.stem.removeprefix(_GLUE_PREFIX): path
+        for path in sorted(folder.glob(f"{_GLUE_PREFIX}*.so"))
+    }
+    if not glues:
+        raise LibraryError(f"tf_fusedopt's native library is not in {folder}. {REINSTALL}")
+    running = ".".join(tensorflow_version.split(".")[:2])
+    if running not in glues:
+        raise LibraryError(
+            f"tf_fusedopt's native library was built for TensorFlow {', '.join(glues)}, but "
+            f"{tensorflow_version} is running. Run `pip install 'tensorflow=={max(glues)}.*'`, or "
+            f"install a tf_fusedopt that was built for {running}."
+        )
+    return glues[running]
 
 
 @functools.cache
 def _load_once() -> Library | str:
     """Returns the library, or an error's text, as `functools.cache` does not keep exceptions."""
     try:
-        path = locate(_FOLDER, tf.__version__)
-        ops = tf.load_op_library(str(path))
+        glue = find_glue(_FOLDER, tf.__version__)
+        # Before the glue, so that none of their symbols is bound to one of TensorFlow's.
+        kernels = ctypes.CDLL(str(_FOLDER / _KERNELS))
+        ops = tf.load_op_library(str(glue))
     except LibraryError as error:
         return str(error)
     except (tf.errors.OpError, OSError) as error:
         return f"tf_fusedopt's native library failed to load: {error}. {REINSTALL}"
-    symbols = ctypes.CDLL(str(path))
-    instruction_set = _text_from(symbols, "fo_cpu_instruction_set")
+    instruction_set = _text_from(kernels, "fo_cpu_instruction_set")
     if instruction_set is None:
         return "The environment variable TF_FUSEDOPT_MAX_ISA must be avx512, avx2 or baseline."
-    return Library(path, ops, instruction_set, _text_from(symbols, "fo_cuda_build"))
+    return Library(glue, ops, kernels, instruction_set, _text_from(kernels, "fo_cuda_build"))
 
 
 def _text_from(symbols: ctypes.CDLL, name: str, *arguments: Any) -> str | None:
