@@ -1,19 +1,23 @@
-"""What a GPU that the library cannot serve is told. The GPUs and their driver are made up."""
+"""What the user is told of a GPU that cannot be used. The GPUs and their driver are made up."""
 
 import dataclasses
 import re
 import subprocess
+import warnings
 
 import pytest
 import tensorflow as tf
 
+import tf_fusedopt as fo
 from custom_ops.builder.compiler import host_compiler
 from tf_fusedopt._backends import gpu_support, library, portable, selection, self_check
 from tf_fusedopt._commands import check
 
 CUDA_13 = "CUDA 13.0 for sm_75 sm_80 sm_90 sm_100 sm_110 sm_120 compute_75"
+AND_CUDA = f"pip install 'tensorflow[and-cuda]=={tf.__version__}'"
 _DRIVER = """
 #include <cstdlib>
+extern "C" int cuInit(unsigned) { return std::atoi(std::getenv("MADE_UP_STATUS")); }
 extern "C" int cuDriverGetVersion(int* version) {
   *version = std::atoi(std::getenv("MADE_UP_DRIVER"));
   return 0;
@@ -33,12 +37,12 @@ def driver_library(tmp_path_factory):
 def machine(monkeypatch, driver_library):
     """Gives a function that makes up GPUs. `driver` is as cuDriverGetVersion gives it."""
 
-    def machine(*architectures, driver=13000, visible=None, split=None):
+    def machine(*architectures, driver=13000, status=0, visible=None, split=None):
         gpus = [
             tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU")
             for index in range(len(architectures))
         ]
-        shown = [gpus[index] for index in visible] if visible else gpus
+        shown = [gpus[index] for index in visible] if visible is not None else gpus
 
         def details(gpu):
             return {"compute_capability": divmod(architectures[gpus.index(gpu)], 10)}
@@ -48,14 +52,17 @@ def machine(monkeypatch, driver_library):
                 [tf.config.LogicalDeviceConfiguration()] * 2 if gpus.index(gpu) == split else None
             )
 
-        monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: gpus)
+        monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: gpus)
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: shown)
         monkeypatch.setattr(tf.config, "get_logical_device_configuration", parts)
         monkeypatch.setattr(tf.config.experimental, "get_device_details", details)
         monkeypatch.setattr(gpu_support, "_DRIVER_LIBRARY", driver_library)
         monkeypatch.setenv("MADE_UP_DRIVER", str(driver))
+        monkeypatch.setenv("MADE_UP_STATUS", str(status))
 
-    return machine
+    selection._warn_if_tensorflow_misses_a_gpu.cache_clear()
+    yield machine
+    selection._warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -118,7 +125,6 @@ def two_gpus_with_an_old_driver(machine, monkeypatch):
     selection._obstacle_on.cache_clear()
     yield
     selection._obstacle_on.cache_clear()
-    selection._warn_once.cache_clear()
 
 
 def test_all_gpus_take_the_portable_path_with_one_warning(two_gpus_with_an_old_driver):
@@ -137,3 +143,59 @@ def test_the_check_command_says_the_same(two_gpus_with_an_old_driver, monkeypatc
     check.check()
     message = gpu_support.diagnose("GPU:0", CUDA_13).message
     assert f"/device:GPU:0 takes the portable path. {message}" in capsys.readouterr().out
+
+
+def warnings_of_training():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            fo.FusedSGD().apply([tf.ones(2)] * 2, [tf.Variable(tf.ones(2)) for _ in range(2)])
+    return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+
+
+@pytest.mark.parametrize(
+    ("has_cuda", "driver", "advice"),
+    [
+        (True, 12040, f"CUDA libraries. Run `{AND_CUDA}`"),
+        (False, 12040, f"Run `pip uninstall -y tensorflow-cpu tensorflow && {AND_CUDA}`"),
+        (True, 11080, "Install NVIDIA's driver 525 or later"),
+    ],
+)
+def test_a_gpu_that_tensorflow_misses_is_reported_once(
+    machine, monkeypatch, has_cuda, driver, advice
+):
+    machine(driver=driver)
+    monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: has_cuda)
+    (message,) = warnings_of_training()
+    assert advice in message
+
+
+def test_a_rule_without_a_kernel_reports_it_too(machine):
+    machine()
+    with pytest.warns(RuntimeWarning, match="TensorFlow runs on the CPU"):
+        selection.without_kernel("auto", "a rule", "CPU:0")
+
+
+def test_a_gpu_that_is_hidden_from_the_driver_is_not_reported(machine):
+    machine(status=100)  # CUDA_ERROR_NO_DEVICE, which CUDA_VISIBLE_DEVICES=-1 gives.
+    assert warnings_of_training() == []
+
+
+def test_a_gpu_that_is_hidden_in_tensorflow_is_not_reported(machine):
+    machine(80, visible=[])
+    assert warnings_of_training() == []
+
+
+def test_a_machine_without_a_driver_has_nothing_to_report(machine, monkeypatch, tmp_path):
+    machine()
+    monkeypatch.setattr(gpu_support, "_DRIVER_LIBRARY", str(tmp_path / "absent.so"))
+    assert warnings_of_training() == []
+
+
+def test_the_check_command_reports_a_missed_gpu_once(machine, monkeypatch, capsys):
+    machine()
+    monkeypatch.setattr(tf.config, "list_logical_devices", list)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert check.check()
+    assert capsys.readouterr().out.count(AND_CUDA) == 1

@@ -1,4 +1,4 @@
-"""Tells why the native library cannot run on a GPU, and which command fixes that."""
+"""Tells why TensorFlow or the native library cannot use a GPU, and which command fixes that."""
 
 from __future__ import annotations
 
@@ -67,6 +67,32 @@ def diagnose(device: str, cuda_build: str | None) -> Diagnosis | None:
     return None
 
 
+def diagnose_tensorflow() -> str | None:
+    """Why TensorFlow finds no GPU where NVIDIA's driver has one, or None if all is as it should be.
+
+    The driver obeys CUDA_VISIBLE_DEVICES, and TensorFlow lists the GPUs that `set_visible_devices`
+    hides, so neither way to hide a GPU counts as a fault.
+    """
+    if tf.config.list_physical_devices("GPU") or not _driver_has_a_gpu():
+        return None
+    install = f"pip install 'tensorflow[and-cuda]=={tf.__version__}'"
+    oldest_release, oldest_driver = min(_FIRST_DRIVERS.items())
+    if _driver_release() < oldest_release:
+        cause = "the driver is too old for it"
+        remedy = f"Install NVIDIA's driver {oldest_driver} or later"
+    elif tf.test.is_built_with_cuda():
+        cause = "it cannot load NVIDIA's CUDA libraries"
+        remedy = f"Run `{install}`"
+    else:
+        cause = "it was built without CUDA"
+        # The two distributions share their files, so pip cannot put one over the other.
+        remedy = f"Run `pip uninstall -y tensorflow-cpu tensorflow && {install}`"
+    return (
+        f"This machine has an NVIDIA GPU, but TensorFlow runs on the CPU, as {cause}. {remedy}, "
+        "or set CUDA_VISIBLE_DEVICES=-1 if you mean to use the CPU."
+    )
+
+
 def _fixed_by_rebuilding(brief: str, cause: str) -> Diagnosis:
     return Diagnosis(
         brief, f"{cause} {REINSTALL} The build chooses a CUDA version for this driver and GPU."
@@ -91,8 +117,16 @@ def _architecture(gpu: tf.config.PhysicalDevice) -> int | None:
     return 10 * capability[0] + capability[1] if capability else None
 
 
+def _driver_has_a_gpu() -> bool:
+    try:
+        driver = ctypes.CDLL(_DRIVER_LIBRARY)
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0  # It fails if no GPU is visible, and takes no memory on any.
+
+
 def _driver_release() -> _Release:
-    """The latest CUDA the driver supports. TensorFlow loads the driver if there is a GPU."""
+    """The latest CUDA the driver supports. Only a machine with a GPU may ask."""
     version = ctypes.c_int()
     ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10

@@ -39,6 +39,7 @@ class _Obstacle(NamedTuple):
 def choose(
     requested: str, name: str, dtype: tf.DType, device: str, under_xla: bool = False
 ) -> Choice:
+    _warn_if_tensorflow_misses_a_gpu()
     if requested == "portable":
         return Choice(portable, "portable (as requested)")
     if dtype in _NATIVE_DTYPES:
@@ -69,6 +70,7 @@ def without_shape(requested: str, name: str) -> Choice:
 
 def without_kernel(requested: str, rule: str, device: str) -> Choice:
     """Chooses for an update rule that has no native kernel."""
+    _warn_if_tensorflow_misses_a_gpu()
     if requested == "native":
         raise RuntimeError(
             f"implementation='native' cannot run {rule}, which has no kernel. {_USE_AUTO}"
@@ -107,6 +109,12 @@ def _failed_check(device: str, jit_compile: bool) -> _Obstacle | None:
             "Run `python -m tf_fusedopt check` for details.",
         )
     return None
+
+
+@functools.cache
+def _warn_if_tensorflow_misses_a_gpu() -> None:
+    if message := gpu_support.diagnose_tensorflow():
+        _warn_once(message)
 
 
 @functools.cache

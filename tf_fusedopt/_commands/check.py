@@ -7,7 +7,9 @@ update in plain TensorFlow ops. It also checks that training resumes after a sav
 from __future__ import annotations
 
 import platform
+import re
 import tempfile
+import warnings
 from pathlib import Path
 
 import keras
@@ -32,6 +34,9 @@ def check() -> bool:
     physical = tf.config.list_physical_devices("GPU")
     names = [tf.config.experimental.get_device_details(gpu).get("device_name") for gpu in physical]
     print(f"GPUs: {', '.join(map(str, names)) or 'none'}", flush=True)
+    if message := gpu_support.diagnose_tensorflow():
+        print(message, flush=True)
+        warnings.filterwarnings("ignore", re.escape(message))  # The optimizers would repeat it.
 
     passed = True
     for device in tf.config.list_logical_devices():
