@@ -24,6 +24,7 @@ _COMMANDS = {
     "formats": "formats --no-torchao",
     "saving": "saving",
     "resnet": "step --chart docs/step.png",
+    "monitor": "monitor",
     "own-rule": "own_rule",
     "sparse": "step sparse lazy",
     "fit": "fit --chart docs/fit.png",

@@ -216,6 +216,8 @@ class Oracle:
         updated = [weight for weight in self.weights if weight.has_gradient]
         gradients = [self._unscaled(weight, loss_scale) for weight in updated]
         self.grad_norm = np.sqrt(sum(np.sum(np.square(g)) for g in gradients))
+        norms = dict(zip(map(id, updated), map(norm, gradients), strict=True))
+        self.grad_norms = [norms.get(id(weight), 0.0) for weight in self.weights]
         if self.skip_nonfinite and not all(np.isfinite(g).all() for g in gradients):
             self.skipped_steps += 1
             self.micro_steps -= self.window

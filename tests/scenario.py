@@ -150,6 +150,7 @@ class Scenario:
     counts: tuple = (None,)  # Of the micro-steps, in turn.
     steps: int = 4
     seed: int = 0
+    monitored: bool = False
 
     def check(self):
         self.random = np.random.default_rng(self.seed)
@@ -162,6 +163,9 @@ class Scenario:
                 self.outer = fo.LossScaleOptimizer(self.optimizer, 16.0, dynamic_growth_steps=2)
         self.oracle = self._oracle()
         step = self._step_function()
+        if self.monitored:
+            self.monitor = fo.GradientMonitor(per_variable=True)
+            self.monitor.attach(self.outer)
         if "state_dtype" in self.options and self.rule in ("adagrad", "ftrl"):
             # Their slots start from a number, which is rounded too.
             with self.strategy.scope() if self.strategy else contextlib.nullcontext():
@@ -175,16 +179,27 @@ class Scenario:
             fed = [self._feed(micro_step, replica) for replica in range(self.replicas)]
             missing = tuple(micro_step in spec.missing for spec in self.specs)
             count = self.counts[micro_step % len(self.counts)]
-            step(fed, missing, count and tf.constant(count))
+            with self.monitor.step() if self.monitored else contextlib.nullcontext():
+                step(fed, missing, count and tf.constant(count))
             own = zip(zip(*fed, strict=True), missing, strict=True)
             before = [weight.value.copy() for weight in self.oracle.weights]
             gradients = [None if absent else _total(each) for each, absent in own]
             self._note_stored_slots()
             self.oracle.apply(gradients, count=count or 1)
+            if self.monitored and self.oracle.micro_steps % self.oracle.window == 0:
+                self._compare_record(micro_step)
             if FORMATS & set(self.options):
                 self._follow_rounding(before)
         self._compare()
         return self
+
+    def _compare_record(self, micro_step):
+        records = list(self.monitor.history.values())
+        assert records[0]["update"][-1] == (micro_step + 1) / self.oracle.window
+        norms, expected = (np.array([r["grad_norm"][-1] for r in records]), self.oracle.grad_norms)
+        is_finite = np.isfinite(expected)
+        assert np.isfinite(norms).tolist() == is_finite.tolist()
+        assert_close([norms[is_finite]], [np.array(expected)[is_finite]])
 
     def _replace_weights(self):
         layer = keras.Layer()

@@ -63,6 +63,7 @@ FACTORS = {
     "constraint": ["free", "constrained"],
     "fault": list(FAULTS),
     "weights": ["kept", "replaced"],
+    "monitor": ["unmonitored", "monitored"],
     "mode": ["eager", "graph", "xla"],
     "strategy": ["alone", "onedevice", "mirrored"],
 }
@@ -154,4 +155,5 @@ def test_matches_the_oracle(case, implementation, mirrored, monkeypatch):
         changes=case["changes"],
         counts=(3, 6) if case["window"] == "counted2" else (None,),
         steps=5 * window + 1,
+        monitored=case["monitor"] == "monitored",
     ).check()

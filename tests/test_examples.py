@@ -45,6 +45,20 @@ def test_an_example_learns_on_the_native_path(name, accuracies):
 
 
 @pytest.mark.long
+def test_the_monitor_points_to_each_planted_fault(accuracies):
+    output, _ = accuracies("debugging")
+    findings = [
+        dict(re.findall(r"^(\w+/\w+) .*\d  +([a-z ,]+)$", report, re.MULTILINE))
+        for report in output.split("Optimizer '")[1:]
+    ]
+    healthy, nan_column, dead_layer, high_rate = findings
+    assert healthy == {}
+    assert nan_column["left/kernel"] == nan_column["right/kernel"] == "not finite"
+    assert dead_layer == {"left/kernel": "vanishes"}
+    assert "large updates" in high_rate["right/kernel"]
+
+
+@pytest.mark.long
 def test_a_rule_of_your_own(accuracies):
     output, (accuracy,) = accuracies("ademamix", "--epochs", 4)
     assert accuracy > 85

@@ -58,7 +58,7 @@ def test_an_editor_finds_the_signature_in_the_source(cls):
 
 ALONE = [
     cls
-    for cls in (*OPTIMIZERS, fo.Quantized, fo.LocalUpdates, fo.SwapEMAWeights)
+    for cls in (*OPTIMIZERS, fo.Quantized, fo.LocalUpdates, fo.SwapEMAWeights, fo.GradientMonitor)
     if "hvd." not in section(cls, "Example")
 ]
 

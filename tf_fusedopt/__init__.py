@@ -25,6 +25,7 @@ from tf_fusedopt._distributed.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._distributed.xla import jit_compile
 from tf_fusedopt._keras import patches as _patches
 from tf_fusedopt._keras.backup import MultiWorkerBackup
+from tf_fusedopt._keras.monitor.callback import GradientMonitor
 from tf_fusedopt._keras.swap_ema import SwapEMAWeights
 from tf_fusedopt._optimizers.adadelta import FusedAdadelta
 from tf_fusedopt._optimizers.adafactor import FusedAdafactor
@@ -67,6 +68,7 @@ __all__ = [
     "FusedRMSprop",
     "FusedSGD",
     "FusedScheduleFreeAdamW",
+    "GradientMonitor",
     "LocalUpdates",
     "LossScaleOptimizer",
     "MatrixOptimizer",

@@ -217,7 +217,7 @@ std::string Call::Bind(const Signature& signature, const std::vector<Buffer>& in
       if (variable.offset >= 0) {
         problem = TakeFromFlatBuffer(attributes, variable, next_input, weight);
       }
-      if (problem.empty() && TakesShards(step_.stage)) {
+      if (problem.empty() && TakesShards(step_.stage) && !attributes.shard_ranges.empty()) {
         problem = CutOut(&attributes.shard_ranges[2 * variable.tensor], weight);
       }
       if (problem.empty()) problem = BindWeight(weight, step_.stage, word, tensor);

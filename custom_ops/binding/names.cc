@@ -47,7 +47,7 @@ const char* fo_variables_of(int64_t stage, const char* rule, int64_t layout_word
   attributes.layout = {layout_word};
   if (Compresses(stage)) attributes.keep = {1};
   if (HasCodes(stage)) attributes.keep = {2, 1, 1};
-  if (TakesRanges(stage)) attributes.shard_ranges = {0, 1};
+  if (TakesRanges(stage) && stage != FO_MEASURE_SHARDS) attributes.shard_ranges = {0, 1};
   Signature signature;
   if (!signature.Parse(attributes).empty()) return nullptr;
 

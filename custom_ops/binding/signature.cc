@@ -63,7 +63,7 @@ std::string Signature::CheckOffsets() const {
     return "offsets must be empty or have an entry for each variable";
   }
   // Only its shard range tells a weight's size, if its buffer does not.
-  const bool has_ranges = TakesShards(attributes_.stage) || Packs(attributes_.stage);
+  const bool has_ranges = !attributes_.shard_ranges.empty() && attributes_.stage != kAdvance;
   for (const Variable& variable : variables_) {
     const bool may_have_offset = variable.role == kWeight ? has_ranges : variable.role != kMarks;
     if (variable.offset < -1 || (variable.offset >= 0 && !may_have_offset)) {
@@ -78,6 +78,8 @@ std::string Signature::ParseShardRanges() {
     return attributes_.shard_ranges.empty() ? "" : "this op takes no spans";
   }
   if (is_factored()) return "a factored rule takes no shards";
+  // Without ranges it measures whole tensors, whatever their gradients' source.
+  if (attributes_.stage == FO_MEASURE_SHARDS && attributes_.shard_ranges.empty()) return "";
   if (attributes_.shard_ranges.size() != 2 * attributes_.layout.size()) {
     return "spans must be twice as long as layout";
   }

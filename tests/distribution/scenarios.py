@@ -62,6 +62,53 @@ def fit_matches_one_device(world, case):
     world.assert_alike(model.weights)
 
 
+MONITORED = {
+    "all_reduce": lambda: fo.FusedAdam(0.01, epsilon=0.01, global_clipnorm=0.5),
+    "owners": OPTIMIZERS["owners"],
+    "sharded": functools.partial(fo.FusedLAMB, 0.01, clipnorm=0.5, shard_state=True),
+    "sharded_owners": functools.partial(fo.Muon, 0.01, ns_dtype="float32", shard_state=True),
+    "sharded_unmeasured": functools.partial(fo.FusedSGD, skip_nonfinite=False, shard_state=True),
+    "quantized": functools.partial(fo.FusedSGD, exchange=fo.Quantized(), clipnorm=0.5),
+}
+# These clip or update before they communicate, so the monitor has one replica's own gradients.
+MONITORED_ALONE = {
+    "local": lambda: fo.FusedSGD(global_clipnorm=0.01, exchange=fo.LocalUpdates(2)),
+    "dgc": lambda: fo.DGCMomentum(0.01, sparsity=[0.5], min_size=10, global_clipnorm=0.01),
+    "clips_first": lambda: fo.DistributedFusedLAMB(
+        global_clipnorm=0.01, clip_after_allreduce=False
+    ),
+}
+
+
+@scenario(EVERYWHERE, *MONITORED, *MONITORED_ALONE)
+def a_monitor_in_one_process_changes_no_bit(world, case):
+    data, monitor = regression_data(24), fo.GradientMonitor(per_variable=True)
+    plain, watched = (compiled(world, (MONITORED | MONITORED_ALONE)[case]) for _ in range(2))
+    world.fit(plain, data, 8, 2)
+    logs = world.fit(watched, data, 8, 2, [monitor] * (world.process == 0)).history
+    assert_same_bits(watched.weights, plain.weights)
+    if world.process > 0:
+        return
+    norms = np.array([series["grad_norm"] for series in monitor.history.values()])
+    assert_close([logs["grad_norm"]], [np.linalg.norm(norms, axis=0).reshape(2, 3).mean(axis=1)])
+    samples = 8 if case in MONITORED else 8 // world.size
+    model = small_model()
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(data[0][:samples]) - data[1][:samples]) ** 2)
+    assert_close(norms[:, 0], list(map(tf.norm, tape.gradient(loss, model.weights))))
+    assert case in MONITORED or logs["clipped"] == [1, 1]
+
+
+@scenario(BETWEEN_PROCESSES)
+def a_monitor_may_join_one_process_later(world):
+    data, monitor = regression_data(24), fo.GradientMonitor()
+    model = compiled(world, MONITORED["all_reduce"])
+    world.fit(model, data, 8)
+    logs = world.fit(model, data, 8, 1, [monitor] * (world.process == 0)).history
+    assert ("grad_norm" in logs) == (world.process == 0)
+    world.assert_alike(model.weights)
+
+
 class Added(keras.layers.Layer):
     def call(self, x):
         self.add_loss(keras.ops.mean(x**2))

@@ -47,6 +47,7 @@ FACTORS = {
     "constraint": list(CONSTRAINTS),
     "window": ["nowindow", "window"],
     "scale": ["unscaled", "scaled"],
+    "monitor": ["unmonitored", "totals", "records"],
     "mode": ["graph", "xla"],
     "strategy": ["alone", "mirrored", "second"],
 }
@@ -108,6 +109,7 @@ class Run:
         self.more = self.more | {"skip_nonfinite": None if case["state"] == "adam" else True}
         with strategy.scope() if strategy else contextlib.nullcontext():
             self.model, self.optimizers = self._compiled()
+        self.monitor = fo.GradientMonitor(per_variable=case["monitor"] == "records")
         constraint = CONSTRAINTS[case["constraint"]]
         matrix, vector = self.model.get_weights()
         self.weights = [oracle.Weight(matrix, constraint=constraint), oracle.Weight(vector)]
@@ -145,6 +147,7 @@ class Run:
         stop = Stop(hook, self.chance.randrange(2, 7) if "train_batch" in str(hook) else 1)
         averages = self.case["state"] == "ema" and self.case["holder"] != "attributes"
         callbacks = [fo.SwapEMAWeights(swap_on_epoch=True), stop] if averages else [stop]
+        callbacks += [self.monitor] * (self.case["monitor"] != "unmonitored")
         options = {"validation_data": (x[:2], x[:2]), "shuffle": False, "verbose": 0}
         with pytest.raises(KeyboardInterrupt) if hook else contextlib.nullcontext():
             self.model.fit(x, x, BATCH, epochs, callbacks=callbacks, **options)
@@ -190,6 +193,11 @@ class Run:
         if self.case["state"] == "schedulefree":
             wanted = [(each.value - 0.1 * each.slots[0]) / 0.9 for each in self.weights]
         assert_close(self.model.weights, wanted)
+        # With local updates, the monitor has the first replica's own gradients.
+        is_local = self.case["state"] == "local" and self.case["strategy"] != "alone"
+        if self.case["monitor"] == "records" and not is_local:
+            norms = [series["grad_norm"][-1] for series in self.monitor.history.values()]
+            assert_close(norms, [norm for each in self.oracles for norm in each.grad_norms])
 
     def require_equal_replicas(self):
         for weight in self.model.weights:

@@ -92,6 +92,7 @@ def propose(
         )
 
 
+measure_each = portable.measure_each  # Rows and whole variables would need two calls.
 proposal_dtype = portable_matrices.proposal_dtype
 commit = _compiled(portable_matrices.commit)
 measure_shards = _compiled(portable_shards.measure_shards)

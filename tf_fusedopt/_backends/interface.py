@@ -6,7 +6,7 @@ optimizer's formula, and its "slots" are its state for each variable, such as mo
 micro-batch of a gradient accumulation. `square_sum` is the gradients' squared norm. A "master" is
 the float32 copy of a 16-bit weight.
 
-The enums mirror custom_ops/abi.h.
+`Clip` and `Source` mirror custom_ops/abi.h.
 """
 
 from __future__ import annotations
@@ -40,6 +40,14 @@ class Source(enum.IntEnum):
     DENSE = 2
     SPARSE = 3
     ACCUMULATED = 4
+
+
+class Monitoring(enum.IntEnum):
+    """Which statistics a step keeps for `GradientMonitor`. Each level includes those before it."""
+
+    OFF = 0
+    TOTALS = 1
+    PER_VARIABLE = 2
 
 
 class Penalty(NamedTuple):
@@ -199,15 +207,25 @@ class Settings:
     ema_overwrite_frequency: int = 0
     # Whether a trust ratio, as in LAMB, takes the norm of the 16-bit weight and not of its master.
     rounded_norm: bool = False
+    monitoring: Monitoring = Monitoring.OFF
 
     @property
     def needs_global_norm(self) -> bool:
         return self.skip_nonfinite or self.clip == Clip.GLOBAL_NORM
 
     @property
+    def needs_a_norm(self) -> bool:
+        """Whether the update depends on a norm of the gradients."""
+        return self.needs_global_norm or self.clip == Clip.NORM
+
+    @property
     def measures(self) -> bool:
         """Whether the step computes the gradients' norm."""
-        return self.needs_global_norm or self.clip == Clip.NORM
+        return self.needs_a_norm or self.monitoring != Monitoring.OFF
+
+    def after_clipping(self) -> Settings:
+        """For the rest of a step whose gradients have been monitored and clipped."""
+        return replace(self, clip=Clip.NONE, monitoring=Monitoring.OFF)
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +286,7 @@ class Step:
 class Implementation(Protocol):
     """Does the arithmetic of a step.
 
-    Each call takes parameters of one device, no variable twice, and returns a float64 scalar.
+    Each call takes parameters of one device, no variable twice, and returns float64.
 
     `measure` and `update` do nothing until the last accumulation step. Then they return the
     gradients' square sum before clipping, or 0 if `update` has no need of it.
@@ -277,6 +295,9 @@ class Implementation(Protocol):
     def accumulate(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor: ...
 
     def measure(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor: ...
+
+    def measure_each(self, step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+        """Returns the terms of `measure`'s sum, as a vector."""
 
     def update(
         self, step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None

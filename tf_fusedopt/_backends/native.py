@@ -17,7 +17,7 @@ from tf_fusedopt._backends import interface, library, wire_format
 from tf_fusedopt._backends.basic_rules import GRADIENT_DESCENT
 from tf_fusedopt._backends.flat_buffer import Slice
 from tf_fusedopt._backends.formats import Format
-from tf_fusedopt._backends.interface import Clip, Gradient, Parameter, Source, Step
+from tf_fusedopt._backends.interface import Gradient, Parameter, Source, Step
 from tf_fusedopt._backends.low_precision import format_of, stored_of
 
 # Each variable has a 64-bit "layout" that tells the op its inputs and options. These are its bits,
@@ -45,9 +45,16 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     return _call("measure", step, parameters)
 
 
+def measure_each(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return measure_shards(step, parameters)[:, 0]  # Without ranges, the op takes whole variables.
+
+
 def update(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
 ) -> tf.Tensor:
+    # The kernel measures only a norm that the update needs.
+    if square_sum is None and step.settings.measures and not step.settings.needs_a_norm:
+        square_sum = measure(step, parameters)
     return _call("update", step, parameters, square_sum)
 
 
@@ -92,7 +99,7 @@ def commit(
     proposals: dict[int, tf.Tensor],
 ) -> tf.Tensor:
     # `propose` has already unscaled, regularized and clipped the gradients.
-    settings = replace(step.settings, rule=GRADIENT_DESCENT, clip=Clip.NONE)
+    settings = replace(step.settings.after_clipping(), rule=GRADIENT_DESCENT)
     descent = replace(step, settings=settings, divisor=tf.ones([]), waits=())
     with_steps = [
         parameter.replace(

@@ -37,6 +37,10 @@ def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
     )
 
 
+def measure_each(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    return tf.stack([measure(step, [parameter]) for parameter in parameters])
+
+
 def update(
     step: Step, parameters: Sequence[Parameter], square_sum: tf.Tensor | None = None
 ) -> tf.Tensor:

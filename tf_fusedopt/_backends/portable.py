@@ -42,20 +42,20 @@ def accumulate(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
 
 
 def measure(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
-    def total() -> tf.Tensor:
-        sums, indices = [], []
-        for parameter in parameters:
-            if parameter.gradient.source != Source.ABSENT:
-                view = view_of(parameter)
-                square_sum = square_sum_of(
-                    view.counted_once(unclipped_gradient(step, parameter, view))
-                )
-                active = step.is_active(parameter.index)
-                sums.append(square_sum if active is None else tf.where(active, square_sum, 0))
-                indices.append(parameter.index)
-        return tf.reduce_sum(nonfinite.marked(sums, indices)) if sums else _zero()
+    present = [parameter for parameter in parameters if parameter.gradient.source != Source.ABSENT]
+    if not present:
+        return _zero()
+    return _on_last_micro_step(step, present, lambda: tf.reduce_sum(measure_each(step, present)))
 
-    return _on_last_micro_step(step, parameters, total)
+
+def measure_each(step: Step, parameters: Sequence[Parameter]) -> tf.Tensor:
+    sums = []
+    for parameter in parameters:
+        view = view_of(parameter)
+        square_sum = square_sum_of(view.counted_once(unclipped_gradient(step, parameter, view)))
+        active = step.is_active(parameter.index)
+        sums.append(square_sum if active is None else tf.where(active, square_sum, 0))
+    return nonfinite.marked(sums, [parameter.index for parameter in parameters])
 
 
 def update(

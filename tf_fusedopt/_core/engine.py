@@ -21,7 +21,7 @@ import keras
 import tensorflow as tf
 
 from tf_fusedopt import _arguments
-from tf_fusedopt._backends.interface import Choice, Clip, Settings
+from tf_fusedopt._backends.interface import Choice, Clip, Monitoring, Settings
 from tf_fusedopt._backends.matrix import Matrix
 from tf_fusedopt._backends.rule import STATE_DTYPES, Rule
 from tf_fusedopt._backends.views import View
@@ -46,7 +46,7 @@ from tf_fusedopt._state.layout import Layout
 from tf_fusedopt._state.specs import Saved, StateSpec
 from tf_fusedopt._state.state import State, build_state
 from tf_fusedopt._state.variables import assign_copies, copies_of, is_overwritten, path_of
-from tf_fusedopt._step import deferred_apply
+from tf_fusedopt._step import deferred_apply, statistics
 from tf_fusedopt._step.loss_scale import DynamicLossScale
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.resident import ResidentGradients
@@ -132,7 +132,7 @@ class Built:
     formats_are_open: bool  # Whether the first step has yet to pick some slots' storage format.
     under_xla: bool = False  # Whether `choices` are those for XLA.
     traced: bool = False
-    measures: bool = False  # Whether steps compute the gradients' norm.
+    settings: Settings | None = None  # Those of the last step that ran eagerly, or was traced.
     skips_alone: bool = False  # Whether a replica skips a local update without the others.
     # The indices of the variables that have had a sparse gradient.
     sparse: set[int] = dataclasses.field(default_factory=set)
@@ -176,6 +176,9 @@ class Engine:
         self.is_scaled_by_keras = False
         # Consecutive skipped updates in `fit`, other than those that lowered the loss scale.
         self.skips_in_a_row = 0.0
+        self.monitoring = Monitoring.OFF
+        # Lets a monitor see the weights before a first step that also builds the optimizer.
+        self.after_build: Callable[[], None] | None = None
         self._assignments: Assignments | None = None
         ENGINES.add(self)
 
@@ -355,7 +358,12 @@ class Engine:
         frequency = config["ema_overwrite_frequency"] or 0
         return Plan(
             settings=Settings(
-                layout.rule, clip, skip_nonfinite, layout.accumulation_steps, frequency
+                layout.rule,
+                clip,
+                skip_nonfinite,
+                layout.accumulation_steps,
+                frequency,
+                monitoring=self.monitoring,
             ),
             treatments=planning.treatments_of(
                 config, layout, built.variables, built.choices, self.state.with_8_bit_slots()
@@ -426,6 +434,8 @@ class Engine:
             except KeyboardInterrupt:
                 self._install(built, state)
                 raise
+            if self.after_build:
+                self.after_build()
         excluded = self.groups.excluded[:, 0]  # Column 0 is the exclusion from weight decay.
         planning.explain_regularizers(self.optimizer.name, self.config, variables, excluded)
 
@@ -444,6 +454,7 @@ class Engine:
             hyperparameters.spec_for(self.hyperparameters(layout)),
             *self.groups.specs(),
             layouts.SQUARE_SUMS,
+            *statistics.specs_for(len(variables)),
         ]
         if self.algorithm.chooses_matrices:
             specs.append(fan_in.spec_for(layout.matrices))

@@ -31,7 +31,7 @@ from tf_fusedopt._saving import keras_lists, tf_checkpoint
 from tf_fusedopt._state.layout import ACCUMULATOR_DTYPES, MASTER_WEIGHTS
 from tf_fusedopt._step.constraints import constrain
 
-# A real-valued argument may also be a variable, a callable or a schedule: see docs/groups.md.
+# A real-valued argument may also be a variable, a callable or a schedule: see docs/api.md.
 Real: TypeAlias = (
     float
     | keras.Variable
@@ -236,7 +236,7 @@ class FusedOptimizer(keras.optimizers.Optimizer):
                 raise TypeError(
                     f"{cls.__name__} defines `{name}`, which only a subclass of "
                     "`ElementwiseOptimizer` or `TensorOptimizer` can use. Subclass one of those to "
-                    "write your own update rule, as docs/own-rule.md shows."
+                    "write your own update rule, as docs/guides/write-a-rule.md shows."
                 )
         for name in cls._UNUSED_METHODS:
             if owner := _defined_outside(cls, name):
@@ -298,7 +298,8 @@ class FusedOptimizer(keras.optimizers.Optimizer):
     def grad_norm(self) -> tf.Tensor | None:
         """The last update's global norm before clipping, or None if steps do not compute it."""
         engine = self._engine
-        is_known = engine.built is not None and engine.built.measures
+        settings = engine.built.settings if engine.built else None
+        is_known = settings is not None and settings.measures
         return tf.convert_to_tensor(engine.state["grad_norm"]) if is_known else None
 
     @property

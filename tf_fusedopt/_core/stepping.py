@@ -57,7 +57,7 @@ def apply(
 
     if deferred := deferred_apply.current(communicator.size):
         # XLA cannot run collectives, so this call is recorded and made after the compiled part.
-        built.measures = engine.plan(communicator, loss_scale).settings.measures
+        built.settings = engine.plan(communicator, loss_scale).settings
         call_inputs = [*for_another_graph(grads, trained, deferred.will_write()), count]
         deferred.add(
             lambda inputs: apply(engine, inputs[:-1], trained, inputs[-1], loss_scale),
@@ -86,7 +86,7 @@ def apply(
     built.traced |= not tf.executing_eagerly()
     built.sparse.update(grad.index for grad in request.gradients if grad.source == Source.SPARSE)
     built.regularizer_status |= summary.regularizer_status(request.gradients, built.variables)
-    built.measures = plan.settings.measures
+    built.settings = plan.settings
     built.skips_alone = exchange.has_replica_weights and not plan.may_overflow
     step = functools.partial(driver.run_step, plan, exchange, communicator)
     with _contexts.uninterrupted():

@@ -76,9 +76,7 @@ def table(engine: Engine) -> str:
     if engine.groups.groups:
         column = ["Group", *engine.groups.describe()]
         rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
 
     total = sum(map(_bytes, by_variable))
     elements = sum(backing(variable).shape.num_elements() or 0 for variable in built.variables)
@@ -86,6 +84,13 @@ def table(engine: Engine) -> str:
         f"State on one replica: {total:,} bytes, {total / max(elements, 1):.2f} per parameter"
     )
     return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose first row is its header."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in ruled]
 
 
 def _rule(rule: Rule, matrix: Matrix | None) -> str:

@@ -26,6 +26,7 @@ from tf_fusedopt._distributed import world
 from tf_fusedopt._distributed.workers import MultiWorkerMirroredStrategy
 from tf_fusedopt._keras import model_optimizers, replaced_weights, replicated, synchronizing
 from tf_fusedopt._keras.adapter import ModelAdapter
+from tf_fusedopt._keras.monitor.callback import GradientMonitor
 from tf_fusedopt._keras.plugins import adapter_for
 from tf_fusedopt._keras.replicated import DistributedCallback, Replication
 from tf_fusedopt._keras.swap_ema import SwapEMAWeights
@@ -124,7 +125,8 @@ def _fit(model: keras.Model, /, *arguments: Any, **options: Any) -> Any:
 
 def _has_any_of_ours(model: keras.Model, callbacks: Any) -> bool:
     listed = tf.nest.flatten(getattr(callbacks, "callbacks", callbacks))
-    if any(isinstance(callback, DistributedCallback | SwapEMAWeights) for callback in listed):
+    ours = DistributedCallback | GradientMonitor | SwapEMAWeights
+    if any(isinstance(callback, ours) for callback in listed):
         return True
     return any(
         may_hold_fused(optimizer)

@@ -7,6 +7,7 @@ import keras
 from tf_fusedopt._keras.adapter import ModelAdapter
 from tf_fusedopt._keras.eval_weights import EvalWeights
 from tf_fusedopt._keras.learning_rate_callbacks import LearningRateCallbacks
+from tf_fusedopt._keras.monitor.callback import Monitored
 from tf_fusedopt._keras.replicated import Replication
 from tf_fusedopt._keras.resuming import Resuming
 from tf_fusedopt._keras.skipped_steps import SkippedSteps
@@ -22,6 +23,7 @@ _PLUGINS = (
     LearningRateCallbacks,
     EvalWeights,
     SkippedSteps,
+    Monitored,
     Synchronizing,
     TokenCounting,
     Replication,

@@ -1,4 +1,4 @@
-"""Deep Gradient Compression. docs/dgc.md has the mathematics.
+"""Deep Gradient Compression. docs/slow-links.md has the mathematics.
 
 It has two parts: a `Rule`, the formula that each replica applies to its own gradient, and an
 `Exchange`, which decides what the replicas send each other. An exchange's methods are generators
@@ -34,7 +34,7 @@ from tf_fusedopt._distributed.exchanges.collectives import LocalReplicas, Overfl
 from tf_fusedopt._state.layout import flags
 from tf_fusedopt._state.specs import Merge, Placement, StateSpec
 from tf_fusedopt._state.state import ReplicaState
-from tf_fusedopt._step import calls
+from tf_fusedopt._step import calls, statistics
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
 
@@ -225,7 +225,7 @@ class _TopK(Exchange):
         gradients = replica.drain(replica.gradients())
         checks = [_never_compressed(replica, gradients)]
         sums, _, step = yield from peers.all_reduce(gradients, checks=checks)
-        step = step.with_rule(HEAVY_BALL)
+        step = replica.monitor(step.with_rule(HEAVY_BALL), sums)
         replica.finish(step, sums, replica.update(step, sums))
 
     def _compresses(self, plan: Plan, parameter: Parameter) -> bool:
@@ -243,9 +243,8 @@ class _TopK(Exchange):
         )
         local_square_sum = tf.constant(0, tf.float64)
         if local_step.settings.measures:
-            local_square_sum = replica.measure(
-                replica.on_accumulators(local_step), [*large, *small]
-            )
+            measuring = replica.monitor(replica.on_accumulators(local_step), [*large, *small])
+            local_square_sum = replica.measure(measuring, [*large, *small])
         small = replica.drain(small)
         if clips:  # Clipping is not linear, so it alone must come before the all-reduce.
             small = _clipped(replica, local_step, small, local_square_sum)
@@ -262,6 +261,7 @@ class _TopK(Exchange):
         mean_norm = tf.cast(tf.minimum(summed.extras["norm"], tf.float32.max), tf.float64)
         # Both become NaN if any replica overflowed, so that all replicas skip together.
         square_sum, local_square_sum = overflow.unless_any(summed, mean_norm**2, local_square_sum)
+        statistics.add_to_totals(replica.state, local_step, local_square_sum)
 
         step = replace(replica.on_accumulators(local_step), active=summed.step.active)
         for call in calls.sort(step, replica.parameters, large, averages=False):
@@ -279,7 +279,7 @@ class _TopK(Exchange):
             mean_step, compressed, counts, square_sum, gathered, peers.size
         )
         step = mean_step if clips else summed.step
-        step = replace(step, settings=replace(step.settings, rule=HEAVY_BALL, clip=Clip.NONE))
+        step = replace(step, settings=replace(step.settings.after_clipping(), rule=HEAVY_BALL))
         if clips:  # The regularizer was added before the clip, and must not be added twice.
             step = replace(step, hyperparameters=step.hyperparameters.replace(l1=0, l2=0))
         # This updates the small variables, and with `use_ema` the averages of the large ones too.

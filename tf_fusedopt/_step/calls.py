@@ -72,6 +72,21 @@ def measure(
         return tf.add_n([_measure(call) for call in calls])
 
 
+def measure_each(
+    step: Step, parameters: Sequence[Parameter], gradients: Sequence[Gradient]
+) -> tf.Tensor:
+    """Returns the squared norm of each parameter's gradient, or 0 if it has none."""
+    square_sums = tf.zeros([len(parameters)], tf.float64)
+    calls = sort(step, parameters, gradients)
+    with _rows_checked(calls):
+        for call in calls:
+            with tf.device(call.device):
+                terms = call.implementation.measure_each(call.step, call.parameters)
+            indices = tf.constant([[parameter.index] for parameter in call.parameters], tf.int64)
+            square_sums = tf.tensor_scatter_nd_add(square_sums, indices, terms)
+    return square_sums
+
+
 def update(
     step: Step,
     parameters: Sequence[Parameter],
@@ -94,7 +109,7 @@ def update(
     square_sums: list[tf.Tensor] = []
     for bucket in buckets:
         waits = tuple(square_sums) if bucket is buckets[-1] else bucket.waits
-        waiting = dataclasses.replace(step, waits=waits)
+        waiting = dataclasses.replace(step, waits=(*step.waits, *waits))
         calls = sort(waiting, parameters, bucket.gradients, with_all_rows)
         with _rows_checked(calls):
             if square_sum is None and len(calls) > 1 and step.settings.needs_global_norm:

@@ -26,7 +26,7 @@ from tf_fusedopt._backends.interface import (
 from tf_fusedopt._backends.views import View
 from tf_fusedopt._state.layout import SQUARE_SUMS, TOKEN_COUNTS
 from tf_fusedopt._state.state import ReplicaState
-from tf_fusedopt._step import calls, token_counts
+from tf_fusedopt._step import calls, statistics, token_counts
 from tf_fusedopt._step.constraints import amend_update, constrain, constrained
 from tf_fusedopt._step.plan import Plan
 
@@ -159,6 +159,10 @@ class Replica:
         """Returns the gradients' squared norm."""
         return calls.measure(step, self.parameters, gradients)
 
+    def monitor(self, step: Step, gradients: Sequence[Gradient]) -> Step:
+        """Shows a `GradientMonitor` the update's gradients. Update with the returned step."""
+        return statistics.measure_each(self.state, step, self.parameters, gradients)
+
     def update(
         self, step: Step, gradients: Sequence[Gradient], square_sum: tf.Tensor | None = None
     ) -> tf.Tensor:
@@ -183,6 +187,7 @@ class Replica:
                     counted = tf.where(tf.math.is_finite(square_sum), square_sum, 0)
                 self._advance_scalars(counted)
                 self._record_norm(square_sum)
+                statistics.add_to_totals(self.state, step, square_sum)
                 self._count(counted)
 
     def constrain(self, step: Step, updated: Iterable[Gradient], square_sum: tf.Tensor) -> None:

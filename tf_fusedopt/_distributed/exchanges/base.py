@@ -64,7 +64,7 @@ class Exchange:
     def update(self, replica: Replica, peers: Peers) -> Program[None]:
         """Runs one replica's part of an update, as a generator that yields at each collective.
 
-        It ends with `replica.update` and `replica.finish`.
+        It ends with `replica.monitor`, `replica.update` and `replica.finish`.
         """
         raise NotImplementedError
 
@@ -104,6 +104,7 @@ class AllReduce(Exchange):
         sums, extras, step = yield from peers.all_reduce(
             gradients, extras, at_once=False, pattern=matrices or None, needs_all=bool(matrices)
         )
+        step = replica.monitor(step, sums)
         square_sum = local_gradients.square_sum(communicator, replica, step, sums, extras)
         square_sum = yield from owners.update(replica, peers, step, sums, square_sum)
         replica.finish(step, sums, square_sum)

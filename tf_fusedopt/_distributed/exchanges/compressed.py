@@ -125,10 +125,10 @@ class CompressedAllReduce(Exchange):
             else gradient
             for gradient in summed.gradients
         ]
-        square_sum = None
+        step, square_sum = replica.monitor(summed.step, gradients), None
         if overflow and gradients:
-            square_sum = replica.measure(summed.step, gradients) + zero_or_nan
-        replica.finish(summed.step, gradients, replica.update(summed.step, gradients, square_sum))
+            square_sum = replica.measure(step, gradients) + zero_or_nan
+        replica.finish(step, gradients, replica.update(step, gradients, square_sum))
 
 
 def _is_compressed(plan: Plan, parameter: Parameter, is_sparse: bool) -> bool:

@@ -58,6 +58,7 @@ def _update_alone(replica: Replica) -> None:
     The kernels themselves skip the update on a step that only accumulates.
     """
     step, gradients = replica.on_accumulators(replica.step), replica.gradients()
+    step = replica.monitor(step, gradients)
     replica.finish(step, gradients, replica.update(step, gradients))
 
 

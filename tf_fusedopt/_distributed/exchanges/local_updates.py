@@ -179,6 +179,7 @@ class LocalUpdates(Exchange):
         """Takes an inner step, on this replica's own gradients."""
         state, gradients = replica.state, replica.gradients()
         step = replica.on_accumulators(replica.as_whole_batch(peers.size))
+        step = replica.monitor(step, gradients)
         skips_together, square_sum = _skips_together(replica.plan), None
         if skips_together:
             overflow = Overflow(replica.measure(step, gradients))

@@ -3,7 +3,7 @@
 A group is a set of replicas that together hold one copy of the optimizer state. A "pass" is one
 sweep over a replica's shards: to measure gradient norms, to probe the norms of a trust ratio (as in
 LAMB), or to apply the update. A variable whose rule needs all of it lies in one shard, and its
-owner updates it as a lone replica would. See docs/sharded.md.
+owner updates it as a lone replica would. See docs/distributed.md.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from tf_fusedopt._distributed.exchanges.base import Exchange, require_listed_onc
 from tf_fusedopt._distributed.exchanges.collectives import Peers, Program, Transfer
 from tf_fusedopt._graph import overlap
 from tf_fusedopt._state import shards
-from tf_fusedopt._step import calls
+from tf_fusedopt._step import calls, statistics
 from tf_fusedopt._step.gradients import densified
 from tf_fusedopt._step.plan import Plan
 from tf_fusedopt._step.replica import Replica
@@ -140,6 +140,8 @@ def _clipped_alone(
     """
     hyperparameters, local_step = step.hyperparameters, replica.as_whole_batch(replicas)
     square_sum = replica.measure(local_step, list(gradients.values()))
+    replica.monitor(local_step, list(gradients.values()))
+    statistics.add_to_totals(replica.state, local_step, square_sum)
     # An infinite norm gives NaN, which all replicas then see.
     factor = portable.clip_factor(square_sum, hyperparameters["clip_limit"])
     clipped = dict(gradients)
@@ -158,7 +160,7 @@ def _clipped_alone(
         if l1 is not None or l2 is not None:
             scaled = (None if scalar is None else scalar * factor for scalar in (l1, l2))
             clipped[index] = replace(gradient, penalty=Penalty(*scaled))
-    settings = replace(step.settings, clip=Clip.NONE)
+    settings = step.settings.after_clipping()
     return (
         replace(step, settings=settings, hyperparameters=hyperparameters.replace(l1=0, l2=0)),
         clipped,
@@ -247,14 +249,16 @@ class _Passes:
         """Returns the whole gradient's squared norm, and the results of the updates."""
         step, settings = self._step, self._step.settings
         measured = self._zeros()
-        if settings.measures:
+        # A monitor may be on a single rank, so it must not decide whether there is a collective.
+        if settings.measures or peers.size > 1:
             table = self._table(lambda updater, call, _: updater.measure_shards(*call))
             if overwritten:
                 table += self._replica.measure(step, overwritten)  # Zero or NaN.
-            if self._whole and self._reports:  # No pass reads such a variable's row.
-                total = calls.measure(step, self._shards, self._whole)
-                table = tf.tensor_scatter_nd_add(table, [[self._whole[0].index, 0]], [total])
+            if self._whole and self._reports:
+                square_sums = calls.measure_each(step, self._shards, self._whole)
+                table += tf.pad(square_sums[:, None], [[0, 0], [0, 1]])
             measured = yield from peers.sum(table)
+            statistics.keep_each(self._replica.state, step, measured[:, 0])
         square_sum, probed = tf.reduce_sum(measured[:, 0]), measured
 
         def probe(updater: ShardUpdater, call: calls.Call, rows: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,1 @@
+"""`GradientMonitor`: the callback, its plugin for `fit`, its report and its TensorBoard files."""
