@@ -1,6 +1,6 @@
 // The formats of low-precision state, lane by lane: bfloat16, and "int8", which is a block-scaled
 // 8-bit float. W holds bits: it is uint32_t, or a vector of those.
-// tf_fusedopt/_backends/formats.py has the same arithmetic, and docs/memory.md describes them.
+// tf_fusedopt/_backends/formats.py has the same arithmetic, and docs/step.md describes them.
 #ifndef FUSEDOPT_STEP_FORMATS_H_
 #define FUSEDOPT_STEP_FORMATS_H_
 
