@@ -23,7 +23,7 @@ _MONITORS: dict[str, dict[str, Any] | None] = {
 
 
 def _stepper(options: dict[str, Any] | None, width: int, blocks: int) -> Callable[[], None]:
-    """Takes one step as `fit` does. It also reads the logs, which `fit` does once an epoch."""
+    """Takes one step as `fit` does within an epoch."""
     model, batch = recipe.Recipe("", {}).prepare(width, blocks, jit_compile=True)
     batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
     monitor = fo.GradientMonitor(**options or {})
@@ -37,7 +37,6 @@ def _stepper(options: dict[str, Any] | None, width: int, blocks: int) -> Callabl
             return
         with monitor.step():
             model.train_function(batches)
-        monitor.read()
 
     return step
 
