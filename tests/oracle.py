@@ -36,6 +36,7 @@ class Weight:
     # reads them back, and so does the norm of a factored Adafactor.
     stored_slots: dict = field(default_factory=dict)
     last_step: float = 0.0  # The largest change by the rule, in its last update.
+    removed: object = 0.0  # The size of what the constraint took off, in its last update.
 
     def __post_init__(self):
         self.value = np.array(self.value, np.float64)
@@ -232,7 +233,8 @@ class Oracle:
             is_overwritten = frequency and (self.iterations + 1) % frequency == 0
             for weight in self.weights:
                 if weight.constraint and (weight.has_gradient or is_overwritten):
-                    weight.value = weight.constraint(weight.value)
+                    free, weight.value = weight.value, weight.constraint(weight.value)
+                    weight.removed = np.abs(free - weight.value)
         for weight in self.weights:
             weight.clear_window()
 

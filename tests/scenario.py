@@ -406,6 +406,8 @@ def follow_rounding(all_buffers, expected, before):
         if np.any(bound):
             weight.value = follow(View(parameter).read_weight(), weight.value, bound)
             if parameter.average is not None:
+                # The average takes in the weight from before its constraint.
+                bound = bound + unit * weight.removed
                 weight.average = follow(parameter.average, weight.average, bound)
 
 

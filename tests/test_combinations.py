@@ -79,7 +79,7 @@ def pruned(weight):
 
 def unit(weight):
     squares = tf.reduce_sum(weight**2, 0) if tf.is_tensor(weight) else np.sum(weight**2, 0)
-    return weight / squares**0.5
+    return weight / (squares + 1e-12) ** 0.5  # FTRL can clear a whole column.
 
 
 def exists(case):

@@ -196,7 +196,7 @@ class Run:
         # With local updates, the monitor has the first replica's own gradients.
         is_local = self.case["state"] == "local" and self.case["strategy"] != "alone"
         if self.case["monitor"] == "records" and not is_local:
-            norms = [series["grad_norm"][-1] for series in self.monitor.history.values()]
+            norms = [self.monitor.history[w.path]["grad_norm"][-1] for w in self.model.weights]
             assert_close(norms, [norm for each in self.oracles for norm in each.grad_norms])
 
     def require_equal_replicas(self):
