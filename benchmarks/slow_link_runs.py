@@ -198,6 +198,9 @@ def main() -> None:
     (start_torch_group if is_torch else hvd.init)()
     for run in runs:
         report((_with_torch if is_torch else _with_keras)(run))
+    if is_torch:
+        # Gloo's threads outlive their group, and abort if they ask for the GIL as Python ends.
+        os._exit(0)
 
 
 if __name__ == "__main__":
