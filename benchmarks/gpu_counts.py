@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=_TABLES, default=list(_TABLES))
     names = parser.parse_args().tables
     os.environ |= environment()  # For the processes that count.
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # It would hide the software GPUs too.
     header = ["GPUs", "Weights", "Optimizer", "XLA", "Launches", "Calls that queue work"]
     header += ["Copies to the host", "Peak MB", "Peak over Keras"]
     print_table(header, [row for name in names for row in _rows(*_TABLES[name])], labels=4)
